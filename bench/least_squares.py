@@ -1,0 +1,108 @@
+"""Plain fits with full inference, from arrays."""
+
+import subprocess
+import sys
+
+import numpy as np
+from harness import Entry, linear_data, optional
+
+import gpureg as gr
+
+SHAPES = [(10**7, 10), (10**6, 100), (50_000, 1000)]
+GPU_SHAPES = [(10**8, 8), (2 * 10**7, 32), (10**7, 100), (10**6, 1000)]
+
+
+def full_inference(*arguments, **options):
+    fit = gr.ols(*arguments, **options)
+    _ = fit.pvalues, fit.conf_int(), fit.f_pvalue
+    return fit.coef[1:]
+
+
+def cpu_peers(X, y, *, slow):
+    if plds := optional("polars_ds"):
+        names = [f"x{j}" for j in range(X.shape[1])]
+        table = optional("polars").DataFrame({"y": y, **dict(zip(names, X.T, strict=True))})
+        report = plds.lin_reg_report(*names, target="y", add_bias=True)
+        yield Entry("polars-ds", lambda: table.select(report).to_series().struct["beta"].to_numpy()[:-1])
+    if intel := optional("sklearnex.linear_model"):
+        yield Entry("intelex (no inference)", lambda: intel.LinearRegression().fit(X, y).coef_)
+    if slow and (linear := optional("sklearn.linear_model")):
+        yield Entry("scikit-learn (no inference)", lambda: linear.LinearRegression().fit(X, y).coef_)
+
+
+def gpu_peers(X, y):
+    cupy = optional("cupy")
+
+    def by_hand():
+        centred = X - (cupy.ones(len(X)) @ X) / len(X)
+        gram, response = centred.T @ centred, y - y.mean()
+        coef = cupy.linalg.solve(gram, centred.T @ response)
+        residuals = response - centred @ coef
+        _ = cupy.diag(cupy.linalg.inv(gram)) * (residuals @ residuals)
+        return coef
+
+    yield Entry("CuPy normal equations", by_hand)
+
+
+def tall(bench):
+    for n_rows, width in GPU_SHAPES if bench.on_gpu else SHAPES:
+        X, y = linear_data(bench.rows(n_rows), width)
+        for order in "CF":
+            X = np.asarray(X, order=order)
+            title = f"{len(y):,} x {width}, {order} order"
+            bench.compare(title, tall_entries(bench, bench.put(X), bench.put(y), order))
+
+
+def tall_entries(bench, X, y, order):
+    yield Entry("gpureg", lambda: full_inference(X, y))
+    yield Entry("bare X.T @ X", lambda: (X.T @ X, None)[1])
+    single, weights = X.astype(np.float32), abs(y) + 1
+    yield Entry("gpureg, float32", lambda: full_inference(single, y), 1e-4)
+    yield Entry("gpureg, weights", lambda: (full_inference(X, y, weights=weights), None)[1])
+    yield Entry("gpureg, view X[:, 1:]", lambda: (full_inference(X[:, 1:], y), None)[1])
+    yield from gpu_peers(X, y) if bench.on_gpu else cpu_peers(X, y, slow=order == "C")
+
+
+def ill_conditioned(bench):
+    rng = np.random.default_rng(0)
+    rotation = np.linalg.qr(rng.normal(size=(100, 100)))[0]
+    X = rng.standard_normal((bench.rows(10**6), 100)) * np.geomspace(1, 1e-6, 100) @ rotation + 3
+    y = X @ rng.normal(size=100) + rng.standard_normal(len(X))
+    on_device = bench.put(X), bench.put(y)
+    entries = [Entry("gpureg", lambda: full_inference(*on_device))]
+    if linear := optional("sklearn.linear_model"):
+        # Its default cut-off for singular values would drop a direction of this design.
+        model = linear.LinearRegression(tol=1e-12)
+        entries.append(Entry("scikit-learn (no inference)", lambda: model.fit(X, y).coef_))
+    bench.compare(f"{len(y):,} x 100, condition number 1e6", entries)
+
+
+def small(bench):
+    X, y = linear_data(200, 3)
+    on_device = bench.put(X), bench.put(y)
+    entries = [Entry("gpureg", lambda: gr.ols(*on_device).pvalues)]
+    if sm := optional("statsmodels.api"):
+        entries.append(Entry("statsmodels", lambda: sm.OLS(y, sm.add_constant(X)).fit().pvalues))
+    bench.compare("200 x 3, fit and p-values", entries)
+
+
+_FIRST_CALLS = """
+import time, numpy as np
+from harness import linear_data
+X, y = linear_data({}, {})
+import gpureg as gr
+for _ in range(3):
+    start = time.perf_counter(); gr.ols(X, y).pvalues
+    print(f"{{(time.perf_counter() - start) * 1e3:10.1f}}", end="")
+"""
+
+
+def cold(bench):
+    print(f"\nThe first three fits of a new process, in ms\n{'':24}{1:10}{2:10}{3:10}")
+    for n_rows, width in [(200, 3), *SHAPES]:
+        code = _FIRST_CALLS.format(bench.rows(n_rows), width)
+        times = subprocess.check_output([sys.executable, "-c", code], cwd=sys.path[0], text=True)
+        print(f"  {f'{bench.rows(n_rows):,} x {width}':22}{times}", flush=True)
+
+
+SUITES = {"tall": tall, "ill-conditioned": ill_conditioned, "small": small, "cold": cold}

@@ -1,0 +1,34 @@
+"""Time gpureg beside the peers that are installed, and check that the answers agree."""
+
+import argparse
+import sys
+
+import least_squares
+from harness import Bench, describe_machine
+
+from gpureg.backend import devices, jit
+
+SUITES = {**least_squares.SUITES}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all)")
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: a GPU if there is one")
+    parser.add_argument("--scale", type=float, default=1, help="multiply the row counts by this")
+    parser.add_argument("--no-peers", action="store_true")
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(SUITES):
+        parser.error(f"no such suite: {', '.join(sorted(unknown))}")
+    on_gpu = options.device == "cuda" or (options.device is None and devices.has_gpu())
+    bench = Bench(on_gpu=on_gpu, scale=options.scale, only_gpureg=options.no_peers)
+    print(describe_machine(), "with a GPU" if on_gpu else "")
+    # The figures are for a warm process. The "cold" suite times a new one.
+    jit.load()
+    for name in options.suites or SUITES:
+        SUITES[name](bench)
+    return 0 if bench.agreed else "Some answers disagree."
+
+
+if __name__ == "__main__":
+    sys.exit(main())

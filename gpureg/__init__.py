@@ -1,0 +1,17 @@
+"""Multiple linear regression with full inference, on NumPy and CuPy."""
+
+from gpureg import datasets
+from gpureg.errors import DataError, DeviceError, FitWarning, FormulaError
+from gpureg.models.linear import LinearFit, ols
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DataError",
+    "DeviceError",
+    "FitWarning",
+    "FormulaError",
+    "LinearFit",
+    "datasets",
+    "ols",
+]

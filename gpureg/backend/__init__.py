@@ -1,0 +1,1 @@
+"""All that differs between array libraries: devices, linear algebra, and the block kernels."""

@@ -1,0 +1,52 @@
+"""The factorisations that the Array API lacks. All but `cholesky` take leading batch axes."""
+
+import numpy as np
+from scipy.linalg import lapack
+
+from gpureg.backend import cuda
+from gpureg.backend.place import HOST, Array, place_of
+
+
+def cholesky(gram: Array) -> Array | None:
+    """Return the upper triangular R with R'R = `gram`, or None if there is none."""
+    place = place_of(gram)
+    if place is HOST:
+        # The transpose is the same matrix in LAPACK's order, which saves a strided copy.
+        lower, info = lapack.dpotrf(gram.T, lower=1)
+        return None if info else lower.T
+    try:
+        lower = cuda.cholesky_lower(gram) if place.is_cupy else place.xp.linalg.cholesky(gram)
+    except (np.linalg.LinAlgError, getattr(place.xp.linalg, "LinAlgError", np.linalg.LinAlgError)):
+        return None
+    return lower.mT if bool(place.xp.all(place.xp.isfinite(lower))) else None
+
+
+def invert_upper(upper: Array) -> Array:
+    """Invert an upper triangular matrix that has no zero on its diagonal."""
+    place = place_of(upper)
+    if place is HOST and upper.ndim == 2:
+        return lapack.dtrtri(upper.T, lower=1)[0].T
+    if place.is_cupy:
+        return cuda.solve_upper(upper, place.zeros(upper.shape) + place.eye(upper.shape[-1]))
+    # Elimination finds nothing below the diagonal to pivot on, so this is back substitution.
+    return place.xp.linalg.inv(upper)
+
+
+def qr_upper(matrix: Array) -> Array:
+    """Return the square R of a Householder QR, padded with zeros if `matrix` is short."""
+    place = place_of(matrix)
+    *batch, n_rows, n_columns = matrix.shape
+    if n_rows < n_columns:
+        padding = place.zeros((*batch, n_columns - n_rows, n_columns))
+        matrix = place.xp.concat([matrix, padding], axis=-2)
+    if place is HOST:
+        return np.linalg.qr(matrix, mode="r")
+    return cuda.qr_upper(matrix) if place.is_cupy else place.xp.linalg.qr(matrix)[1]
+
+
+def singular_values(matrix: Array) -> Array:
+    """Return the singular values, largest first."""
+    place = place_of(matrix)
+    if place is HOST and matrix.ndim == 2:
+        return lapack.dgesdd(matrix, compute_uv=0)[1]
+    return place.xp.linalg.svdvals(matrix)

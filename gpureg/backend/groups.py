@@ -1,0 +1,35 @@
+"""Sums of rows by integer code, which the Array API lacks."""
+
+import array_api_compat as compat
+import numpy as np
+
+from gpureg.backend import cuda
+from gpureg.backend.place import HOST, Array, place_of, to_host
+
+
+def group_sums(codes: Array, n_groups: int, matrix: Array, factors: Array | None = None) -> Array:
+    """Sum the rows of a float64 `matrix`, each times its entry of `factors`, by their codes."""
+    place = place_of(matrix)
+    if place is HOST:
+        return _host_sums(codes, n_groups, matrix, factors)
+    if factors is not None:
+        matrix = matrix * factors[:, None]
+    totals = place.zeros((n_groups, matrix.shape[1]))
+    if place.is_cupy:
+        cuda.add_at(totals, codes, matrix)
+        return totals
+    if compat.is_torch_array(matrix):
+        return totals.index_add_(0, codes, matrix)
+    return place.put(_host_sums(to_host(codes), n_groups, to_host(matrix), None))
+
+
+def _host_sums(codes: Array, n_groups: int, matrix: Array, factors: Array | None) -> Array:
+    n_rows, width = matrix.shape
+    if width == 1:
+        values = matrix[:, 0] if factors is None else matrix[:, 0] * factors
+        return np.bincount(codes, weights=values, minlength=n_groups)[:, None]
+    from scipy.sparse import csc_array
+
+    values = np.ones(n_rows) if factors is None else factors
+    starts = np.arange(n_rows + 1, dtype=np.int32)
+    return csc_array((values, codes, starts), shape=(n_groups, n_rows)) @ matrix

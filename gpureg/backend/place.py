@@ -1,0 +1,112 @@
+"""Where an array lives, and every transfer from one place to another."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import array_api_compat as compat
+import numpy as np
+
+from gpureg.backend import cuda
+
+Array: TypeAlias = Any
+Shape: TypeAlias = int | tuple[int, ...]
+
+UNIT_ROUNDOFF = 2.0**-53
+
+# A factor of up to this many columns is solved on the host: its few dozen steps each take less
+# time there than one launch on a device.
+HOST_FACTOR_LIMIT = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """An array library and one of its devices. The arrays that it makes are float64."""
+
+    xp: Any
+    device: Any
+
+    @property
+    def is_cupy(self) -> bool:
+        return self is not HOST and compat.is_cupy_namespace(self.xp)
+
+    def active(self) -> AbstractContextManager[object]:
+        """Make the device current, and let NaN and infinity arise without warnings."""
+        return self._on_gpu() if self.is_cupy else np.errstate(all="ignore")
+
+    @contextmanager
+    def _on_gpu(self) -> Iterator[None]:
+        with cuda.using(self.device), np.errstate(all="ignore"):
+            yield
+
+    def put(self, array: Array) -> Array:
+        """Return `array` in this place, with its dtype. It is copied only if it is elsewhere."""
+        if self is HOST:
+            return to_host(array)
+        if place_of(array) == self:
+            return array
+        host = to_host(array)
+        # Other libraries refuse reversed, read-only or byte-swapped memory.
+        host = np.array(host, dtype=host.dtype.newbyteorder("="), order="C")
+        return self.xp.asarray(host, device=self.device)
+
+    def asarray(self, values: Any) -> Array:
+        return self.put(np.asarray(values, dtype=np.float64))
+
+    def full(self, shape: Shape, value: float) -> Array:
+        return self.xp.full(shape, value, dtype=self.xp.float64, device=self.device)
+
+    def zeros(self, shape: Shape) -> Array:
+        return self.xp.zeros(shape, dtype=self.xp.float64, device=self.device)
+
+    def eye(self, size: int) -> Array:
+        return self.xp.eye(size, dtype=self.xp.float64, device=self.device)
+
+    def float64(self, array: Array) -> Array:
+        if self is HOST:
+            return array.astype(np.float64, copy=False)
+        return self.xp.astype(array, self.xp.float64, copy=False)
+
+
+# NumPy 2 follows the Array API itself, and its wrappers would double the time of a small fit.
+HOST = Place(np, "cpu")
+_HOST_TYPES = (np.ndarray, np.generic)
+
+
+def place_of(array: Array) -> Place:
+    if isinstance(array, _HOST_TYPES):
+        return HOST
+    return Place(compat.array_namespace(array), compat.device(array))
+
+
+def namespace(array: Array) -> Any:
+    return np if isinstance(array, _HOST_TYPES) else compat.array_namespace(array)
+
+
+def to_host(array: Array) -> Array:
+    if isinstance(array, _HOST_TYPES):
+        return array
+    if compat.is_cupy_array(array):
+        return array.get()
+    if compat.is_torch_array(array):
+        # NumPy has no bfloat16.
+        narrow = array.is_floating_point() and array.element_size() < 4
+        return (array.float() if narrow else array).numpy(force=True)
+    return np.from_dlpack(array, device="cpu")
+
+
+def factor_place(rows_place: Place, n_columns: int, *, batched: bool = False) -> Place:
+    """Decide where factor-sized work runs, given where the rows are read."""
+    return HOST if n_columns <= HOST_FACTOR_LIMIT and not batched else rows_place
+
+
+def roundoff(array: Array) -> float:
+    """Return the relative rounding error of the array's values once they are float64."""
+    if isinstance(array, _HOST_TYPES):
+        coarse = array.dtype.kind == "f" and array.dtype.itemsize < 8
+        return float(np.finfo(array.dtype).eps) / 2 if coarse else UNIT_ROUNDOFF
+    xp = namespace(array)
+    if xp.isdtype(array.dtype, "real floating"):
+        return float(xp.finfo(array.dtype).eps) / 2
+    return UNIT_ROUNDOFF

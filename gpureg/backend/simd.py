@@ -1,0 +1,158 @@
+"""Vector building blocks for the Numba kernels, sized for the processor that compiles them.
+
+Each works on raw addresses and keeps a small grid of sums in vector registers. They are written
+with explicit vectors because the compiler's own choice halves the width on some processors.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
+
+_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+LANES = 8 if "+avx512f" in _FEATURES else 4 if "+avx" in _FEATURES else 2
+# The grid is SHORT x LONG. AVX2's 16 registers have no room for 16 sums and their operands.
+LONG = 4
+SHORT = 3 if LANES == 4 else 4
+
+_DOUBLE = ir.DoubleType()
+_VECTOR = ir.VectorType(_DOUBLE, LANES)
+_INT = ir.IntType(32)
+_VECTOR_BYTES = 8 * LANES
+
+
+def _on_integers(count: int, generate: Callable[..., None]) -> tuple[Any, Any]:
+    def codegen(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        generate(builder, *arguments)
+        return context.get_dummy_value()
+
+    return types.void(*[types.int64] * count), codegen
+
+
+def _at(builder: Any, kind: Any, base: Any, *steps: tuple[Any, Any]) -> Any:
+    """Point at `base` plus each step's count times its size in bytes."""
+    for count, size in steps:
+        factors = (base.type(value) if isinstance(value, int) else value for value in (count, size))
+        base = builder.add(base, builder.mul(*factors))
+    return builder.inttoptr(base, kind.as_pointer())
+
+
+def _grid(builder: Any) -> list[list[Any]]:
+    grid = [[cgutils.alloca_once(builder, _VECTOR) for _ in range(LONG)] for _ in range(SHORT)]
+    for row in grid:
+        for cell in row:
+            builder.store(_VECTOR([0.0] * LANES), cell)
+    return grid
+
+
+def _add_outer(builder: Any, grid: list[list[Any]], short: list[Any], long: list[Any]) -> None:
+    for row, a in zip(grid, short, strict=True):
+        for cell, b in zip(row, long, strict=True):
+            product = builder.fmul(a, b, flags=["contract"])
+            builder.store(builder.fadd(builder.load(cell), product, flags=["contract"]), cell)
+
+
+def _shuffle(builder: Any, a: Any, b: Any, lanes: Any) -> Any:
+    return builder.shuffle_vector(a, b, ir.VectorType(_INT, len(lanes))(list(lanes)))
+
+
+def _lane_sums(builder: Any, vectors: list[Any]) -> Any:
+    """Return one vector that holds the sum of the lanes of each of `vectors`."""
+
+    def fold(a: Any, b: Any, length: int) -> Any:
+        evens, odds = (_shuffle(builder, a, b, range(first, length, 2)) for first in (0, 1))
+        return builder.fadd(evens, odds)
+
+    width, pending = LANES, vectors
+    while len(pending) > 1:
+        pairs = list(zip(pending[::2], pending[1::2], strict=True))
+        if width < len(vectors) and len(pending) * width == len(vectors):
+            return _shuffle(builder, *pairs[0], range(2 * width))
+        pending = [fold(a, b, 2 * width) for a, b in pairs]
+    total = pending[0]
+    return total if width == len(vectors) else fold(total, total, width)
+
+
+@intrinsic
+def add_dots(
+    _context: Any, short: Any, long: Any, stride: Any, n_rows: Any, out: Any, out_stride: Any
+) -> Any:
+    """Add to a grid at `out` the dot products of SHORT columns with LONG columns."""
+
+    def generate(
+        builder: Any, short: Any, long: Any, stride: Any, n_rows: Any, out: Any, out_stride: Any
+    ) -> None:
+        grid = _grid(builder)
+        with cgutils.for_range(builder, builder.udiv(n_rows, n_rows.type(LANES))) as loop:
+
+            def load(base: Any, count: int) -> list[Any]:
+                down = (loop.index, _VECTOR_BYTES)
+                columns = (_at(builder, _VECTOR, base, (i, stride), down) for i in range(count))
+                return [builder.load(column, align=8) for column in columns]
+
+            _add_outer(builder, grid, load(short, SHORT), load(long, LONG))
+        for i, row in enumerate(grid):
+            sums = _lane_sums(builder, [builder.load(cell) for cell in row])
+            target = _at(builder, sums.type, out, (i, out_stride))
+            builder.store(builder.fadd(builder.load(target, align=8), sums), target, align=8)
+
+    return _on_integers(6, generate)
+
+
+@intrinsic
+def combine_columns(
+    _context: Any, columns: Any, stride: Any, count: Any, factors: Any, out: Any, out_stride: Any
+) -> Any:
+    """Write LONG vectors of SHORT combinations of `count` columns, from count x SHORT `factors`."""
+
+    def generate(
+        builder: Any, columns: Any, stride: Any, count: Any, factors: Any, out: Any, out_stride: Any
+    ) -> None:
+        grid = _grid(builder)
+        with cgutils.for_range(builder, count) as loop:
+            spread = []
+            for i in range(SHORT):
+                factor = builder.load(
+                    _at(builder, _DOUBLE, factors, (loop.index, 8 * SHORT), (i, 8))
+                )
+                first = builder.insert_element(_VECTOR(ir.Undefined), factor, _INT(0))
+                spread.append(_shuffle(builder, first, first, [0] * LANES))
+            sources = (
+                _at(builder, _VECTOR, columns, (loop.index, stride), (j, _VECTOR_BYTES))
+                for j in range(LONG)
+            )
+            _add_outer(builder, grid, spread, [builder.load(source, align=8) for source in sources])
+        for i, row in enumerate(grid):
+            for j, cell in enumerate(row):
+                target = _at(builder, _VECTOR, out, (i, out_stride), (j, _VECTOR_BYTES))
+                builder.store(builder.load(cell), target, align=8)
+
+    return _on_integers(6, generate)
+
+
+@intrinsic
+def prefetch(_context: Any, address: Any) -> Any:
+    """Start to bring a cache line into the second-level cache. Any address is allowed."""
+
+    def generate(builder: Any, address: Any) -> None:
+        line = _at(builder, ir.IntType(8), address)
+        kind = ir.FunctionType(ir.VoidType(), [line.type, _INT, _INT, _INT])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [line, _INT(0), _INT(2), _INT(1)])
+
+    return _on_integers(1, generate)
+
+
+@intrinsic
+def read(_context: Any, address: Any, like: Any) -> Any:
+    """Return as float64 the number at `address`, which has the type of `like`."""
+
+    def codegen(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        value = builder.load(_at(builder, context.get_value_type(like), arguments[0]), align=1)
+        return context.cast(builder, value, like, types.float64)
+
+    return types.float64(types.int64, like), codegen

@@ -1,0 +1,93 @@
+"""Worker threads for passes over host memory."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any, TypeVar
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+# All workers' scratch memory together stays below this.
+SCRATCH_BYTES = 64 << 20
+
+# BLAS's thread count belongs to the process, so one pass at a time may change it. A pass that
+# finds the cores taken runs on its caller's thread.
+_cores = threading.Lock()
+_blas_limits: list[Any] = []
+
+
+@cache
+def _blas() -> Any:
+    return ThreadpoolController().select(user_api="blas")
+
+
+def blas_limits() -> list[int]:
+    return [library.num_threads for library in _blas().lib_controllers]
+
+
+def thread_limit() -> int:
+    """Return how many threads may run: BLAS's own count, which follows the user's settings."""
+    limits = blas_limits()
+    if not limits:
+        # Apple's Accelerate cannot be asked.
+        settings = (
+            os.environ.get(name, "") for name in ("OMP_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+        )
+        limits = [int(setting) for setting in settings if setting.isdigit()]
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, min([cores or 1, *limits]))
+
+
+@contextmanager
+def in_order(
+    work: Callable[[Task, threading.Event], Result],
+    tasks: Sequence[Task],
+    scratch_bytes: int,
+    *,
+    threaded: bool,
+) -> Iterator[Iterator[Result]]:
+    """Give the results of `work` on each task, in task order, from threads where that helps.
+
+    The event that `work` receives is set once its result is no longer wanted, as after Ctrl-C.
+    No thread outlives the call, so there is no pool to repair after a fork.
+    """
+    stop = threading.Event()
+
+    def in_worker(task: Task) -> Result:
+        # MKL and OpenMP builds keep a count for each thread; NumPy does so for its error state.
+        with _blas().limit(limits=1), np.errstate(all="ignore"):
+            return work(task, stop)
+
+    with ExitStack() as stack:
+        limit = thread_limit() if threaded else 1
+        affordable = SCRATCH_BYTES // scratch_bytes
+        workers = min(limit, len(tasks), affordable)
+        # With blocks too large for one on every other core, BLAS's own threads do better.
+        if workers < 2 or 2 * affordable < limit or not _cores.acquire(blocking=False):
+            yield (work(task, stop) for task in tasks)
+            return
+        stack.callback(_cores.release)
+        _blas_limits.append(stack.enter_context(_blas().limit(limits=1)))
+        stack.callback(_blas_limits.clear)
+        pool = ThreadPoolExecutor(workers, thread_name_prefix="gpureg")
+        stack.callback(pool.shutdown, cancel_futures=True)
+        stack.callback(stop.set)
+        yield pool.map(in_worker, tasks)
+
+
+def _forget_parent_pass() -> None:
+    global _cores
+    _cores = threading.Lock()
+    while _blas_limits:
+        _blas_limits.pop().restore_original_limits()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parent_pass)

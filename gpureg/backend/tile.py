@@ -1,0 +1,117 @@
+"""A block in float64, centred and weighted, and the portable products with it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from gpureg.backend.block import Block, Coded, Layout
+from gpureg.backend.groups import group_sums
+from gpureg.backend.place import HOST, Array, Place
+
+# NumPy's loops are fast along long axes only, so narrower tiles are stored by column.
+_NARROW = 24
+
+
+class Tile(NamedTuple):
+    """The matrix sqrt(W) (Z - centre) of one block. Coded columns are never centred."""
+
+    place: Place
+    layout: Layout
+    dense: Array
+    coded: tuple[Coded, ...]
+
+    def times(self, matrix: Array) -> Array:
+        """Return this tile times `matrix`, which has a row for each column of Z."""
+        xp = self.place.xp
+        product = self.dense @ dense_rows(self.layout, matrix, self.place)
+        for part, (codes, values) in zip(self.layout.coded, self.coded, strict=True):
+            rows = xp.concat([matrix[part, :], self.place.zeros((1, matrix.shape[1]))])
+            product += xp.take(rows, codes, axis=0) * xp.expand_dims(values, axis=1)
+        return product
+
+    def transposed_times(self, matrix: Array) -> Array:
+        """Return the transpose of this tile times `matrix`, which has a row for each row."""
+        product = self.dense.mT @ matrix
+        if not self.coded:
+            return product
+        parts = {whole.start: product[own, :] for whole, own in self.layout.dense_runs}
+        for part, (codes, values) in zip(self.layout.coded, self.coded, strict=True):
+            width = part.stop - part.start
+            parts[part.start] = group_sums(codes, width + 1, matrix, values)[:width, :]
+        return self.place.xp.concat([parts[start] for start in sorted(parts)])
+
+    def expanded(self) -> Array:
+        """Return the tile as one matrix, with its coded columns written out."""
+        if not self.coded:
+            return self.dense
+        xp = self.place.xp
+        parts = {whole.start: self.dense[:, own] for whole, own in self.layout.dense_runs}
+        for part, (codes, values) in zip(self.layout.coded, self.coded, strict=True):
+            columns = xp.arange(part.stop - part.start, dtype=codes.dtype, device=self.place.device)
+            hits = self.place.float64(codes[:, None] == columns)
+            parts[part.start] = hits * xp.expand_dims(values, axis=1)
+        return xp.concat([parts[start] for start in sorted(parts)], axis=1)
+
+    def arrays(self) -> list[Array]:
+        """Return the arrays that hold the tile's values."""
+        return [self.dense, *(part.values for part in self.coded)]
+
+    def holding(self, arrays: list[Array]) -> "Tile":
+        """Return a tile of the same pattern with other values, given as `arrays` lists them."""
+        coded = zip(self.coded, arrays[1:], strict=True)
+        return Tile(
+            self.place, self.layout, arrays[0], tuple(Coded(c.codes, new) for c, new in coded)
+        )
+
+
+def dense_rows(layout: Layout, array: Array, place: Place) -> Array:
+    """Return the entries of `array`, along its first axis, that belong to dense columns."""
+    if not layout.coded:
+        return array
+    return place.xp.concat([array[whole, ...] for whole, _ in layout.dense_runs])
+
+
+def make_tile(block: Block, centre: Array | None) -> Tile:
+    """Convert, centre and weight a block. `centre` has an entry for each column of Z."""
+    place = block.place
+    pack: Callable[[Block], Array] = _pack_in_place if place is HOST or place.is_cupy else _pack
+    dense = pack(block)
+    if centre is not None:
+        dense -= dense_rows(block.layout, centre, place)
+    roots = None
+    if block.weights is not None:
+        roots = place.xp.sqrt(place.float64(block.weights))
+        dense *= roots[:, None]
+    if not block.coded:
+        return Tile(place, block.layout, dense, ())
+    roots = place.full(block.n_rows, 1.0) if roots is None else roots
+    coded = tuple(
+        Coded(codes, roots if values is None else roots * values) for codes, values in block.coded
+    )
+    return Tile(place, block.layout, dense, coded)
+
+
+def _pack(block: Block) -> Array:
+    place = block.place
+    ones = [place.full((block.n_rows, 1), 1.0)] if block.layout.intercept else []
+    pieces = [*ones, *block.dense_pieces(), block.target()[:, None]]
+    return place.xp.concat([place.float64(piece) for piece in pieces], axis=1)
+
+
+def _pack_in_place(block: Block) -> Array:
+    """Do as `_pack` with one copy instead of two, in the memory order that is fastest."""
+    width = block.layout.n_dense
+    by_row = width > _NARROW and any(
+        piece.shape[1] > _NARROW and abs(piece.strides[0]) > abs(piece.strides[1])
+        for piece in block.dense
+    )
+    dense = block.place.xp.empty((block.n_rows, width), dtype=np.float64, order="FC"[by_row])
+    column = int(block.layout.intercept)
+    if column:
+        dense[:, 0] = 1.0
+    for piece in block.dense_pieces():
+        dense[:, column : column + piece.shape[1]] = piece
+        column += piece.shape[1]
+    dense[:, column] = block.target()
+    return dense

@@ -1,0 +1,84 @@
+"""Rows that are in memory together, and the passes over them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gpureg.backend.block import Block, Layout
+from gpureg.backend.passes import Pass, block_size, fold_spans
+from gpureg.backend.place import Array, Place
+from gpureg.data.screening import Input, RowMask, screen
+
+Advance = Callable[[int], None] | None
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """`read` gives a slice of rows as a block, and `inputs` the raw values that it is made from.
+
+    Both stay at `home`, and blocks are then sent to `place`. `views` says that reading copies
+    nothing. `start` numbers the first row in the whole input.
+    """
+
+    n_rows: int
+    layout: Layout
+    home: Place
+    place: Place
+    read: Callable[[slice], Block]
+    inputs: Callable[[slice], Sequence[Input]]
+    views: bool
+    start: int = 0
+    left_out: RowMask | None = None
+
+    def screened(self, missing: str) -> "Chunk":
+        with self.home.active():
+            return replace(
+                self, left_out=screen(self.inputs, self.n_rows, self.home, self.start, missing)
+            )
+
+    def block(self, rows: slice) -> Block:
+        block = self.read(rows)
+        if self.left_out is not None and (flags := self.left_out.within(rows)).any():
+            block = block.take(self.home.put(np.flatnonzero(~flags)))
+        return block.moved(self.place)
+
+    def sample(self, count: int) -> Block:
+        """Return about `count` rows, evenly spaced."""
+        return self.block(slice(0, self.n_rows, max(self.n_rows // count, 1)))
+
+    def reduce(self, job: Pass, advance: Advance = None) -> Any:
+        return self._fold(lambda rows: job.work(self.block(rows)), job, advance)
+
+    def map_rows(
+        self, job: Pass, n_outputs: int, advance: Advance = None
+    ) -> tuple[tuple[Array, ...], Any]:
+        """Run a pass whose `work` returns vectors with an entry for each row, and a total.
+
+        Return the whole vectors, with NaN for the rows that are left out, and the combined total.
+        """
+        xp, device = self.home.xp, self.home.device
+        outputs = [xp.empty(self.n_rows, dtype=xp.float64, device=device) for _ in range(n_outputs)]
+
+        def work(rows: slice) -> Any:
+            block = self.block(rows)
+            vectors, total = job.work(block)
+            for output, vector in zip(outputs, vectors, strict=True):
+                output[rows] = self._spread(self.home.put(vector), rows, block)
+            return total
+
+        return tuple(outputs), self._fold(work, job, advance)
+
+    def _spread(self, vector: Array, rows: slice, block: Block) -> Array:
+        if self.left_out is None or block.pick is None:
+            return vector
+        flags = self.left_out.within(rows)
+        sources = self.home.put(np.where(flags, block.n_rows, np.cumsum(~flags) - 1))
+        xp = self.home.xp
+        return xp.take(xp.concat([vector, self.home.full(1, np.nan)]), sources)
+
+    def _fold(self, work: Callable[[slice], Any], job: Pass, advance: Advance) -> Any:
+        views = self.views and self.home is self.place
+        size = block_size(job, self.place, self.layout, self.n_rows, views=views)
+        return fold_spans(work, job.combine, self.n_rows, size, self.place, advance)

@@ -1,0 +1,122 @@
+"""Designs whose predictors are one matrix."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gpureg.backend import jit
+from gpureg.backend.block import Block, Layout
+from gpureg.backend.devices import choose_place
+from gpureg.backend.place import HOST, UNIT_ROUNDOFF, Array, Place, namespace, place_of, roundoff
+from gpureg.data.arrays import as_array, as_matrix, as_vector, result_place
+from gpureg.data.chunk import Chunk
+from gpureg.data.columns import INTERCEPT, Columns
+from gpureg.data.design import Design
+from gpureg.data.options import RowOptions
+from gpureg.data.progress import Progress
+from gpureg.data.screening import Input, rows_of
+from gpureg.data.sources import InMemory
+from gpureg.errors import DataError
+
+
+def matrix_design(predictors: Any, response: Any, options: RowOptions) -> Design:
+    """Return the design of `(X, y)`. `response` is None for new rows."""
+    label = "new" if response is None else "X"
+    matrix = as_matrix(predictors, label)
+    n_rows, width = matrix.shape
+    home = place_of(matrix)
+    vectors = {"y": response, "weights": options.weights, "offset": options.offset}
+    for name, value in vectors.items():
+        if isinstance(value, str):
+            raise DataError(f"{name}={value!r} names a column, but {label} is a plain array.")
+        if value is not None:
+            vectors[name] = as_vector(value, name, n_rows, home)
+    intercept = options.intercept
+    layout = Layout(width + intercept, intercept)
+    names = _column_names(options.names, width, intercept)
+    errors = (UNIT_ROUNDOFF,) * intercept + (roundoff(matrix),) * width
+    errors += (UNIT_ROUNDOFF if response is None else roundoff(vectors["y"]),)
+    columns = Columns((INTERCEPT,) * intercept + names, layout, errors)
+    place = choose_place(options.device, home, n_rows, width)
+    if place is HOST:
+        jit.note_job(n_rows * layout.n_dense)
+    chunk = MatrixRows(label, names, layout, matrix, *vectors.values()).chunk(place)
+    missing, progress = options.missing or "raise", Progress(options.progress)
+    return Design(
+        columns, InMemory(chunk), n_rows, place, result_place(predictors), missing, progress
+    )
+
+
+@dataclass(frozen=True)
+class MatrixRows:
+    label: str
+    names: tuple[str, ...]
+    layout: Layout
+    matrix: Array
+    response: Array | None
+    weights: Array | None
+    offset: Array | None
+    start: int = 0
+
+    def chunk(self, place: Place) -> Chunk:
+        home, n_rows = place_of(self.matrix), self.matrix.shape[0]
+        views = home is HOST and self.matrix.dtype.char in "df" and self.matrix.dtype.isnative
+        return Chunk(n_rows, self.layout, home, place, self.read, self.inputs, views, self.start)
+
+    def read(self, rows: slice) -> Block:
+        matrix = rows_of(self.matrix, rows)
+        return Block(
+            place_of(matrix),
+            self.layout,
+            matrix.shape[0],
+            (matrix,),
+            response=None if self.response is None else rows_of(self.response, rows),
+            weights=None if self.weights is None else rows_of(self.weights, rows),
+            offset=None if self.offset is None else rows_of(self.offset, rows),
+            start=self.start + rows.start,
+        )
+
+    def inputs(self, rows: slice) -> list[Input]:
+        block = self.read(rows)
+        inputs = [
+            Input(self.label, block.dense[0], self.names),
+            Input("y", block.response),
+            Input("weights", block.weights, is_weights=True),
+            Input("offset", block.offset),
+        ]
+        return [each for each in inputs if each.values is not None]
+
+
+def _column_names(names: Sequence[str] | None, width: int, intercept: bool) -> tuple[str, ...]:
+    if names is None:
+        return tuple([f"x{number}" for number in range(1, width + 1)])
+    given = (names,) if isinstance(names, str) else tuple(map(str, names))
+    if len(given) != width:
+        raise DataError(f"names has {len(given)} entries, but X has {width} columns.")
+    seen = {INTERCEPT} if intercept else set()
+    for name in given:
+        if name in seen:
+            hint = " Pass intercept=False if X has its own." if name == INTERCEPT else ""
+            raise DataError(f"names has {name!r} twice, and names must differ.{hint}")
+        seen.add(name)
+    return given
+
+
+@dataclass(frozen=True)
+class MatrixRecipe:
+    """How new rows become a design like the one that was fitted on a matrix."""
+
+    names: tuple[str, ...]
+    intercept: bool
+
+    def design(self, new: Any, options: RowOptions) -> Design:
+        width = len(self.names)
+        array = as_array(new, "new")
+        if array.ndim == 0 or (array.ndim == 1 and array.shape[0] == width):
+            new = array = namespace(array).reshape(array, (1, -1))
+        found = as_matrix(array, "new").shape[1]
+        if found != width:
+            raise DataError(f"new has {found} columns, but the model was fitted on {width}.")
+        return matrix_design(
+            new, None, options._replace(intercept=self.intercept, names=self.names)
+        )

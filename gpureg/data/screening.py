@@ -1,0 +1,133 @@
+"""The search for missing and invalid values, and the one mask of rows that results from it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from gpureg.backend.passes import fold_spans
+from gpureg.backend.place import HOST, Array, Place, to_host
+from gpureg.errors import DataError
+
+_CELLS = 1 << 18
+
+
+class Input(NamedTuple):
+    """An array of the user's, one or two-dimensional, and how a message refers to it.
+
+    Integer `codes` are negative where they are missing.
+    """
+
+    label: str
+    values: Array
+    column_names: Sequence[str] = ()
+    is_weights: bool = False
+    is_codes: bool = False
+
+
+@dataclass(frozen=True)
+class RowMask:
+    """Which rows are left out, at one bit each."""
+
+    bits: Array
+    count: int
+
+    @classmethod
+    def of(cls, left_out: Array) -> "RowMask | None":
+        count = int(np.count_nonzero(left_out))
+        return cls(np.packbits(left_out), count) if count else None
+
+    def within(self, rows: slice) -> Array:
+        """Return a boolean for each row of `rows`."""
+        if (rows.step or 1) > 1:
+            numbers = np.arange(rows.start, rows.stop, rows.step)
+            return (self.bits[numbers >> 3] << (numbers & 7)) & 128 > 0
+        first = rows.start // 8
+        flags = np.unpackbits(self.bits[first : -(-rows.stop // 8)]).view(bool)
+        return flags[rows.start - 8 * first : rows.stop - 8 * first]
+
+
+def rows_of(array: Array, rows: slice) -> Array:
+    """Return a view of some rows or, of a masked array, a copy with NaN under the mask."""
+    view = array[rows, ...]
+    if type(view) is not np.ndarray and isinstance(view, np.ndarray):
+        return view.astype(np.float64).filled(np.nan)  # type: ignore[attr-defined]
+    return view
+
+
+def screen(
+    read: Callable[[slice], Sequence[Input]], n_rows: int, place: Place, start: int, missing: str
+) -> RowMask | None:
+    """Return the rows that have a missing value. Raise at the first invalid value.
+
+    A missing value is itself invalid if `missing` is "raise". `start` numbers the first row.
+    """
+
+    def work(rows: slice) -> list[Array]:
+        inputs = read(rows)
+        suspect = np.zeros(rows.stop - rows.start, dtype=bool)
+        for each in inputs:
+            flags = _suspect_rows(each, place)
+            if flags is not None:
+                suspect |= to_host(flags)
+        if suspect.any():
+            _refuse_invalid(inputs, np.flatnonzero(suspect), place, start + rows.start, missing)
+        return [np.packbits(suspect)]
+
+    width = sum(each.values.shape[1] if each.values.ndim > 1 else 1 for each in read(slice(0, 0)))
+    cells = _CELLS if place is HOST else 32 * _CELLS
+    # Whole bytes of the mask to a block, and at least a few thousand rows of a frame's columns.
+    size = max(cells // max(width, 1) // 8 * 8, 8 if width > 2000 else 8192)
+    bits = np.concatenate(fold_spans(work, list.__add__, n_rows, (size, 8 * size), place))
+    count = int(np.bitwise_count(bits).sum())
+    return RowMask(bits, count) if count else None
+
+
+def _suspect_rows(each: Input, place: Place) -> Array | None:
+    xp, values = place.xp, each.values
+    if each.is_codes:
+        return values < 0
+    if each.is_weights:
+        return ~(place.float64(values) >= 0) | xp.isinf(place.float64(values))
+    if not xp.isdtype(values.dtype, "real floating"):
+        return None
+    finite = xp.isfinite(values)
+    if values.ndim == 1:
+        return ~finite
+    if place is not HOST:
+        return ~xp.all(finite, axis=1)
+    # NumPy reduces along short rows slowly, and bad values are few.
+    by_column = finite.flags.f_contiguous
+    cells = np.flatnonzero(~finite.ravel("K"))
+    flags = np.zeros(len(values), dtype=bool)
+    flags[cells % max(len(values), 1) if by_column else cells // values.shape[1]] = True
+    return flags
+
+
+def _refuse_invalid(
+    inputs: Sequence[Input], rows: Array, place: Place, first_row: int, missing: str
+) -> None:
+    problems = []
+    for each in inputs:
+        if place is HOST:
+            values = each.values[rows]
+        else:
+            values = to_host(place.xp.take(each.values, place.put(rows), axis=0))
+        values = values.reshape(len(rows), -1)
+        absent = values < 0 if each.is_codes else np.isnan(values)
+        checks = [(np.isinf(values), "an infinite value", "")]
+        if each.is_weights:
+            checks.append((values < 0, "a negative value", ""))
+        if missing == "raise":
+            remedy = ' Pass missing="drop" to leave such rows out.'
+            checks.append((absent, "a missing value (NaN)", remedy))
+        for found, what, remedy in checks:
+            if found.any():
+                row, column = np.argwhere(found)[0]
+                where = f"column {each.column_names[column]}, " if each.column_names else ""
+                number = first_row + rows[row]
+                message = f"{each.label} has {what} in {where}row {number} (counting from 0)."
+                problems.append((number, message + remedy))
+    if problems:
+        raise DataError(min(problems, key=lambda problem: problem[0])[1])

@@ -1,0 +1,42 @@
+"""The exceptions and the warning that gpureg raises."""
+
+import sys
+import warnings
+from types import FrameType
+
+
+class DataError(ValueError):
+    """The data, or an option that describes it, cannot give the result that was asked for."""
+
+
+class FormulaError(ValueError):
+    """A formula or a restriction cannot be understood."""
+
+
+class DeviceError(RuntimeError):
+    """The requested device is absent or cannot do the work."""
+
+
+class FitWarning(UserWarning):
+    """A result was returned, but part of it is undefined or needs care."""
+
+
+def warn(message: str) -> None:
+    """Issue a `FitWarning` at the user's own line, however deep the call is."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in ("gpureg", "functools"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, FitWarning, stacklevel=level)
+
+
+def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    """Raise unless the option called `name` is one of `choices`."""
+    if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
+        raise DataError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+
+
+def listed(names: list[str] | tuple[str, ...], most: int = 8) -> str:
+    """Join names for a message, which stays short when there are thousands."""
+    shown = ", ".join(names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"

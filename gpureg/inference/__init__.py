@@ -1,0 +1,1 @@
+"""Covariances, tests, intervals and diagnostics, as plain functions of a solution."""

@@ -1,0 +1,123 @@
+"""The linear predictor of new rows, and its standard error."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from gpureg.backend import products
+from gpureg.backend.block import Block
+from gpureg.backend.passes import Pass
+from gpureg.backend.place import UNIT_ROUNDOFF, Array, Place, place_of
+from gpureg.backend.tile import make_tile
+from gpureg.data.design import Design
+from gpureg.errors import warn
+from gpureg.inference.coefficients import quadratic_forms
+from gpureg.linalg.solve import Solution
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """The function `constant` + (X - `centre`) `coef` + offset.
+
+    `spread` has a row for each design column. With it, the standard error of a prediction is the
+    root of the quadratic form of (X - `centre`) `spread` in `middle`, times `sigma`.
+    """
+
+    centre: Array
+    coef: Array
+    constant: float
+    spread: Array | None = None
+    middle: Array | None = None
+    sigma: float = 1.0
+    # Combinations of columns that were zero in every fitted row, and how nearly.
+    dependence: Array | None = None
+    slack: Array | None = None
+
+    def matrix(self) -> Array:
+        """Return `spread`, if there is one, with `coef` as a further column."""
+        column = self.coef[:, None]
+        if self.spread is None:
+            return column
+        return place_of(column).xp.concat([self.spread, column], axis=1)
+
+
+def for_rows(matrix: Array, place: Place) -> Array:
+    """Move a matrix to where the rows are, and add a row of zeros for the response."""
+    return place.xp.concat([place.put(matrix), place.zeros((1, matrix.shape[1]))])
+
+
+def linear_predictor(block: Block, product: Array, constant: float) -> Array:
+    """Finish the predictions from the block's product with a predictor's matrix."""
+    prediction = product[:, -1] + constant
+    return prediction if block.offset is None else prediction + block.place.float64(block.offset)
+
+
+def whitening(solution: Solution) -> Array:
+    """Return the matrix that turns the centred design into orthonormal columns."""
+    return solution.inverse / solution.factor.scale[:-1, None]
+
+
+def predictor_of(solution: Solution, nobs: int) -> Predictor:
+    factor, xp = solution.factor, place_of(solution.coef).xp
+    dependence = slack = None
+    if solution.dependence is not None:
+        dependence = xp.take(solution.dependence, xp.nonzero(solution.aliased)[0], axis=1)
+        # One row may be some way further from the dependency than the typical one.
+        per_row = 10 / (factor.scale[0] if factor.intercept else math.sqrt(nobs))
+        slack = per_row * (solution.noise[:-1] @ xp.abs(dependence))
+        dependence = dependence / factor.scale[:-1, None]
+    constant = float(factor.centre[-1])
+    return Predictor(
+        factor.centre, solution.centred_coef, constant, dependence=dependence, slack=slack
+    )
+
+
+def predict(design: Design, predictor: Predictor, finish: Any, n_outputs: int) -> tuple[Array, ...]:
+    """Return the vectors that `finish(block, prediction, se)` makes of each block.
+
+    A row with a missing value gives NaN, and so does one that the fitted rows do not determine.
+    """
+    with design.place.active():
+        job = _job(design, predictor, finish)
+        vectors, (total, n_broken) = design.map_rows(job, n_outputs)
+        if design.missing is not None and not math.isfinite(float(total)):
+            vectors, (_, n_broken) = design.screened().map_rows(job, n_outputs)
+    if int(n_broken):
+        warn(
+            f"{int(n_broken):,} new row(s) break a dependency among the predictors that held in "
+            "the fitted rows, so the model cannot predict them. They are NaN."
+        )
+    return vectors
+
+
+def _job(design: Design, predictor: Predictor, finish: Any) -> Pass:
+    place, xp = design.place, design.place.xp
+
+    centre, matrix = place.put(predictor.centre), for_rows(predictor.matrix(), place)
+    middle = None if predictor.middle is None else place.put(predictor.middle)
+    dependence = None if predictor.dependence is None else for_rows(predictor.dependence, place)
+    if dependence is not None:
+        # New rows bring rounding of their own, in proportion to their size.
+        rounding = place.asarray(design.columns.roundoff)[:, None] + 1e6 * UNIT_ROUNDOFF
+        noise = 4 * rounding * xp.abs(dependence)
+        stored = 4 * place.asarray(design.columns.roundoff) * xp.abs(centre)
+        slack = place.put(predictor.slack) + stored @ xp.abs(dependence)
+
+    def work(block: Block) -> tuple[Any, Any]:
+        product = products.times(block, centre, matrix)
+        prediction, se, n_broken = linear_predictor(block, product, predictor.constant), None, 0
+        total = xp.sum(prediction)
+        if block.weights is not None:
+            total = total + xp.sum(xp.sqrt(place.float64(block.weights)))
+        if predictor.spread is not None:
+            se = predictor.sigma * xp.sqrt(quadratic_forms(product[:, :-1], middle))
+        if dependence is not None:
+            tile = make_tile(block._replace(weights=None), centre)
+            sizes = tile.holding([xp.abs(array) for array in tile.arrays()])
+            broken = xp.any(xp.abs(tile.times(dependence)) > sizes.times(noise) + slack, axis=1)
+            prediction, n_broken = xp.where(broken, xp.nan, prediction), xp.count_nonzero(broken)
+            se = None if se is None else xp.where(broken, xp.nan, se)
+        return finish(block, prediction, se), (total, n_broken)
+
+    width = max(matrix.shape[1], 0 if dependence is None else dependence.shape[1])
+    return Pass(work, row_cells=width, streaming=width == 1 and dependence is None)

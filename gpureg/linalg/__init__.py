@@ -1,0 +1,1 @@
+"""The triangular `Factor`: how it is built, merged, judged for rank, solved and refined."""

@@ -1,0 +1,128 @@
+"""Accuracy without a setting: take the cheapest step whose estimated error is small enough."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from gpureg.backend.block import Block
+from gpureg.backend.decompose import qr_upper
+from gpureg.backend.passes import Pass
+from gpureg.backend.place import UNIT_ROUNDOFF, Array, namespace, place_of
+from gpureg.backend.tile import make_tile
+from gpureg.data.design import Design
+from gpureg.errors import DataError, warn
+from gpureg.linalg.cholesky import first_step, second_step
+from gpureg.linalg.condition import kept_conditions, spectral_norm, squared_condition
+from gpureg.linalg.factor import Factor, stacked_qr
+from gpureg.linalg.moments import Moments, check_enough_rows
+from gpureg.linalg.refine import refine, refine_root
+from gpureg.linalg.solve import Solution, solve
+
+SOLVERS = ("auto", "cholesky", "qr")
+
+# The error allowed in a coefficient, relative to max(|coef|, se).
+TOLERANCE = 1e-10
+# Up to this many cells the last digits cost so little that the tolerance is tighter.
+SMALL_CELLS = 100_000
+SMALL_TOLERANCE = 1e-13
+_WARN_ABOVE = 1e-6
+# Cross-products of many rows are typically off by a few units of roundoff, not one.
+_LONG_SUMS = 4
+
+
+class Estimate(NamedTuple):
+    """A solution, the step that gave its factor, and whether it was then refined."""
+
+    solution: Solution
+    solver: str
+    refined: bool = False
+
+
+def least_squares(design: Design, moments: Moments, solver: str = "auto") -> Estimate:
+    """Solve a design whose first pass has been made, reading its rows again only if need be."""
+    small = moments.n_kept * design.columns.layout.n_columns <= SMALL_CELLS
+    if moments.nobs <= design.columns.layout.n_columns:
+        check_enough_rows(moments.nobs, _leading_rank(moments))
+    estimate = factorise(design, moments, solver, small=small)
+    check_enough_rows(moments.nobs, estimate.solution.rank)
+    if estimate.solver == "cholesky":
+        return estimate
+    solution = estimate.solution
+    predictors, whole = (UNIT_ROUNDOFF * value for value in kept_conditions(solution))
+    if not small and whole <= TOLERANCE:
+        return estimate
+    if small and predictors > SMALL_TOLERANCE / 10:
+        solution = refine_root(design, solution)
+    target = UNIT_ROUNDOFF / 16 if small else TOLERANCE / 100
+    solution, error = refine(design, solution, max(10 * predictors, 0 if small else 1e-10), target)
+    error = error if small else max(error, predictors)
+    if not error <= _WARN_ABOVE:
+        digits = max(0, int(-math.log10(error))) if math.isfinite(error) else 0
+        warn(
+            f"The predictors are so nearly collinear that only about {digits} digits of the "
+            "results can be trusted. Centre or drop some of them, or use poly() or ridge."
+        )
+    return Estimate(_without_noise(solution), estimate.solver, refined=True)
+
+
+def factorise(design: Design, moments: Moments, solver: str, *, small: bool = False) -> Estimate:
+    """Climb as far as the factor itself improves, which is short of refinement."""
+    columns = design.columns
+    first = None if solver == "qr" else first_step(moments.gram, moments.centre, columns.intercept)
+    error = math.inf
+    tolerance = SMALL_TOLERANCE if small and solver == "auto" else TOLERANCE
+    if first is not None and not first.shift:
+        rounding = UNIT_ROUNDOFF * (1 if small else _LONG_SUMS)
+        error = rounding * squared_condition(first.factor.r, first.inverse, tolerance / rounding)
+        if error <= tolerance:
+            return Estimate(solve(first.factor, columns.roundoff, first.inverse), "cholesky")
+    if solver == "cholesky":
+        loss = f"be wrong by {error:.0e}" if error < 1 else "have no correct digits"
+        raise DataError(
+            f'With solver="cholesky" the results could {loss}: the predictors are nearly '
+            'collinear, or the fit is nearly exact. Use solver="auto".'
+        )
+    # On a small problem one QR is quicker than the second Cholesky step.
+    solution = second_step(design, first) if first is not None and not small else None
+    if solution is not None:
+        return Estimate(solution, "cholesky-qr")
+    return Estimate(solve(householder(design, moments.centre), columns.roundoff), "qr")
+
+
+def householder(design: Design, centre: Array) -> Factor:
+    """Return the factor from a Householder QR of each block."""
+    size, rows_centre = design.columns.layout.n_columns + 1, design.place.put(centre)
+
+    def work(block: Block) -> Array:
+        return qr_upper(make_tile(block, rows_centre).expanded())
+
+    job = Pass(work, stacked_qr, row_cells=size, result_cells=2 * size**2)
+    factor = Factor.normalised(
+        place_of(centre).put(design.reduce(job)), centre, design.columns.intercept
+    )
+    xp = namespace(centre)
+    if not bool(xp.all(xp.isfinite(factor.r))):
+        raise DataError("The values are too large for float64: their sums overflow. Rescale them.")
+    return factor
+
+
+def _leading_rank(moments: Moments) -> int:
+    """Return the number of rows if as many leading columns are plainly independent, else 0.
+
+    This refuses most wide data without the cost of factoring all of its columns.
+    """
+    count = moments.nobs
+    first = first_step(moments.gram[:count, :count], None, intercept=False)
+    return (
+        count if first is not None and not first.shift and spectral_norm(first.inverse) < 1e6 else 0
+    )
+
+
+def _without_noise(solution: Solution) -> Solution:
+    """In an exact fit, set to 0 the coefficients that cannot move the response's last digit."""
+    if not bool(solution.exact):
+        return solution
+    factor, xp = solution.factor, namespace(solution.coef)
+    norms = xp.hypot(factor.scale, factor.centre * factor.scale[0])
+    negligible = xp.abs(solution.coef) * norms[:-1] <= 8 * UNIT_ROUNDOFF * norms[-1]
+    return replace(solution, coef=xp.where(negligible, 0.0, solution.coef))

@@ -1,0 +1,62 @@
+"""Condition numbers in the 2-norm."""
+
+import math
+
+from gpureg.backend.decompose import singular_values
+from gpureg.backend.place import Array, namespace, place_of
+from gpureg.linalg.factor import Factor
+from gpureg.linalg.solve import Solution
+
+_SVD_IS_FASTER = 24
+_SVD_IS_AFFORDABLE = 1000
+
+
+def spectral_norm(matrix: Array, steps: int = 4) -> float:
+    """Return the largest singular value, by power iteration unless the matrix is tiny."""
+    place = place_of(matrix)
+    xp, size = place.xp, matrix.shape[1]
+    if size <= _SVD_IS_FASTER:
+        return float(singular_values(matrix)[0])
+    # A fixed start with no pattern, so that it is not orthogonal to any structure in the data.
+    vector = xp.sin(place.float64(xp.arange(1, size + 1, device=place.device)) ** 2)
+    for _ in range(steps):
+        vector = (matrix @ (vector / xp.linalg.vector_norm(vector))) @ matrix
+    norm = math.sqrt(float(xp.linalg.vector_norm(vector)))
+    return 0.0 if math.isnan(norm) and not bool(xp.any(matrix != 0)) else norm
+
+
+def squared_condition(r: Array, inverse: Array, enough: float) -> float:
+    """Return cond(R)^2 for unit columns, or a cheap bound on it if that is below `enough`."""
+    xp = namespace(r)
+    cells = xp.reshape(inverse, (-1,))
+    bound = r.shape[0] * float(cells @ cells)
+    if bound <= enough or not math.isfinite(bound):
+        return bound
+    condition = spectral_norm(r) * spectral_norm(inverse)
+    return condition * condition
+
+
+def kept_conditions(solution: Solution) -> tuple[float, float]:
+    """Return the condition of the kept columns, without and with the response."""
+    xp = namespace(solution.inverse)
+    largest, smallest = spectral_norm(solution.factor.r), spectral_norm(solution.inverse)
+    if bool(solution.exact):
+        return largest * smallest, math.inf
+    scaled = solution.inverse @ solution.effects
+    response = math.sqrt(1 + float(xp.vecdot(scaled, scaled))) / float(solution.residual)
+    return largest * smallest, largest * max(smallest, response)
+
+
+def condition_number(solution: Solution) -> float:
+    """Return the condition of the kept predictors, centred and scaled to equal norms."""
+    xp, first = namespace(solution.inverse), int(solution.factor.intercept)
+    kept = xp.nonzero(~solution.aliased[first:])[0]
+    if kept.shape[0] < 2:
+        return 1.0
+    r = xp.take(solution.factor.r[first:, first:], kept, axis=1)
+    unit = Factor.normalised(r, None, intercept=False)
+    if kept.shape[0] <= _SVD_IS_AFFORDABLE:
+        values = singular_values(unit.r)
+        return float(values[0] / values[-1])
+    inverse = xp.take(solution.inverse[first:, first:], kept, axis=0) * unit.scale[:, None]
+    return spectral_norm(unit.r, 30) * spectral_norm(inverse, 30)

@@ -1,0 +1,113 @@
+"""The first pass over the rows: their cross-products about a rough centre."""
+
+import math
+from typing import Any, NamedTuple
+
+from gpureg.backend import products
+from gpureg.backend.block import Block
+from gpureg.backend.passes import Pass
+from gpureg.backend.place import Array, Place, factor_place
+from gpureg.backend.tile import make_tile
+from gpureg.data.columns import check_width
+from gpureg.data.design import Design
+from gpureg.errors import DataError
+
+_SAMPLE_ROWS = 512
+# A fit holds up to this many matrices of the factor's size at once.
+_FACTOR_COPIES = 8
+
+
+class Moments(NamedTuple):
+    """`gram` is (Z - centre)' W (Z - centre), over `n_kept` rows of which `nobs` have weight."""
+
+    gram: Array
+    centre: Array
+    n_kept: int
+    nobs: int
+    log_weights: float
+
+
+def first_pass(design: Design) -> tuple[Design, Moments]:
+    """Return the moments, and the design without the missing rows that they brought to light."""
+    check_size(design.columns.layout.n_columns)
+    moments = _moments(design)
+    if moments is None:
+        design = design.screened()
+        moments = _moments(design)
+        assert moments is not None
+    if not moments.nobs:
+        cause = "every weight is 0" if moments.n_kept else "every row has a missing value"
+        raise DataError(f"There are no rows to fit: {cause}.")
+    return design, moments
+
+
+def check_enough_rows(nobs: int, rank: int) -> None:
+    if nobs <= rank:
+        raise DataError(
+            f"{nobs:,} rows leave nothing to estimate the error from: least squares needs more "
+            'rows than independent columns. Use ridge, lasso or select(method="forward").'
+        )
+
+
+def check_size(n_columns: int) -> None:
+    """Refuse a design whose factor is past the limit or would not fit in memory."""
+    check_width(n_columns)
+    needed = 8 * _FACTOR_COPIES * n_columns**2
+    if needed > 1 << 28:
+        import psutil
+
+        free = psutil.virtual_memory().available
+        if needed > free:
+            raise DataError(
+                f"A design of {n_columns:,} columns needs {needed / 1e9:.1f} GB for its factor, "
+                f"and the limit is the {free / 1e9:.1f} GB of memory that are free."
+            )
+
+
+def working_place(design: Design) -> Place:
+    return factor_place(design.place, design.columns.layout.n_columns)
+
+
+def rough_centre(design: Design) -> Array:
+    """Return the means of a sample of rows, and zero for the ones and for coded columns."""
+    if not design.columns.intercept:
+        return design.place.zeros(design.columns.layout.n_columns + 1)
+    return design.place.put(design.on_sample(sample_means, _SAMPLE_ROWS))
+
+
+def sample_means(block: Block) -> Array:
+    place, layout = block.place, block.layout
+    dense = make_tile(block._replace(weights=None, coded=()), None).dense
+    totals = (dense[:, 0] if block.weights is None else place.float64(block.weights)) @ dense
+    if not totals[0]:
+        # No sampled row counts. The later steps make up for a poor centre.
+        return place.zeros(layout.n_columns + 1)
+    means = totals / totals[0]
+    means[0] = 0.0
+    if not layout.coded:
+        return means
+    centre = place.zeros(layout.n_columns + 1)
+    for whole, own in layout.dense_runs:
+        centre[whole] = means[own]
+    return centre
+
+
+def _moments(design: Design) -> Moments | None:
+    """Return None as soon as a NaN shows that the design has to be screened."""
+    layout, place = design.columns.layout, working_place(design)
+    xp, centre = place.xp, rough_centre(design)
+    unscreened = design.missing is not None
+    if not math.isfinite(float(centre @ centre)):
+        if unscreened:
+            return None
+        centre = design.place.xp.where(design.place.xp.isfinite(centre), centre, 0.0)
+
+    def work(block: Block) -> tuple[Any, ...]:
+        return products.gram(block, centre), block.n_rows, products.weight_totals(block)
+
+    job = Pass(work, result_cells=products.gram_cells(layout), streaming=True)
+    parts, n_kept, (nobs, log_weights) = design.reduce(job)
+    gram = place.put(products.assemble(parts, layout))
+    if unscreened and not math.isfinite(float(xp.linalg.trace(gram))):
+        return None
+    return Moments(gram, place.put(centre), n_kept, int(nobs), float(log_weights))

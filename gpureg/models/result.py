@@ -1,0 +1,99 @@
+"""What every result shares: where its arrays go, how it predicts, and how it is shown."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+from gpureg.backend.place import HOST, Array, Place
+from gpureg.data.columns import Columns
+from gpureg.data.design import Design
+from gpureg.data.inputs import Recipe
+from gpureg.data.options import RowOptions
+from gpureg.errors import DataError
+from gpureg.report.summary import Summary
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def on_device(method: Method) -> Method:
+    """Run a result's method with the device of its fit made current."""
+
+    @wraps(method)
+    def run(self: "Result", *arguments: Any, **options: Any) -> Any:
+        with self._origin.place.active():
+            return method(self, *arguments, **options)
+
+    return cast(Method, run)
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """What a result remembers of its input. `design` is None once the rows have been dropped."""
+
+    columns: Columns
+    recipe: Recipe
+    n_rows: int
+    n_dropped: int
+    weighted: bool
+    has_offset: bool
+    design: Design | None = None
+    place: Place = HOST
+    home: Place = HOST
+
+    @classmethod
+    def of(cls, design: Design, recipe: Recipe, options: RowOptions, n_kept: int) -> "Origin":
+        weighted, has_offset = options.weights is not None, options.offset is not None
+        return cls(
+            design.columns, recipe, design.n_rows, design.n_rows - n_kept, weighted, has_offset,
+            design, design.place, design.home,
+        )  # fmt: skip
+
+    def rows(self) -> Design:
+        if self.design is None:
+            raise DataError(
+                "This result has no rows: saving, pickling and copying drop them. Fit the model "
+                "again, or call predict on the data."
+            )
+        return self.design
+
+    def new_design(self, new: Any, offset: Any, weights: Any = None) -> Design:
+        if offset is None and self.has_offset:
+            raise DataError(
+                "The model was fitted with an offset, so new rows need one too. Pass offset=, "
+                "which may be 0."
+            )
+        return self.recipe.design(new, RowOptions(weights, offset, missing="drop"))
+
+    def deliver(self, array: Array) -> Array:
+        """Return `array` in the input's library, in a form that cannot change the result."""
+        if self.home is HOST:
+            view = HOST.put(array).view()
+            view.flags.writeable = False
+            return view
+        with self.home.active():
+            return self.home.xp.asarray(self.home.put(array), copy=True)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    _origin: Origin
+
+    @property
+    def names(self) -> list[str]:
+        """The name of each design column."""
+        return list(self._origin.columns.names)
+
+    @property
+    def n_dropped(self) -> int:
+        """The number of rows that were left out for missing values."""
+        return self._origin.n_dropped
+
+    def summary(self) -> Summary:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return str(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()

@@ -1,0 +1,44 @@
+"""Results as pandas tables. pandas is imported when the first is asked for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any
+
+from gpureg.backend.place import Array, to_host
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def frame(
+    columns: Mapping[str, Any], index: Any = None, index_name: str | None = None
+) -> "pd.DataFrame":
+    import pandas as pd
+
+    values = {
+        name: each if isinstance(each, list) else to_host(each) for name, each in columns.items()
+    }
+    table = pd.DataFrame(values, index=list(index) if isinstance(index, tuple) else index)
+    return table.rename_axis(index_name) if index_name else table
+
+
+@dataclass(frozen=True, eq=False)
+class RowTable:
+    """Arrays with one entry for each input row."""
+
+    _index: Any = field(default=None, repr=False, kw_only=True)
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """Return the arrays as a DataFrame, with the input's index if it had one."""
+        names = [each.name for each in fields(self) if each.repr]
+        return frame({name: getattr(self, name) for name in names}, self._index)
+
+
+@dataclass(frozen=True, eq=False)
+class Interval(RowTable):
+    """Predictions, the standard error of each one's mean, and the ends of its interval."""
+
+    fit: Array
+    se: Array
+    lower: Array
+    upper: Array
