@@ -23,11 +23,15 @@ def cpu_peers(X, y, *, slow):
         names = [f"x{j}" for j in range(X.shape[1])]
         table = optional("polars").DataFrame({"y": y, **dict(zip(names, X.T, strict=True))})
         report = plds.lin_reg_report(*names, target="y", add_bias=True)
-        yield Entry("polars-ds", lambda: table.select(report).to_series().struct["beta"].to_numpy()[:-1])
+        yield Entry(
+            "polars-ds", lambda: table.select(report).to_series().struct["beta"].to_numpy()[:-1]
+        )
     if intel := optional("sklearnex.linear_model"):
         yield Entry("intelex (no inference)", lambda: intel.LinearRegression().fit(X, y).coef_)
     if slow and (linear := optional("sklearn.linear_model")):
-        yield Entry("scikit-learn (no inference)", lambda: linear.LinearRegression().fit(X, y).coef_)
+        yield Entry(
+            "scikit-learn (no inference)", lambda: linear.LinearRegression().fit(X, y).coef_
+        )
 
 
 def gpu_peers(X, y):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import combinations
 from typing import NamedTuple
 
 from gpureg.backend.place import HOST, Array, Place
@@ -20,10 +21,16 @@ class Layout:
     intercept: bool
     coded: tuple[slice, ...] = ()
 
-    @property
+    @cached_property
     def n_dense(self) -> int:
         """The number of dense columns of Z."""
         return self.n_columns + 1 - sum(part.stop - part.start for part in self.coded)
+
+    @cached_property
+    def gram_cells(self) -> int:
+        """How many numbers it takes to hold the cross-products of Z."""
+        widths = [self.n_dense, *(part.stop - part.start for part in self.coded)]
+        return widths[0] ** 2 + sum(a * b for a, b in combinations(widths, 2))
 
     @cached_property
     def dense_runs(self) -> list[tuple[slice, slice]]:

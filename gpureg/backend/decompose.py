@@ -50,3 +50,9 @@ def singular_values(matrix: Array) -> Array:
     if place is HOST and matrix.ndim == 2:
         return lapack.dgesdd(matrix, compute_uv=0)[1]
     return place.xp.linalg.svdvals(matrix)
+
+
+def diagonal(matrix: Array) -> Array:
+    """Return the diagonal of one matrix, without the overhead of NumPy's general function."""
+    place = place_of(matrix)
+    return matrix.diagonal() if place is HOST else place.xp.linalg.diagonal(matrix)

@@ -2,8 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpureg.backend import jit
 from gpureg.backend.block import Block, Layout
@@ -28,8 +27,7 @@ def add(first: Any, second: Any) -> Any:
     return tuple(sums) if type(first) is tuple else type(first)(*sums)
 
 
-@dataclass(frozen=True, slots=True)
-class Pass:
+class Pass(NamedTuple):
     """A function of one block, and how its results for consecutive blocks combine.
 
     `row_cells` is the widest array that `work` makes, in cells per row, if that is wider than

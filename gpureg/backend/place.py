@@ -43,7 +43,7 @@ class Place:
     def put(self, array: Array) -> Array:
         """Return `array` in this place, with its dtype. It is copied only if it is elsewhere."""
         if self is HOST:
-            return to_host(array)
+            return array if type(array) is np.ndarray else to_host(array)
         if place_of(array) == self:
             return array
         host = to_host(array)

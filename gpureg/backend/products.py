@@ -69,12 +69,6 @@ def _cross_products(matrix: Array) -> Array:
     return total if whole == n_rows else total + matrix[whole:, :].mT @ matrix[whole:, :]
 
 
-def gram_cells(layout: Layout) -> int:
-    """Return how many numbers a `Gram` of this layout holds."""
-    widths = [layout.n_dense, *(part.stop - part.start for part in layout.coded)]
-    return widths[0] ** 2 + sum(a * b for a, b in combinations(widths, 2))
-
-
 def assemble(parts: Gram, layout: Layout) -> Array:
     """Return the cross-products as one matrix, in the order of the columns of Z."""
     if not layout.coded:

@@ -15,7 +15,7 @@ _FRACTION_TERMS = 40
 
 def t_two_sided(t: Array, df: float | Array) -> Array:
     """Return P(|T| > |t|)."""
-    return place_of(t).put(np.asarray(2 * special.stdtr(_on_host(df), -np.abs(to_host(t)))))
+    return place_of(t).put(2 * special.stdtr(_on_host(df), -np.abs(to_host(t))))
 
 
 def t_critical(level: float, df: float) -> float:
@@ -58,4 +58,4 @@ def _log_far_tail(t: Array, df: Array) -> Array:
 
 
 def _on_host(value: float | Array) -> Array:
-    return value if isinstance(value, int | float) else to_host(value)
+    return value if isinstance(value, (int, float)) else to_host(value)

@@ -1,8 +1,7 @@
 """Rows that are in memory together, and the passes over them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,8 +13,7 @@ from gpureg.data.screening import Input, RowMask, screen
 Advance = Callable[[int], None] | None
 
 
-@dataclass(frozen=True)
-class Chunk:
+class Chunk(NamedTuple):
     """`read` gives a slice of rows as a block, and `inputs` the raw values that it is made from.
 
     Both stay at `home`, and blocks are then sent to `place`. `views` says that reading copies
@@ -34,8 +32,8 @@ class Chunk:
 
     def screened(self, missing: str) -> "Chunk":
         with self.home.active():
-            return replace(
-                self, left_out=screen(self.inputs, self.n_rows, self.home, self.start, missing)
+            return self._replace(
+                left_out=screen(self.inputs, self.n_rows, self.home, self.start, missing)
             )
 
     def block(self, rows: slice) -> Block:

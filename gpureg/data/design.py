@@ -1,8 +1,7 @@
 """The one way in which a model reads rows."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpureg.backend.block import Block
 from gpureg.backend.passes import Pass
@@ -13,8 +12,7 @@ from gpureg.data.progress import Progress
 from gpureg.data.sources import Source
 
 
-@dataclass(frozen=True)
-class Design:
+class Design(NamedTuple):
     """Named columns over a source of chunks. Passes run at `place`, and results go to `home`.
 
     `missing` is what to do with missing values, or None once they have been looked for. Most data
@@ -35,7 +33,7 @@ class Design:
         if missing is None:
             return self
         chunks = self.chunks.map(lambda chunk: chunk.screened(missing))
-        return replace(self, chunks=chunks, missing=None)
+        return self._replace(chunks=chunks, missing=None)
 
     def on_sample(self, work: Callable[[Block], Any], count: int) -> Any:
         """Return `work` of about `count` rows."""

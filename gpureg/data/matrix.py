@@ -1,8 +1,7 @@
 """Designs whose predictors are one matrix."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from gpureg.backend import jit
 from gpureg.backend.block import Block, Layout
@@ -31,12 +30,12 @@ def matrix_design(predictors: Any, response: Any, options: RowOptions) -> Design
             raise DataError(f"{name}={value!r} names a column, but {label} is a plain array.")
         if value is not None:
             vectors[name] = as_vector(value, name, n_rows, home)
-    intercept = options.intercept
-    layout = Layout(width + intercept, intercept)
-    names = _column_names(options.names, width, intercept)
-    errors = (UNIT_ROUNDOFF,) * intercept + (roundoff(matrix),) * width
-    errors += (UNIT_ROUNDOFF if response is None else roundoff(vectors["y"]),)
-    columns = Columns((INTERCEPT,) * intercept + names, layout, errors)
+    given = options.names
+    if given is not None:
+        given = (given,) if isinstance(given, str) else tuple(map(str, given))
+    errors = roundoff(matrix), UNIT_ROUNDOFF if response is None else roundoff(vectors["y"])
+    columns = _matrix_columns(width, options.intercept, given, errors)
+    layout, names = columns.layout, columns.names[options.intercept :]
     place = choose_place(options.device, home, n_rows, width)
     if place is HOST:
         jit.note_job(n_rows * layout.n_dense)
@@ -47,8 +46,7 @@ def matrix_design(predictors: Any, response: Any, options: RowOptions) -> Design
     )
 
 
-@dataclass(frozen=True)
-class MatrixRows:
+class MatrixRows(NamedTuple):
     label: str
     names: tuple[str, ...]
     layout: Layout
@@ -87,10 +85,19 @@ class MatrixRows:
         return [each for each in inputs if each.values is not None]
 
 
-def _column_names(names: Sequence[str] | None, width: int, intercept: bool) -> tuple[str, ...]:
-    if names is None:
-        return tuple([f"x{number}" for number in range(1, width + 1)])
-    given = (names,) if isinstance(names, str) else tuple(map(str, names))
+@lru_cache(maxsize=16)
+def _matrix_columns(
+    width: int, intercept: bool, given: tuple[str, ...] | None, errors: tuple[float, float]
+) -> Columns:
+    """Describe a matrix's columns. The cache serves loops of small fits."""
+    names = (INTERCEPT,) * intercept + _column_names(given, width, intercept)
+    every = (UNIT_ROUNDOFF,) * intercept + errors[:1] * width + errors[1:]
+    return Columns(names, Layout(width + intercept, intercept), every)
+
+
+def _column_names(given: tuple[str, ...] | None, width: int, intercept: bool) -> tuple[str, ...]:
+    if given is None:
+        return tuple(f"x{number}" for number in range(1, width + 1))
     if len(given) != width:
         raise DataError(f"names has {len(given)} entries, but X has {width} columns.")
     seen = {INTERCEPT} if intercept else set()
@@ -102,8 +109,7 @@ def _column_names(names: Sequence[str] | None, width: int, intercept: bool) -> t
     return given
 
 
-@dataclass(frozen=True)
-class MatrixRecipe:
+class MatrixRecipe(NamedTuple):
     """How new rows become a design like the one that was fitted on a matrix."""
 
     names: tuple[str, ...]

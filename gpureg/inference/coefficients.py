@@ -23,7 +23,7 @@ def quadratic_forms(rows: Array, middle: Array | None) -> Array:
 
 
 def standard_errors(solution: Solution, sigma: Array, middle: Array | None = None) -> Array:
-    spread = namespace(solution.root).sqrt(quadratic_forms(solution.root, middle))
+    spread = quadratic_forms(solution.root, middle) ** 0.5
     return blank_aliased(solution, spread * (sigma[..., None] / solution.factor.scale[..., :-1]))
 
 
@@ -36,8 +36,8 @@ def covariance_matrix(solution: Solution, sigma: Array, middle: Array | None = N
 
 def t_statistics(coef: Array, se: Array) -> Array:
     """Return coef / se, which an exact fit leaves undefined."""
-    xp = namespace(coef)
-    return coef / xp.where(se > 0, se, xp.nan)
+    # 0 / 0 makes the NaN.
+    return coef * (se / se) / se
 
 
 def check_level(level: float) -> None:

@@ -1,7 +1,7 @@
 """Passes that read the fitted rows again, and notice if they are no longer the same."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpureg.backend import products
@@ -80,7 +80,7 @@ class FittedRows:
             return work(Rows(block, fitted, residuals, weights, whitened)), squares
 
         width = max(job.row_cells, matrix.shape[1])
-        return replace(job, work=checked, row_cells=width, streaming=width == 1)
+        return job._replace(work=checked, row_cells=width, streaming=width == 1)
 
     def _check(self, squares: Array) -> None:
         expected, slack = float(self.solution.residual), 2 * float(self.solution.resolution)

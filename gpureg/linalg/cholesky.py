@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from gpureg.backend import products
 from gpureg.backend.block import Block, Layout
-from gpureg.backend.decompose import cholesky, invert_upper
+from gpureg.backend.decompose import cholesky, diagonal, invert_upper
 from gpureg.backend.passes import Pass
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, namespace, place_of
 from gpureg.data.design import Design
@@ -57,7 +57,7 @@ def second_step(design: Design, first: FirstStep) -> Solution | None:
     if found is None:
         return None
     # A column that is exactly zero must stay so, whatever the shift has put in its place.
-    r = (found[0] * xp.sqrt(xp.abs(xp.linalg.diagonal(whitened)))) @ old.r
+    r = (found[0] * xp.sqrt(xp.abs(diagonal(whitened)))) @ old.r
     factor = Factor.normalised(r, old.centre, old.intercept, old.scale)
     solution = solve(factor, design.columns.roundoff)
 
@@ -74,7 +74,7 @@ def second_step(design: Design, first: FirstStep) -> Solution | None:
 
 def _unit_diagonal(gram: Array) -> tuple[Array, Array]:
     xp = namespace(gram)
-    scale = xp.sqrt(xp.maximum(xp.linalg.diagonal(gram), SMALLEST_SCALE**2))
+    scale = xp.sqrt(xp.maximum(diagonal(gram), SMALLEST_SCALE**2))
     unit = gram / scale
     unit /= scale[:, None]
     return unit, scale
@@ -116,7 +116,7 @@ def _whitened_gram(design: Design, first: FirstStep, weak: Array) -> Array:
         dense = (*block.dense_pieces(), products.times(block, centre, matrix))
         return products.gram(block._replace(layout=wider, dense=dense, pick=None), wider_centre)
 
-    job = Pass(beside, row_cells=wider.n_dense, result_cells=products.gram_cells(wider))
+    job = Pass(beside, row_cells=wider.n_dense, result_cells=wider.gram_cells)
     new = place.put(products.assemble(design.reduce(job), wider))[:, size - 1 : -1]
     cross = t.mT @ (xp.concat([new[: size - 1, :], new[-1:, :]]) / scale[:, None])
     select = xp.take(place.eye(size), chosen, axis=1)

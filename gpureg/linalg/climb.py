@@ -1,7 +1,6 @@
 """Accuracy without a setting: take the cheapest step whose estimated error is small enough."""
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 from gpureg.backend.block import Block
@@ -16,7 +15,7 @@ from gpureg.linalg.condition import kept_conditions, spectral_norm, squared_cond
 from gpureg.linalg.factor import Factor, stacked_qr
 from gpureg.linalg.moments import Moments, check_enough_rows
 from gpureg.linalg.refine import refine, refine_root
-from gpureg.linalg.solve import Solution, solve
+from gpureg.linalg.solve import Solution, solve, solve_inverted
 
 SOLVERS = ("auto", "cholesky", "qr")
 
@@ -73,9 +72,11 @@ def factorise(design: Design, moments: Moments, solver: str, *, small: bool = Fa
     tolerance = SMALL_TOLERANCE if small and solver == "auto" else TOLERANCE
     if first is not None and not first.shift:
         rounding = UNIT_ROUNDOFF * (1 if small else _LONG_SUMS)
-        error = rounding * squared_condition(first.factor.r, first.inverse, tolerance / rounding)
+        squared = squared_condition(first.factor.r, first.inverse, tolerance / rounding)
+        error = rounding * squared
         if error <= tolerance:
-            return Estimate(solve(first.factor, columns.roundoff, first.inverse), "cholesky")
+            solution = solve_inverted(first.factor, columns.roundoff, first.inverse, squared**0.5)
+            return Estimate(solution, "cholesky")
     if solver == "cholesky":
         loss = f"be wrong by {error:.0e}" if error < 1 else "have no correct digits"
         raise DataError(
@@ -125,4 +126,4 @@ def _without_noise(solution: Solution) -> Solution:
     factor, xp = solution.factor, namespace(solution.coef)
     norms = xp.hypot(factor.scale, factor.centre * factor.scale[0])
     negligible = xp.abs(solution.coef) * norms[:-1] <= 8 * UNIT_ROUNDOFF * norms[-1]
-    return replace(solution, coef=xp.where(negligible, 0.0, solution.coef))
+    return solution._replace(coef=xp.where(negligible, 0.0, solution.coef))

@@ -3,7 +3,7 @@
 import math
 
 from gpureg.backend.decompose import singular_values
-from gpureg.backend.place import Array, namespace, place_of
+from gpureg.backend.place import HOST, Array, namespace, place_of
 from gpureg.linalg.factor import Factor
 from gpureg.linalg.solve import Solution
 
@@ -27,8 +27,7 @@ def spectral_norm(matrix: Array, steps: int = 4) -> float:
 
 def squared_condition(r: Array, inverse: Array, enough: float) -> float:
     """Return cond(R)^2 for unit columns, or a cheap bound on it if that is below `enough`."""
-    xp = namespace(r)
-    cells = xp.reshape(inverse, (-1,))
+    cells = inverse.ravel("K") if place_of(r) is HOST else namespace(r).reshape(inverse, (-1,))
     bound = r.shape[0] * float(cells @ cells)
     if bound <= enough or not math.isfinite(bound):
         return bound

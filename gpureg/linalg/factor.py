@@ -1,6 +1,6 @@
 """The small triangular factor from which every answer comes."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from gpureg.backend.decompose import qr_upper
 from gpureg.backend.place import Array, namespace
@@ -9,8 +9,7 @@ from gpureg.backend.place import Array, namespace
 SMALLEST_SCALE = 1e-140
 
 
-@dataclass(frozen=True)
-class Factor:
+class Factor(NamedTuple):
     """The R of sqrt(W) (Z - centre) / scale, for Z = [design, response].
 
     With an intercept, the first column of Z is ones. The first row of R then holds what remains

@@ -95,7 +95,7 @@ def sample_means(block: Block) -> Array:
 def _moments(design: Design) -> Moments | None:
     """Return None as soon as a NaN shows that the design has to be screened."""
     layout, place = design.columns.layout, working_place(design)
-    xp, centre = place.xp, rough_centre(design)
+    centre = rough_centre(design)
     unscreened = design.missing is not None
     if not math.isfinite(float(centre @ centre)):
         if unscreened:
@@ -105,9 +105,10 @@ def _moments(design: Design) -> Moments | None:
     def work(block: Block) -> tuple[Any, ...]:
         return products.gram(block, centre), block.n_rows, products.weight_totals(block)
 
-    job = Pass(work, result_cells=products.gram_cells(layout), streaming=True)
+    job = Pass(work, result_cells=layout.gram_cells, streaming=True)
     parts, n_kept, (nobs, log_weights) = design.reduce(job)
     gram = place.put(products.assemble(parts, layout))
-    if unscreened and not math.isfinite(float(xp.linalg.trace(gram))):
+    # Every column meets the response, so a bad value anywhere shows in the last row.
+    if unscreened and not math.isfinite(float(gram[-1, :] @ gram[-1, :])):
         return None
     return Moments(gram, place.put(centre), n_kept, int(nobs), float(log_weights))

@@ -1,7 +1,6 @@
 """Iterative refinement, with residuals and X'Wr in compensated arithmetic."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 from gpureg.backend.block import Block
@@ -51,7 +50,7 @@ def refine(
         error = rate * size * per_size
         if error <= target:
             break
-    return replace(solution, coef=coef.high * (units[-1] / units[:-1]), residual=residual), error
+    return solution._replace(coef=coef.high * (units[-1] / units[:-1]), residual=residual), error
 
 
 def refine_root(design: Design, solution: Solution) -> Solution:
@@ -79,7 +78,7 @@ def refine_root(design: Design, solution: Solution) -> Solution:
         return solution
     # The root is only ever multiplied by its own transpose, so the small rotation between it and
     # `inverse` that this brings is of no account.
-    return replace(solution, root=solution.root @ invert_upper(r))
+    return solution._replace(root=solution.root @ invert_upper(r))
 
 
 def _power_of_two(values: Array) -> Array:

@@ -1,7 +1,8 @@
 """Least squares from a factor, with the rule that decides which columns are aliased."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from gpureg.backend.decompose import invert_upper
 from gpureg.backend.place import Array, namespace, place_of
@@ -13,8 +14,7 @@ _NORM_NOISE = 1e-14
 _SPREAD_NOISE = 1e-12
 
 
-@dataclass(frozen=True)
-class Solution:
+class Solution(NamedTuple):
     """The fit of the last column of a factor on the others. Arrays may have leading batch axes.
 
     Only `coef` is in the data's units, and the rest in the factor's. An aliased column has zeros
@@ -22,10 +22,7 @@ class Solution:
     """
 
     factor: Factor
-    aliased: Array
-    # The noise in each column, and the residual norm at which the response would be aliased.
-    noise: Array
-    resolution: Array
+    roundoff: tuple[float, ...]
     # T, for which the centred and scaled design times T has orthonormal columns, and the same
     # for the design without its centring: (X'WX)^-1 is root root' / (scale scale').
     inverse: Array
@@ -38,13 +35,30 @@ class Solution:
     dependence: Array | None = None
 
     @property
+    def aliased(self) -> Array:
+        return namespace(self.inverse).linalg.diagonal(self.inverse) == 0
+
+    @property
+    def noise(self) -> Array:
+        """How far each column may be from the one that was meant."""
+        return _noise_levels(self.factor, self.roundoff)
+
+    @property
+    def resolution(self) -> Array:
+        """The residual norm at which the response would be aliased, and the fit exact."""
+        # The predictors are taken at face value here, whatever their dtype.
+        noise = _noise_levels(self.factor, (0.0,) * self.factor.n_columns + self.roundoff[-1:])
+        xp = namespace(noise)
+        carried = (self.inverse @ self.effects[..., None])[..., 0] * noise[..., :-1]
+        return xp.sqrt(xp.vecdot(carried, carried) + noise[..., -1] ** 2)
+
+    @property
     def rank(self) -> Any:
         """The number of kept columns: an int, or an array for a batch."""
-        if self.aliased.ndim > 1:
-            return namespace(self.aliased).count_nonzero(~self.aliased, axis=-1)
-        if self.dependence is None:
-            return self.aliased.shape[0]
-        return int(namespace(self.aliased).count_nonzero(~self.aliased))
+        if self.dependence is None and self.coef.ndim == 1:
+            return self.coef.shape[0]
+        count = namespace(self.coef).count_nonzero(~self.aliased, axis=-1)
+        return count if count.ndim else int(count)
 
     @property
     def exact(self) -> Array:
@@ -69,56 +83,61 @@ class _Reduced(NamedTuple):
     dependence: Array | None = None
 
 
-def noise_levels(factor: Factor, roundoff: Array) -> Array:
-    """Return how far each column may be from the one that was meant, in the factor's units."""
-    xp = namespace(factor.r)
-    norms = xp.hypot(factor.offsets, place_of(factor.r).full((), 1.0))
-    # A level above 1 already aliases its column, and its square must stay finite.
-    return xp.minimum(xp.maximum(4 * roundoff, _NORM_NOISE) * norms + _SPREAD_NOISE, 2.0)
-
-
-def solve(factor: Factor, roundoff: tuple[float, ...], inverse: Array | None = None) -> Solution:
-    """Solve on the columns that are not aliased. `inverse` is that of R, if it is at hand.
+def solve(factor: Factor, roundoff: tuple[float, ...]) -> Solution:
+    """Solve on the columns that are not aliased. `roundoff` is that of each column's dtype.
 
     Column j is aliased when what the earlier kept columns leave of it is no larger than the noise
     in the combination that leaves it: |R_jj| <= norm(c * noise), with c_j = 1.
     """
+    reduced = _without_aliased(factor.r, _noise_levels(factor, roundoff)[..., :-1])
+    solution = _solution(factor, roundoff, factor.offsets, reduced)
+    inexact = place_of(factor.r).float64(solution.residual > solution.resolution)
+    return solution._replace(residual=solution.residual * inexact)
+
+
+def solve_inverted(
+    factor: Factor, roundoff: tuple[float, ...], inverse: Array, inverse_bound: float
+) -> Solution:
+    """Do as `solve`, given the inverse of R and a bound on its 2-norm.
+
+    The bound nearly always shows that no column can be aliased, which spares judging them.
+    """
+    offsets, r = factor.offsets, factor.r
+    noise = max(4 * max(roundoff), _NORM_NOISE) * (1 + float(offsets @ offsets) ** 0.5)
+    if not (noise + _SPREAD_NOISE) * inverse_bound < 0.5:
+        return solve(factor, roundoff)
+    reduced = _Reduced(inverse[:-1, :-1], r[:-1, -1], r[-1, -1], None)
+    return _solution(factor, roundoff, offsets, reduced)
+
+
+def _noise_levels(factor: Factor, roundoff: tuple[float, ...]) -> Array:
     place = place_of(factor.r)
-    xp = place.xp
-    noise = noise_levels(factor, place.asarray(roundoff))
-    reduced = _without_aliased(factor.r, noise[..., :-1], inverse)
-    scaled = (reduced.inverse @ reduced.effects[..., None])[..., 0]
+    norms = place.xp.hypot(factor.offsets, place.full((), 1.0))
+    shares = place.put(np.maximum(4 * np.array(roundoff), _NORM_NOISE))
+    # A level above 1 already aliases its column, and its square must stay finite.
+    return place.xp.minimum(shares * norms + _SPREAD_NOISE, 2.0)
 
-    # The response is judged with the predictors taken at face value, whatever their dtype.
-    fine = noise
-    if max(roundoff[:-1]) > _NORM_NOISE / 4:
-        fine = noise_levels(factor, place.asarray([0.0] * factor.n_columns + [roundoff[-1]]))
-    carried = scaled * fine[..., :-1]
-    resolution = xp.sqrt(xp.vecdot(carried, carried) + fine[..., -1] ** 2)
 
-    coef = scaled * (factor.scale[..., -1:] / factor.scale[..., :-1])
-    root = reduced.inverse
+def _solution(
+    factor: Factor, roundoff: tuple[float, ...], offsets: Array, reduced: _Reduced
+) -> Solution:
+    inverse, effects, residual, _, dependence = reduced
+    xp, root, scale = namespace(inverse), inverse, factor.scale
+    coef = xp.vecdot(inverse, effects[..., None, :]) * (scale[..., -1:] / scale[..., :-1])
     if factor.intercept:
-        shift = factor.centre[..., -1] - xp.vecdot(factor.centre[..., :-1], coef)
-        coef[..., 0] += shift
-        root = xp.asarray(root, copy=True)
-        root[..., :1, :] -= factor.offsets[..., None, :-1] @ root
-    residual = reduced.residual * place.float64(reduced.residual > resolution)
-    return Solution(
-        factor, reduced.aliased, noise, resolution, reduced.inverse, root, reduced.effects,
-        residual, coef, reduced.dependence,
-    )  # fmt: skip
+        coef[..., 0] += factor.centre[..., -1] - xp.vecdot(factor.centre[..., :-1], coef)
+        root = xp.asarray(inverse, copy=True)
+        root[..., :1, :] -= offsets[..., None, :-1] @ inverse
+    return Solution(factor, roundoff, inverse, root, effects, residual, coef, dependence)
 
 
-def _without_aliased(r: Array, noise: Array, inverse: Array | None) -> _Reduced:
+def _without_aliased(r: Array, noise: Array) -> _Reduced:
     place = place_of(r)
     xp, square = place.xp, r[..., :-1, :-1]
-    if inverse is None:
-        tiny = xp.abs(xp.linalg.diagonal(square)) <= noise
-        patch = place.eye(square.shape[-1]) * place.float64(tiny)[..., None, :]
-        inverse = invert_upper(square + 4 * patch)
-    else:
-        tiny, inverse = False, inverse[..., :-1, :-1]
+    tiny = xp.abs(xp.linalg.diagonal(square)) <= noise
+    if bool(xp.any(tiny)):
+        square = square + 4 * place.eye(square.shape[-1]) * place.float64(tiny)[..., None, :]
+    inverse = invert_upper(square)
     # Column j of the inverse is c / R_jj, so one product judges every column.
     aliased = ~(((noise * noise)[..., None, :] @ (inverse * inverse))[..., 0, :] < 1) | tiny
     if not bool(xp.any(aliased)):
@@ -130,7 +149,7 @@ def _without_aliased(r: Array, noise: Array, inverse: Array | None) -> _Reduced:
         if bool(xp.all(reduced.aliased == aliased)):
             break
         aliased = reduced.aliased
-    return reduced
+    return reduced if bool(xp.any(aliased)) else reduced._replace(dependence=None)
 
 
 def _judge(r: Array, noise: Array, guess: Array) -> _Reduced:

@@ -185,7 +185,7 @@ class LinearFit(WaldFit):
             ("Residual std. error", f"{number(self.rse)} on {self.df_resid:,} degrees of freedom"),
             (
                 r_squared,
-                f"{numbers.fixed(self.rsquared, 4)}, adjusted {numbers.fixed(self.rsquared_adj, 4)}",
+                f"{self.rsquared:.4f}, adjusted {self.rsquared_adj:.4f}".replace("nan", "NaN"),
             ),
             (
                 "F statistic",

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from gpureg.backend.place import HOST, Array, Place
 from gpureg.data.columns import Columns
@@ -27,8 +27,7 @@ def on_device(method: Method) -> Method:
     return cast(Method, run)
 
 
-@dataclass(frozen=True, slots=True)
-class Origin:
+class Origin(NamedTuple):
     """What a result remembers of its input. `design` is None once the rows have been dropped."""
 
     columns: Columns
