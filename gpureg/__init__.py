@@ -1,6 +1,7 @@
 """Multiple linear regression with full inference, on NumPy and CuPy."""
 
 from gpureg import datasets
+from gpureg.data.csvfile import csv
 from gpureg.errors import DataError, DeviceError, FitWarning, FormulaError
 from gpureg.models.linear import LinearFit, ols
 
@@ -12,6 +13,7 @@ __all__ = [
     "FitWarning",
     "FormulaError",
     "LinearFit",
+    "csv",
     "datasets",
     "ols",
 ]

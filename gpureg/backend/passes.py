@@ -76,7 +76,10 @@ def fold_spans(
     """Combine, in row order, the results of `work` on consecutive slices of rows."""
     rows, scratch_bytes = size
     if n_rows <= rows:
-        return work(slice(0, n_rows))
+        total = work(slice(0, n_rows))
+        if advance:
+            advance(n_rows)
+        return total
     span = rows * -(-n_rows // (rows * _MOST_TASKS))
 
     def run_span(first: int, stop: threading.Event) -> Any:

@@ -52,6 +52,15 @@ def as_matrix(value: Any, name: str) -> Array:
     return matrix[:, None] if matrix.ndim == 1 else matrix
 
 
+def as_rows(value: Any, width: int) -> Any:
+    """Return new rows with two dimensions. A vector is one row if that gives `width` columns."""
+    array = as_array(value, "new")
+    if array.ndim >= 2:
+        return value
+    one_row = array.ndim == 0 or array.shape[0] == width
+    return place_of(array).xp.reshape(array, (1, -1)) if one_row else array[:, None]
+
+
 def result_place(value: Any) -> Place:
     """Return where the results for an input belong: with it, if its device has float64."""
     if isinstance(value, np.ndarray) or not compat.is_array_api_obj(value):

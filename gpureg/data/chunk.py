@@ -32,9 +32,8 @@ class Chunk(NamedTuple):
 
     def screened(self, missing: str) -> "Chunk":
         with self.home.active():
-            return self._replace(
-                left_out=screen(self.inputs, self.n_rows, self.home, self.start, missing)
-            )
+            found = screen(self.inputs, self.n_rows, self.home, self.start, missing)
+        return self if found is None else self._replace(left_out=found.either(self.left_out))
 
     def block(self, rows: slice) -> Block:
         block = self.read(rows)
@@ -42,9 +41,9 @@ class Chunk(NamedTuple):
             block = block.take(self.home.put(np.flatnonzero(~flags)))
         return block.moved(self.place)
 
-    def sample(self, count: int) -> Block:
-        """Return about `count` rows, evenly spaced."""
-        return self.block(slice(0, self.n_rows, max(self.n_rows // count, 1)))
+    def on_sample(self, work: Callable[[Block], Any], count: int) -> Any:
+        """Return `work` of about `count` rows, evenly spaced."""
+        return work(self.block(slice(0, self.n_rows, max(self.n_rows // count, 1))))
 
     def reduce(self, job: Pass, advance: Advance = None) -> Any:
         return self._fold(lambda rows: job.work(self.block(rows)), job, advance)

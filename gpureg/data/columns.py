@@ -32,6 +32,8 @@ class Columns:
     roundoff: tuple[float, ...]
     response: str = "y"
     grouping: tuple[Term, ...] | None = None
+    # Whether the names are the user's, and not x1, x2 and so on.
+    named: bool = True
 
     @property
     def intercept(self) -> bool:

@@ -8,52 +8,89 @@ from gpureg.backend.passes import Pass
 from gpureg.backend.place import Array, Place
 from gpureg.data.chunk import Advance, Chunk
 from gpureg.data.columns import Columns
+from gpureg.data.encoding import Encoding
 from gpureg.data.progress import Progress
-from gpureg.data.sources import Source
+from gpureg.data.sources import InMemory, Source
+from gpureg.errors import DataError
+
+_TRACKED_CELLS = 100_000
 
 
 class Design(NamedTuple):
-    """Named columns over a source of chunks. Passes run at `place`, and results go to `home`.
-
-    `missing` is what to do with missing values, or None once they have been looked for. Most data
-    has none, so a fit looks only after its first pass has produced a NaN.
-    """
+    """Named columns over a source of chunks. Passes run at `place`, and results go to `home`."""
 
     columns: Columns
     chunks: Source
-    n_rows: int
+    # None until a source whose length is unknown has been read once.
+    n_rows: int | None
     place: Place
     home: Place
+    # What to do with missing values, or None once they have been looked for. Most data has none,
+    # so a fit looks only after its first pass has produced a NaN.
     missing: str | None
     progress: Progress
+    # How a table became these columns, and its pandas index. A matrix has neither.
+    encoding: Encoding | None = None
+    index: Any = None
+    # The number of rows without missing values from which the encoding was learned. If only some
+    # columns were scanned for it, `relearn` builds the design again from all of them.
+    n_complete: int | None = None
+    relearn: Callable[[], "Design"] | None = None
 
     def screened(self) -> "Design":
         """Return the design without its missing rows. Raise if it holds an invalid value."""
         missing = self.missing
         if missing is None:
             return self
-        chunks = self.chunks.map(lambda chunk: chunk.screened(missing))
-        return self._replace(chunks=chunks, missing=None)
+        return self._replace(chunks=self.chunks.map(lambda c: c.screened(missing)), missing=None)
 
     def on_sample(self, work: Callable[[Block], Any], count: int) -> Any:
         """Return `work` of about `count` rows."""
-        return self.chunks.on_first(lambda chunk: work(chunk.sample(count)))
+        return self.chunks.on_first(lambda chunk: chunk.on_sample(work, count))
 
     def reduce(self, job: Pass) -> Any:
         """Return the combination, in row order, of `job`'s results on every block."""
-        return self._run(self.chunks.fold, lambda chunk, advance: chunk.reduce(job, advance), job)
+        return self.counted(job)[1]
+
+    def counted(self, job: Pass) -> tuple["Design", Any]:
+        """Do as `reduce`, and also return the design with its number of rows."""
+
+        def work(chunk: Chunk, advance: Advance) -> tuple[Any, int]:
+            return chunk.reduce(job, advance), chunk.n_rows
+
+        total, n_rows = self._run(self.chunks.fold, work, job)
+        self._check_length(n_rows)
+        return self._replace(n_rows=n_rows) if self.n_rows is None else self, total
 
     def map_rows(self, job: Pass, n_outputs: int) -> tuple[tuple[Array, ...], Any]:
         """Return `job`'s vectors, with an entry for every input row, and its combined total."""
-        vectors, total = self._run(
-            self.chunks.gather, lambda chunk, advance: chunk.map_rows(job, n_outputs, advance), job
-        )
+
+        def work(chunk: Chunk, advance: Advance) -> tuple[Any, tuple[Any, int]]:
+            vectors, total = chunk.map_rows(job, n_outputs, advance)
+            return vectors, (total, chunk.n_rows)
+
+        vectors, (total, n_rows) = self._run(self.chunks.gather, work, job)
+        self._check_length(n_rows)
         return tuple(map(self.home.put, vectors)), total
 
     def _run(
         self, over: Callable[..., Any], work: Callable[[Chunk, Advance], Any], job: Pass
     ) -> Any:
-        if self.n_rows * self.columns.layout.n_columns < 100_000 and not self.progress.wanted:
-            return over(lambda chunk: work(chunk, None), job.combine)
+        def combine(first: Any, second: Any) -> tuple[Any, int]:
+            return job.combine(first[0], second[0]), first[1] + second[1]
+
+        small = (
+            type(self.chunks) is InMemory
+            and self.chunks.part.n_rows * self.columns.layout.n_columns < _TRACKED_CELLS
+        )
+        if small and not self.progress.wanted:
+            return over(lambda chunk: work(chunk, None), combine)
         with self.progress.stage(self.n_rows) as stage:
-            return over(lambda chunk: work(chunk, stage.advance), job.combine)
+            return over(lambda chunk: work(chunk, stage.advance), combine)
+
+    def _check_length(self, n_rows: int) -> None:
+        if self.n_rows not in (None, n_rows):
+            raise DataError(
+                f"The data has changed since it was first read: it had {self.n_rows:,} rows and "
+                f"now has {n_rows:,}. Fit again."
+            )

@@ -1,23 +1,167 @@
-"""From a fitter's first two arguments to a design, and to the recipe for new rows."""
+"""From a fitter's first two arguments to a design, and from new rows to one like it."""
 
+import os
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from gpureg.data import frames
+from gpureg.data.arrays import as_array, as_rows
+from gpureg.data.columns import Columns
+from gpureg.data.csvfile import CsvFile
 from gpureg.data.design import Design
-from gpureg.data.matrix import MatrixRecipe, matrix_design
+from gpureg.data.encoding import Encoding
+from gpureg.data.files import file_input
+from gpureg.data.levels import refuse_text
+from gpureg.data.matrix import matrix_design
 from gpureg.data.options import RowOptions
-from gpureg.errors import DataError
+from gpureg.data.table import RESPONSE, Labels, TableInput
+from gpureg.data.tabular import fitted_design, new_design
+from gpureg.errors import DataError, FormulaError, warn
+from gpureg.formula.expression import Expression, Node, column
+from gpureg.formula.terms import Formula, parse_formula
 
-Recipe = MatrixRecipe
 
-
-def open_design(first: Any, second: Any, options: RowOptions) -> tuple[Design, Recipe]:
+def open_design(first: Any, second: Any, options: RowOptions) -> Design:
     options.check()
     if second is None:
-        raise DataError("y is missing. The first two arguments are (X, y).")
-    design = matrix_design(first, second, options)
-    columns = design.columns
-    if not design.n_rows:
-        raise DataError("X has no rows.")
-    if not columns.names:
+        raise DataError("The second argument is None. Pass (X, y), or (formula, data).")
+    if isinstance(first, str):
+        design = _formula_design(first, table_input(second), options)
+    elif type(first) is not np.ndarray and (
+        isinstance(first, Mapping) or frames.is_frame(first) or frames.is_series(first)
+    ):
+        design = _frame_design(first, second, options)
+    else:
+        design = _matrix_design(first, second, options)
+        if design.n_rows == 0:
+            raise DataError("X has no rows.")
+    if not design.columns.names:
         raise DataError("The model has no columns: no predictors, and no intercept.")
-    return design, MatrixRecipe(columns.names[columns.intercept :], columns.intercept)
+    return design
+
+
+def table_input(data: Any) -> TableInput:
+    if isinstance(data, str | os.PathLike | CsvFile):
+        return file_input(data)
+    if isinstance(data, list | tuple):
+        return frames.list_input(data)
+    return frames.one_input(data)
+
+
+def _is_table(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and (frames.is_frame(value[0]) or isinstance(value[0], Mapping))
+    structured = getattr(getattr(value, "dtype", None), "names", None)
+    return (
+        isinstance(value, str | os.PathLike | CsvFile | Mapping)
+        or bool(structured)
+        or frames.is_frame(value)
+    )
+
+
+def _reserved(options: RowOptions) -> tuple[str, ...]:
+    return tuple(name for name in (options.weights, options.offset) if isinstance(name, str))
+
+
+def _formula_design(text: str, data: TableInput, options: RowOptions) -> Design:
+    if not options.intercept or options.names is not None:
+        raise FormulaError(
+            "intercept= and names= are for (X, y). In a formula, write 0 + for no intercept."
+        )
+    try:
+        formula = parse_formula(text, data.names, _reserved(options))
+    except FormulaError as error:
+        if "Its columns are" not in str(error):
+            raise
+        raise FormulaError(f"{error}{data.advice}") from None
+    if formula.repeats:
+        warn("The response also stands on the right of the formula, and was left out there.")
+    return fitted_design(data, formula, options)
+
+
+def _frame_design(predictors: Any, response: Any, options: RowOptions) -> Design:
+    if frames.is_series(predictors):
+        name = getattr(predictors, "name", None)
+        predictors = {"x1" if name in (None, "") else name: predictors}
+    data = frames.one_input(predictors)
+    if isinstance(response, str):
+        raise DataError(
+            f'y must hold the values. To name a column, use a formula: "{response} ~ .".'
+        )
+    names = [name for name in data.names if name not in _reserved(options)]
+    factors = list(map(column, names))
+    if options.names is not None:
+        given = options.given_names(len(names))
+        factors = [
+            Expression(text, Node("column", value=name))
+            for text, name in zip(given, names, strict=True)
+        ]
+    title = getattr(response, "name", None)
+    left = Expression(
+        title if isinstance(title, str) and title else "y", Node("column", value=RESPONSE)
+    )
+    formula = Formula(
+        left, tuple((factor,) for factor in factors), options.intercept, from_frame=True
+    )
+    return fitted_design(
+        data, formula, options._replace(missing=options.missing or "raise"), response
+    )
+
+
+def _matrix_design(predictors: Any, response: Any, options: RowOptions) -> Design:
+    vectors = {"y": response, "weights": options.weights, "offset": options.offset}
+    series = {
+        name: value
+        for name, value in vectors.items()
+        if frames.is_series(value) or frames.is_frame(value)
+    }
+    if not series:
+        return matrix_design(predictors, response, options)
+    index = frames.shared_index(series)
+    for name, value in series.items():
+        read = frames.as_column(value, f"\0{name}")
+        if isinstance(read, Labels):
+            raise refuse_text(name, read)
+        vectors[name] = read.values
+    options = options._replace(weights=vectors["weights"], offset=vectors["offset"])
+    return matrix_design(predictors, vectors["y"], options)._replace(index=index)
+
+
+def open_new(new: Any, columns: Columns, encoding: Encoding | None, options: RowOptions) -> Design:
+    """Return the design of new rows. They are matched by name when both sides have names."""
+    names = columns.names[columns.intercept :]
+    options = options._replace(intercept=columns.intercept, missing="drop")
+    if frames.is_series(new) and getattr(new, "name", None) in names:
+        new = {new.name: new}
+    elif frames.is_series(new) and hasattr(new, "iloc") and new.index.inferred_type == "string":
+        new = {name: [value] for name, value in new.items()}
+    if _is_table(new):
+        data = table_input(new)
+        if encoding is None:
+            by_position = not columns.named and not set(names) <= set(data.names)
+            names = (
+                tuple(n for n in data.names if n not in _reserved(options))
+                if by_position
+                else names
+            )
+            _check_count(len(names), columns)
+            encoding = Encoding(
+                Formula(None, tuple((column(name),) for name in names), columns.intercept)
+            )
+        return new_design(data, encoding, options)
+    if encoding is not None and not (encoding.formula.from_frame and not encoding.levels):
+        raise DataError(
+            "The model was fitted on named columns, so new must have names too: pass a data frame, "
+            "a mapping of names to values, or a path."
+        )
+    new = as_rows(new, len(names))
+    _check_count(as_array(new, "new").shape[1], columns)
+    return _matrix_design(new, None, options)
+
+
+def _check_count(found: int, columns: Columns) -> None:
+    expected = len(columns.names) - columns.intercept
+    if found != expected:
+        raise DataError(f"new has {found} columns, but the model was fitted on {expected}.")

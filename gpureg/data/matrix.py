@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from gpureg.backend import jit
 from gpureg.backend.block import Block, Layout
 from gpureg.backend.devices import choose_place
-from gpureg.backend.place import HOST, UNIT_ROUNDOFF, Array, Place, namespace, place_of, roundoff
-from gpureg.data.arrays import as_array, as_matrix, as_vector, result_place
+from gpureg.backend.place import HOST, UNIT_ROUNDOFF, Array, Place, place_of, roundoff
+from gpureg.data.arrays import as_matrix, as_vector, result_place
 from gpureg.data.chunk import Chunk
 from gpureg.data.columns import INTERCEPT, Columns
 from gpureg.data.design import Design
@@ -30,9 +30,7 @@ def matrix_design(predictors: Any, response: Any, options: RowOptions) -> Design
             raise DataError(f"{name}={value!r} names a column, but {label} is a plain array.")
         if value is not None:
             vectors[name] = as_vector(value, name, n_rows, home)
-    given = options.names
-    if given is not None:
-        given = (given,) if isinstance(given, str) else tuple(map(str, given))
+    given = None if options.names is None else options.given_names(width)
     errors = roundoff(matrix), UNIT_ROUNDOFF if response is None else roundoff(vectors["y"])
     columns = _matrix_columns(width, options.intercept, given, errors)
     layout, names = columns.layout, columns.names[options.intercept :]
@@ -90,39 +88,6 @@ def _matrix_columns(
     width: int, intercept: bool, given: tuple[str, ...] | None, errors: tuple[float, float]
 ) -> Columns:
     """Describe a matrix's columns. The cache serves loops of small fits."""
-    names = (INTERCEPT,) * intercept + _column_names(given, width, intercept)
+    names = (INTERCEPT,) * intercept + (given or tuple(f"x{j}" for j in range(1, width + 1)))
     every = (UNIT_ROUNDOFF,) * intercept + errors[:1] * width + errors[1:]
-    return Columns(names, Layout(width + intercept, intercept), every)
-
-
-def _column_names(given: tuple[str, ...] | None, width: int, intercept: bool) -> tuple[str, ...]:
-    if given is None:
-        return tuple(f"x{number}" for number in range(1, width + 1))
-    if len(given) != width:
-        raise DataError(f"names has {len(given)} entries, but X has {width} columns.")
-    seen = {INTERCEPT} if intercept else set()
-    for name in given:
-        if name in seen:
-            hint = " Pass intercept=False if X has its own." if name == INTERCEPT else ""
-            raise DataError(f"names has {name!r} twice, and names must differ.{hint}")
-        seen.add(name)
-    return given
-
-
-class MatrixRecipe(NamedTuple):
-    """How new rows become a design like the one that was fitted on a matrix."""
-
-    names: tuple[str, ...]
-    intercept: bool
-
-    def design(self, new: Any, options: RowOptions) -> Design:
-        width = len(self.names)
-        array = as_array(new, "new")
-        if array.ndim == 0 or (array.ndim == 1 and array.shape[0] == width):
-            new = array = namespace(array).reshape(array, (1, -1))
-        found = as_matrix(array, "new").shape[1]
-        if found != width:
-            raise DataError(f"new has {found} columns, but the model was fitted on {width}.")
-        return matrix_design(
-            new, None, options._replace(intercept=self.intercept, names=self.names)
-        )
+    return Columns(names, Layout(width + intercept, intercept), every, named=given is not None)

@@ -1,16 +1,16 @@
 """The options about rows that every fitter shares."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gpureg.errors import check_choice
+from gpureg.data.columns import INTERCEPT
+from gpureg.errors import DataError, check_choice
 
 
 class RowOptions(NamedTuple):
     weights: Any = None
     offset: Any = None
     intercept: bool = True
-    names: Sequence[str] | None = None
+    names: Any = None
     missing: str | None = None
     device: str | None = None
     progress: bool | None = None
@@ -20,3 +20,16 @@ class RowOptions(NamedTuple):
             check_choice("intercept", self.intercept, (True, False))
         if self.missing is not None:
             check_choice("missing", self.missing, ("drop", "raise"))
+
+    def given_names(self, width: int) -> tuple[str, ...]:
+        """Return `names`, which must name `width` columns."""
+        given = (self.names,) if isinstance(self.names, str) else tuple(map(str, self.names))
+        if len(given) != width:
+            raise DataError(f"names has {len(given)} entries, but X has {width} columns.")
+        seen = {INTERCEPT} if self.intercept else set()
+        for name in given:
+            if name in seen:
+                hint = " Pass intercept=False if X has its own." if name == INTERCEPT else ""
+                raise DataError(f"names has {name!r} twice, and names must differ.{hint}")
+            seen.add(name)
+        return given

@@ -1,5 +1,6 @@
 """The search for missing and invalid values, and the one mask of rows that results from it."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,14 +17,16 @@ _CELLS = 1 << 18
 class Input(NamedTuple):
     """An array of the user's, one or two-dimensional, and how a message refers to it.
 
-    Integer `codes` are negative where they are missing.
+    Integer codes are missing where they equal `missing_code`. `computed` values come from the
+    other inputs, and must be finite wherever those are present.
     """
 
     label: str
     values: Array
     column_names: Sequence[str] = ()
     is_weights: bool = False
-    is_codes: bool = False
+    missing_code: int | None = None
+    computed: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,11 @@ class RowMask:
     def of(cls, left_out: Array) -> "RowMask | None":
         count = int(np.count_nonzero(left_out))
         return cls(np.packbits(left_out), count) if count else None
+
+    def either(self, other: "RowMask | None") -> "RowMask":
+        """Return the rows that this or `other` leaves out."""
+        bits = self.bits if other is None else self.bits | other.bits
+        return RowMask(bits, int(np.bitwise_count(bits).sum()))
 
     def within(self, rows: slice) -> Array:
         """Return a boolean for each row of `rows`."""
@@ -75,7 +83,9 @@ def screen(
             _refuse_invalid(inputs, np.flatnonzero(suspect), place, start + rows.start, missing)
         return [np.packbits(suspect)]
 
-    width = sum(each.values.shape[1] if each.values.ndim > 1 else 1 for each in read(slice(0, 0)))
+    width = 1
+    if n_rows > 1000:
+        width = sum(math.prod(each.values.shape[1:]) for each in read(slice(0, 1)))
     cells = _CELLS if place is HOST else 32 * _CELLS
     # Whole bytes of the mask to a block, and at least a few thousand rows of a frame's columns.
     size = max(cells // max(width, 1) // 8 * 8, 8 if width > 2000 else 8192)
@@ -86,15 +96,15 @@ def screen(
 
 def _suspect_rows(each: Input, place: Place) -> Array | None:
     xp, values = place.xp, each.values
-    if each.is_codes:
-        return values < 0
+    if each.missing_code is not None:
+        return values == each.missing_code
     if each.is_weights:
         return ~(place.float64(values) >= 0) | xp.isinf(place.float64(values))
     if not xp.isdtype(values.dtype, "real floating"):
         return None
     finite = xp.isfinite(values)
     if values.ndim == 1:
-        return ~finite
+        return None if place is HOST and np.count_nonzero(finite) == len(finite) else ~finite
     if place is not HOST:
         return ~xp.all(finite, axis=1)
     # NumPy reduces along short rows slowly, and bad values are few.
@@ -109,17 +119,24 @@ def _refuse_invalid(
     inputs: Sequence[Input], rows: Array, place: Place, first_row: int, missing: str
 ) -> None:
     problems = []
-    for each in inputs:
+    incomplete = np.zeros((len(rows), 1), dtype=bool)
+    for each in sorted(inputs, key=lambda each: each.computed):
         if place is HOST:
             values = each.values[rows]
         else:
             values = to_host(place.xp.take(each.values, place.put(rows), axis=0))
         values = values.reshape(len(rows), -1)
-        absent = values < 0 if each.is_codes else np.isnan(values)
-        checks = [(np.isinf(values), "an infinite value", "")]
+        absent = np.isnan(values) if each.missing_code is None else values == each.missing_code
+        if each.computed:
+            remedy = " Check the function's domain, or leave such rows out first."
+            checks = [(np.isinf(values) & ~incomplete, "an infinite value", remedy)]
+            checks.append((absent & ~incomplete, "an undefined value (NaN)", remedy))
+        else:
+            incomplete |= absent.any(axis=1, keepdims=True)
+            checks = [(np.isinf(values), "an infinite value", "")]
         if each.is_weights:
             checks.append((values < 0, "a negative value", ""))
-        if missing == "raise":
+        if missing == "raise" and not each.computed:
             remedy = ' Pass missing="drop" to leave such rows out.'
             checks.append((absent, "a missing value (NaN)", remedy))
         for found, what, remedy in checks:

@@ -1,10 +1,13 @@
 """An input as an ordered series of parts, such as the batches of a file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, Protocol
 
-from gpureg.backend.place import Array
+from gpureg.backend.place import Array, namespace
 
 
 class Source(Protocol):
@@ -33,18 +36,59 @@ class Source(Protocol):
 
 @dataclass(frozen=True)
 class InMemory:
-    """One part, held as it is."""
+    """One part, held as it is. `check` raises if what it was read from has since changed."""
 
     part: Any
+    check: Callable[[], None] | None = None
     is_local = True
 
     def map(self, change: Callable[[Any], Any]) -> "InMemory":
-        return InMemory(change(self.part))
+        return InMemory(change(self.part), self.check)
 
     def fold(self, work: Callable[[Any], Any], combine: Callable[[Any, Any], Any]) -> Any:
+        if self.check:
+            self.check()
         return work(self.part)
 
     def on_first(self, work: Callable[[Any], Any]) -> Any:
         return work(self.part)
 
     gather = fold
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Parts that are made afresh for each pass, of which only a few are in memory at a time."""
+
+    parts: Callable[[], Iterator[Any]]
+    is_local = True
+
+    def map(self, change: Callable[[Any], Any]) -> "Stream":
+        return Stream(lambda: map(change, self.parts()))
+
+    def fold(self, work: Callable[[Any], Any], combine: Callable[[Any, Any], Any]) -> Any:
+        return reduce(combine, map(work, self.parts()))
+
+    def on_first(self, work: Callable[[Any], Any]) -> Any:
+        for part in self.parts():
+            if part.n_rows:
+                break
+        return work(part)
+
+    def gather(
+        self,
+        work: Callable[[Any], tuple[tuple[Array, ...], Any]],
+        combine: Callable[[Any, Any], Any],
+    ) -> tuple[tuple[Array, ...], Any]:
+        vectors, totals = zip(*map(work, self.parts()), strict=True)
+        joined = tuple(namespace(each[0]).concat(each) for each in zip(*vectors, strict=True))
+        return joined, reduce(combine, totals)
+
+
+def read_ahead(parts: Generator[Any, None, None]) -> Iterator[Any]:
+    """Yield `parts`, while a thread makes the next one."""
+    with closing(parts), ThreadPoolExecutor(1, thread_name_prefix="gpureg") as reader:
+        pending = reader.submit(next, parts, None)
+        while (part := pending.result()) is not None:
+            pending = reader.submit(next, parts, None)
+            yield part

@@ -30,13 +30,15 @@ class Moments(NamedTuple):
 def first_pass(design: Design) -> tuple[Design, Moments]:
     """Return the moments, and the design without the missing rows that they brought to light."""
     check_size(design.columns.layout.n_columns)
-    moments = _moments(design)
+    design, moments = _moments(design)
     if moments is None:
-        design = design.screened()
-        moments = _moments(design)
+        design, moments = _moments(design.screened())
         assert moments is not None
+    if design.relearn and design.n_complete != moments.n_kept:
+        return first_pass(design.relearn())
     if not moments.nobs:
         cause = "every weight is 0" if moments.n_kept else "every row has a missing value"
+        cause = cause if design.n_rows else "the data is empty"
         raise DataError(f"There are no rows to fit: {cause}.")
     return design, moments
 
@@ -92,23 +94,23 @@ def sample_means(block: Block) -> Array:
     return centre
 
 
-def _moments(design: Design) -> Moments | None:
-    """Return None as soon as a NaN shows that the design has to be screened."""
+def _moments(design: Design) -> tuple[Design, Moments | None]:
+    """Return no moments as soon as a NaN shows that the design has to be screened."""
     layout, place = design.columns.layout, working_place(design)
     centre = rough_centre(design)
     unscreened = design.missing is not None
     if not math.isfinite(float(centre @ centre)):
         if unscreened:
-            return None
+            return design, None
         centre = design.place.xp.where(design.place.xp.isfinite(centre), centre, 0.0)
 
     def work(block: Block) -> tuple[Any, ...]:
         return products.gram(block, centre), block.n_rows, products.weight_totals(block)
 
     job = Pass(work, result_cells=layout.gram_cells, streaming=True)
-    parts, n_kept, (nobs, log_weights) = design.reduce(job)
+    design, (parts, n_kept, (nobs, log_weights)) = design.counted(job)
     gram = place.put(products.assemble(parts, layout))
     # Every column meets the response, so a bad value anywhere shows in the last row.
     if unscreened and not math.isfinite(float(gram[-1, :] @ gram[-1, :])):
-        return None
-    return Moments(gram, place.put(centre), n_kept, int(nobs), float(log_weights))
+        return design, None
+    return design, Moments(gram, place.put(centre), n_kept, int(nobs), float(log_weights))

@@ -33,7 +33,7 @@ def refine(
     coef = Double(solution.coef * (units[:-1] / units[-1]), zeros)
     reach = xp.sqrt(xp.vecdot(solution.root, solution.root)) * (to_factor[:-1] / to_factor[-1])
     # In an exact fit a coefficient of 0 has no size of its own, so the response's roundoff serves.
-    noise = xp.maximum(solution.residual / math.sqrt(design.n_rows), 4 * UNIT_ROUNDOFF)
+    noise = xp.maximum(solution.residual / math.sqrt(design.n_rows or 1), 4 * UNIT_ROUNDOFF)
     previous, error, residual = math.inf, math.inf, solution.residual
     for _ in range(_MOST_STEPS):
         gradient, squares = _gradient(design, units, coef)
@@ -89,7 +89,7 @@ def _power_of_two(values: Array) -> Array:
 def _units(design: Design, solution: Solution) -> Array:
     """Return a power of two near each column's typical size, the same within a coded part."""
     factor, xp = solution.factor, namespace(solution.coef)
-    spread = factor.scale / (factor.scale[0] if factor.intercept else math.sqrt(design.n_rows))
+    spread = factor.scale / (factor.scale[0] if factor.intercept else math.sqrt(design.n_rows or 1))
     units = _power_of_two(xp.abs(factor.centre) + spread)
     for part in design.columns.layout.coded:
         units[part] = xp.max(units[part])

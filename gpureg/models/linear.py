@@ -43,7 +43,7 @@ def ols(
 ) -> "LinearFit":
     """Fit y = offset + X b + e, where row i of e has variance sigma^2 / weights[i].
 
-    X has shape (n, p) and y shape (n,). The work runs where X lives unless `device` says
+    Pass `(X, y)`, with shapes (n, p) and (n,), or `(formula, data)`. The work runs where X lives unless `device` says
     otherwise, and the result's arrays are in X's library and on its device. `solver` is "auto",
     "cholesky" (normal equations, which raise where they would lose accuracy) or "qr".
 
@@ -53,11 +53,11 @@ def ols(
     """
     check_choice("solver", solver, SOLVERS)
     options = RowOptions(weights, offset, intercept, names, missing, device, progress)
-    design, recipe = open_design(X, y, options)
+    design = open_design(X, y, options)
     with design.place.active():
         design, moments = first_pass(design)
         solution, method, refined = least_squares(design, moments, solver)
-        origin = Origin.of(design, recipe, options, moments.n_kept)
+        origin = Origin.of(design, options, moments.n_kept)
         fit = LinearFit(origin, solution, moments.nobs, moments.log_weights, method, refined)
         for message in fit._warnings():
             warn(message)
@@ -174,7 +174,7 @@ class LinearFit(WaldFit):
         predictor = replace(
             self._predictor, spread=prediction.whitening(self._solution), sigma=sigma
         )
-        return Interval(*prediction.predict(design, predictor, finish, 4))
+        return Interval(*prediction.predict(design, predictor, finish, 4), _index=design.index)
 
     def summary(self, level: float = 0.95) -> Summary:
         """Return a report that prints as text and renders in a notebook."""
@@ -200,7 +200,7 @@ class LinearFit(WaldFit):
         ]
         kind = "Weighted linear" if origin.weighted else "Linear"
         title = f"{kind} regression of {origin.columns.response}"
-        title += ", with an offset" if origin.has_offset else ""
+        title += ", with an offset" if origin.offset else ""
         notes = [*self._row_notes(), *self._warnings()]
         return Summary(
             title, [about], self.names, {**self._summary_table(level, "t")}, facts, notes

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 from gpureg.backend.place import HOST, Array, Place
 from gpureg.data.columns import Columns
 from gpureg.data.design import Design
-from gpureg.data.inputs import Recipe
+from gpureg.data.encoding import Encoding
+from gpureg.data.inputs import open_new
 from gpureg.data.options import RowOptions
 from gpureg.errors import DataError
 from gpureg.report.summary import Summary
@@ -31,21 +32,23 @@ class Origin(NamedTuple):
     """What a result remembers of its input. `design` is None once the rows have been dropped."""
 
     columns: Columns
-    recipe: Recipe
+    encoding: Encoding | None
     n_rows: int
     n_dropped: int
     weighted: bool
-    has_offset: bool
+    # The name of the offset's column, or whether there was an offset.
+    offset: str | bool
     design: Design | None = None
     place: Place = HOST
     home: Place = HOST
 
     @classmethod
-    def of(cls, design: Design, recipe: Recipe, options: RowOptions, n_kept: int) -> "Origin":
-        weighted, has_offset = options.weights is not None, options.offset is not None
+    def of(cls, design: Design, options: RowOptions, n_kept: int) -> "Origin":
+        n_rows = design.n_rows or 0
+        offset = options.offset if isinstance(options.offset, str) else options.offset is not None
         return cls(
-            design.columns, recipe, design.n_rows, design.n_rows - n_kept, weighted, has_offset,
-            design, design.place, design.home,
+            design.columns, design.encoding, n_rows, n_rows - (design.n_complete or n_kept),
+            options.weights is not None, offset, design, design.place, design.home,
         )  # fmt: skip
 
     def rows(self) -> Design:
@@ -57,12 +60,14 @@ class Origin(NamedTuple):
         return self.design
 
     def new_design(self, new: Any, offset: Any, weights: Any = None) -> Design:
-        if offset is None and self.has_offset:
+        if offset is None and isinstance(self.offset, str):
+            offset = self.offset
+        if offset is None and self.offset:
             raise DataError(
                 "The model was fitted with an offset, so new rows need one too. Pass offset=, "
                 "which may be 0."
             )
-        return self.recipe.design(new, RowOptions(weights, offset, missing="drop"))
+        return open_new(new, self.columns, self.encoding, RowOptions(weights, offset))
 
     def deliver(self, array: Array) -> Array:
         """Return `array` in the input's library, in a form that cannot change the result."""

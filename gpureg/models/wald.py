@@ -133,6 +133,11 @@ class WaldFit(Result):
             notes.append(f"{numbers.count(self.n_dropped, 'row')} with missing values left out.")
         if unweighted := self._origin.n_rows - self.n_dropped - self.nobs:
             notes.append(f"{numbers.count(unweighted, 'row')} of weight 0 left out.")
+        if self._origin.encoding and (dated := sorted(self._origin.encoding.dated)):
+            notes.append(
+                f"Dates and times are in days (dates since 1970-01-01 UTC): "
+                f"{listed([name.lstrip(chr(0)) for name in dated])}."
+            )
         return notes
 
     def _aliased_notes(self) -> list[str]:

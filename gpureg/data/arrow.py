@@ -1,0 +1,96 @@
+"""Arrow arrays as columns. Whatever is not a plain numeric array comes through here."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gpureg.data.table import Column, Labels, Numbers, shown
+from gpureg.errors import DataError
+
+_PER_DAY = {"s": 86_400, "ms": 86_400e3, "us": 86_400e6, "ns": 86_400e9}
+
+
+def from_objects(values: Any, name: str, as_labels: bool) -> Column:
+    """Convert a sequence of Python objects."""
+    try:
+        array = pa.array(values, from_pandas=True)
+    except (pa.ArrowException, OverflowError):
+        import pandas as pd
+
+        absent = pd.isna(objects := np.fromiter(values, dtype=object, count=len(values)))
+        if all(hasattr(value, "__float__") for value in objects[~absent]):
+            return from_arrow(
+                pa.array(np.where(absent, np.nan, objects).astype(float)), name, as_labels
+            )
+        # As text, a stray word among numbers is reported like one in a file.
+        array = pa.array([str(value) for value in objects], mask=absent)
+    return from_arrow(array, name, as_labels)
+
+
+def from_arrow(array: Any, name: str, as_labels: bool, *, declared: bool = False) -> Column:
+    """`declared` says that the order of a dictionary is the user's, even if Arrow does not."""
+    kind, types = array.type, pa.types
+    if types.is_dictionary(kind):
+        return _labels(array, declared or kind.ordered)
+    if types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):
+        return _labels(pc.dictionary_encode(array))
+    if as_labels and (types.is_integer(kind) or types.is_temporal(kind)):
+        return _labels(pc.dictionary_encode(array))
+    if types.is_temporal(kind) and not types.is_interval(kind):
+        return Numbers(_days(array), "days")
+    if types.is_integer(kind):
+        return Numbers(_to_numpy(array), "integer")
+    if types.is_boolean(kind):
+        return Numbers(_to_numpy(array.cast(pa.int8()) if array.null_count else array), "boolean")
+    if types.is_floating(kind):
+        return Numbers(_to_numpy(array))
+    if types.is_decimal(kind):
+        # Arrow's direct cast is not correctly rounded.
+        return Numbers(_to_numpy(array.cast(pa.string()).cast(pa.float64())))
+    if types.is_null(kind):
+        return Numbers(np.full(len(array), np.nan))
+    raise DataError(f"{shown(name)} holds {kind}, which is neither numbers, text nor dates.")
+
+
+def _to_numpy(array: Any) -> Any:
+    return array.to_numpy(zero_copy_only=False)
+
+
+def _days(array: Any) -> Any:
+    """Count days, from 1970-01-01 UTC for dates and from midnight for times."""
+    if pa.types.is_date(array.type):
+        array = array.cast(pa.timestamp("ms"))
+    ticks = array.cast(pa.int32() if array.type.bit_width == 32 else pa.int64())
+    return _to_numpy(ticks) / _PER_DAY[array.type.unit]
+
+
+def _labels(array: Any, declared: bool = False) -> Labels:
+    if isinstance(array, pa.ChunkedArray):
+        array = array.combine_chunks()
+    levels = array.dictionary.to_pylist()
+    codes = _to_numpy(array.indices.cast(pa.int32()).fill_null(len(levels)))
+    text = array.type.value_type in (pa.string(), pa.large_string(), pa.string_view())
+    if text and not array.dictionary.null_count:
+        return Labels(codes, tuple(levels), declared)
+    # Levels are saved and compared as plain values, and null or NaN among them means missing.
+    plain = [None if level is None or level != level else _plain(level) for level in levels]
+    return relabelled(Labels(codes, (), declared), plain)
+
+
+def relabelled(column: Labels, levels: list[Any]) -> Labels:
+    """Give each code a new level. Equal levels merge, and None means missing."""
+    numbers = {
+        level: i for i, level in enumerate(dict.fromkeys(x for x in levels if x is not None))
+    }
+    if len(numbers) < len(levels):
+        lookup = np.array([numbers.get(level, len(numbers)) for level in (*levels, None)], np.int32)
+        column = column._replace(codes=lookup[column.codes])
+    return column._replace(levels=tuple(numbers))
+
+
+def _plain(level: Any) -> Any:
+    if isinstance(level, str | int | float):
+        return level
+    return str(level).removesuffix(" 00:00:00")

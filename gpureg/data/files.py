@@ -1,0 +1,96 @@
+"""A path, glob or folder of files as a table. A small one is read once, and a large one streams."""
+
+import glob
+import os
+from collections.abc import Generator
+from typing import Any
+
+from gpureg.data.csvfile import ADVICE, CsvFile, CsvReader
+from gpureg.data.frames import streamed
+from gpureg.data.sources import InMemory, Source, read_ahead
+from gpureg.data.table import Request, Table, TableInput
+from gpureg.errors import DataError, listed
+
+# A file whose columns take less memory than this is kept, so that later passes are quick.
+KEEP_BYTES = 96 << 20
+
+_PARQUET = (".parquet", ".pq", ".parq")
+_OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".zip", ".json", ".feather", ".dta", ".sav", ".rds")
+
+
+def file_input(data: str | os.PathLike[str] | CsvFile) -> TableInput:
+    options = data if isinstance(data, CsvFile) else CsvFile(os.fspath(data))
+    paths = _matching(os.path.expanduser(options.path))
+    stamps = [_stamp(path) for path in paths]
+    kinds: dict[str, str] = {}
+    readers = [_reader(path, options, kinds) for path in paths]
+    first = readers[0]
+    for reader in readers:
+        if differing := set(reader.names) ^ set(first.names):
+            raise DataError(
+                f"{reader.path} does not have the columns of {first.path}: they differ in "
+                f"{listed(sorted(differing))}."
+            )
+
+    def check_unchanged() -> None:
+        for path, stamp in zip(paths, stamps, strict=True):
+            if _stamp(path) != stamp:
+                raise DataError(f"{path} has changed since it was first read. Fit again.")
+
+    def open_tables(request: Request) -> Source:
+        def names(own: Request) -> list[str]:
+            return list(dict.fromkeys(own.columns + own.labels))
+
+        def each_batch(own: Request) -> Generator[Table, None, None]:
+            check_unchanged()
+            for reader in readers:
+                for batch in reader.batches(names(own)):
+                    yield reader.table(batch, own)
+            check_unchanged()
+
+        def whole(own: Request) -> list[Table]:
+            import pyarrow as pa
+
+            return [first.table(pa.concat_tables(first.batches(names(own))), own)]
+
+        if len(readers) == 1 and first.memory_needed(len(names(request))) <= KEEP_BYTES:
+            (table,) = streamed(request, whole).parts()
+            return InMemory(table, check_unchanged)
+        return streamed(request, lambda own: read_ahead(each_batch(own)))
+
+    is_csv = any(isinstance(reader, CsvReader) for reader in readers)
+    n_rows = None if is_csv else sum(reader.n_rows for reader in readers)
+    return TableInput(first.names, open_tables, n_rows, advice=ADVICE if is_csv else "")
+
+
+def _matching(pattern: str) -> list[str]:
+    """Return absolute paths, so that a later change of directory does no harm."""
+    if os.path.isdir(pattern):
+        found = glob.glob(os.path.join(glob.escape(pattern), "*"))
+        paths = [path for path in found if path.lower().endswith((*_PARQUET, ".csv", ".csv.gz"))]
+    else:
+        paths = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
+    paths = sorted(os.path.abspath(path) for path in paths if os.path.isfile(path))
+    if not paths:
+        raise DataError(f"No file matches {pattern[:300]!r}.")
+    return paths
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+def _reader(path: str, options: CsvFile, kinds: dict[str, str]) -> Any:
+    if path.lower().endswith(_OTHER_FORMATS):
+        raise DataError(
+            f"{path} is neither CSV nor Parquet. Save it as one, or load it as a data frame."
+        )
+    if path.lower().endswith(_PARQUET):
+        from gpureg.data.parquet import ParquetReader
+
+        return ParquetReader(path)
+    return CsvReader(path, options, kinds)

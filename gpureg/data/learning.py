@@ -1,0 +1,109 @@
+"""The scans of a table from which a formula learns its levels and its transforms' state."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from gpureg.data.columns import MOST_COLUMNS, check_width
+from gpureg.data.encoding import Encoding
+from gpureg.data.levels import Seen, check_is_factor, seen_in
+from gpureg.data.scope import fold_all, labels_in, skipping_none, used_rows, used_values
+from gpureg.data.sources import Source
+from gpureg.data.table import Labels, Table
+from gpureg.errors import DataError
+from gpureg.formula.evaluate import learn
+from gpureg.formula.expression import Expression, Node
+from gpureg.formula.terms import Formula
+from gpureg.formula.text import excerpt
+
+_NO_ROWS = "There are no rows to fit: every row has a missing value or the weight 0."
+
+
+def categorical_factors(formula: Formula, first: Table) -> list[Expression]:
+    """Return the factors that are wrapped in C(), or are columns of text in the `first` part."""
+
+    def is_text(tree: Node) -> bool:
+        return tree.operation == "column" and isinstance(first.columns.get(tree.value), Labels)
+
+    return [factor for factor in formula.factors if factor.coding or is_text(factor.tree)]
+
+
+def learned_factors(formula: Formula, first: Table) -> list[Expression]:
+    """Return the factors that need a scan."""
+    every = [*formula.factors, *filter(None, [formula.response])]
+    return categorical_factors(formula, first) + [
+        factor for factor in every if factor.tree.states()
+    ]
+
+
+def learn_encoding(
+    formula: Formula, first: Table, tables: Source, weights: str | None
+) -> tuple[Encoding, int | None]:
+    """Learn from the used rows of screened `tables`. Also return how many rows are complete."""
+    dated = frozenset(name for name, c in first.columns.items() if getattr(c, "kind", "") == "days")
+    if not learned_factors(formula, first):
+        return Encoding(formula, {}, dated), None
+    formula = _with_states(formula, tables, weights)
+    factors = categorical_factors(formula, first)
+
+    def check(found: Mapping[Expression, Seen], n_used: float) -> None:
+        for factor, seen in found.items():
+            if factor.coding is None:
+                check_is_factor(factor.text, seen, n_used)
+            check_width(len(seen.levels))
+
+    def scan(table: Table) -> tuple[dict[Expression, Seen], int, int]:
+        with table.place.active():
+            used = used_rows(table, weights, slice(0, table.n_rows))
+            n_used = table.n_rows if used is None else int(table.place.xp.count_nonzero(used))
+            ones = None if used is None else table.place.float64(used)
+            found = {factor: seen_in(labels_in(table, factor), ones) for factor in factors}
+        return found, n_used, table.n_rows - (table.left_out.count if table.left_out else 0)
+
+    def combine(a: Any, b: Any) -> tuple[dict[Expression, Seen], int, int]:
+        found = {factor: seen.merged(b[0][factor]) for factor, seen in a[0].items()}
+        if any(len(seen.levels) > MOST_COLUMNS for seen in found.values()):
+            check(found, a[1] + b[1])
+        return found, a[1] + b[1], a[2] + b[2]
+
+    found, n_used, n_complete = tables.fold(scan, combine)
+    if not n_used:
+        raise DataError(_NO_ROWS)
+    check(found, n_used)
+    levels = {factor: factor.levels or seen.ordered() for factor, seen in found.items()}
+    for factor, each in levels.items():
+        if len(each) < 2:
+            raise DataError(
+                f"{factor.text} has only the level {excerpt(repr(each[0]))} in the rows that are "
+                "used, so it has no effect to estimate. Leave it out."
+            )
+    return Encoding(formula, levels, dated), n_complete
+
+
+def _with_states(formula: Formula, tables: Source, weights: str | None) -> Formula:
+    def fold_values(tree: Node, statistic: Callable[..., Any], combine: Callable[..., Any]) -> Any:
+        def of_table(table: Table) -> Any:
+            with table.place.active():
+                return fold_all(map(statistic, used_values(table, tree, weights)), combine)
+
+        result = tables.fold(of_table, skipping_none(combine))
+        if result is None:
+            raise DataError(_NO_ROWS)
+        return result
+
+    def learned(factor: Expression) -> Expression:
+        try:
+            return replace(factor, tree=learn(factor.tree, fold_values))
+        except DataError as error:
+            raise DataError(f"In {excerpt(factor.text)}: {error}") from None
+
+    every = [*formula.factors, *filter(None, [formula.response])]
+    new = {factor: learned(factor) for factor in every if factor.tree.states()}
+    if not new:
+        return formula
+    terms = tuple(tuple(new.get(factor, factor) for factor in term) for term in formula.terms)
+    return replace(
+        formula,
+        terms=terms,
+        response=formula.response and new.get(formula.response, formula.response),
+    )

@@ -1,0 +1,119 @@
+"""Named columns in memory, whatever they were read from."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from gpureg.backend.place import HOST, Array, Place, place_of, to_host
+from gpureg.data.screening import RowMask
+from gpureg.data.sources import Source
+
+# Arrays that come beside a table are held under keys that no column can have.
+RESPONSE, WEIGHTS, OFFSET = "\0y", "\0weights", "\0offset"
+
+
+class Numbers(NamedTuple):
+    """`kind` is "number", "integer", "boolean" or "days". Missing values are NaN."""
+
+    values: Array
+    kind: str = "number"
+
+
+class Labels(NamedTuple):
+    """Row i has `levels[codes[i]]`, and the code after the last level means missing.
+
+    `declared` levels come in an order that the user chose. `loose` ones are the text of a file,
+    which may stand for numbers.
+    """
+
+    codes: Array
+    levels: tuple[Any, ...]
+    declared: bool = False
+    loose: bool = False
+
+
+Column = Numbers | Labels
+
+
+class Table(NamedTuple):
+    """`columns` are typed by what they hold, and `labels` were asked for as labels."""
+
+    columns: Mapping[str, Column]
+    labels: Mapping[str, Labels]
+    n_rows: int
+    place: Place = HOST
+    start: int = 0
+    left_out: RowMask | None = None
+
+
+class Request(NamedTuple):
+    """The columns to read, those to read as labels, and arrays to align with the rows."""
+
+    columns: tuple[str, ...]
+    labels: tuple[str, ...]
+    extras: Mapping[str, Any]
+
+
+class TableInput(NamedTuple):
+    """A user's table before any of it is read. `n_rows` is None if only reading can tell.
+
+    `advice` ends a message about an unknown column.
+    """
+
+    names: tuple[str, ...]
+    open: Callable[[Request], Source]
+    n_rows: int | None
+    place: Place = HOST
+    index: Any = None
+    advice: str = ""
+
+
+class Reader(Protocol):
+    def __call__(self, name: str, as_labels: bool) -> Column: ...
+
+
+def shown(key: str) -> str:
+    """Say what a column's key refers to, for a message."""
+    return key[1:] if key.startswith("\0") else f"Column {key!r}"
+
+
+def read_table(
+    request: Request, read: Reader, n_rows: int, place: Place = HOST, start: int = 0
+) -> Table:
+    """Read the columns of `request`, whose extras are already columns of the whole input."""
+
+    def fetch(name: str, as_labels: bool) -> Any:
+        if name not in request.extras:
+            column = read(name, as_labels)
+        else:
+            values, *rest = column = request.extras[name]
+            column = type(column)(values[start : start + n_rows], *rest)
+        if as_labels and isinstance(column, Numbers):
+            column = labels_of(column)
+        return column if place is HOST else type(column)(place.put(column[0]), *column[1:])
+
+    columns = {name: fetch(name, False) for name in request.columns}
+    labels = {name: fetch(name, True) for name in request.labels}
+    return Table(columns, labels, n_rows, place, start)
+
+
+def labels_of(column: Numbers) -> Labels:
+    """Treat each distinct number as a level."""
+    place = place_of(column.values)
+    xp, values = place.xp, column.values
+    if xp.isdtype(values.dtype, "bool"):
+        return Labels(xp.astype(values, xp.int32), (False, True))
+    if place is HOST and len(values) > 1000:
+        import pandas as pd
+
+        # Hashing is several times faster than the sort below.
+        codes, distinct = pd.factorize(values.astype(values.dtype.newbyteorder("="), copy=False))
+        codes = np.where(codes < 0, len(distinct), codes).astype(np.int32)
+    else:
+        present = values[values == values]
+        distinct = xp.sort(xp.unique_values(present))
+        codes = xp.searchsorted(distinct, xp.asarray(values, copy=True))
+        codes = xp.astype(xp.where(values == values, codes, distinct.shape[0]), xp.int32)
+    convert = {"integer": int, "boolean": bool}.get(column.kind, float)
+    return Labels(codes, tuple(convert(level) for level in to_host(distinct).tolist()))

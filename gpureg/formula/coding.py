@@ -1,0 +1,126 @@
+"""Which dummies each term needs for the design to have full rank, and what they are called."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpureg.backend.place import Array
+from gpureg.errors import FormulaError
+from gpureg.formula.evaluate import column_labels
+from gpureg.formula.expression import Expression
+
+_MOST_CROSSED = 14
+
+
+class Part(NamedTuple):
+    """A factor as one term codes it. `levels` is None for numbers.
+
+    `dropped` is the level that has no column of its own, or None if all have one.
+    """
+
+    factor: Expression
+    levels: tuple[Any, ...] | None = None
+    dropped: int | None = None
+
+    @property
+    def width(self) -> int:
+        if self.levels is None:
+            return len(column_labels(self.factor.tree) or [0])
+        return len(self.levels) - (self.dropped is not None)
+
+    @property
+    def sums_to_zero(self) -> bool:
+        return self.factor.coding == "sum" and self.dropped is not None
+
+    def names(self, shown: str) -> list[str]:
+        if self.levels is None:
+            labels = column_labels(self.factor.tree)
+            return [shown] if labels is None else [f"{shown}[{label}]" for label in labels]
+        mark = "" if self.dropped is None else "S." if self.sums_to_zero else "T."
+        return [
+            f"{shown}[{mark}{level}]" for i, level in enumerate(self.levels) if i != self.dropped
+        ]
+
+    def column_of_level(self) -> Array:
+        """Return each level's column, or -1 for the dropped one."""
+        columns = np.arange(len(self.levels or ()))
+        if self.dropped is None:
+            return columns
+        return np.where(columns == self.dropped, -1, columns - (columns > self.dropped))
+
+    def contrasts(self) -> Array:
+        """Return the columns x levels matrix of the values that each level takes."""
+        matrix = (np.arange(self.width)[:, None] == self.column_of_level()).astype(np.float64)
+        if self.sums_to_zero:
+            matrix[:, self.dropped] = -1
+        return matrix
+
+
+# Columns that are all the products of one column from each part. The first part varies fastest.
+Piece = tuple[Part, ...]
+
+
+def piece_width(piece: Piece) -> int:
+    return math.prod(part.width for part in piece)
+
+
+def piece_names(piece: Piece, shown: Mapping[Expression, str]) -> list[str]:
+    each = [part.names(shown[part.factor]) for part in reversed(piece)]
+    return [":".join(reversed(names)) for names in product(*each)]
+
+
+def code_terms(
+    terms: Sequence[tuple[Expression, ...]],
+    intercept: bool,
+    levels: Mapping[Expression, tuple[Any, ...]],
+    baselines: Mapping[Expression, int],
+) -> Iterator[list[Piece]]:
+    """Yield the pieces of each term. The factors in `levels` are categorical.
+
+    A term spans one subspace for each subset of its categorical factors, made of their contrasts.
+    It gets those that no earlier term has spanned.
+    """
+    spanned = {frozenset[Expression]()} if intercept else set()
+    for term in terms:
+        categorical = [factor for factor in term if factor in levels]
+        if len(categorical) > _MOST_CROSSED:
+            raise FormulaError(f"A term crosses too many factors: the limit is {_MOST_CROSSED}.")
+        numeric = frozenset(term).difference(categorical)
+        subsets = (
+            numeric.union(factor for factor, kept in zip(categorical, flags, strict=True) if kept)
+            for flags in product((True, False), repeat=len(categorical))
+        )
+        fresh = sorted((subset for subset in subsets if subset not in spanned), key=len)
+        spanned.update(fresh)
+        yield [
+            tuple(
+                Part(factor, levels.get(factor), baselines[factor] if factor in reduced else None)
+                for factor in term
+                if factor in factors
+            )
+            for factors, reduced in _merged(fresh, numeric)
+        ]
+
+
+def _merged(
+    subsets: list[frozenset[Expression]], numeric: frozenset[Expression]
+) -> list[tuple[frozenset[Expression], frozenset[Expression]]]:
+    """Return pieces as their factors and those of them that drop a level.
+
+    A piece with a factor's contrasts, and the same piece without that factor, are together the
+    piece with all of its dummies.
+    """
+    order: dict[tuple[frozenset[Expression], frozenset[Expression]], int] = {}
+    for position, factors in enumerate(subsets):
+        reduced = factors - numeric
+        while partners := [
+            (order[key], key) for f in reduced if (key := (factors - {f}, reduced - {f})) in order
+        ]:
+            _, key = min(partners, key=lambda partner: partner[0])
+            del order[key]
+            reduced = key[1]
+        order[factors, reduced] = position
+    return list(order)

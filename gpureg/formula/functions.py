@@ -1,0 +1,67 @@
+"""The operators and plain functions of a formula, on float64 arrays of any library."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from gpureg.backend.place import Array
+
+Unary = Callable[[Any, Array], Array]
+Binary = Callable[[Any, Array, Array], Array]
+
+
+def _standard(name: str) -> Callable[..., Array]:
+    return lambda xp, *operands: getattr(xp, name)(*operands)
+
+
+def _arithmetic(apply: Callable[[Array, Array], Array]) -> Binary:
+    return lambda _, a, b: apply(a, b)
+
+
+def _logical(apply: Callable[[Array, Array], Array]) -> Binary:
+    # The second term is 0, or NaN if an operand is not finite, which must not turn into False.
+    return lambda xp, a, b: xp.astype(apply(a, b), xp.float64) + (a * 0 + b * 0)
+
+
+_SAME_NAME = (
+    "abs", "ceil", "cos", "cosh", "exp", "expm1", "floor", "log", "log10", "log1p", "log2",
+    "negative", "round", "sign", "sin", "sinh", "sqrt", "square", "tan", "tanh", "trunc",
+)  # fmt: skip
+_INVERSES = ("cos", "cosh", "sin", "sinh", "tan", "tanh")
+
+UNARY: dict[str, Unary] = {
+    "I": lambda _, a: a,
+    "not": lambda xp, a: xp.astype(a == 0, xp.float64) + a * 0,
+    "exp2": lambda _, a: 2.0**a,
+    **{name: _standard(name) for name in _SAME_NAME},
+    **{f"{prefix}{name}": _standard(f"a{name}") for name in _INVERSES for prefix in ("a", "arc")},
+}
+
+BINARY: dict[str, Binary] = {
+    "+": _arithmetic(operator.add),
+    "-": _arithmetic(operator.sub),
+    "*": _arithmetic(operator.mul),
+    "/": _arithmetic(operator.truediv),
+    "//": _arithmetic(operator.floordiv),
+    "%": _arithmetic(operator.mod),
+    "**": _arithmetic(operator.pow),
+    "power": _arithmetic(operator.pow),
+    "<": _logical(operator.lt),
+    "<=": _logical(operator.le),
+    ">": _logical(operator.gt),
+    ">=": _logical(operator.ge),
+    "==": _logical(operator.eq),
+    "!=": _logical(operator.ne),
+    "&": _logical(lambda a, b: (a != 0) & (b != 0)),
+    "|": _logical(lambda a, b: (a != 0) | (b != 0)),
+    "minimum": _standard("minimum"),
+    "maximum": _standard("maximum"),
+}
+
+
+def powers(values: Array, degree: int) -> list[Array]:
+    """Return the powers from 1 to `degree`. Products give the same bits on every backend."""
+    result = [values]
+    for _ in range(degree - 1):
+        result.append(result[-1] * values)
+    return result

@@ -1,0 +1,61 @@
+"""The first look at a formula's text: its limits, its quoted names and its powers."""
+
+import re
+from typing import NamedTuple
+
+from gpureg.errors import FormulaError
+
+MOST_CHARACTERS = 100_000
+MOST_NESTING = 50
+
+_TOKENS = re.compile(r"""`([^`]*)`|'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[][(){}^`]""")
+
+
+class Protected(NamedTuple):
+    """Text in which each name in backticks has been replaced by an identifier of `names`."""
+
+    text: str
+    names: dict[str, str]
+
+    def restore(self, text: str) -> str:
+        """Put the backticks back in a part of the text."""
+        if not self.names:
+            return text
+        return re.sub(r"\w+", lambda word: _quoted(self.names, word[0]), text)
+
+
+def _quoted(names: dict[str, str], word: str) -> str:
+    return f"`{names[word]}`" if word in names else word
+
+
+def protect(text: str) -> Protected:
+    """Check the limits, hide the names in backticks, and turn ^ into ** so that it binds so."""
+    if len(text) > MOST_CHARACTERS:
+        raise FormulaError(
+            f"The formula has {len(text):,} characters and the limit is {MOST_CHARACTERS:,}. "
+            "Write . for all columns, or pass a data frame as X."
+        )
+    prefix = "Q" * (max(map(len, re.findall("Q+", text)), default=0) + 1)
+    aliases: dict[str, str] = {}
+    depth = 0
+
+    def substitute(token: re.Match[str]) -> str:
+        nonlocal depth
+        if token[1] is not None:
+            return f" {aliases.setdefault(token[1], f'{prefix}{len(aliases)}')} "
+        if token[0] == "`":
+            raise FormulaError("The formula has a backtick that is never closed.")
+        depth += (token[0] in "([{") - (token[0] in ")]}")
+        if depth > MOST_NESTING:
+            raise FormulaError(
+                f"The formula is nested too deeply: the limit is {MOST_NESTING} levels."
+            )
+        return "**" if token[0] == "^" else token[0]
+
+    hidden = _TOKENS.sub(substitute, text).strip()
+    return Protected(hidden, {alias: name for name, alias in aliases.items()})
+
+
+def excerpt(text: str) -> str:
+    """Shorten a user's text for a message."""
+    return text if len(text) <= 80 else f"{text[:77]}..."

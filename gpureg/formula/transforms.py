@@ -1,0 +1,192 @@
+"""The functions that learn a state from the fitted rows and reuse it on new ones."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpureg.backend.passes import add
+from gpureg.backend.place import Array, namespace, to_host
+from gpureg.errors import DataError
+from gpureg.formula import splines, statistics
+from gpureg.formula.functions import powers
+from gpureg.formula.statistics import Fold
+
+State = tuple[tuple[float, ...], ...]
+Options = dict[str, Any]
+
+_MOST_DEGREE = 30
+_MOST_KNOTS = 500
+
+
+class Transform(NamedTuple):
+    """`check` says what is wrong with the options. `several` gives each column's suffix."""
+
+    defaults: Options
+    check: Callable[[Options], str | None]
+    learn: Callable[[Options, Fold], State]
+    apply: Callable[[Array, Options, State], Array]
+    several: Callable[[Options], range] | None = None
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float)
+
+
+def _outside(options: Options, name: str, low: int, high: int) -> str | None:
+    valid = type(options[name]) is int and low <= options[name] <= high
+    return None if valid else f"{name} must be a whole number from {low} to {high}."
+
+
+def _check_scale(options: Options) -> str | None:
+    return (
+        None
+        if all(map(_is_number, options.values()))
+        else "the options must be numbers, True or False."
+    )
+
+
+def _learn_scale(options: Options, fold: Fold) -> State:
+    count, (mean, *_), steps = statistics.recurrence(fold, 1)
+    centre, scale = options.get("center", True), options.get("scale", False)
+    centre = mean if centre is True else float(centre)
+    if scale is True:
+        spread = math.hypot(steps[0] if steps else 0.0, mean - centre)
+        if not spread or count <= options["ddof"]:
+            raise DataError("the values are all the same, so they cannot be scaled.")
+        scale = spread * math.sqrt(count / (count - options["ddof"]))
+    return ((centre, float(scale or 1)),)
+
+
+def _apply_scale(x: Array, _: Options, state: State) -> Array:
+    centre, scale = state[0]
+    return (x - centre) / scale
+
+
+def _check_poly(options: Options) -> str | None:
+    if not isinstance(options["raw"], bool):
+        return "raw must be True or False."
+    return _outside(options, "degree", 1, _MOST_DEGREE)
+
+
+def _learn_poly(options: Options, fold: Fold) -> State:
+    if options["raw"]:
+        return ()
+    count, centres, steps = statistics.recurrence(fold, options["degree"])
+    if len(steps) < options["degree"]:
+        raise DataError(f"the degree must be less than the {len(centres)} distinct value(s).")
+    return (count**-0.5,), centres[:-1], steps
+
+
+def _apply_poly(x: Array, options: Options, state: State) -> Array:
+    if options["raw"]:
+        return namespace(x).stack(powers(x, options["degree"]))
+    (start,), centres, steps = state
+    columns: list[Any] = [0.0, start]
+    for centre, step, before in zip(centres, steps, (0.0, *steps), strict=False):
+        columns.append(((x - centre) * columns[-1] - before * columns[-2]) / step)
+    return namespace(x).stack(columns[2:])
+
+
+def _spline(
+    defaults: Options,
+    fixed_columns: Callable[[Options], int],
+    basis: Callable[[Options, State], splines.Piecewise],
+    *,
+    on_distinct: bool = False,
+) -> Transform:
+    """A spline has a column for each inner knot, and `fixed_columns` more."""
+
+    def n_inner(options: Options) -> int:
+        if options["df"] is None:
+            return len(options["knots"] or ())
+        return options["df"] - fixed_columns(options)
+
+    def check(options: Options) -> str | None:
+        knots, bounds = options["knots"], (options["lower_bound"], options["upper_bound"])
+        if "degree" in options and (problem := _outside(options, "degree", 1, 10)):
+            return problem
+        if options.get("constraints") not in (None, "center"):
+            return 'constraints must be "center".'
+        if not all(bound is None or _is_number(bound) for bound in bounds):
+            return "the bounds must be numbers."
+        if knots is None:
+            least = fixed_columns(options)
+            return None if options["df"] is None else _outside(options, "df", least, _MOST_KNOTS)
+        if (
+            not isinstance(knots, tuple)
+            or not all(map(_is_number, knots))
+            or len(knots) > _MOST_KNOTS
+        ):
+            return f"knots must be a list of up to {_MOST_KNOTS} numbers."
+        return None if options["df"] is None else "give df or knots, not both."
+
+    def learn(options: Options, fold: Fold) -> State:
+        given = options["lower_bound"], options["upper_bound"]
+        found = statistics.value_range(fold)
+        low, high = (float(b if a is None else a) for a, b in zip(given, found, strict=True))
+        inner = sorted(map(float, options["knots"] or ()))
+        if options["df"] is not None and n_inner(options):
+            shares = np.linspace(0, 1, n_inner(options) + 2)[1:-1]
+            inner = _place_knots(fold, shares, low, high, on_distinct).tolist()
+        knots = (low, *inner, high)
+        repeated = on_distinct and len(set(knots)) < len(knots)
+        if repeated or not all(low < knot < high for knot in inner or [(low + high) / 2]):
+            raise DataError(
+                f"the knots must lie strictly between {low:g} and {high:g}. Lower df if the "
+                "column has few distinct values."
+            )
+        if not options.get("constraints"):
+            return (knots,)
+
+        def totals(values: Array) -> tuple[Array, int]:
+            columns = splines.cardinal_basis(knots)(values)
+            return to_host(namespace(values).sum(columns, axis=1)), values.shape[0]
+
+        sums, count = fold(totals, add)
+        return knots, tuple((sums / count).tolist())
+
+    return Transform(
+        {"df": None, "knots": None, **defaults, "lower_bound": None, "upper_bound": None},
+        check,
+        learn,
+        lambda x, options, state: basis(options, state)(x),
+        lambda options: range(1, n_inner(options) + fixed_columns(options) + 1),
+    )
+
+
+def _place_knots(fold: Fold, shares: Array, low: float, high: float, on_distinct: bool) -> Array:
+    if not on_distinct:
+        return statistics.quantiles(fold, shares, low, high)
+    values = statistics.distinct_values(fold)
+    values = values[(low <= values) & (values <= high)]
+    return np.quantile(values, shares) if len(values) else shares * np.nan
+
+
+TRANSFORMS = {
+    "center": Transform({}, _check_scale, _learn_scale, _apply_scale),
+    "scale": Transform(
+        {"center": True, "scale": True, "ddof": 1}, _check_scale, _learn_scale, _apply_scale
+    ),
+    "poly": Transform(
+        {"degree": 1, "raw": False},
+        _check_poly,
+        _learn_poly,
+        _apply_poly,
+        # formulaic numbers raw powers from 0.
+        lambda options: range(1 - options["raw"], options["degree"] + 1 - options["raw"]),
+    ),
+    "bs": _spline(
+        {"degree": 3},
+        lambda options: options["degree"],
+        lambda options, state: splines.b_spline_basis(state[0], options["degree"]),
+    ),
+    "ns": _spline({}, lambda _: 1, lambda _, state: splines.natural_basis(state[0])),
+    "cr": _spline(
+        {"constraints": None},
+        lambda options: 1 if options["constraints"] else 2,
+        lambda _, state: splines.cardinal_basis(*state),
+        on_distinct=True,
+    ),
+}
