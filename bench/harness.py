@@ -27,6 +27,11 @@ class Entry:
     tolerance: float = 1e-6
 
 
+def unchecked(name, run):
+    """Return an entry whose answer is of another kind than the first's."""
+    return Entry(name, lambda: (run(), None)[1])
+
+
 def optional(module):
     """Return a peer's module, or None if it is not installed."""
     try:
@@ -81,6 +86,7 @@ class Bench:
 
     def __init__(self, *, on_gpu, scale, only_gpureg):
         self.on_gpu, self.scale, self.only_gpureg = on_gpu, scale, only_gpureg
+        self.device = "cuda" if on_gpu else None
         self.agreed = True
 
     def rows(self, count):

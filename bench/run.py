@@ -3,12 +3,14 @@
 import argparse
 import sys
 
+import inference
 import least_squares
+import tables
 from harness import Bench, describe_machine
 
 from gpureg.backend import devices, jit
 
-SUITES = {**least_squares.SUITES}
+SUITES = {**least_squares.SUITES, **tables.SUITES, **inference.SUITES}
 
 
 def main():

@@ -48,9 +48,6 @@ class Backend:
         """Return `values` as an array of this backend."""
         return None if values is None else self.place.put(np.asarray(values, dtype=dtype))
 
-    def columns(self, table):
-        return {name: self(values, None) for name, values in table.items()}
-
     def host(self, array):
         """Check that a result is float64 and on this backend's device, and return it as NumPy."""
         assert place.place_of(array) == self.place

@@ -8,6 +8,8 @@ import mpmath
 import numpy as np
 import pytest
 
+import gpureg as gr
+
 REFERENCE = Path(
     os.environ.get("GPUREG_REFERENCE", Path(__file__).resolve().parents[2] / "shared" / "reference")
 )
@@ -34,6 +36,24 @@ def read_table(case):
     import pandas as pd
 
     return pd.read_csv(REFERENCE / case["data"], na_values="?")
+
+
+def formula_fit(case, xp=None, fitter=None, formula=None, **options):
+    """Fit a case from its formula: from its file or, given a backend, from that one's arrays."""
+    data = REFERENCE / case["data"]
+    if xp is not None:
+        data = on_backend(read_table(case), xp)
+    beside = {
+        name: case["options"][name] for name in ("weights", "offset") if name in case["options"]
+    }
+    return (fitter or gr.ols)(formula or case["formula"], data, **beside, **options)
+
+
+def on_backend(table, xp):
+    """Return a mapping with the numbers of a pandas table on a backend, and its text as it is."""
+    return {
+        name: xp(c, None) if c.dtype.kind in "fiub" else c.to_numpy() for name, c in table.items()
+    }
 
 
 def matrices(case, formula=None):

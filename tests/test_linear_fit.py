@@ -33,7 +33,7 @@ def test_missing_rows_across_blocks(xp, rng, small_blocks):
     line = coef[0] + X @ coef[1:]
     assert_close(xp.host(fit.fitted), np.where(used, line, np.nan), 0, 1e-10)
     assert_close(xp.host(fit.predict(xp(X))), line, 0, 1e-10)
-    assert f"{fit.n_dropped:,} rows with missing values" in str(fit)
+    assert f"{fit.n_dropped:,} rows with missing values dropped" in str(fit)
 
 
 def test_results_are_immutable(xp):

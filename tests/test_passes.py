@@ -111,7 +111,10 @@ def test_an_interrupt_stops_the_pass(design):
     with pytest.raises(KeyboardInterrupt):
         design.reduce(Pass(work))
     assert len(started) < design.reduce(Pass(lambda _: 1)) / 2
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("gpureg")]
+    for thread in threading.enumerate():
+        if thread.name.startswith("gpureg"):
+            thread.join(10)
+            assert not thread.is_alive()
     assert blas_threads() == before
 
 

@@ -6,8 +6,19 @@ import warnings
 import mpmath
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
-from helpers import REFERENCE, assert_close, assert_printed, cases, matrices, read_table
+from helpers import (
+    REFERENCE,
+    assert_close,
+    assert_printed,
+    cases,
+    formula_fit,
+    matrices,
+    on_backend,
+    read_table,
+)
 
 import gpureg as gr
 
@@ -84,6 +95,54 @@ def test_predict_matches_r(case, xp):
 @cases("book", lambda case: case["options"]["kind"] in ("lm", "predict"))
 def test_matches_the_book(case, xp):
     check_case(array_values(case, xp), case)
+
+
+def table_values(case, data, host=np.asarray, new=None):
+    beside = {
+        name: case["options"][name] for name in ("weights", "offset") if name in case["options"]
+    }
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fit = gr.ols(case["formula"], data, **beside)
+    assert len(caught) == case["id"].startswith("aliased")
+    assert fit.names == case["terms"]
+    if "newdata" not in case["options"]:
+        return lm_values(fit, host)
+    rows = case["options"]["newdata"]
+    return predict_values(fit, new(pd.DataFrame(rows)) if new else rows, case, host)
+
+
+def check_every_input(case, xp):
+    table = read_table(case)
+    check_case(
+        table_values(case, on_backend(table, xp), xp.host, lambda rows: on_backend(rows, xp)), case
+    )
+    if xp.name == "numpy":
+        path, arrow = REFERENCE / case["data"], pa.Table.from_pandas(table)
+        for data in (path, str(path), table, arrow, pl.from_arrow(arrow), table.to_dict("list")):
+            check_case(table_values(case, data), case)
+
+
+@cases("lm")
+def test_lm_from_formulas(case, xp):
+    check_every_input(case, xp)
+
+
+@cases("predict")
+def test_predict_from_formulas(case, xp):
+    check_every_input(case, xp)
+
+
+@cases("book", lambda case: case["options"]["kind"] in ("lm", "predict"))
+def test_the_book_from_formulas(case, xp):
+    check_every_input(case, xp)
+
+
+@cases("nist")
+@pytest.mark.filterwarnings("ignore:The fit is exact")
+def test_nist_from_formulas(case, xp):
+    check_nist(formula_fit(case), case)
+    check_nist(formula_fit(case, xp), case, xp.host)
 
 
 def digits(found, certified):

@@ -38,6 +38,14 @@ def open_device(index: int | None) -> tuple[Any, Any]:
     return xp, cupy.cuda.Device(index)
 
 
+def describe(index: int) -> str:
+    import cupy
+
+    card = cupy.cuda.runtime.getDeviceProperties(index)
+    memory = card["totalGlobalMem"] / 2**30
+    return f"cuda:{index}: {card['name'].decode()}, {memory:.0f} GiB, CuPy {cupy.__version__}"
+
+
 @contextmanager
 def using(device: Any) -> Iterator[None]:
     """Make `device` current: CuPy runs on the current device, wherever its operands are."""

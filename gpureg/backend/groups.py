@@ -1,4 +1,4 @@
-"""Sums of rows by integer code, which the Array API lacks."""
+"""Sums of rows by integer code and partial sorts, which the Array API lacks."""
 
 import array_api_compat as compat
 import numpy as np
@@ -15,12 +15,8 @@ def group_sums(codes: Array, n_groups: int, matrix: Array, factors: Array | None
     if factors is not None:
         matrix = matrix * factors[:, None]
     totals = place.zeros((n_groups, matrix.shape[1]))
-    if place.is_cupy:
-        cuda.add_at(totals, codes, matrix)
-        return totals
-    if compat.is_torch_array(matrix):
-        return totals.index_add_(0, codes, matrix)
-    return place.put(_host_sums(to_host(codes), n_groups, to_host(matrix), None))
+    add_group_sums(totals, codes, matrix)
+    return totals
 
 
 def _host_sums(codes: Array, n_groups: int, matrix: Array, factors: Array | None) -> Array:
@@ -33,3 +29,25 @@ def _host_sums(codes: Array, n_groups: int, matrix: Array, factors: Array | None
     values = np.ones(n_rows) if factors is None else factors
     starts = np.arange(n_rows + 1, dtype=np.int32)
     return csc_array((values, codes, starts), shape=(n_groups, n_rows)) @ matrix
+
+
+def add_group_sums(totals: Array, codes: Array, matrix: Array) -> None:
+    """Add the rows of `matrix` to the rows of `totals` that `codes` name, in place."""
+    place = place_of(matrix)
+    if place is HOST:
+        distinct, own = np.unique(codes, return_inverse=True)
+        totals[distinct] += _host_sums(own, len(distinct), matrix, None)
+    elif place.is_cupy:
+        cuda.add_at(totals, codes, matrix)
+    elif compat.is_torch_array(matrix):
+        totals.index_add_(0, codes, matrix)
+    else:
+        totals += place.put(_host_sums(to_host(codes), totals.shape[0], to_host(matrix), None))
+
+
+def largest_positions(values: Array, count: int) -> Array:
+    """Return where the `count` largest of `values` are, in any order. None may be NaN."""
+    place, size = place_of(values), values.shape[0]
+    if place is HOST and size > count:
+        return np.argpartition(values, size - count)[size - count :]
+    return place.xp.argsort(values)[max(size - count, 0) :]

@@ -32,7 +32,8 @@ class Pass(NamedTuple):
 
     `row_cells` is the widest array that `work` makes, in cells per row, if that is wider than
     the dense columns. `result_cells` is the size of its result. `streaming` says that `work`
-    makes no copy of the block when the fused kernels run.
+    makes no copy of the block when the fused kernels run. A `serial` pass combines each
+    result straight into the total, for totals too large to keep one for each thread.
     """
 
     work: Callable[[Block], Any]
@@ -40,6 +41,7 @@ class Pass(NamedTuple):
     row_cells: int = 0
     result_cells: int = 0
     streaming: bool = False
+    serial: bool = False
 
 
 def block_size(
@@ -72,6 +74,8 @@ def fold_spans(
     size: tuple[int, int],
     place: Place,
     advance: Callable[[int], None] | None = None,
+    *,
+    serial: bool = False,
 ) -> Any:
     """Combine, in row order, the results of `work` on consecutive slices of rows."""
     rows, scratch_bytes = size
@@ -80,7 +84,7 @@ def fold_spans(
         if advance:
             advance(n_rows)
         return total
-    span = rows * -(-n_rows // (rows * _MOST_TASKS))
+    span = rows if serial else rows * -(-n_rows // (rows * _MOST_TASKS))
 
     def run_span(first: int, stop: threading.Event) -> Any:
         result = work(slice(first, min(first + rows, n_rows)))
@@ -91,7 +95,9 @@ def fold_spans(
         return result
 
     firsts, total = range(0, n_rows, span), None
-    with in_order(run_span, firsts, scratch_bytes, threaded=place is HOST) as results:
+    with in_order(
+        run_span, firsts, scratch_bytes, threaded=place is HOST and not serial
+    ) as results:
         for first, result in zip(firsts, results, strict=True):
             total = combine(total, result) if first else result
             if advance:

@@ -105,7 +105,7 @@ def roundoff(array: Array) -> float:
     """Return the relative rounding error of the array's values once they are float64."""
     if isinstance(array, _HOST_TYPES):
         coarse = array.dtype.kind == "f" and array.dtype.itemsize < 8
-        return float(np.finfo(array.dtype).eps) / 2 if coarse else UNIT_ROUNDOFF
+        return float(np.finfo(array.dtype.char).eps) / 2 if coarse else UNIT_ROUNDOFF
     xp = namespace(array)
     if xp.isdtype(array.dtype, "real floating"):
         return float(xp.finfo(array.dtype).eps) / 2

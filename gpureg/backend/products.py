@@ -3,6 +3,8 @@
 from itertools import combinations
 from typing import NamedTuple
 
+import numpy as np
+
 from gpureg.backend import jit
 from gpureg.backend.block import Block, Layout
 from gpureg.backend.groups import group_sums
@@ -125,3 +127,14 @@ def weight_totals(block: Block) -> tuple[Array, Array]:
     xp, weights = block.place.xp, block.place.float64(block.weights)
     positive = weights > 0
     return xp.count_nonzero(positive), xp.sum(xp.log(xp.where(positive, weights, 1.0)))
+
+
+def row_dots(first: Array, second: Array) -> Array:
+    """Return the dot product of each row of `first` with the same row of `second`."""
+    place = place_of(first)
+    if place is HOST:
+        # vecdot calls BLAS once for each row, and that is slow on the rows of a block.
+        return (
+            np.einsum("...j,...j", first, second) if first.size > 1000 else np.vecdot(first, second)
+        )
+    return (first * second) @ place.full(first.shape[-1], 1.0)

@@ -25,12 +25,22 @@ def t_critical(level: float, df: float) -> float:
 
 def f_upper(f: float | Array, df_num: float | Array, df_den: float | Array) -> Array:
     """Return P(F > f)."""
+    if isinstance(df_den, float) and df_den == np.inf:
+        return special.chdtrc(df_num, f * df_num)
     tail = special.fdtrc(_on_host(df_num), _on_host(df_den), _on_host(f))
     return tail if isinstance(f, float) else place_of(f).put(np.asarray(tail))
 
 
 def chi2_upper(statistic: float, df: float) -> float:
     return float(special.chdtrc(df, statistic))
+
+
+def normal_lower(z: float) -> float:
+    return float(special.ndtr(z))
+
+
+def normal_quantiles(shares: Array) -> Array:
+    return special.ndtri(shares)
 
 
 def log10_t_two_sided(t: Array, df: float | Array) -> Array:
@@ -45,6 +55,8 @@ def log10_t_two_sided(t: Array, df: float | Array) -> Array:
 
 def _log_far_tail(t: Array, df: Array) -> Array:
     """Return log I_x(df/2, 1/2) at x = df / (df + t^2), by the continued fraction DLMF 8.17.22."""
+    if np.isinf(df).all():
+        return special.log_ndtr(-t) + np.log(2)
     a, b = df / 2, 0.5
     log_odds = 2 * np.log(t) - np.log(df)
     log_x, log_rest = -np.logaddexp(0, log_odds), -np.logaddexp(0, -log_odds)

@@ -32,26 +32,41 @@ class Tile(NamedTuple):
 
     def transposed_times(self, matrix: Array) -> Array:
         """Return the transpose of this tile times `matrix`, which has a row for each row."""
-        product = self.dense.mT @ matrix
-        if not self.coded:
-            return product
-        parts = {whole.start: product[own, :] for whole, own in self.layout.dense_runs}
-        for part, (codes, values) in zip(self.layout.coded, self.coded, strict=True):
-            width = part.stop - part.start
-            parts[part.start] = group_sums(codes, width + 1, matrix, values)[:width, :]
-        return self.place.xp.concat([parts[start] for start in sorted(parts)])
+        coded = [
+            group_sums(codes, part.stop - part.start + 1, matrix, values)[:-1, :].mT
+            for part, (codes, values) in zip(self.layout.coded, self.coded, strict=True)
+        ]
+        return self._in_order(matrix.mT @ self.dense, coded).mT
+
+    def group_sums(self, codes: Array, n_groups: int, factors: Array) -> Array:
+        """Return the sums of the rows, each times its entry of `factors`, by `codes`."""
+        xp, sums = self.place.xp, group_sums(codes, n_groups, self.dense, factors)
+        coded = []
+        for part, (own, values) in zip(self.layout.coded, self.coded, strict=True):
+            size = part.stop - part.start + 1
+            cells = group_sums(
+                codes * size + own, n_groups * size, xp.expand_dims(values, axis=1), factors
+            )
+            coded.append(xp.reshape(cells, (n_groups, size))[:, :-1])
+        return self._in_order(sums, coded)
+
+    def _in_order(self, dense: Array, coded: list[Array]) -> Array:
+        """Join the columns for the dense and for each coded part in the order of Z."""
+        if not coded:
+            return dense
+        parts = {whole.start: dense[:, own] for whole, own in self.layout.dense_runs}
+        parts |= {part.start: each for part, each in zip(self.layout.coded, coded, strict=True)}
+        return self.place.xp.concat([parts[start] for start in sorted(parts)], axis=1)
 
     def expanded(self) -> Array:
         """Return the tile as one matrix, with its coded columns written out."""
-        if not self.coded:
-            return self.dense
-        xp = self.place.xp
-        parts = {whole.start: self.dense[:, own] for whole, own in self.layout.dense_runs}
+        xp, coded = self.place.xp, []
         for part, (codes, values) in zip(self.layout.coded, self.coded, strict=True):
             columns = xp.arange(part.stop - part.start, dtype=codes.dtype, device=self.place.device)
-            hits = self.place.float64(codes[:, None] == columns)
-            parts[part.start] = hits * xp.expand_dims(values, axis=1)
-        return xp.concat([parts[start] for start in sorted(parts)], axis=1)
+            coded.append(
+                self.place.float64(codes[:, None] == columns) * xp.expand_dims(values, axis=1)
+            )
+        return self._in_order(self.dense, coded)
 
     def arrays(self) -> list[Array]:
         """Return the arrays that hold the tile's values."""

@@ -9,6 +9,7 @@ from gpureg.backend.block import Block, Layout
 from gpureg.backend.passes import Pass, block_size, fold_spans
 from gpureg.backend.place import Array, Place
 from gpureg.data.screening import Input, RowMask, screen
+from gpureg.data.table import Keys, Labels, Table
 
 Advance = Callable[[int], None] | None
 
@@ -29,6 +30,13 @@ class Chunk(NamedTuple):
     views: bool
     start: int = 0
     left_out: RowMask | None = None
+    # The columns behind the blocks, and the shared code for each of their group labels.
+    table: Table | None = None
+    keys: Keys = Keys()
+    group_codes: tuple[Array, ...] = ()
+
+    def group_labels(self) -> list[Labels]:
+        return [self.table.labels[key] for key in self.keys.groups] if self.table else []
 
     def screened(self, missing: str) -> "Chunk":
         with self.home.active():
@@ -37,6 +45,12 @@ class Chunk(NamedTuple):
 
     def block(self, rows: slice) -> Block:
         block = self.read(rows)
+        if self.group_codes:
+            pairs = zip(self.group_codes, self.group_labels(), strict=True)
+            take = self.home.xp.take
+            block = block._replace(
+                groups=tuple(take(codes, own.codes[rows]) for codes, own in pairs)
+            )
         if self.left_out is not None and (flags := self.left_out.within(rows)).any():
             block = block.take(self.home.put(np.flatnonzero(~flags)))
         return block.moved(self.place)
@@ -78,4 +92,6 @@ class Chunk(NamedTuple):
     def _fold(self, work: Callable[[slice], Any], job: Pass, advance: Advance) -> Any:
         views = self.views and self.home is self.place
         size = block_size(job, self.place, self.layout, self.n_rows, views=views)
-        return fold_spans(work, job.combine, self.n_rows, size, self.place, advance)
+        return fold_spans(
+            work, job.combine, self.n_rows, size, self.place, advance, serial=job.serial
+        )

@@ -1,6 +1,6 @@
 """The one way in which a model reads rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from gpureg.backend.block import Block
@@ -36,6 +36,8 @@ class Design(NamedTuple):
     # columns were scanned for it, `relearn` builds the design again from all of them.
     n_complete: int | None = None
     relearn: Callable[[], "Design"] | None = None
+    # Opens the same rows again with other `groups` beside them.
+    reopen: Callable[[Any], "Design"] | None = None
 
     def screened(self) -> "Design":
         """Return the design without its missing rows. Raise if it holds an invalid value."""
@@ -45,8 +47,24 @@ class Design(NamedTuple):
         return self._replace(chunks=self.chunks.map(lambda c: c.screened(missing)), missing=None)
 
     def on_sample(self, work: Callable[[Block], Any], count: int) -> Any:
-        """Return `work` of about `count` rows."""
-        return self.chunks.on_first(lambda chunk: chunk.on_sample(work, count))
+        """Return `work` of about `count` rows, from the first chunk that has any."""
+        if type(self.chunks) is InMemory:
+            return self.chunks.part.on_sample(work, count)
+
+        def attempt(chunk: Chunk) -> tuple[bool, Any]:
+            n_left_out = chunk.left_out.count if chunk.left_out else 0
+            return chunk.n_rows > n_left_out, chunk.on_sample(work, count)
+
+        for has_rows, result in self.chunks.each(attempt):
+            if has_rows:
+                return result
+        return result
+
+    def pieces(self) -> Iterator["Design"]:
+        """Yield a design for each chunk."""
+        return self.chunks.each(
+            lambda chunk: self._replace(chunks=InMemory(chunk), n_rows=chunk.n_rows)
+        )
 
     def reduce(self, job: Pass) -> Any:
         """Return the combination, in row order, of `job`'s results on every block."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from gpureg.data.columns import INTERCEPT, Columns, Term, check_width
 from gpureg.data.levels import counts_of, positions_in
 from gpureg.data.scope import TableRows, labels_in, numbers_in, used_rows
 from gpureg.data.screening import Input, RowMask
-from gpureg.data.table import Labels, Table
+from gpureg.data.table import Keys, Numbers, Table, is_blank
 from gpureg.errors import DataError, FormulaError, listed
 from gpureg.formula.coding import Part, Piece, code_terms, piece_names, piece_width
 from gpureg.formula.evaluate import evaluate
@@ -26,13 +26,6 @@ from gpureg.formula.text import excerpt
 
 # Up to this many dummies are quicker written out than kept as codes.
 MOST_DENSE_DUMMIES = 8
-
-
-class Keys(NamedTuple):
-    """The table's keys for what comes beside the design."""
-
-    weights: str | None = None
-    offset: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +46,10 @@ class Encoding:
         if width > 2 * len(terms):
             check_width(width + self.formula.intercept)
         return pieces
+
+    @property
+    def term_widths(self) -> list[int]:
+        return [sum(map(piece_width, pieces)) for pieces in self.term_pieces]
 
     @cached_property
     def pieces(self) -> list[Piece]:
@@ -112,7 +109,11 @@ class Encoding:
         """Bind the encoding to a table, whose mask must be set if it has labels."""
         for name, column in table.columns.items():
             is_dated = getattr(column, "kind", None) == "days"
-            if is_dated != (name in self.dated) and _has_numbers(column, table):
+            if (
+                is_dated != (name in self.dated)
+                and isinstance(column, Numbers)
+                and not is_blank(column)
+            ):
                 was, now = ("numbers", "dates") if is_dated else ("dates", "numbers")
                 raise DataError(f"Column {name!r} held {was}, but now holds {now}.")
         with table.place.active():
@@ -124,7 +125,7 @@ class Encoding:
             reader = _Reader(self, table, keys, factors, self.formula.response if fitting else None)
         return Chunk(
             table.n_rows, self.layout, table.place, place, reader.read, reader.inputs, reader.views,
-            table.start, table.left_out,
+            table.start, table.left_out, table, keys,
         )  # fmt: skip
 
     def _matched(
@@ -152,13 +153,6 @@ class Encoding:
                 left_out=unknown.either(table.left_out) if unknown else table.left_out
             )
         return (column.codes, positions), table
-
-
-def _has_numbers(column: Any, table: Table) -> bool:
-    xp = table.place.xp
-    return not isinstance(column, Labels) and not bool(
-        xp.all(xp.isnan(table.place.float64(column.values)))
-    )
 
 
 def _baseline(factor: Expression, levels: tuple[Any, ...]) -> int:
@@ -215,7 +209,7 @@ class _Reader:
                 self.views = self.views and matrix.dtype.char in "df"
 
     def read(self, rows: slice) -> Block:
-        scope, (weights, offset) = TableRows(self._table, rows), self._keys
+        scope, (weights, offset, _) = TableRows(self._table, rows), self._keys
         return Block(
             scope.place,
             self._layout,

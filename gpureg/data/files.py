@@ -20,7 +20,7 @@ _OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".zip", ".json", ".feather", ".dta", 
 
 def file_input(data: str | os.PathLike[str] | CsvFile) -> TableInput:
     options = data if isinstance(data, CsvFile) else CsvFile(os.fspath(data))
-    paths = _matching(os.path.expanduser(options.path))
+    paths = matching_paths(options.path)
     stamps = [_stamp(path) for path in paths]
     kinds: dict[str, str] = {}
     readers = [_reader(path, options, kinds) for path in paths]
@@ -63,8 +63,9 @@ def file_input(data: str | os.PathLike[str] | CsvFile) -> TableInput:
     return TableInput(first.names, open_tables, n_rows, advice=ADVICE if is_csv else "")
 
 
-def _matching(pattern: str) -> list[str]:
+def matching_paths(pattern: str) -> list[str]:
     """Return absolute paths, so that a later change of directory does no harm."""
+    pattern = os.path.expanduser(pattern)
     if os.path.isdir(pattern):
         found = glob.glob(os.path.join(glob.escape(pattern), "*"))
         paths = [path for path in found if path.lower().endswith((*_PARQUET, ".csv", ".csv.gz"))]

@@ -44,7 +44,7 @@ def shared_index(values: Mapping[str, Any], index: Any = None) -> Any:
     for name, value in values.items():
         if hasattr(value, "iloc"):
             if index is None:
-                index, owner = value.index, name.lstrip("\0")
+                index, owner = value.index, name.strip("\0")
             elif len(index) == len(value) and not index.equals(value.index):
                 raise DataError(
                     f"{name.lstrip(chr(0))} and {owner} have different indexes, so their rows may "
@@ -55,9 +55,11 @@ def shared_index(values: Mapping[str, Any], index: Any = None) -> Any:
 
 def as_column(value: Any, name: str, as_labels: bool = False) -> Column:
     """Convert a series, an array or a list. Plain numbers are not copied."""
+    if isinstance(value, Numbers | Labels):
+        return value
     if is_frame(value) and len((table := frame_input(value)).names) == 1:
         request = Request(*(((), table.names) if as_labels else (table.names, ())), {})
-        read = table.open(request).on_first(lambda part: part.labels if as_labels else part.columns)
+        (read,) = table.open(request).each(lambda part: part.labels if as_labels else part.columns)
         return read[table.names[0]]
     if is_series(value):
         return _from_series(value, name, as_labels)
@@ -224,6 +226,7 @@ def mapping_input(mapping: Mapping[Any, Any]) -> TableInput:
 
 
 def _length(value: Any) -> int | None:
+    value = value[0] if isinstance(value, Numbers | Labels) else value
     if hasattr(value, "shape"):
         return value.shape[0] if value.shape else None
     return len(value) if hasattr(value, "__len__") and not isinstance(value, str) else None
@@ -268,7 +271,7 @@ def list_input(frames: Sequence[Any]) -> TableInput:
 
         def parts(own: Request) -> Iterator[Table]:
             for each in inputs:
-                yield each.open(own).on_first(lambda table: table)
+                yield from each.open(own).each(lambda table: table)
 
         return streamed(request, parts, place)
 

@@ -62,7 +62,11 @@ def _is_table(value: Any) -> bool:
 
 
 def _reserved(options: RowOptions) -> tuple[str, ...]:
-    return tuple(name for name in (options.weights, options.offset) if isinstance(name, str))
+    """Return the columns that a dot leaves out. A cluster may well be a predictor too."""
+    others = [value for option, value in options.groups if option != "cluster"]
+    return tuple(
+        name for name in (options.weights, options.offset, *others) if isinstance(name, str)
+    )
 
 
 def _formula_design(text: str, data: TableInput, options: RowOptions) -> Design:
@@ -73,7 +77,7 @@ def _formula_design(text: str, data: TableInput, options: RowOptions) -> Design:
     try:
         formula = parse_formula(text, data.names, _reserved(options))
     except FormulaError as error:
-        if "Its columns are" not in str(error):
+        if "The data has no column" not in str(error):
             raise
         raise FormulaError(f"{error}{data.advice}") from None
     if formula.repeats:
@@ -90,7 +94,11 @@ def _frame_design(predictors: Any, response: Any, options: RowOptions) -> Design
         raise DataError(
             f'y must hold the values. To name a column, use a formula: "{response} ~ .".'
         )
-    names = [name for name in data.names if name not in _reserved(options)]
+    beside = {
+        *_reserved(options),
+        *(value for _, value in options.groups if isinstance(value, str)),
+    }
+    names = [name for name in data.names if name not in beside]
     factors = list(map(column, names))
     if options.names is not None:
         given = options.given_names(len(names))
@@ -117,9 +125,9 @@ def _matrix_design(predictors: Any, response: Any, options: RowOptions) -> Desig
         for name, value in vectors.items()
         if frames.is_series(value) or frames.is_frame(value)
     }
+    index = frames.shared_index(series | dict(options.groups)) if series else None
     if not series:
         return matrix_design(predictors, response, options)
-    index = frames.shared_index(series)
     for name, value in series.items():
         read = frames.as_column(value, f"\0{name}")
         if isinstance(read, Labels):

@@ -11,10 +11,13 @@ from gpureg.data.arrays import as_matrix, as_vector, result_place
 from gpureg.data.chunk import Chunk
 from gpureg.data.columns import INTERCEPT, Columns
 from gpureg.data.design import Design
+from gpureg.data.frames import aligned
 from gpureg.data.options import RowOptions
 from gpureg.data.progress import Progress
+from gpureg.data.scope import TableRows
 from gpureg.data.screening import Input, rows_of
 from gpureg.data.sources import InMemory
+from gpureg.data.table import WEIGHTS, Keys, Request, read_table, shown
 from gpureg.errors import DataError
 
 
@@ -38,10 +41,37 @@ def matrix_design(predictors: Any, response: Any, options: RowOptions) -> Design
     if place is HOST:
         jit.note_job(n_rows * layout.n_dense)
     chunk = MatrixRows(label, names, layout, matrix, *vectors.values()).chunk(place)
+    if options.groups:
+        chunk = _with_groups(chunk, options, vectors["weights"])
     missing, progress = options.missing or "raise", Progress(options.progress)
-    return Design(
-        columns, InMemory(chunk), n_rows, place, result_place(predictors), missing, progress
+
+    def reopen(groups: Any) -> Design:
+        return matrix_design(
+            matrix, vectors["y"], options._replace(groups=(*groups, *options.groups))
+        )
+
+    result = result_place(predictors)
+    design = Design(
+        columns, InMemory(chunk), n_rows, place, result, missing, progress, reopen=reopen
     )
+    return design.screened() if options.groups else design
+
+
+def _with_groups(chunk: Chunk, options: RowOptions, weights: Array | None) -> Chunk:
+    """Put the labels of `options.groups` beside a matrix's rows."""
+    keys = Keys(None if weights is None else WEIGHTS, None, tuple(options.group_keys()))
+    extras = dict(zip(keys.groups, (value for _, value in options.groups), strict=True))
+    for key, value in extras.items():
+        if isinstance(value, str):
+            raise DataError(f"{shown(key)}={value!r} names a column, but X is a plain array.")
+    beside = {} if weights is None else {WEIGHTS: weights}
+    request = Request(tuple(beside), keys.groups, extras | beside)
+    table = read_table(aligned(request, chunk.n_rows, None), None, chunk.n_rows, chunk.home)
+
+    def inputs(rows: slice) -> list[Input]:
+        return [*chunk.inputs(rows), *TableRows(table._replace(columns={}), rows).inputs(None)]
+
+    return chunk._replace(inputs=inputs, table=table, keys=keys)
 
 
 class MatrixRows(NamedTuple):

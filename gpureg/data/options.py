@@ -14,12 +14,18 @@ class RowOptions(NamedTuple):
     missing: str | None = None
     device: str | None = None
     progress: bool | None = None
+    # Labels for clusters, folds or groups: for each, the option's name and its value.
+    groups: tuple[tuple[str, Any], ...] = ()
 
     def check(self) -> None:
         if self.intercept is not True:
             check_choice("intercept", self.intercept, (True, False))
         if self.missing is not None:
             check_choice("missing", self.missing, ("drop", "raise"))
+
+    def group_keys(self) -> list[str]:
+        """Return a table key for each of `groups`, which shows as the option's name."""
+        return ["\0" * (i + 1) + name for i, (name, _) in enumerate(self.groups)]
 
     def given_names(self, width: int) -> tuple[str, ...]:
         """Return `names`, which must name `width` columns."""

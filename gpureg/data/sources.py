@@ -13,18 +13,14 @@ from gpureg.backend.place import Array, namespace
 class Source(Protocol):
     """The parts may be tables or chunks. A source may be read any number of times."""
 
-    @property
-    def is_local(self) -> bool:
-        """Whether functions run on the parts in this process, in order."""
-
     def map(self, change: Callable[[Any], Any]) -> "Source":
         """Return the source whose parts are `change` of these."""
 
     def fold(self, work: Callable[[Any], Any], combine: Callable[[Any, Any], Any]) -> Any:
         """Combine, in order, the results of `work` on the parts."""
 
-    def on_first(self, work: Callable[[Any], Any]) -> Any:
-        """Return `work` of the first part."""
+    def each(self, work: Callable[[Any], Any]) -> Iterator[Any]:
+        """Yield `work` of each part, reading no further than the results are taken."""
 
     def gather(
         self,
@@ -40,7 +36,6 @@ class InMemory:
 
     part: Any
     check: Callable[[], None] | None = None
-    is_local = True
 
     def map(self, change: Callable[[Any], Any]) -> "InMemory":
         return InMemory(change(self.part), self.check)
@@ -50,8 +45,8 @@ class InMemory:
             self.check()
         return work(self.part)
 
-    def on_first(self, work: Callable[[Any], Any]) -> Any:
-        return work(self.part)
+    def each(self, work: Callable[[Any], Any]) -> Iterator[Any]:
+        yield work(self.part)
 
     gather = fold
 
@@ -61,7 +56,6 @@ class Stream:
     """Parts that are made afresh for each pass, of which only a few are in memory at a time."""
 
     parts: Callable[[], Iterator[Any]]
-    is_local = True
 
     def map(self, change: Callable[[Any], Any]) -> "Stream":
         return Stream(lambda: map(change, self.parts()))
@@ -69,11 +63,8 @@ class Stream:
     def fold(self, work: Callable[[Any], Any], combine: Callable[[Any, Any], Any]) -> Any:
         return reduce(combine, map(work, self.parts()))
 
-    def on_first(self, work: Callable[[Any], Any]) -> Any:
-        for part in self.parts():
-            if part.n_rows:
-                break
-        return work(part)
+    def each(self, work: Callable[[Any], Any]) -> Iterator[Any]:
+        return map(work, self.parts())
 
     def gather(
         self,

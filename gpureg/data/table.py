@@ -47,6 +47,14 @@ class Table(NamedTuple):
     left_out: RowMask | None = None
 
 
+class Keys(NamedTuple):
+    """A table's keys for what comes beside the design."""
+
+    weights: str | None = None
+    offset: str | None = None
+    groups: tuple[str, ...] = ()
+
+
 class Request(NamedTuple):
     """The columns to read, those to read as labels, and arrays to align with the rows."""
 
@@ -75,16 +83,23 @@ class Reader(Protocol):
 
 def shown(key: str) -> str:
     """Say what a column's key refers to, for a message."""
-    return key[1:] if key.startswith("\0") else f"Column {key!r}"
+    return key.strip("\0") if key.startswith("\0") else f"Column {key!r}"
+
+
+def is_blank(column: Column) -> bool:
+    """Say whether a column has no value at all, in which case its kind means nothing."""
+    if isinstance(column, Labels):
+        return not column.levels
+    return not bool(place_of(column.values).xp.any(column.values == column.values))
 
 
 def read_table(
-    request: Request, read: Reader, n_rows: int, place: Place = HOST, start: int = 0
+    request: Request, read: Reader | None, n_rows: int, place: Place = HOST, start: int = 0
 ) -> Table:
     """Read the columns of `request`, whose extras are already columns of the whole input."""
 
     def fetch(name: str, as_labels: bool) -> Any:
-        if name not in request.extras:
+        if read and name not in request.extras:
             column = read(name, as_labels)
         else:
             values, *rest = column = request.extras[name]

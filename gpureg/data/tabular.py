@@ -1,19 +1,32 @@
 """Designs whose predictors are the columns of a table."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpureg.backend import jit
 from gpureg.backend.devices import choose_place
 from gpureg.backend.place import HOST
 from gpureg.data.design import Design
-from gpureg.data.encoding import Encoding, Keys
+from gpureg.data.encoding import Encoding
 from gpureg.data.learning import learn_encoding, learned_factors
 from gpureg.data.options import RowOptions
 from gpureg.data.progress import Progress
 from gpureg.data.scope import screened
 from gpureg.data.sources import InMemory, Source
-from gpureg.data.table import OFFSET, RESPONSE, WEIGHTS, Labels, Request, Table, TableInput
+from gpureg.data.table import (
+    OFFSET,
+    RESPONSE,
+    WEIGHTS,
+    Column,
+    Keys,
+    Labels,
+    Numbers,
+    Request,
+    Table,
+    TableInput,
+    is_blank,
+    shown,
+)
 from gpureg.errors import DataError
 from gpureg.formula.expression import Expression
 from gpureg.formula.terms import Formula, unknown_name
@@ -33,73 +46,115 @@ def fitted_design(
     The design then says how many rows that found complete, and how to start again if other
     columns turn out to have gaps of their own.
     """
-    keys, extras = _beside(data, options, "The data")
-    extras |= {} if response is None else {RESPONSE: response}
     every = [*filter(None, [formula.response]), *formula.factors]
-    tables = data.open(_request(every, (), keys, extras))
-    first = tables.on_first(_outline)
-    if not first.n_rows and isinstance(tables, InMemory):
+    rows = _opened(data, every, (), options, response)
+    if not rows.first.n_rows and isinstance(rows.tables, InMemory):
         raise DataError("The data has no rows.")
-    tables = _screened_if_needed(tables, first, every, keys, options)
-    scanned, needed = tables, learned_factors(formula, first)
-    partial = bool(needed) and not thorough and not isinstance(tables, InMemory)
+    scanned, needed = rows.tables, learned_factors(formula, rows.first)
+    partial = bool(needed) and not thorough and not isinstance(rows.tables, InMemory)
     if partial:
-        request = _request(needed, (), Keys(keys.weights), extras)
-        scanned = _screened_if_needed(data.open(request), first, every, keys, options)
-    encoding, n_complete = learn_encoding(formula, first, scanned, keys.weights)
-    design = _design(data, encoding, tables, first, keys, options, fitting=True)
-    if not partial:
-        return design._replace(n_complete=n_complete)
+        scanned = _opened(
+            data, needed, (), options._replace(offset=None, groups=()), response
+        ).tables
+    encoding, n_complete = learn_encoding(formula, rows.first, scanned, rows.keys.weights)
+
+    def relearn() -> Design:
+        return fitted_design(data, formula, options, response, thorough=True)
+
+    def reopen(groups: Any) -> Design:
+        chosen = options._replace(groups=(*groups, *options.groups))
+        return _design(
+            data, encoding, _opened(data, every, (), chosen, response), chosen, fitting=True
+        )
+
+    design = _design(data, encoding, rows, options, fitting=True)
     return design._replace(
-        n_complete=n_complete,
-        relearn=lambda: fitted_design(data, formula, options, response, thorough=True),
+        n_complete=n_complete, relearn=relearn if partial else None, reopen=reopen
     )
 
 
 def new_design(data: TableInput, encoding: Encoding, options: RowOptions) -> Design:
     """Return the design of new rows, under what was learned from the fitted ones."""
-    keys, extras = _beside(data, options, "new")
     factors = encoding.formula.factors
-    request = _request(factors, encoding.levels, keys, extras)
-    for name in set(request.columns + request.labels) - set(data.names) - set(extras):
+    for name in {name for factor in factors for name in factor.tree.variables} - set(data.names):
         raise DataError(unknown_name(name, data.names, "new") + data.advice)
-    tables = data.open(request)
-    first = tables.on_first(_outline)
-    tables = _screened_if_needed(tables, first, factors, keys, options)
-    return _design(data, encoding, tables, first, keys, options, fitting=False)
-
-
-def _outline(table: Table) -> Table:
-    """Return the kinds and dtypes of a table's columns, and its length, without its rows."""
-    if table.n_rows < 1000:
-        return table
-    copy = table.place.xp.asarray
-
-    def cut(column: Any) -> Any:
-        values = copy(column[0][:1], copy=True)
-        return (
-            column._replace(codes=values, levels=column.levels[:100])
-            if isinstance(column, Labels)
-            else column._replace(values=values)
-        )
-
-    return table._replace(
-        columns={name: cut(column) for name, column in table.columns.items()},
-        labels={name: cut(column) for name, column in table.labels.items()},
+    return _design(
+        data, encoding, _opened(data, factors, encoding.levels, options), options, fitting=False
     )
 
 
-def _beside(data: TableInput, options: RowOptions, where: str) -> tuple[Keys, dict[str, Any]]:
+class _Rows(NamedTuple):
+    """Tables with the columns that some factors need. `first` shows their kinds and dtypes."""
+
+    tables: Source
+    first: Table
+    keys: Keys
+
+
+def _opened(
+    data: TableInput,
+    factors: list[Expression],
+    categorical: Iterable[Expression],
+    options: RowOptions,
+    response: Any = None,
+) -> _Rows:
+    keys, extras = _beside(data, options)
+    tables = data.open(_request(factors, categorical, keys, extras | {RESPONSE: response}))
+    if not isinstance(tables, InMemory):
+        first = _probed(tables)
+    else:
+        first = tables.part
+        # A NaN in a plain column shows in the first pass, which is soon enough to look for it.
+        plain = all(factor.tree.operation == "column" for factor in factors) and not first.labels
+        if plain and not any(isinstance(column, Labels) for column in first.columns.values()):
+            return _Rows(tables, first, keys)
+    missing = options.missing or "drop"
+    return _Rows(tables.map(lambda table: screened(table, keys.weights, missing)), first, keys)
+
+
+def _probed(tables: Source) -> Table:
+    """Return an outline with each column as it is in the first part where it has a value."""
+    found: dict[str, Column] = {}
+    for outline, blank in tables.each(_outline):
+        found |= {
+            name: c
+            for name, c in outline.columns.items()
+            if name not in found and name not in blank
+        }
+        if outline.n_rows and len(found) == len(outline.columns):
+            break
+    return outline._replace(columns={**outline.columns, **found})
+
+
+def _outline(table: Table) -> tuple[Table, set[str]]:
+    """Return a table without its values, and the names of its columns that hold none."""
+
+    def cut(column: Column) -> Column:
+        values = table.place.xp.asarray(column[0][:0], copy=True)
+        return (
+            Labels(values, column.levels[:100])
+            if isinstance(column, Labels)
+            else Numbers(values, column.kind)
+        )
+
+    blank = {name for name, column in table.columns.items() if is_blank(column)}
+    return Table(
+        {name: cut(c) for name, c in table.columns.items()}, {}, table.n_rows, table.place
+    ), blank
+
+
+def _beside(data: TableInput, options: RowOptions) -> tuple[Keys, dict[str, Any]]:
     """Return the keys of the weights and the offset, and those of them that are not columns."""
-    keys: list[str | None] = []
-    extras = {}
-    for key, value in ((WEIGHTS, options.weights), (OFFSET, options.offset)):
+    given = [(WEIGHTS, options.weights), (OFFSET, options.offset)]
+    given += zip(options.group_keys(), (value for _, value in options.groups), strict=True)
+    keys, extras = [], {}
+    for key, value in given:
         if isinstance(value, str) and value not in data.names:
-            raise DataError(f"For {key[1:]}={value!r}: {unknown_name(value, data.names, where)}")
+            raise DataError(f"For {shown(key)}={value!r}: {unknown_name(value, data.names)}")
         if value is not None and not isinstance(value, str):
             extras[key], value = value, key
         keys.append(value)
-    return Keys(*keys), extras
+    return Keys(keys[0], keys[1], tuple(keys[2:])), extras
 
 
 def _request(
@@ -109,7 +164,8 @@ def _request(
     extras: dict[str, Any],
 ) -> Request:
     """Ask for the columns of `factors`, as labels where they are known to be wanted so."""
-    columns, labels, known = dict.fromkeys(filter(None, keys)), {}, set(categorical)
+    columns, labels = dict.fromkeys(filter(None, keys[:2])), dict.fromkeys(keys.groups)
+    known = set(categorical)
     for factor in factors:
         tree = factor.tree
         if tree.operation == "column":
@@ -123,31 +179,10 @@ def _request(
     return Request(tuple(columns), tuple(labels), used)
 
 
-def _screened_if_needed(
-    tables: Source, first: Table, factors: list[Expression], keys: Keys, options: RowOptions
-) -> Source:
-    """Look for missing rows now, unless a NaN would show in the first pass and that is cheap."""
-    plain = all(factor.tree.operation == "column" for factor in factors) and not first.labels
-    if (
-        plain
-        and isinstance(tables, InMemory)
-        and not any(isinstance(c, Labels) for c in first.columns.values())
-    ):
-        return tables
-    missing = options.missing or "drop"
-    return tables.map(lambda table: screened(table, keys.weights, missing))
-
-
 def _design(
-    data: TableInput,
-    encoding: Encoding,
-    tables: Source,
-    first: Table,
-    keys: Keys,
-    options: RowOptions,
-    *,
-    fitting: bool,
+    data: TableInput, encoding: Encoding, rows: _Rows, options: RowOptions, *, fitting: bool
 ) -> Design:
+    tables, first, keys = rows
     columns = encoding.columns(first, fitting=fitting)
     n_rows = first.n_rows if isinstance(tables, InMemory) else data.n_rows
     place = choose_place(options.device, data.place, n_rows or 0, columns.layout.n_columns)

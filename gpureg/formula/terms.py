@@ -7,6 +7,7 @@ from functools import cache, cached_property, lru_cache
 from typing import Any
 
 from gpureg.errors import FormulaError, listed
+from gpureg.formula.evaluate import column_labels
 from gpureg.formula.expression import Expression, column, parse_expression
 from gpureg.formula.text import Protected, excerpt, protect
 
@@ -49,6 +50,8 @@ def parse_formula(text: str, names: tuple[str, ...], reserved: tuple[str, ...] =
     if len(left) != 1 or len(factors := next(iter(left.values()))) != 1:
         raise FormulaError("The left of ~ must be one column or function. Put arithmetic in I().")
     response = factors[0]
+    if column_labels(response.tree) is not None:
+        raise FormulaError(f"The response must be one column, and {response.text} makes several.")
     taken = {*response.tree.variables, *reserved}
     rest = tuple(name for name in names if name not in taken)
     right = _Expander(protected, names, known, rest).expand(tree.args[1])

@@ -1,12 +1,46 @@
-"""The coefficients' covariance and their t statistics. Arrays may have batch axes.
+"""The coefficients' covariance and their t statistics. Arrays may have batch axes."""
 
-With T the solution's root, the covariance is sigma^2 T M T' in the factor's units. The middle M
-is the identity for classical errors, and is then passed as None.
-"""
+from typing import NamedTuple
 
-from gpureg.backend.place import Array, namespace
+from gpureg.backend.place import Array, Place, namespace
+from gpureg.backend.products import row_dots
 from gpureg.errors import DataError
 from gpureg.linalg.solve import Solution
+
+
+class Covariance(NamedTuple):
+    """With T the solution's root, the covariance is sigma^2 T `middle` T' in the factor's units.
+
+    The middle is that of the whitened design, so it is well conditioned whatever the data. For
+    classical errors it is the identity, and None. The variance along the rows of `unknown` cannot
+    be estimated. `df` replaces the residual degrees of freedom in tests.
+    """
+
+    name: str = "classical"
+    description: str = "classical standard errors"
+    middle: Array | None = None
+    unknown: Array | None = None
+    df: int | None = None
+    notes: tuple[str, ...] = ()
+
+    def moved(self, place: Place) -> "Covariance":
+        middle, unknown = (None if each is None else place.put(each) for each in self[2:4])
+        return self._replace(middle=middle, unknown=unknown)
+
+    def variances(self, rows: Array) -> Array:
+        """Return r `middle` r' for each row r, or NaN where that cannot be estimated."""
+        xp = namespace(rows)
+        if self.middle is None:
+            return row_dots(rows, rows)
+        result = row_dots(rows @ self.middle, rows)
+        return result if self.unknown is None else xp.where(self.touches(rows), xp.nan, result)
+
+    def touches(self, rows: Array) -> Array:
+        along = rows @ self.unknown.mT  # type: ignore[union-attr]
+        return row_dots(along, along) > 1e-14 * row_dots(rows, rows)
+
+
+CLASSICAL = Covariance()
 
 
 def blank_aliased(solution: Solution, values: Array) -> Array:
@@ -17,19 +51,16 @@ def blank_aliased(solution: Solution, values: Array) -> Array:
     return xp.where(solution.aliased, xp.nan, values)
 
 
-def quadratic_forms(rows: Array, middle: Array | None) -> Array:
-    """Return r M r' for each row r."""
-    return namespace(rows).vecdot(rows if middle is None else rows @ middle, rows)
-
-
-def standard_errors(solution: Solution, sigma: Array, middle: Array | None = None) -> Array:
-    spread = quadratic_forms(solution.root, middle) ** 0.5
+def standard_errors(solution: Solution, sigma: Array, covariance: Covariance = CLASSICAL) -> Array:
+    spread = covariance.variances(solution.root) ** 0.5
     return blank_aliased(solution, spread * (sigma[..., None] / solution.factor.scale[..., :-1]))
 
 
-def covariance_matrix(solution: Solution, sigma: Array, middle: Array | None = None) -> Array:
+def covariance_matrix(solution: Solution, sigma: Array, covariance: Covariance) -> Array:
+    xp, root, middle = namespace(solution.root), solution.root, covariance.middle
     units = blank_aliased(solution, sigma[..., None] / solution.factor.scale[..., :-1])
-    root = solution.root
+    if covariance.unknown is not None:
+        units = xp.where(covariance.touches(root), xp.nan, units)
     product = (root if middle is None else root @ middle) @ root.mT
     return (product + product.mT) / 2 * (units[..., None] * units[..., None, :])
 

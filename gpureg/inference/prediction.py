@@ -11,7 +11,7 @@ from gpureg.backend.place import UNIT_ROUNDOFF, Array, Place, place_of
 from gpureg.backend.tile import make_tile
 from gpureg.data.design import Design
 from gpureg.errors import warn
-from gpureg.inference.coefficients import quadratic_forms
+from gpureg.inference.coefficients import CLASSICAL, Covariance
 from gpureg.linalg.solve import Solution
 
 
@@ -20,14 +20,14 @@ class Predictor:
     """The function `constant` + (X - `centre`) `coef` + offset.
 
     `spread` has a row for each design column. With it, the standard error of a prediction is the
-    root of the quadratic form of (X - `centre`) `spread` in `middle`, times `sigma`.
+    root of the variance of (X - `centre`) `spread` under `covariance`, times `sigma`.
     """
 
     centre: Array
     coef: Array
     constant: float
     spread: Array | None = None
-    middle: Array | None = None
+    covariance: Covariance = CLASSICAL
     sigma: float = 1.0
     # Combinations of columns that were zero in every fitted row, and how nearly.
     dependence: Array | None = None
@@ -94,7 +94,7 @@ def _job(design: Design, predictor: Predictor, finish: Any) -> Pass:
     place, xp = design.place, design.place.xp
 
     centre, matrix = place.put(predictor.centre), for_rows(predictor.matrix(), place)
-    middle = None if predictor.middle is None else place.put(predictor.middle)
+    covariance = predictor.covariance.moved(place)
     dependence = None if predictor.dependence is None else for_rows(predictor.dependence, place)
     if dependence is not None:
         # New rows bring rounding of their own, in proportion to their size.
@@ -110,7 +110,7 @@ def _job(design: Design, predictor: Predictor, finish: Any) -> Pass:
         if block.weights is not None:
             total = total + xp.sum(xp.sqrt(place.float64(block.weights)))
         if predictor.spread is not None:
-            se = predictor.sigma * xp.sqrt(quadratic_forms(product[:, :-1], middle))
+            se = predictor.sigma * xp.sqrt(covariance.variances(product[:, :-1]))
         if dependence is not None:
             tile = make_tile(block._replace(weights=None), centre)
             sizes = tile.holding([xp.abs(array) for array in tile.arrays()])

@@ -1,87 +1,144 @@
 """Passes that read the fitted rows again, and notice if they are no longer the same."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from gpureg.backend import products
 from gpureg.backend.block import Block
-from gpureg.backend.passes import Pass
-from gpureg.backend.place import Array
+from gpureg.backend.passes import Pass, add
+from gpureg.backend.place import UNIT_ROUNDOFF, Array
 from gpureg.data.design import Design
 from gpureg.errors import DataError
-from gpureg.inference.prediction import Predictor, for_rows, linear_predictor
+from gpureg.inference.prediction import Predictor, for_rows, linear_predictor, whitening
+from gpureg.linalg.condition import kept_conditions
 from gpureg.linalg.solve import Solution
 
 _RSS_AGREEMENT = 1e-8
 
 
 class Rows(NamedTuple):
-    """A block under a fit. `whitened` is the design in coordinates where X'WX is the identity."""
+    """A block under a fit. For a generalised model, residuals and weights are the working ones.
+
+    `linear` is the linear predictor. `whitened` is the design in coordinates where X'WX is the
+    identity, if that was asked for.
+    """
 
     block: Block
-    fitted: Array
+    linear: Array
     residuals: Array
     weights: Array | None
-    whitened: Array | None
+    whitened: Array = None
 
+    def weighted(self, values: Array) -> Array:
+        return values if self.weights is None else values * self.weights
 
-def check_unchanged(found: float, expected: float, slack: float) -> None:
-    """Raise unless a norm that was recomputed from the rows is the one from the fit."""
-    if not abs(found - expected) <= _RSS_AGREEMENT * expected + slack:
-        raise DataError(
-            "The data has changed since the model was fitted: it no longer gives the same "
-            "residuals. A fit refers to its data without copying it, so fit again."
-        )
+    def standardised(self, values: Array) -> Array:
+        """Return `values`, a vector or a matrix, times the roots of the weights."""
+        if self.weights is None:
+            return values
+        roots = self.block.place.xp.sqrt(self.weights)
+        return values * (roots if values.ndim == 1 else roots[:, None])
+
+    def leverage(self) -> Array:
+        return self.weighted(products.row_dots(self.whitened, self.whitened))
+
+    def used(self, values: Array) -> Array:
+        """Return `values` without the rows of weight 0."""
+        if self.block.weights is None:
+            return values
+        return values[self.block.place.float64(self.block.weights) > 0]
 
 
 @dataclass(frozen=True)
 class FittedRows:
-    """The rows of a least-squares fit. Blocks are whitened if the predictor has a `spread`."""
+    """The rows of a least-squares fit, whose errors have the scale `sigma`."""
 
     design: Design
     solution: Solution
     predictor: Predictor
+    sigma: float
+    nobs: int
+    n_kept: int
 
-    def residuals(self) -> Array:
-        return self.map_rows(lambda rows: (rows.residuals,), 1)[0]
+    def whitened(self) -> "FittedRows":
+        """Return the rows with `whitened` blocks."""
+        return replace(self, predictor=replace(self.predictor, spread=whitening(self.solution)))
 
-    def fitted(self) -> Array:
-        return self.map_rows(lambda rows: (rows.fitted,), 1)[0]
+    @property
+    def full_leverage(self) -> float:
+        """The leverage from which a row counts as fitting itself exactly."""
+        return 1 - min(1e-9 + 100 * UNIT_ROUNDOFF * kept_conditions(self.solution)[0], 1e-3)
+
+    def deletion(self) -> Callable[..., tuple[Array, ...]] | None:
+        """Return how a model other than least squares standardises its residuals."""
+        return None
 
     def map_rows(
         self, work: Callable[[Rows], tuple[Array, ...]], n_outputs: int
     ) -> tuple[Array, ...]:
         """Return the vectors that `work` makes from each block."""
-        vectors, squares = self.design.map_rows(self._checking(Pass(work)), n_outputs)
-        self._check(squares)
+        vectors, total = self.design.map_rows(self._job(work, add), n_outputs)
+        if total is not None:
+            self._check(total)
         return vectors
 
-    def _checking(self, job: Pass) -> Pass:
-        """Give `job` blocks under the fit, and pair its results with their sums of squares."""
+    def reduce(
+        self, work: Callable[[Rows], Any], combine: Callable[[Any, Any], Any] = add, **sizes: Any
+    ) -> Any:
+        """Combine the results of `work` on each block. `sizes` are those of a `Pass`."""
+        job = self._job(work, lambda a, b: (combine(a[0], b[0]), add(a[1], b[1])))
+        sizes["row_cells"] = max(job.row_cells, sizes.get("row_cells", 0))
+        result, total = self.design.reduce(job._replace(streaming=False, **sizes))
+        self._check(total)
+        return result
+
+    def _job(self, work: Callable[[Rows], Any], combine: Callable[[Any, Any], Any]) -> Pass:
+        """Give `work` blocks under the fit, and pair its results with what `_check` needs."""
         place, predictor = self.design.place, self.predictor
         centre, matrix = place.put(predictor.centre), for_rows(predictor.matrix(), place)
-        unit, exact = float(self.solution.factor.scale[-1]), bool(self.solution.exact)
-        constant, work = predictor.constant, job.work
+        under_fit, width = self._under_fit(), matrix.shape[1]
 
-        def checked(block: Block) -> tuple[Any, Array]:
+        def checked(block: Block) -> tuple[Any, Any]:
             product = products.times(block, centre, matrix)
+            rows, misfit = under_fit(block, product)
+            rows = rows._replace(whitened=product[:, :-1]) if width > 1 else rows
+            return work(rows), (misfit, block.n_rows)
+
+        return Pass(checked, combine, row_cells=width, streaming=width == 1)
+
+    def _under_fit(self) -> Callable[[Block, Array], tuple[Rows, Array]]:
+        """Return the function that gives a block's rows, and its part of the measure of misfit."""
+        unit, exact = float(self.solution.factor.scale[-1]), bool(self.solution.exact)
+        constant = self.predictor.constant
+
+        def under_fit(block: Block, product: Array) -> tuple[Rows, Array]:
+            place = block.place
             # Both terms are centred, so that a large mean costs the residuals no digits.
             residuals = (place.float64(block.target()) - constant) - product[:, -1]
-            scaled = residuals / unit
             weights = None if block.weights is None else place.float64(block.weights)
-            squares = scaled @ (scaled if weights is None else scaled * weights)
+            rows = Rows(block, linear_predictor(block, product, constant), residuals, weights)
+            scaled = residuals / unit
             if exact:
                 # What remains is rounding noise, except in rows that had no weight in the fit.
-                unfitted = False if weights is None else weights == 0
-                residuals = place.xp.where(place.xp.isnan(residuals) | unfitted, residuals, 0.0)
-            fitted = linear_predictor(block, product, constant)
-            whitened = product[:, :-1] if matrix.shape[1] > 1 else None
-            return work(Rows(block, fitted, residuals, weights, whitened)), squares
+                rows = rows._replace(
+                    residuals=residuals * (0.0 if weights is None else place.float64(weights == 0))
+                )
+            return rows, scaled @ rows.weighted(scaled)
 
-        width = max(job.row_cells, matrix.shape[1])
-        return job._replace(work=checked, row_cells=width, streaming=width == 1)
+        return under_fit
 
-    def _check(self, squares: Array) -> None:
-        expected, slack = float(self.solution.residual), 2 * float(self.solution.resolution)
-        check_unchanged(float(squares) ** 0.5, expected, slack)
+    def _misfit(self) -> tuple[float, float]:
+        """Return the root of the misfit that the fit found, and how far rounding may move it."""
+        return float(self.solution.residual), 2 * float(self.solution.resolution)
+
+    def _check(self, total: tuple[Array, int]) -> None:
+        (expected, slack), found = self._misfit(), abs(float(total[0])) ** 0.5
+        if (
+            total[1] != self.n_kept
+            or not abs(found - expected) <= _RSS_AGREEMENT * expected + slack
+        ):
+            raise DataError(
+                "The data has changed since the model was fitted: it no longer gives the same "
+                "residuals. A fit refers to its data without copying it, so fit again."
+            )

@@ -84,9 +84,8 @@ def factorise(design: Design, moments: Moments, solver: str, *, small: bool = Fa
             'collinear, or the fit is nearly exact. Use solver="auto".'
         )
     # On a small problem one QR is quicker than the second Cholesky step.
-    solution = second_step(design, first) if first is not None and not small else None
-    if solution is not None:
-        return Estimate(solution, "cholesky-qr")
+    if first is not None and not small and (improved := second_step(design, first)):
+        return Estimate(improved, "cholesky-qr")
     return Estimate(solve(householder(design, moments.centre), columns.roundoff), "qr")
 
 

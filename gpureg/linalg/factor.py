@@ -1,9 +1,12 @@
 """The small triangular factor from which every answer comes."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from gpureg.backend.decompose import qr_upper
-from gpureg.backend.place import Array, namespace
+from gpureg.backend.place import Array, namespace, place_of
 
 # A column's scale is at least this, so that its square cannot underflow.
 SMALLEST_SCALE = 1e-140
@@ -77,3 +80,11 @@ def column_norms(matrix: Array) -> Array:
     largest = xp.max(xp.abs(matrix), axis=-2)
     unit = matrix / xp.where(largest > 0, largest, 1.0)[..., None, :]
     return largest * xp.sqrt(xp.vecdot(unit, unit, axis=-2))
+
+
+def subset(factor: Factor, columns: Sequence[int]) -> Factor:
+    """Return the factor of some design columns, which must start with the intercept if any."""
+    place = place_of(factor.r)
+    chosen = place.put(np.array([*columns, factor.n_columns]))
+    r, scale, centre = (place.xp.take(array, chosen, axis=array.ndim - 1) for array in factor[:3])
+    return Factor(qr_upper(r), scale, centre, factor.intercept)

@@ -1,26 +1,33 @@
 """Least squares with full inference."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
-from gpureg.backend import tails
 from gpureg.backend.block import Block
-from gpureg.backend.place import Array, place_of
+from gpureg.backend.place import Array, place_of, to_host
 from gpureg.data.inputs import open_design
 from gpureg.data.options import RowOptions
 from gpureg.errors import check_choice, warn
-from gpureg.inference import prediction
+from gpureg.inference import hypotheses, prediction, residual_tests
+from gpureg.inference.coefficients import CLASSICAL
 from gpureg.inference.goodness import Goodness, goodness, residual_error
+from gpureg.inference.hypotheses import Test
 from gpureg.inference.residuals import FittedRows
-from gpureg.linalg.climb import SOLVERS, least_squares
+from gpureg.inference.sandwich import choose_covariance
+from gpureg.linalg.climb import SOLVERS, Estimate, least_squares
 from gpureg.linalg.moments import first_pass
 from gpureg.models.result import Origin, on_device
 from gpureg.models.wald import WaldFit
 from gpureg.report import numbers
 from gpureg.report.summary import Summary
-from gpureg.report.tables import Interval
+from gpureg.report.tables import Interval, frame_of_rows
+from gpureg.storage.archive import Record, field
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _EXACT = (
     "The fit is exact: the residuals are zero to within rounding. Standard errors are 0, and "
@@ -40,37 +47,67 @@ def ols(
     device: str | None = None,
     progress: bool | None = None,
     solver: str = "auto",
+    cov: str = "classical",
+    cluster: Any = None,
+    lags: int | None = None,
 ) -> "LinearFit":
     """Fit y = offset + X b + e, where row i of e has variance sigma^2 / weights[i].
 
     Pass `(X, y)`, with shapes (n, p) and (n,), or `(formula, data)`. The work runs where X lives unless `device` says
     otherwise, and the result's arrays are in X's library and on its device. `solver` is "auto",
-    "cholesky" (normal equations, which raise where they would lose accuracy) or "qr".
+    "cholesky" (normal equations, which raise where they would lose accuracy) or "qr". `cov`,
+    `cluster` and `lags` choose the covariance, as in `LinearFit.with_cov`.
 
     >>> fit = ols([0, 1, 2, 3], [1.1, 2.9, 4.9, 7.1])
     >>> fit.coef.round(3), fit.se.round(3)
     (array([1., 2.]), array([0.118, 0.063]))
     """
     check_choice("solver", solver, SOLVERS)
-    options = RowOptions(weights, offset, intercept, names, missing, device, progress)
+    choice = choose_covariance(cov, cluster, lags)
+    options = RowOptions(
+        weights, offset, intercept, names, missing, device, progress, choice.groups
+    )
     design = open_design(X, y, options)
     with design.place.active():
         design, moments = first_pass(design)
-        solution, method, refined = least_squares(design, moments, solver)
         origin = Origin.of(design, options, moments.n_kept)
-        fit = LinearFit(origin, solution, moments.nobs, moments.log_weights, method, refined)
+        fit = LinearFit.of(
+            origin, least_squares(design, moments, solver), moments.nobs, moments.log_weights
+        )
         for message in fit._warnings():
             warn(message)
-    return fit
+    return fit if choice.name == "classical" else fit._under(choice, reopen=False)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class LinearFit(WaldFit):
+class LinearFit(WaldFit, kind="ols"):
     """The result of `ols`. `solver` is "cholesky", "cholesky-qr" or "qr", whichever ran last."""
 
     _log_weights: float
     solver: str
     refined: bool
+
+    _statistics = (
+        "nobs", "n_dropped", "rank", "df_model", "df_resid", "cov", "rse", "rss", "rsquared",
+        "rsquared_adj", "fvalue", "f_pvalue", "loglik", "aic", "bic", "aliased",
+    )  # fmt: skip
+
+    @classmethod
+    def of(cls, origin: Origin, estimate: Estimate, nobs: int, log_weights: float) -> "LinearFit":
+        return cls(origin, estimate.solution, nobs, CLASSICAL, log_weights, *estimate[1:])
+
+    def _record(self) -> Record:
+        own = {"log_weights": self._log_weights, "solver": self.solver, "refined": self.refined}
+        return super()._record() | own
+
+    @classmethod
+    def _read(cls, record: Record) -> Self:
+        own = (
+            field(record, "log_weights", float),
+            field(record, "solver", str),
+            field(record, "refined", bool),
+        )
+        return cls(*cls._read_shared(record), *own)
 
     @property
     def _sigma(self) -> Array:
@@ -79,8 +116,20 @@ class LinearFit(WaldFit):
     @cached_property
     @on_device
     def _goodness(self) -> Goodness:
-        counts = (place_of(self._solution.coef).full((), float(n)) for n in (self.nobs, self.rank))
-        return Goodness(*map(float, goodness(self._solution, *counts, self._log_weights)))
+        nobs, rank = (
+            place_of(self._solution.coef).full((), float(n)) for n in (self.nobs, self.rank)
+        )
+        return Goodness(*map(float, goodness(self._solution, nobs, rank, self._log_weights)))
+
+    @cached_property
+    @on_device
+    def _overall(self) -> Test:
+        if self._covariance.middle is None:
+            return Test.of(self._goodness.fvalue * self.df_model, self.df_model, self._df_tests)
+        slopes = hypotheses.axes(
+            self._solution, range(self._origin.columns.intercept, len(self.names))
+        )
+        return self._wald(hypotheses.along(self._solution, slopes), slopes)
 
     @property
     @on_device
@@ -103,11 +152,11 @@ class LinearFit(WaldFit):
     @property
     def fvalue(self) -> float:
         """The F statistic for the hypothesis that every coefficient but the intercept is 0."""
-        return self._goodness.fvalue
+        return self._overall.statistic
 
     @property
     def f_pvalue(self) -> float:
-        return float(tails.f_upper(self.fvalue, self.df_model, self._df_tests))
+        return self._overall.pvalue
 
     @property
     def loglik(self) -> float:
@@ -125,22 +174,20 @@ class LinearFit(WaldFit):
     @on_device
     def residuals(self) -> Array:
         """y - fitted, unweighted. Each access reads the rows again."""
-        return self._rows().residuals()
+        return self._rows().map_rows(lambda rows: (rows.residuals,), 1)[0]
 
     @property
     @on_device
     def fitted(self) -> Array:
         """offset + X b. Each access reads the rows again."""
 
-        return self._rows().fitted()
+        return self._rows().map_rows(lambda rows: (rows.linear,), 1)[0]
 
     def _rows(self) -> FittedRows:
-        return FittedRows(self._origin.rows(), self._solution, self._predictor)
-
-    @cached_property
-    @on_device
-    def _predictor(self) -> prediction.Predictor:
-        return prediction.predictor_of(self._solution, self.nobs)
+        origin = self._origin
+        return FittedRows(
+            origin.rows(), self._solution, self._predictor, self.rse, self.nobs, origin.n_kept
+        )
 
     def predict(self, new: Any, *, offset: Any = None) -> Array:
         """Return the mean response for each row of `new`, or NaN where a value is missing."""
@@ -171,15 +218,33 @@ class LinearFit(WaldFit):
                 spread = xp.hypot(se, sigma / xp.sqrt(block.place.float64(block.weights)))
             return mean, se, mean - critical * spread, mean + critical * spread
 
-        predictor = replace(
-            self._predictor, spread=prediction.whitening(self._solution), sigma=sigma
-        )
-        return Interval(*prediction.predict(design, predictor, finish, 4), _index=design.index)
+        vectors = prediction.predict(design, self._predictor_with_errors(), finish, 4)
+        return Interval(*vectors, _index=design.index)
+
+    @on_device
+    def anova(self, type: int = 2) -> "pd.DataFrame":
+        """Test each term after the earlier ones (1), those not containing it (2), or all (3).
+
+        F and p follow the fit's covariance. Type 3 does not depend on how factors are coded.
+        """
+        rows = []
+        for comparison in self._comparisons(type):
+            distances = hypotheses.along(self._solution, comparison.directions)
+            test = self._wald(distances, comparison.directions)
+            rows.append((test.df_num, float(distances @ distances), test.statistic, test.pvalue))
+        rows.append((self.df_resid, self.rss, math.nan, math.nan))
+        names = [*(term.name for term in self._origin.columns.terms), "Residuals"]
+        return frame_of_rows(rows, ("df", "ss", "f", "p"), names)
+
+    @on_device
+    def residual_tests(self) -> "pd.DataFrame":
+        """Test for unequal variances, autocorrelation, non-normal errors and a wrong shape."""
+        rows = residual_tests.residual_tests(self._rows())
+        return frame_of_rows(rows, ("statistic", "df", "p"), list(residual_tests.NAMES))
 
     def summary(self, level: float = 0.95) -> Summary:
         """Return a report that prints as text and renders in a notebook."""
         origin, number = self._origin, numbers.number
-        about = f"{numbers.count(self.nobs, 'row')}, classical standard errors"
         r_squared = "R-squared" if origin.columns.intercept else "R-squared (uncentred)"
         facts = [
             ("Residual std. error", f"{number(self.rse)} on {self.df_resid:,} degrees of freedom"),
@@ -188,7 +253,7 @@ class LinearFit(WaldFit):
                 f"{self.rsquared:.4f}, adjusted {self.rsquared_adj:.4f}".replace("nan", "NaN"),
             ),
             (
-                "F statistic",
+                "F statistic" if self.cov == "classical" else "Wald F statistic",
                 f"{number(self.fvalue)} on {self.df_model:,} and {self._df_tests:,} degrees of "
                 f"freedom, {numbers.p_equals(self.f_pvalue)}",
             ),
@@ -201,9 +266,17 @@ class LinearFit(WaldFit):
         kind = "Weighted linear" if origin.weighted else "Linear"
         title = f"{kind} regression of {origin.columns.response}"
         title += ", with an offset" if origin.offset else ""
-        notes = [*self._row_notes(), *self._warnings()]
+        notes = self._notes()
+        significant = to_host(self.pvalues)[origin.columns.intercept :] < 0.05
+        if self.f_pvalue >= 0.05 and significant.any():
+            notes.append(
+                f"The overall F test is not significant, so the {significant.sum()} t test(s) with "
+                f"p < 0.05 among {self.df_model:,} may well be chance."
+            )
+        if self._covariance.df and self.df_model > self._covariance.df:
+            notes.append("There are too few clusters to test all coefficients at once.")
         return Summary(
-            title, [about], self.names, {**self._summary_table(level, "t")}, facts, notes
+            title, self._about(), self.names, self._summary_table(level, "t"), facts, notes
         )
 
     def _warnings(self) -> list[str]:

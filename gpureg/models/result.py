@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar, cast
 
 from gpureg.backend.place import HOST, Array, Place
 from gpureg.data.columns import Columns
@@ -11,8 +11,16 @@ from gpureg.data.design import Design
 from gpureg.data.encoding import Encoding
 from gpureg.data.inputs import open_new
 from gpureg.data.options import RowOptions
-from gpureg.errors import DataError
+from gpureg.errors import DataError, listed
+from gpureg.models import records
+from gpureg.report import numbers
 from gpureg.report.summary import Summary
+from gpureg.storage import archive
+from gpureg.storage.archive import Record, count, field
+from gpureg.storage.files import Path
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -41,6 +49,8 @@ class Origin(NamedTuple):
     design: Design | None = None
     place: Place = HOST
     home: Place = HOST
+    # The rows that passes see, which include most of those of weight 0.
+    n_kept: int = 0
 
     @classmethod
     def of(cls, design: Design, options: RowOptions, n_kept: int) -> "Origin":
@@ -48,8 +58,20 @@ class Origin(NamedTuple):
         offset = options.offset if isinstance(options.offset, str) else options.offset is not None
         return cls(
             design.columns, design.encoding, n_rows, n_rows - (design.n_complete or n_kept),
-            options.weights is not None, offset, design, design.place, design.home,
+            options.weights is not None, offset, design, design.place, design.home, n_kept,
         )  # fmt: skip
+
+    def record(self) -> Record:
+        counts = {
+            name: getattr(self, name) for name in ("n_rows", "n_dropped", "weighted", "offset")
+        }
+        return records.columns_record(self.columns, self.encoding) | counts
+
+    @classmethod
+    def read(cls, record: Record) -> "Origin":
+        counts = count(record, "n_rows"), count(record, "n_dropped")
+        weighted, offset = field(record, "weighted", bool), field(record, "offset", bool, str)
+        return cls(*records.read_columns(record), *counts, weighted, offset)
 
     def rows(self) -> Design:
         if self.design is None:
@@ -60,6 +82,8 @@ class Origin(NamedTuple):
         return self.design
 
     def new_design(self, new: Any, offset: Any, weights: Any = None) -> Design:
+        if isinstance(new, Design):
+            return new
         if offset is None and isinstance(self.offset, str):
             offset = self.offset
         if offset is None and self.offset:
@@ -79,9 +103,44 @@ class Origin(NamedTuple):
             return self.home.xp.asarray(self.home.put(array), copy=True)
 
 
+class Saved:
+    """What can be saved, pickled and copied. All three go through its record, which has no rows."""
+
+    # Each subclass that has a `kind`, by that name in the saved format.
+    kinds: ClassVar[dict[str, type["Saved"]]] = {}
+    kind: ClassVar[str]
+
+    def __init_subclass__(cls, kind: str = "") -> None:
+        if kind:
+            cls.kind, Saved.kinds[kind] = kind, cls
+
+    def _record(self) -> Record:
+        raise NotImplementedError
+
+    @classmethod
+    def _read(cls, record: Record) -> Self:
+        raise NotImplementedError
+
+    def save(self, path: Path) -> None:
+        """Write a file for `gpureg.load`. It replaces `path` only once it is complete."""
+        archive.write(path, {"kind": self.kind, **self._record()})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._read, (self._record(),)
+
+
+def load(path: Path) -> Any:
+    """Return the result that `save` wrote, with NumPy arrays and without its rows."""
+    with archive.reading(path) as record:
+        return Saved.kinds[record["kind"]]._read(record)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class Result:
+class Result(Saved):
     _origin: Origin
+
+    # The members that a JSON export gives beside the table.
+    _statistics: ClassVar[tuple[str, ...]] = ()
 
     @property
     def names(self) -> list[str]:
@@ -96,8 +155,24 @@ class Result:
     def summary(self) -> Summary:
         raise NotImplementedError
 
+    def table(self) -> "pd.DataFrame":
+        raise NotImplementedError
+
     def __repr__(self) -> str:
         return str(self.summary())
 
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
+
+    def _row_notes(self, nobs: int) -> list[str]:
+        origin, notes = self._origin, []
+        if origin.n_dropped:
+            notes.append(f"{numbers.count(origin.n_dropped, 'row')} with missing values dropped.")
+        if unweighted := origin.n_rows - origin.n_dropped - nobs:
+            notes.append(f"{numbers.count(unweighted, 'row')} of weight 0 left out.")
+        if origin.encoding and (dated := sorted(origin.encoding.dated)):
+            names = listed([name.strip("\0") for name in dated])
+            notes.append(
+                f"Dates and times are in days, and dates count from 1970-01-01 UTC: {names}."
+            )
+        return notes

@@ -1,18 +1,33 @@
 """Results whose coefficients have a covariance, and so standard errors, tests and intervals."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
 
 from gpureg.backend import tails
+from gpureg.backend.passes import Pass
 from gpureg.backend.place import Array, namespace, to_host
-from gpureg.errors import listed
-from gpureg.inference import coefficients
+from gpureg.errors import DataError, check_choice, listed, warn
+from gpureg.formula.terms import unknown_name
+from gpureg.inference import anova, coefficients, hypotheses, prediction
+from gpureg.inference.coefficients import Covariance
+from gpureg.inference.collinearity import collinearity_notes, inflation
+from gpureg.inference.hypotheses import Test
+from gpureg.inference.influence import MEASURES, influence_measures
+from gpureg.inference.points import diagnostic_points
+from gpureg.inference.residuals import FittedRows
+from gpureg.inference.restrictions import restrictions
+from gpureg.inference.sandwich import CovarianceChoice, choose_covariance, estimate_covariance
 from gpureg.linalg.condition import condition_number
 from gpureg.linalg.solve import Solution
-from gpureg.models.result import Result, on_device
-from gpureg.report import numbers
-from gpureg.report.tables import frame
+from gpureg.models import records
+from gpureg.models.effects import effect_of
+from gpureg.models.result import Origin, Result, on_device
+from gpureg.report import numbers, plots
+from gpureg.report.tables import Influence, frame
+from gpureg.storage.archive import Record, count
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -22,6 +37,10 @@ if TYPE_CHECKING:
 class WaldFit(Result):
     _solution: Solution
     nobs: int
+    _covariance: Covariance
+
+    def _rows(self) -> FittedRows:
+        raise NotImplementedError
 
     @property
     def _sigma(self) -> Array:
@@ -31,7 +50,12 @@ class WaldFit(Result):
     @property
     def _df_tests(self) -> float:
         """The degrees of freedom of the t distribution for tests and intervals."""
-        return self.df_resid
+        return self._covariance.df or self.df_resid
+
+    @property
+    def cov(self) -> str:
+        """The covariance in use: "classical", "HC0" to "HC3", "HAC" or "cluster"."""
+        return self._covariance.name
 
     @property
     def rank(self) -> int:
@@ -61,7 +85,7 @@ class WaldFit(Result):
     @on_device
     def _estimates(self) -> tuple[Array, Array, Array]:
         coef = coefficients.blank_aliased(self._solution, self._solution.coef)
-        se = coefficients.standard_errors(self._solution, self._sigma)
+        se = coefficients.standard_errors(self._solution, self._sigma, self._covariance)
         return coef, se, coefficients.t_statistics(coef, se)
 
     @property
@@ -89,7 +113,7 @@ class WaldFit(Result):
     @cached_property
     @on_device
     def _vcov(self) -> Array:
-        return coefficients.covariance_matrix(self._solution, self._sigma)
+        return coefficients.covariance_matrix(self._solution, self._sigma, self._covariance)
 
     @property
     def vcov(self) -> Array:
@@ -127,18 +151,137 @@ class WaldFit(Result):
             "": [numbers.stars(value) for value in columns["p"]],
         }
 
-    def _row_notes(self) -> list[str]:
-        notes = []
-        if self.n_dropped:
-            notes.append(f"{numbers.count(self.n_dropped, 'row')} with missing values left out.")
-        if unweighted := self._origin.n_rows - self.n_dropped - self.nobs:
-            notes.append(f"{numbers.count(unweighted, 'row')} of weight 0 left out.")
-        if self._origin.encoding and (dated := sorted(self._origin.encoding.dated)):
-            notes.append(
-                f"Dates and times are in days (dates since 1970-01-01 UTC): "
-                f"{listed([name.lstrip(chr(0)) for name in dated])}."
+    def with_cov(
+        self, cov: str | None = None, cluster: Any = None, lags: int | None = None
+    ) -> Self:
+        """Return the same fit with another covariance. All but the classical one reread the rows.
+
+        `cluster` is labels, a column name, or a list of two of these. `lags` belongs to "HAC".
+        """
+        return self._under(choose_covariance(cov, cluster, lags), reopen=True)
+
+    @on_device
+    def _under(self, choice: CovarianceChoice, *, reopen: bool) -> Self:
+        if choice.name == "classical":
+            return replace(self, _covariance=coefficients.CLASSICAL)
+        rows = self._rows()
+        if choice.groups and reopen and rows.design.reopen:
+            rows = replace(rows, design=rows.design.reopen(choice.groups).screened())
+            if rows.design.reduce(Pass(lambda block: block.n_rows, streaming=True)) != rows.n_kept:
+                raise DataError(
+                    "cluster is missing in rows that were fitted, or the data has changed. Pass "
+                    "cluster= when fitting, so that rows without a label are dropped."
+                )
+        fit = replace(self, _covariance=estimate_covariance(rows, choice))
+        for note in fit._covariance.notes:
+            warn(note)
+        return fit
+
+    @on_device
+    def test(self, hypothesis: Any, values: Any = None) -> Test:
+        """Test restrictions under the fit's covariance.
+
+        Give text such as "Income = 0, Age = 2 * Price", the name of a term, or R and q for R b = q.
+        """
+        aliased = to_host(self._solution.aliased)
+        matrix, values = restrictions(hypothesis, values, self._origin.columns, aliased)
+        return self._wald(*hypotheses.restricted(self._solution, matrix, values))
+
+    def _wald(self, distances: Array, directions: Array) -> Test:
+        statistic = hypotheses.chi_squared(
+            distances, directions, float(self._sigma), self._covariance
+        )
+        return Test.of(statistic, directions.shape[1], self._df_tests)
+
+    def _comparisons(self, kind: int) -> list[anova.Comparison]:
+        check_choice("type", kind, (1, 2, 3))
+        return list(
+            anova.comparisons(self._solution, self._origin.columns, self._origin.encoding, kind)
+        )
+
+    @on_device
+    def vif(self) -> "pd.DataFrame":
+        """Return each term's generalised variance inflation factor, and gvif^(1 / (2 df))."""
+        terms = self._origin.columns.terms
+        logs, df = (
+            inflation(self._solution, self._origin.columns),
+            np.array([len(t.columns) for t in terms]),
+        )
+        columns = {"gvif": np.exp(logs), "df": df, "gvif_adj": np.exp(logs / (2 * df))}
+        return frame(columns, [term.name for term in terms])
+
+    @on_device
+    def influence(self) -> Influence:
+        """Return each row's leverage and its effect on the fit, from one pass."""
+        rows = self._rows()
+        vectors = rows.whitened().map_rows(influence_measures(rows), len(MEASURES))
+        return Influence(*vectors, _index=rows.design.index)
+
+    @cached_property
+    @on_device
+    def _predictor(self) -> prediction.Predictor:
+        return prediction.predictor_of(self._solution, self.nobs)
+
+    def _predictor_with_errors(self) -> prediction.Predictor:
+        spread = prediction.whitening(self._solution)
+        return replace(
+            self._predictor, spread=spread, sigma=float(self._sigma), covariance=self._covariance
+        )
+
+    @on_device
+    def plot(self) -> Any:
+        """Return the four standard diagnostic panels, with the most notable rows numbered."""
+        points, response = diagnostic_points(self._rows()), self._origin.columns.response
+        return plots.diagnostics(points, self.nobs, self.rank, response, linear=self.kind == "ols")
+
+    def plot_coef(self, names: list[str] | None = None, level: float = 0.95) -> Any:
+        """Return a figure of coefficients with their intervals, by default all but the intercept."""
+        every = {name: j for j, name in enumerate(self.names)}
+        names = [names] if isinstance(names, str) else names
+        names = names or self.names[self._origin.columns.intercept :] or self.names
+        for name in set(names) - set(every):
+            raise DataError(unknown_name(str(name), every, "The model"))
+        chosen = [every[name] for name in names]
+        return plots.coefficients(
+            names, to_host(self.coef)[chosen], to_host(self.conf_int(level))[chosen], level
+        )
+
+    @on_device
+    def plot_effect(self, name: str, level: float = 0.95) -> Any:
+        """Return a figure of the predictions along one input, the others at typical values."""
+        return plots.effect(effect_of(self, name, level))
+
+    def _about(self) -> list[str]:
+        about = [f"{numbers.count(self.nobs, 'row')}, {self._covariance.description}"]
+        if self._covariance.df is not None and self._df_tests == self._covariance.df:
+            about.append(
+                f"Tests and intervals use t with {self._covariance.df:,} degrees of freedom"
             )
-        return notes
+        return about
+
+    @on_device
+    def _notes(self) -> list[str]:
+        origin = self._origin
+        collinear = collinearity_notes(self._solution, origin.columns, origin.encoding)
+        return [*self._row_notes(self.nobs), *self._warnings(), *self._covariance.notes, *collinear]
+
+    def _warnings(self) -> list[str]:
+        return self._aliased_notes()
+
+    def _record(self) -> Record:
+        return {
+            "design": self._origin.record(),
+            "solution": records.solution_record(self._solution),
+            "nobs": self.nobs,
+            "covariance": records.covariance_record(self._covariance),
+        }
+
+    @staticmethod
+    def _read_shared(record: Record) -> tuple[Origin, Solution, int, Covariance]:
+        origin = Origin.read(record["design"])
+        solution = records.read_solution(record["solution"], origin.columns)
+        nobs = count(record, "nobs", solution.rank + 1)
+        return origin, solution, nobs, records.read_covariance(record["covariance"], origin.columns)
 
     def _aliased_notes(self) -> list[str]:
         if self._solution.dependence is None:

@@ -1,6 +1,6 @@
 """Results as pandas tables. pandas is imported when the first is asked for."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +20,12 @@ def frame(
     }
     table = pd.DataFrame(values, index=list(index) if isinstance(index, tuple) else index)
     return table.rename_axis(index_name) if index_name else table
+
+
+def frame_of_rows(
+    rows: Sequence[tuple[Any, ...]], names: Sequence[str], index: Any = None
+) -> "pd.DataFrame":
+    return frame({name: [row[i] for row in rows] for i, name in enumerate(names)}, index)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,3 +48,14 @@ class Interval(RowTable):
     se: Array
     lower: Array
     upper: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Influence(RowTable):
+    """Leverages, residuals standardised with and without their own row, and two distances."""
+
+    hat: Array
+    rstandard: Array
+    rstudent: Array
+    cooks_distance: Array
+    dffits: Array

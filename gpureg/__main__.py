@@ -1,0 +1,5 @@
+import sys
+
+from gpureg.cli.main import main
+
+sys.exit(main())

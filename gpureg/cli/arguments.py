@@ -1,0 +1,79 @@
+"""The commands and their flags."""
+
+import argparse
+from typing import Any, NoReturn
+
+import gpureg
+from gpureg.errors import DataError
+from gpureg.report.export import FORMATS
+
+MODELS = ("ols",)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise DataError(f"{message}. See {self.prog} --help.")
+
+
+def parser() -> argparse.ArgumentParser:
+    top = _Parser(prog="gpureg", description="Regression with full inference, on CPUs and GPUs.")
+    top.add_argument("--version", action="version", version=gpureg.__version__)
+    commands = top.add_subparsers(dest="command", required=True)
+
+    fit = _fitter(commands, "fit", "fit a model and print its summary")
+    fit.add_argument("--model", choices=MODELS, default="ols")
+    errors = fit.add_argument_group("standard errors")
+    errors.add_argument("--cov", choices=["classical", "HC0", "HC1", "HC2", "HC3", "HAC"])
+    errors.add_argument(
+        "--cluster", metavar="COL", action="append", help="give it twice for two ways"
+    )
+    errors.add_argument("--lags", type=int, help="for --cov HAC")
+
+    predict = commands.add_parser("predict", help="predict from a saved model")
+    predict.add_argument("model", metavar="MODEL", help="a file from --save")
+    _data(predict)
+    predict.add_argument("--interval", choices=["confidence", "prediction"])
+    predict.add_argument("--level", type=float, default=0.95)
+    predict.add_argument("--offset", metavar="COL", help="default: the column that was fitted")
+    predict.add_argument(
+        "--output", metavar="FILE", help="CSV or .parquet (default: CSV on standard output)"
+    )
+
+    compare = commands.add_parser("compare", help="show saved models side by side")
+    compare.add_argument("models", metavar="MODEL", nargs="+")
+    compare.add_argument("--format", choices=FORMATS, default="text")
+
+    commands.add_parser("info", help="show versions, threads and GPUs")
+    return top
+
+
+def _fitter(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
+    command = commands.add_parser(name, help=summary, description=summary)
+    _data(command)
+    command.add_argument("formula", metavar="FORMULA", help='such as "sales ~ TV * radio"')
+    command.add_argument("--weights", metavar="COL")
+    command.add_argument("--offset", metavar="COL")
+    command.add_argument("--missing", choices=["drop", "raise"])
+    command.add_argument("--device", help="cpu, cuda, cuda:N or auto")
+    command.add_argument("--format", choices=FORMATS, default="text")
+    command.add_argument(
+        "--plot", metavar="FILE", help="write the model's plot, as .png, .pdf or .svg"
+    )
+    command.add_argument("--save", metavar="FILE", help="write the model, for predict")
+    return command
+
+
+def _data(command: argparse.ArgumentParser) -> None:
+    command.add_argument("data", metavar="DATA", help="a CSV or Parquet file, or a quoted glob")
+    files = command.add_argument_group("CSV files")
+    files.add_argument("--sep", help=r"the separator, such as ; or \t")
+    files.add_argument("--decimal", choices=[".", ","], default=".", metavar="MARK", help=". or ,")
+    files.add_argument("--skip", type=int, metavar="N", help="the lines above the header")
+    files.add_argument(
+        "--na",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="a further spelling of a missing value",
+    )
+    files.add_argument("--encoding", default="utf-8")

@@ -1,0 +1,169 @@
+"""What each command does."""
+
+import os
+import sys
+import warnings
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import gpureg as gr
+from gpureg.backend import cuda, threads
+from gpureg.cli.arguments import parser
+from gpureg.data.files import matching_paths
+from gpureg.storage.files import replacing
+
+_LIBRARIES = (
+    "numpy",
+    "scipy",
+    "numba",
+    "pandas",
+    "pyarrow",
+    "duckdb",
+    "formulaic",
+    "matplotlib",
+    "dask",
+)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command. Bad input gives one message on standard error, and the status 2."""
+    try:
+        options = parser().parse_args(arguments)
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", gr.FitWarning)
+            warnings.showwarning = lambda message, *_: _say("warning", message)  # type: ignore[assignment]
+            commands = {"fit": _fit, "predict": _predict, "compare": _compare, "info": _info}
+            commands[options.command](options)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader, such as head, has what it wants. Python would complain again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (gr.DataError, gr.FormulaError, gr.DeviceError, OSError, ImportError) as error:
+        _say("error", error)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _say(kind: str, message: object) -> None:
+    print(f"gpureg: {kind}: {message}", file=sys.stderr)
+
+
+def _data(options: Namespace) -> Any:
+    sep = "\t" if options.sep in (r"\t", "tab") else options.sep
+    return gr.csv(options.data, sep, options.decimal, options.skip, options.na, options.encoding)
+
+
+def _check_outputs(outputs: list[str | None], inputs: list[str]) -> None:
+    """Refuse, before any work, an output that would replace an input or cannot be written."""
+    taken = {os.path.realpath(path) for path in inputs}
+    for output in filter(None, outputs):
+        target = os.path.realpath(os.path.expanduser(output))
+        if target in taken:
+            raise gr.DataError(
+                f"{output} is another of this command's files, and would be overwritten."
+            )
+        if os.path.isdir(target) or not (
+            os.path.exists(output) or os.path.isdir(os.path.dirname(target))
+        ):
+            raise gr.DataError(f"Cannot write {output}: it must be a file in a folder that exists.")
+        taken.add(target)
+
+
+def _given(options: Namespace, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(options, name)) is not None}
+
+
+def _fit(options: Namespace) -> None:
+    _run_fitter(gr.ols, options, _given(options, "cov", "cluster", "lags"))
+
+
+def _run_fitter(fitter: Any, options: Namespace, own: dict[str, Any]) -> None:
+    _check_outputs([options.save, options.plot], matching_paths(options.data))
+    picture = Path(options.plot or "").suffix[1:].lower()
+    if options.plot and picture not in ("png", "pdf", "svg", "jpg", "jpeg", "eps"):
+        raise gr.DataError(
+            f"--plot needs a name that ends in .png, .pdf or .svg; got {options.plot}."
+        )
+    shared = _given(options, "weights", "offset", "missing", "device")
+    result = fitter(options.formula, _data(options), **shared, **own)
+    text, figure = gr.export(result, options.format), options.plot and result.plot()
+    if options.save:
+        result.save(options.save)
+    if options.plot:
+        with replacing(options.plot) as file:
+            figure.savefig(file, format=picture, dpi=150)
+    print(text, end="")
+
+
+def _predict(options: Namespace) -> None:
+    import pyarrow.csv
+    import pyarrow.parquet
+
+    _check_outputs([options.output], [options.model, *matching_paths(options.data)])
+    parquet = (options.output or "").lower().endswith(".parquet")
+    with ExitStack() as stack:
+        writer = None
+        for table in _predictions(gr.load(options.model), options):
+            if writer is None:
+                file = (
+                    stack.enter_context(replacing(options.output))
+                    if options.output
+                    else sys.stdout.buffer
+                )
+                if parquet:
+                    writer = pyarrow.parquet.ParquetWriter(file, table.schema)
+                else:
+                    file.write(f"{','.join(table.column_names)}\n".encode())
+                    style = pyarrow.csv.WriteOptions(include_header=False)
+                    writer = pyarrow.csv.CSVWriter(file, table.schema, write_options=style)
+                stack.enter_context(writer)
+            writer.write_table(table)
+
+
+def _predictions(model: Any, options: Namespace) -> Iterator[Any]:
+    """Yield a table for each batch of the data, with a row for each of its rows."""
+    import pyarrow as pa
+
+    if not hasattr(model, "predict_interval" if options.interval else "predict"):
+        missing = "intervals" if options.interval else "predictions"
+        raise gr.DataError(
+            f"{options.model} holds a model of the kind {model.kind}, which gives no {missing}."
+        )
+    weights = 1 if options.interval == "prediction" else None
+    for piece in model._origin.new_design(_data(options), options.offset, weights).pieces():
+        if options.interval:
+            interval = model.predict_interval(piece, options.interval, options.level)
+            yield pa.table(
+                {name: getattr(interval, name) for name in ("fit", "se", "lower", "upper")}
+            )
+        else:
+            yield pa.table({"fit": model.predict(piece)})
+
+
+def _compare(options: Namespace) -> None:
+    stems = [Path(path).stem for path in options.models]
+    names = stems if len(set(stems)) == len(stems) else options.models
+    table = gr.compare(
+        {name: gr.load(path) for name, path in zip(names, options.models, strict=True)}
+    )
+    print(gr.export(table, options.format), end="")
+
+
+def _info(_: Namespace) -> None:
+    print(f"gpureg {gr.__version__} on Python {sys.version.split()[0]}")
+    for name in _LIBRARIES:
+        print(
+            name,
+            next((each.version for each in metadata.distributions(name=name)), "is not installed"),
+        )
+    print(f"CPU threads: {threads.thread_limit()}")
+    try:
+        print(*(cuda.describe(index) for index in range(cuda.device_count())), sep="\n")
+    except gr.DeviceError as error:
+        print(f"GPU: none. {error}")

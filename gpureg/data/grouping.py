@@ -1,0 +1,65 @@
+"""Labels that put rows into clusters, folds or groups, as codes that every block shares."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpureg.data.chunk import Chunk
+from gpureg.data.design import Design
+from gpureg.data.levels import Seen, counts_of, positions_in, seen_in
+from gpureg.data.scope import used_rows
+from gpureg.data.sources import InMemory
+
+
+class Grouped(NamedTuple):
+    """A design whose blocks carry codes, and the labels that each kind of code stands for.
+
+    A row whose label is not among them has the code after the last.
+    """
+
+    design: Design
+    levels: tuple[tuple[Any, ...], ...]
+
+
+def grouped(design: Design, *, used_only: bool = True, ordered: bool = True) -> Grouped:
+    """Number the labels of a design that was opened with `groups`."""
+    design = design.screened()
+
+    def used(chunk: Chunk) -> Any:
+        assert chunk.table is not None
+        table = chunk.table._replace(left_out=chunk.left_out)
+        flags = used_rows(table, chunk.keys.weights, slice(0, chunk.n_rows)) if used_only else None
+        return None if flags is None else chunk.home.float64(flags)
+
+    if not ordered and isinstance(design.chunks, InMemory):
+        # One part's own codes will do, which spares sorting what may be millions of labels.
+        chunk = design.chunks.part
+        present = [counts_of(labels, used(chunk)) > 0 for labels in chunk.group_labels()]
+        levels = tuple(tuple(range(flags.sum())) for flags in present)
+        lookups = [np.append(np.where(flags, np.cumsum(flags) - 1, -1), -1) for flags in present]
+        return Grouped(
+            design._replace(chunks=design.chunks.map(lambda c: _with(c, lookups, levels))), levels
+        )
+
+    def scan(chunk: Chunk) -> list[Seen]:
+        with chunk.home.active():
+            return [seen_in(labels, used(chunk)) for labels in chunk.group_labels()]
+
+    found = design.chunks.fold(scan, lambda a, b: list(map(Seen.merged, a, b)))
+    levels = tuple(seen.ordered() for seen in found)
+
+    def numbered(chunk: Chunk) -> Chunk:
+        pairs = zip(levels, chunk.group_labels(), strict=True)
+        return _with(chunk, [positions_in(each, labels.levels) for each, labels in pairs], levels)
+
+    return Grouped(design._replace(chunks=design.chunks.map(numbered)), levels)
+
+
+def _with(chunk: Chunk, lookups: list[Any], levels: tuple[tuple[Any, ...], ...]) -> Chunk:
+    codes = (
+        np.where(lookup < 0, len(each), lookup)
+        for lookup, each in zip(lookups, levels, strict=True)
+    )
+    return chunk._replace(
+        group_codes=tuple(chunk.home.put(each.astype(np.int32)) for each in codes)
+    )

@@ -1,0 +1,124 @@
+"""What each type of analysis of variance tests, from the factor alone."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gpureg.backend.place import Array, place_of, to_host
+from gpureg.data.columns import Columns, Term
+from gpureg.data.encoding import Encoding
+from gpureg.errors import DataError
+from gpureg.formula.coding import Part, Piece, piece_width
+from gpureg.inference.hypotheses import axes, directions_of
+from gpureg.linalg.factor import subset
+from gpureg.linalg.solve import Solution, solve
+
+
+class Comparison(NamedTuple):
+    """A term's test: the `directions` that it adds within the model of the columns `within`."""
+
+    term: Term
+    directions: Array
+    within: Sequence[int]
+
+
+def comparisons(
+    solution: Solution, columns: Columns, encoding: Encoding | None, kind: int
+) -> Iterator[Comparison]:
+    """Yield each term's test: after the earlier terms, those not containing it, or all others."""
+    size, terms = len(columns.names), columns.terms
+    entangled = dependent_columns(solution)
+    interactions = [term for term in terms if len(term.factors) > 1]
+    for number, term in enumerate(terms):
+        if kind == 1:
+            yield Comparison(term, axes(solution, term.columns), range(term.columns.stop))
+            continue
+        containing = [other for other in interactions if term.is_within(other)]
+        if kind == 3 and encoding is not None and encoding.levels and interactions:
+            matrix = _marginal_contrasts(encoding, number)
+            if np.count_nonzero(matrix.any(axis=0)) > len(term.columns):
+                if matrix[:, entangled].any():
+                    raise DataError(
+                        f"The type 3 test of {term.name} is undefined, because columns that it "
+                        "averages over are aliased, as when a cell is empty. Use type=2."
+                    )
+                yield Comparison(term, directions_of(solution, matrix)[0], range(size))
+                continue
+        left_out = {j for other in containing for j in other.columns} if kind == 2 else set()
+        within = [j for j in range(size) if j not in left_out] if left_out else range(size)
+        if left_out or entangled[term.columns].any():
+            others = [j for j in within if j not in term.columns]
+            yield Comparison(term, added(solution, others, term.columns), within)
+        else:
+            rows = solution.inverse[term.columns.start : term.columns.stop, :]
+            yield Comparison(term, place_of(rows).xp.linalg.qr(rows.mT)[0], within)
+
+
+def dependent_columns(solution: Solution) -> Array:
+    """Say, on the host, which columns are aliased or help to alias another."""
+    if solution.dependence is None:
+        return np.zeros(solution.factor.n_columns, dtype=bool)
+    return (np.abs(to_host(solution.dependence)) > 1e-8).any(axis=1)
+
+
+def added(solution: Solution, first: Sequence[int], then: Sequence[int]) -> Array:
+    """Return the directions that the columns `then` add to the columns `first`."""
+    place, order = place_of(solution.root), [*first, *then]
+    roundoff = tuple(solution.roundoff[j] for j in [*order, -1])
+    smaller = solve(subset(solution.factor, order), roundoff)
+    steps = smaller.inverse @ axes(smaller, range(len(first), len(order)))
+    r = solution.factor.r
+    reached = place.xp.take(r, place.put(np.array(order)), axis=1) @ steps
+    return (
+        solution.inverse.mT @ (r[:, :-1].mT @ reached)
+        if solution.dependence is not None
+        else reached[:-1, :]
+    )
+
+
+def _marginal_contrasts(encoding: Encoding, number: int) -> Array:
+    """Return the restrictions that a term has no effect, averaged equally over other factors.
+
+    They are the term's coefficients under sum coding, written for the coding that was fitted.
+    """
+    constant = [()] * encoding.formula.intercept
+    rows = [
+        np.hstack([_contrasts_on(tested, piece) for piece in (*constant, *encoding.pieces)])
+        for tested in encoding.term_pieces[number]
+    ]
+    return np.vstack(rows) if rows else np.zeros((0, encoding.layout.n_columns))
+
+
+def _contrasts_on(tested: Piece, fitted: Piece) -> Array:
+    """Apply the contrasts of one piece to the columns of another, factor by factor."""
+    result = np.ones((piece_width(tested), piece_width(fitted)))
+    rows, columns = _positions(tested), _positions(fitted)
+    for factor in rows.keys() | columns.keys():
+        (row_part, i), (column_part, j) = (
+            each.get(factor, (None, [0])) for each in (rows, columns)
+        )
+        either: Part = row_part or column_part
+        if either.levels is None:
+            if not (row_part and column_part):
+                return 0 * result
+            table = np.eye(either.width)
+        else:
+            count = len(either.levels)
+            values = column_part.contrasts().T if column_part else np.ones((count, 1))
+            if not row_part:
+                table = values.mean(axis=0, keepdims=True)
+            elif row_part.dropped is None:
+                table = values
+            else:
+                table = np.delete(values - values[row_part.dropped], row_part.dropped, axis=0)
+        result = result * table[np.ix_(i, j)]
+    return result
+
+
+def _positions(piece: Piece) -> dict:
+    """Return each factor's part, and which of the part's columns each column of the piece uses."""
+    widths = [part.width for part in piece]
+    indices = np.unravel_index(np.arange(math.prod(widths)), widths, order="F") if piece else ()
+    return {part.factor: (part, index) for part, index in zip(piece, indices, strict=True)}

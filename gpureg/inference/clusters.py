@@ -1,0 +1,163 @@
+"""The covariance that allows for any dependence within clusters of rows."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpureg.backend.block import Block
+from gpureg.backend.groups import add_group_sums
+from gpureg.backend.passes import Pass
+from gpureg.backend.place import Array, to_host
+from gpureg.backend.products import matrix_gram
+from gpureg.backend.tile import make_tile
+from gpureg.data.frames import is_frame
+from gpureg.data.grouping import grouped
+from gpureg.errors import DataError
+from gpureg.inference.coefficients import Covariance
+from gpureg.inference.prediction import for_rows, whitening
+from gpureg.inference.residuals import FittedRows, Rows
+
+# Up to this many cells, each block has sums of its own for all clusters. Coded designs are
+# allowed more, because the other way writes out their dummies.
+_SHARED_ABOVE = 1 << 19
+_CODED_SHARED_ABOVE = 1 << 23
+
+
+def cluster_labels(cluster: Any) -> list[Any]:
+    """Return the one or two sets of labels that the `cluster` option gives."""
+    if is_frame(cluster):
+        ways = [cluster[name] for name in getattr(cluster, "column_names", cluster.columns)]
+    elif getattr(cluster, "ndim", 1) == 2:
+        ways = [cluster[:, way] for way in range(min(cluster.shape[1], 3))]
+    elif isinstance(cluster, list | tuple) and (len(cluster) < 3 or np.ndim(cluster[0])):
+        ways = list(cluster)
+    else:
+        ways = [cluster]
+    if len(ways) not in (1, 2):
+        raise DataError(
+            "cluster must be one set of labels, a column name, or a list of two of these."
+        )
+    return ways
+
+
+def clustered(rows: FittedRows, given: list[Any]) -> Covariance:
+    """Return the one-way covariance or, for two ways, their sum less that of their intersection."""
+    design, levels = grouped(rows.design, ordered=False)
+    rows, counts = replace(rows, design=design), [len(each) for each in levels[: len(given)]]
+    if min(counts) < 2:
+        raise DataError("Clustered errors need at least two clusters.")
+    middle = sum(
+        _between(rows, lambda block, way=way: block.groups[way], count) * count / (count - 1)  # type: ignore[misc]
+        for way, count in enumerate(counts)
+    )
+    if len(counts) == 2:
+        middle = middle - _intersection(rows, counts[1] + 1)
+    middle = middle * ((rows.nobs - 1) / (rows.nobs - rows.solution.rank))
+    names = [f" by {each}" if isinstance(each, str) else "" for each in given]
+    ways = " and ".join(
+        f"{count:,} clusters{name}" for count, name in zip(counts, names, strict=True)
+    )
+    covariance = Covariance(
+        "cluster", f"standard errors clustered in {ways}", middle, df=min(counts) - 1
+    )
+    root = design.place.put(rows.solution.root)
+    if len(counts) == 2 and bool(design.place.xp.any(covariance.variances(root) < 0)):
+        note = "The two-way estimate of some variances is negative, so those errors are NaN. Cluster one way."
+        return covariance._replace(notes=(note,))
+    return covariance
+
+
+class _Scores(NamedTuple):
+    """Rows that are yet to be added to the sums of their clusters."""
+
+    codes: Array
+    matrix: Array
+
+
+def _between(rows: FittedRows, codes_of: Callable[[Block], Array], count: int) -> Array:
+    """Return the sum over clusters of s s', where s is the cluster's sum of whitened scores.
+
+    The code `count` is for rows in no cluster. The sums are whitened last, which costs no
+    accuracy since they are linear in the rows.
+    """
+    place, layout = rows.design.place, rows.design.columns.layout
+    centre, sigma, width = place.put(rows.predictor.centre), rows.sigma or 1.0, layout.n_columns + 1
+
+    def tile_and_factors(part: Rows) -> tuple[Any, Array]:
+        return make_tile(part.block._replace(weights=None), centre), part.weighted(
+            part.residuals / sigma
+        )
+
+    def own_sums(part: Rows) -> Array:
+        tile, factors = tile_and_factors(part)
+        return tile.group_sums(codes_of(part.block), count + 1, factors)
+
+    def scores(part: Rows) -> _Scores:
+        tile, factors = tile_and_factors(part)
+        return _Scores(codes_of(part.block), tile.expanded() * factors[:, None])
+
+    def summed(first: Any, second: Any = None) -> Array:
+        totals = place.zeros((count + 1, width)) if isinstance(first, _Scores) else first
+        for part in (first, second):
+            if isinstance(part, _Scores):
+                add_group_sums(totals, *part)
+            elif part is not None and part is not totals:
+                totals += part
+        return totals
+
+    if count * width <= (_CODED_SHARED_ABOVE if layout.coded else _SHARED_ABOVE):
+        sums = rows.reduce(own_sums, result_cells=count * width)
+    else:
+        sums = summed(rows.reduce(scores, summed, row_cells=width, serial=True))
+    matrix, step = for_rows(whitening(rows.solution), place), max(_SHARED_ABOVE // width, width)
+    parts = (sums[start : min(start + step, count), :] @ matrix for start in range(0, count, step))
+    return sum((matrix_gram(part, None) for part in parts), place.zeros((width - 1, width - 1)))
+
+
+def _intersection(rows: FittedRows, stride: int) -> Array:
+    """Return the middle for the pairs of labels, with its small-sample factor.
+
+    In a panel most pairs have one row. Those need no sums, so memory is spent only on the rest.
+    """
+    place, xp = rows.design.place, rows.design.place.xp
+
+    def pairs(block: Block) -> Array:
+        first, second = (xp.astype(codes, xp.int64) for codes in block.groups[:2])
+        return first * stride + second
+
+    def distinct(block: Block) -> list[Array]:
+        keys = (
+            pairs(block)
+            if block.weights is None
+            else pairs(block)[place.float64(block.weights) > 0]
+        )
+        values, counts = map(to_host, xp.unique_counts(keys))
+        return [np.concatenate([values, values[counts > 1]])]
+
+    values, counts = np.unique(
+        np.concatenate(rows.design.reduce(Pass(distinct, list.__add__))), return_counts=True
+    )
+    n_pairs, n_shared = len(values), int((counts > 1).sum())
+    shared = place.put(np.append(values[counts > 1], np.iinfo(np.int64).max))
+
+    def codes_of(block: Block) -> Array:
+        keys = pairs(block)
+        positions = xp.searchsorted(shared, keys)
+        return xp.astype(
+            xp.where(xp.take(shared, positions) == keys, positions, n_shared), xp.int32
+        )
+
+    sigma = rows.sigma or 1.0
+
+    def alone(part: Rows) -> Array:
+        squares = part.weighted(part.residuals / sigma) ** 2
+        return matrix_gram(part.whitened, xp.where(codes_of(part.block) == n_shared, squares, 0.0))
+
+    middle = _between(rows, codes_of, n_shared) if n_shared else 0.0
+    if n_shared < n_pairs:
+        middle = middle + rows.whitened().reduce(
+            alone, result_cells=rows.solution.factor.n_columns**2
+        )
+    return middle * (n_pairs / (n_pairs - 1))

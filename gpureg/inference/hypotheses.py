@@ -1,0 +1,105 @@
+"""Wald tests. A hypothesis is a set of orthonormal directions in the whitened design's space."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpureg.backend import tails
+from gpureg.backend.decompose import invert_upper
+from gpureg.backend.place import Array, place_of, to_host
+from gpureg.errors import DataError
+from gpureg.inference.coefficients import Covariance
+from gpureg.linalg.solve import Solution
+
+_SINGULAR = 1e-10
+
+
+@dataclass(frozen=True)
+class Test:
+    """An F test or, where `df_resid` is infinite, a chi-squared test."""
+
+    __test__ = False
+
+    statistic: float
+    pvalue: float
+    df_num: int
+    df_resid: float
+
+    @classmethod
+    def of(cls, chi_squared: float, df_num: int, df_resid: float) -> "Test":
+        if not df_num:
+            return cls(math.nan, math.nan, 0, df_resid)
+        f = chi_squared / df_num
+        pvalue = float(tails.f_upper(f, df_num, df_resid))
+        return cls(chi_squared if math.isinf(df_resid) else f, pvalue, df_num, df_resid)
+
+
+def chi_squared(distances: Array, directions: Array, sigma: float, covariance: Covariance) -> float:
+    """Return the Wald statistic for the `distances` from the hypothesis along `directions`."""
+    xp = place_of(distances).xp
+    if not sigma or not distances.shape[0]:
+        return math.nan
+    distances = distances / sigma
+    if covariance.middle is None:
+        return float(distances @ distances)
+    if covariance.unknown is not None and bool(xp.any(covariance.touches(directions.mT))):
+        return math.nan
+    values, vectors = xp.linalg.eigh(directions.mT @ covariance.middle @ directions)
+    # With fewer clusters than restrictions, some combination has no estimated variance.
+    if not float(values[0]) > _SINGULAR * float(values[-1]):
+        return math.nan
+    return float(xp.sum((distances @ vectors) ** 2 / values))
+
+
+def directions_of(solution: Solution, matrix: Array) -> tuple[Array, Array]:
+    """Return Q and U of the QR that whitens the independent restrictions `matrix` on the host."""
+    place = place_of(solution.root)
+    rows = (place.put(matrix) / solution.factor.scale[:-1]) @ solution.root
+    return place.xp.linalg.qr(rows.mT)
+
+
+def restricted(solution: Solution, matrix: Array, values: Array) -> tuple[Array, Array]:
+    """Return the distances from R b = q, and their directions. Repeats count once."""
+    matrix, values = _independent(matrix, values)
+    place = place_of(solution.root)
+    directions, upper = directions_of(solution, matrix)
+    misses = place.put(matrix) @ solution.coef - place.put(values)
+    return misses @ invert_upper(upper), directions
+
+
+def _independent(matrix: Array, values: Array) -> tuple[Array, Array]:
+    from scipy.linalg import qr
+
+    # Rank is judged on the restrictions as written, with rows and columns of equal size.
+    unit = matrix / np.maximum(np.abs(matrix).max(axis=0), 1e-300)
+    sizes = np.maximum(np.abs(unit).max(axis=1), 1e-300)
+    upper, order = qr((unit / sizes[:, None]).T, mode="r", pivoting=True)
+    rank = int((np.abs(np.diagonal(upper)) > 1e-12).sum())
+    kept, implied = order[:rank], order[rank:]
+    if len(implied):
+        targets = values / sizes
+        combination = np.linalg.solve(upper[:rank, :rank], upper[:rank, rank:])
+        allowed = (
+            1e-9 * (np.abs(targets[kept]) @ np.abs(combination))
+            + 1e-14 * np.abs(targets[kept]).max()
+        )
+        if (np.abs(targets[kept] @ combination - targets[implied]) > allowed).any():
+            raise DataError("The restrictions contradict each other.")
+    return matrix[np.sort(kept)], values[np.sort(kept)]
+
+
+def along(solution: Solution, directions: Array) -> Array:
+    """Return the fit's distances from 0 along directions that do not involve the intercept."""
+    return solution.effects @ directions * solution.factor.scale[-1]
+
+
+def axes(solution: Solution, columns: range) -> Array:
+    """Return the directions that the kept ones of `columns` add to all earlier columns."""
+    kept = [
+        j
+        for j, aliased in zip(columns, to_host(solution.aliased)[columns], strict=True)
+        if not aliased
+    ]
+    unit = np.arange(solution.factor.n_columns)[:, None] == np.array(kept, dtype=int)
+    return place_of(solution.root).asarray(unit)

@@ -1,0 +1,32 @@
+"""How much each row moves the fit, in closed form."""
+
+from collections.abc import Callable
+
+from gpureg.backend.place import Array
+from gpureg.inference.residuals import FittedRows, Rows
+
+MEASURES = ("hat", "rstandard", "rstudent", "cooks_distance", "dffits")
+
+
+def influence_measures(rows: FittedRows) -> Callable[[Rows], tuple[Array, ...]]:
+    """Return the function that gives the `MEASURES` of a whitened block.
+
+    A row of leverage 1 has no residual to judge, so its other measures are NaN.
+    """
+    full, rank, sigma = rows.full_leverage, rows.solution.rank, rows.sigma
+    df, deletion = rows.nobs - rank, rows.deletion()
+
+    def measures(part: Rows) -> tuple[Array, ...]:
+        xp, hat = part.block.place.xp, part.leverage()
+        remainder = xp.where(hat < full, 1 - hat, xp.nan)
+        odds = hat / remainder
+        pearson = part.standardised(part.residuals) / (sigma * xp.sqrt(remainder))
+        if deletion is not None:
+            standard, student, dffits = deletion(part, pearson, remainder, odds)
+        else:
+            standard = pearson
+            student = pearson * xp.sqrt((df - 1) / xp.maximum(df - pearson * pearson, 0.0))
+            dffits = student * xp.sqrt(odds)
+        return hat, standard, student, pearson * pearson * odds / rank, dffits
+
+    return measures

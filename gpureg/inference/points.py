@@ -1,0 +1,62 @@
+"""The few thousand rows that a diagnostic plot shows, chosen where the rows are."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpureg.backend.groups import largest_positions
+from gpureg.backend.place import Array, namespace, to_host
+from gpureg.inference.influence import influence_measures
+from gpureg.inference.residuals import FittedRows, Rows
+
+SAMPLE_ROWS = 4000
+# Kept at each end of the residuals and the fitted values, and of leverage and Cook's distance.
+EXTREME_ROWS = 40
+
+
+class Points(NamedTuple):
+    """Vectors on the host. `sampled` rows are a random sample, and the others are extremes."""
+
+    row: Array
+    sampled: Array
+    fitted: Array
+    residual: Array
+    standard: Array
+    hat: Array
+    cooks: Array
+
+
+def diagnostic_points(rows: FittedRows) -> Points:
+    measures, share = influence_measures(rows), SAMPLE_ROWS / rows.nobs
+
+    def work(part: Rows) -> Array:
+        block = part.block
+        hat, standard, _, cooks, _ = measures(part)
+        drawn = np.random.default_rng(block.start).random(block.n_rows) < share
+        numbers, sampled = block.place.float64(block.row_numbers()), block.place.asarray(drawn)
+        vectors = (
+            numbers,
+            sampled,
+            part.linear,
+            part.standardised(part.residuals),
+            standard,
+            hat,
+            cooks,
+        )
+        return _pruned([part.used(vector) for vector in vectors])
+
+    def combine(first: Array, second: Array) -> Array:
+        return _pruned(list(np.concatenate([first, second], axis=1)))
+
+    return Points(*rows.whitened().reduce(work, combine, row_cells=16))
+
+
+def _pruned(vectors: list[Array]) -> Array:
+    points, xp = Points(*vectors), namespace(vectors[0])
+    standard, cooks = (
+        xp.where(xp.isnan(each), 0.0, each) for each in (points.standard, points.cooks)
+    )
+    criteria = (standard, -standard, points.fitted, -points.fitted, points.hat, cooks)
+    extremes = [largest_positions(criterion, EXTREME_ROWS) for criterion in criteria]
+    chosen = xp.unique_values(xp.concat([xp.nonzero(points.sampled)[0], *extremes]))
+    return to_host(xp.stack([xp.take(vector, chosen) for vector in vectors]))

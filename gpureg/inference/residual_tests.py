@@ -1,0 +1,127 @@
+"""Tests of a least-squares fit's assumptions, from one pass over its weighted residuals."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from gpureg.backend import tails
+from gpureg.backend.passes import add
+from gpureg.backend.place import Array, namespace, to_host
+from gpureg.backend.products import matrix_gram, row_dots
+from gpureg.inference.residuals import FittedRows, Rows
+from gpureg.inference.windows import WindowSum, differences
+
+NAMES = ("breusch_pagan", "durbin_watson", "jarque_bera", "reset")
+_SINGULAR = 1e-10
+
+Outcome = tuple[float, float, float]
+
+
+def _second_differences(matrix: Array) -> Array:
+    second = differences(differences(matrix[:, :-1]))
+    return namespace(matrix).sum(row_dots(second, second))
+
+
+_STEPS = WindowSum(1, lambda matrix: matrix_gram(differences(matrix), None))
+_BENDS = WindowSum(2, _second_differences)
+
+
+def residual_tests(rows: FittedRows) -> list[Outcome]:
+    """Return the statistic, the degrees of freedom and the p-value of each of `NAMES`."""
+    solution, sigma, n = rows.solution, rows.sigma, rows.nobs
+    if not sigma:
+        return [(math.nan,) * 3] * len(NAMES)
+    place, xp = rows.design.place, rows.design.place.xp
+    # The fitted values less their mean, in units that keep their powers near 1.
+    effects = to_host(solution.effects).copy()
+    effects[: solution.factor.intercept] = 0
+    weight = float(solution.factor.scale[0]) if solution.factor.intercept else math.sqrt(n)
+    towards_fit = place.put(effects * (weight / (np.linalg.norm(effects) or 1.0)))
+
+    def work(part: Rows) -> tuple[Any, ...]:
+        q, scaled = part.whitened, part.residuals / sigma
+        errors, fitted = part.standardised(scaled), q @ towards_fit
+        squares, counted = (
+            errors * errors,
+            None if part.weights is None else place.float64(part.weights > 0),
+        )
+
+        def beside(*vectors: Array) -> Array:
+            return xp.concat([q.mT, xp.stack(vectors)]).mT
+
+        spread = matrix_gram(beside(place.full(q.shape[0], 1.0), squares), counted)
+        shape = matrix_gram(beside(fitted * fitted, fitted * fitted * fitted, scaled), part.weights)
+        moments = xp.stack([xp.sum(errors), xp.sum(squares), squares @ errors, squares @ squares])
+        series = part.used(part.standardised(beside(scaled)))
+        return (spread, shape, moments), _STEPS.of(series), _BENDS.of(series)
+
+    def combine(a: Any, b: Any) -> tuple[Any, ...]:
+        return add(a[0], b[0]), _STEPS.combine(a[1], b[1]), _BENDS.combine(a[2], b[2])
+
+    size = solution.factor.n_columns + 3
+    sums, steps, bends = rows.whitened().reduce(
+        work, combine, row_cells=2 * size, result_cells=3 * size**2
+    )
+    spread, shape, moments = map(to_host, sums)
+    ends = np.concatenate([np.diff(to_host(end)[:, :-1], axis=0) for end in bends[1:]])
+    curvature = float(bends.total) + float((ends**2).sum())
+    return [
+        _breusch_pagan(spread, n),
+        _durbin_watson(to_host(steps.total), curvature, moments[1], n, solution.rank),
+        _jarque_bera(moments / n, n),
+        _reset(shape, n, solution.rank),
+    ]
+
+
+def _explained(gram: Array) -> tuple[float, int]:
+    """Return the sum of squares of the last column that the others explain, and their rank."""
+    scale = np.sqrt(np.maximum(np.diagonal(gram)[:-1], 1e-300))
+    values, vectors = np.linalg.eigh(gram[:-1, :-1] / scale / scale[:, None])
+    kept = values > _SINGULAR
+    return float(((gram[-1, :-1] / scale @ vectors[:, kept]) ** 2 / values[kept]).sum()), int(
+        kept.sum()
+    )
+
+
+def _breusch_pagan(gram: Array, n: int) -> Outcome:
+    """Koenker's form: n times the R-squared of the squared residuals on the design."""
+    explained, rank = _explained(gram)
+    of_mean = gram[-1, -2] ** 2 / n
+    total = gram[-1, -1] - of_mean
+    if rank < 2 or total <= _SINGULAR * of_mean:
+        return math.nan, rank - 1, math.nan
+    statistic = n * max(explained - of_mean, 0.0) / total
+    return statistic, rank - 1, tails.chi2_upper(statistic, rank - 1)
+
+
+def _durbin_watson(steps: Array, curvature: float, squares: float, n: int, rank: int) -> Outcome:
+    """The p-value is for positive autocorrelation, from the exact mean and variance.
+
+    With A the matrix of squared first differences and Q the design's basis, `steps` holds Q'AQ
+    and `curvature` is the trace of Q'AAQ.
+    """
+    statistic, design, df = steps[-1, -1] / squares, steps[:-1, :-1], n - rank
+    first = 2 * (n - 1) - np.trace(design)
+    second = 2 * (3 * n - 4) - 2 * curvature + (design**2).sum()
+    variance = 2 * (second - first**2 / df) / (df * (df + 2))
+    p = tails.normal_lower((statistic - first / df) / math.sqrt(variance)) if df > 1 else math.nan
+    return statistic, math.nan, p
+
+
+def _jarque_bera(moments: Array, n: int) -> Outcome:
+    mean, second, third, fourth = moments
+    variance = second - mean**2
+    skewness = (third - 3 * mean * second + 2 * mean**3) / variance**1.5
+    kurtosis = (fourth - 4 * mean * third + 6 * mean**2 * second - 3 * mean**4) / variance**2
+    statistic = n * (skewness**2 + (kurtosis - 3) ** 2 / 4) / 6
+    return statistic, 2, tails.chi2_upper(statistic, 2)
+
+
+def _reset(gram: Array, n: int, rank: int) -> Outcome:
+    """Ramsey's F test for adding the squares and cubes of the fitted values."""
+    explained, larger = _explained(gram)
+    if larger <= rank or n <= larger:
+        return math.nan, max(larger - rank, 0), math.nan
+    f = float(explained / (larger - rank) / (max(gram[-1, -1] - explained, 1e-300) / (n - larger)))
+    return f, larger - rank, float(tails.f_upper(f, larger - rank, n - larger))

@@ -1,0 +1,170 @@
+"""Linear restrictions on the coefficients, read from text such as "Age = 2 * Price, Region"."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from gpureg.backend.place import Array, to_host
+from gpureg.data.arrays import as_array
+from gpureg.data.columns import Columns
+from gpureg.errors import DataError, FormulaError
+from gpureg.formula.terms import unknown_name
+from gpureg.formula.text import MOST_NESTING, excerpt, protect
+
+_NUMBER = re.compile(r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?(?![\w.])", re.ASCII)
+_SYMBOL = re.compile(r"==?|[-+*/(),;]")
+_QUOTED = re.compile(r"`([^`]*)`")
+_WORD = re.compile(r"[^\s=+*/,;-]+|.", re.DOTALL)
+
+# A linear expression maps each column's number to its factor, and -1 to the constant.
+Linear = dict[int, float]
+
+
+def restrictions(
+    hypothesis: Any, values: Any, columns: Columns, aliased: Array
+) -> tuple[Array, Array]:
+    """Return R and q on the host, for the hypothesis R b = q."""
+    if isinstance(hypothesis, list | tuple) and hypothesis and isinstance(hypothesis[0], str):
+        hypothesis = ", ".join(map(str, hypothesis))
+    size = len(columns.names)
+    if isinstance(hypothesis, str):
+        if values is not None:
+            raise DataError('Values go with a matrix. In text, write them as in "x = 2".')
+        rows = _Parser(hypothesis, columns, aliased).equations()
+        both = np.zeros((len(rows), size + 1))
+        for row, linear in zip(both, rows, strict=True):
+            row[list(linear)] = list(linear.values())
+        matrix, values = both[:, :-1], -both[:, -1]
+    else:
+        matrix = np.atleast_2d(to_host(as_array(hypothesis, "R"))).astype(float)
+        values = np.ravel(to_host(as_array(0.0 if values is None else values, "q"))).astype(float)
+        if matrix.ndim != 2 or matrix.shape[1] != size or len(values) not in (1, len(matrix)):
+            raise DataError(
+                f"R must have a column for each of the {size} names, and q an entry for each of "
+                f"its rows; got shapes {matrix.shape} and {values.shape}."
+            )
+    if not (np.isfinite(matrix).all() and np.isfinite(values).all()):
+        raise DataError("The restrictions hold NaN or infinity.")
+    for column in np.flatnonzero(aliased & matrix.any(axis=0)):
+        raise DataError(f"{columns.names[column]} is aliased, so it has no coefficient to test.")
+    if not matrix.any():
+        raise DataError("The restrictions involve no coefficient that was estimated.")
+    return matrix, np.broadcast_to(values, len(matrix))
+
+
+class _Parser:
+    def __init__(self, text: str, columns: Columns, aliased: Array) -> None:
+        protect(text.replace("`", ""))
+        self._text, self._aliased = text, aliased
+        self._names: dict[str, range] = {term.name: term.columns for term in columns.terms}
+        self._names |= {name: range(j, j + 1) for j, name in enumerate(columns.names)}
+        self._terms = set(self._names) - set(columns.names)
+        self._tokens = [*self._tokenise(), ("", "")][::-1]
+
+    def _refuse(self, reason: str) -> FormulaError:
+        return FormulaError(f"In the restriction {excerpt(self._text)!r}: {reason}")
+
+    def _tokenise(self) -> Iterator[tuple[str, str]]:
+        """Names may hold any character, so the longest that fits is tried before the operators."""
+        text, at = self._text, 0
+        lengths = sorted({len(name) for name in self._names if name}, reverse=True)
+        while at < len(text):
+            if text[at].isspace():
+                at += 1
+                continue
+            fitting = (text[at : at + length] for length in lengths)
+            name = next(
+                (
+                    each
+                    for each in fitting
+                    if each in self._names and _ends_word(text, at + len(each))
+                ),
+                "",
+            )
+            number = _NUMBER.match(text, at)
+            if number and len(number[0]) >= len(name):
+                kind, token, length = "number", number[0], len(number[0])
+            elif name:
+                kind, token, length = "name", name, len(name)
+            elif symbol := _SYMBOL.match(text, at):
+                kind, token, length = symbol[0][0].replace(";", ","), symbol[0], len(symbol[0])
+            else:
+                word = _QUOTED.match(text, at) or _WORD.match(text, at)
+                assert word is not None
+                kind, token, length = "name", word[word.lastindex or 0], len(word[0])
+                if token not in self._names:
+                    raise self._refuse(unknown_name(token, self._names, "the model"))
+            at += length
+            yield kind, token
+
+    def _take(self, *kinds: str) -> str | None:
+        return self._tokens.pop()[1] if self._tokens[-1][0] in kinds else None
+
+    def equations(self) -> list[Linear]:
+        rows = self._equation()
+        while self._take(","):
+            rows += self._equation()
+        if self._tokens[-1][0]:
+            raise self._refuse(f"did not expect {excerpt(self._tokens[-1][1])!r}.")
+        return list({tuple(row.items()): row for row in rows}.values())
+
+    def _equation(self) -> list[Linear]:
+        kind, name = self._tokens[-1]
+        if kind == "name" and name in self._terms:
+            self._take("name")
+            if self._take("=") and self._take("number") not in ("0", "0.0"):
+                raise self._refuse(f"{name} is a whole term, which can only be tested against 0.")
+            return [{column: 1.0} for column in self._names[name] if not self._aliased[column]]
+        sides = [self._sum(0)]
+        while self._take("="):
+            sides.append(self._sum(0))
+        return [_plus(dict(a), b, -1) for a, b in zip(sides, sides[1:], strict=False)] or sides
+
+    def _sum(self, depth: int) -> Linear:
+        total = self._product(depth)
+        while sign := self._take("+", "-"):
+            total = _plus(total, self._product(depth), -1 if sign == "-" else 1)
+        return total
+
+    def _product(self, depth: int) -> Linear:
+        result = self._atom(depth)
+        # A number straight before a name multiplies it, as in "2 Price".
+        while (symbol := self._take("*", "/")) or (
+            set(result) == {-1} and self._tokens[-1][0] == "name"
+        ):
+            other = self._atom(depth)
+            if symbol != "/" and set(result) == {-1}:
+                result, other = other, result
+            if set(other) != {-1} or (symbol == "/" and not other[-1]):
+                raise self._refuse("coefficients can only be multiplied or divided by numbers.")
+            result = _plus({}, result, 1 / other[-1] if symbol == "/" else other[-1])
+        return result
+
+    def _atom(self, depth: int) -> Linear:
+        if depth > MOST_NESTING:
+            raise self._refuse(f"the limit is {MOST_NESTING} levels of nesting.")
+        if sign := self._take("+", "-"):
+            return _plus({}, self._atom(depth + 1), -1 if sign == "-" else 1)
+        if number := self._take("number"):
+            return {-1: float(number)}
+        if name := self._take("name"):
+            if name in self._terms:
+                raise self._refuse(f"{name} is a whole term. Name one of its columns.")
+            return {self._names[name][0]: 1.0}
+        if self._take("("):
+            inner = self._sum(depth + 1)
+            if self._take(")"):
+                return inner
+        raise self._refuse("a name, a number or a closing bracket is missing.")
+
+
+def _ends_word(text: str, at: int) -> bool:
+    return not re.fullmatch(r"\w[\w\[]", text[at - 1 : at + 1])
+
+
+def _plus(total: Linear, other: Linear, factor: float) -> Linear:
+    for key, value in other.items():
+        total[key] = total.get(key, 0.0) + factor * value
+    return total

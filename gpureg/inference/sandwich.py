@@ -1,0 +1,120 @@
+"""Covariances that allow for unequal variances and for autocorrelation."""
+
+import operator
+from typing import Any, NamedTuple
+
+from gpureg.backend.place import Array, place_of, to_host
+from gpureg.backend.products import matrix_gram
+from gpureg.errors import DataError, check_choice, listed
+from gpureg.inference.clusters import cluster_labels, clustered
+from gpureg.inference.coefficients import CLASSICAL, Covariance
+from gpureg.inference.residuals import FittedRows, Rows
+from gpureg.inference.windows import WindowSum, differences
+
+_NAMES = ("classical", "HC0", "HC1", "HC2", "HC3", "HAC", "cluster")
+
+
+class CovarianceChoice(NamedTuple):
+    """The `cov`, `cluster` and `lags` options, once checked. `groups` is as in `RowOptions`."""
+
+    name: str
+    groups: tuple[tuple[str, Any], ...] = ()
+    lags: int | None = None
+
+
+_DEFAULT = CovarianceChoice("classical")
+
+
+def choose_covariance(cov: str | None, cluster: Any, lags: int | None) -> CovarianceChoice:
+    if (
+        cluster is None
+        and lags is None
+        and (cov is None or (isinstance(cov, str) and cov == "classical"))
+    ):
+        return _DEFAULT
+    check_choice("cov", "classical" if cov is None else cov, _NAMES)
+    if lags is not None:
+        if cov != "HAC":
+            raise DataError('lags belongs to cov="HAC".')
+        if not hasattr(lags, "__index__") or lags < 0:
+            raise DataError(f"lags must be a whole number, 0 or more; got {lags!r}.")
+        lags = operator.index(lags)
+    if cluster is None:
+        if cov == "cluster":
+            raise DataError(
+                "Clustered errors need cluster=, the labels or the name of their column."
+            )
+        return CovarianceChoice(str(cov), lags=lags)
+    if cov not in (None, "classical", "cluster", "HC1"):
+        raise DataError(f"Pass either cluster or cov={cov!r}: they are different covariances.")
+    return CovarianceChoice("cluster", tuple(("cluster", each) for each in cluster_labels(cluster)))
+
+
+def estimate_covariance(rows: FittedRows, choice: CovarianceChoice) -> Covariance:
+    """Estimate a covariance. For clusters, the design must have been opened with their labels."""
+    if choice.name == "classical":
+        return CLASSICAL
+    if choice.name == "cluster":
+        covariance = clustered(rows, [value for _, value in choice.groups])
+    elif choice.name == "HAC":
+        covariance = _newey_west(rows.whitened(), choice.lags)
+    else:
+        covariance = _heteroskedastic(rows.whitened(), choice.name)
+    return covariance.moved(place_of(rows.solution.coef))
+
+
+def _heteroskedastic(rows: FittedRows, name: str) -> Covariance:
+    power = {"HC2": 1, "HC3": 2}.get(name, 0)
+    sigma, full = rows.sigma or 1.0, rows.full_leverage if power else 1.0
+
+    def work(part: Rows) -> tuple[Array, Array]:
+        xp, squares = part.block.place.xp, part.weighted(part.residuals / sigma) ** 2
+        if not power:
+            return matrix_gram(part.whitened, squares), 0
+        leverage = part.leverage()
+        squares = xp.where(leverage < full, squares / (1 - leverage) ** power, 0.0)
+        return matrix_gram(part.whitened, squares), xp.count_nonzero(leverage >= full)
+
+    size = rows.solution.factor.n_columns
+    middle, n_full = rows.reduce(work, result_cells=size**2)
+    if name == "HC1":
+        middle = middle * (rows.nobs / (rows.nobs - rows.solution.rank))
+    covariance = Covariance(name, f"{name} robust standard errors", middle)
+    if not int(n_full):
+        return covariance
+
+    def self_fitting(part: Rows) -> list[tuple[Array, Array]]:
+        chosen = part.leverage() >= full
+        return [
+            (to_host(part.block.row_numbers()[chosen]), part.standardised(part.whitened)[chosen])
+        ]
+
+    numbers, directions = zip(*rows.reduce(self_fitting, list.__add__), strict=True)
+    named = listed([str(number) for each in numbers for number in each])
+    note = (
+        f"{name} is undefined for a row of leverage 1, which alone determines some coefficient: "
+        f"row {named} (counting from 0). The errors that depend on it are NaN. HC1 has no such gap."
+    )
+    return covariance._replace(unknown=place_of(middle).xp.concat(directions), notes=(note,))
+
+
+def _newey_west(rows: FittedRows, lags: int | None) -> Covariance:
+    """Bartlett's weights are the autocorrelations of a moving sum, so one product gives all lags."""
+    reach = int(4 * (rows.nobs / 100) ** (2 / 9)) if lags is None else lags
+    if reach >= rows.nobs:
+        raise DataError(f"lags must be less than the {rows.nobs:,} rows; got {reach:,}.")
+    sigma, size = rows.sigma or 1.0, rows.solution.factor.n_columns
+
+    def of_moving_sums(scores: Array) -> Array:
+        running = place_of(scores).xp.cumulative_sum(scores.mT, axis=1, include_initial=True).mT
+        return matrix_gram(differences(running, reach + 1), None)
+
+    windows = WindowSum(reach, of_moving_sums)
+
+    def work(part: Rows) -> Any:
+        return windows.of(part.used(part.whitened * part.weighted(part.residuals / sigma)[:, None]))
+
+    inner = rows.reduce(work, windows.combine, result_cells=size * max(size, 2 * reach))
+    padding = windows.of(rows.design.place.zeros((reach, size)))
+    middle = windows.combine(windows.combine(padding, inner), padding).total / (reach + 1)
+    return Covariance("HAC", f"Newey-West (HAC) standard errors with {reach:,} lag(s)", middle)

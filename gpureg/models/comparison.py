@@ -1,0 +1,153 @@
+"""Several fits together: the tests between nested ones, and a table of them side by side."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gpureg.backend.place import Array, to_host
+from gpureg.errors import DataError
+from gpureg.inference import hypotheses
+from gpureg.inference.anova import added
+from gpureg.inference.hypotheses import Test
+from gpureg.inference.nesting import matching_columns
+from gpureg.inference.residuals import Rows
+from gpureg.models.linear import LinearFit
+from gpureg.models.wald import WaldFit
+from gpureg.report.tables import frame, frame_of_rows
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_SHOWN = {
+    "nobs": "Rows", "rsquared": "R-squared", "rsquared_adj": "Adjusted R-squared",
+    "rse": "Residual std. error", "deviance": "Deviance", "aic": "AIC", "bic": "BIC",
+}  # fmt: skip
+
+
+def anova(*fits: Any) -> "pd.DataFrame":
+    """Test each fit against the one before it. They must be nested, and on the same rows.
+
+    F uses the error variance and the covariance of the largest.
+    """
+    if len(fits) < 2 or not all(
+        isinstance(fit, WaldFit) and fit.kind == fits[0].kind for fit in fits
+    ):
+        raise DataError("anova compares two or more fits of one kind. For one, call its anova().")
+    largest = max(fits, key=lambda fit: fit.rank)
+    with largest._origin.place.active():
+        for pair in pairwise(fits):
+            _check_nested(*sorted(pair, key=lambda fit: fit.rank))
+        rows = [(fits[0].df_resid, fits[0].rss, *[math.nan] * 4)]
+        for before, fit in pairwise(fits):
+            test = _between(before, fit, largest)
+            gain = before.rss - fit.rss
+            rows.append(
+                (fit.df_resid, fit.rss, fit.rank - before.rank, gain, test.statistic, test.pvalue)
+            )
+    return frame_of_rows(rows, ("df_resid", "rss", "df", "ss", "f", "p"))
+
+
+def _between(first: LinearFit, second: LinearFit, largest: LinearFit) -> Test:
+    small, large = sorted((first, second), key=lambda fit: fit.rank)
+    if largest.cov == "classical":
+        statistic = max(small.rss - large.rss, 0.0) / largest.rse**2 if largest.rse else math.nan
+        return Test.of(statistic, large.rank - small.rank, largest.df_resid)
+    solution = largest._solution
+    inner, outer = (
+        matching_columns(fit._solution.factor, solution.factor) for fit in (small, large)
+    )
+    if (
+        inner is None
+        or outer is None
+        or small._origin.columns.intercept != solution.factor.intercept
+    ):
+        raise DataError(
+            "Under a robust covariance, each fit must be the largest with some columns left out. "
+            "Use its test(), or compare classical fits."
+        )
+    directions = added(solution, inner, [j for j in outer if j not in inner])
+    return largest._wald(hypotheses.along(solution, directions), directions)
+
+
+def _check_nested(small: Any, large: Any) -> None:
+    if small.nobs != large.nobs:
+        raise DataError(
+            f"The fits are on different rows: {small.nobs:,} and {large.nobs:,} of them. Drop the "
+            "rows with missing values first."
+        )
+    if (
+        small.kind == "ols"
+        and matching_columns(small._solution.factor, large._solution.factor) is not None
+    ):
+        return
+    if small._origin.design is None or large._origin.design is None:
+        raise DataError(
+            "The smaller fit's rows and columns are not among the larger one's, and without their "
+            "data it cannot be checked that they are nested in some other way."
+        )
+    # A straight line is nested in a spline with which it shares no column. The larger fit's
+    # scores are then orthogonal to the step from one linear predictor to the other.
+    (*same, before, _, _), (*other, after, residuals, weights) = map(_by_row, (small, large))
+    if not all(
+        a.shape == b.shape and np.allclose(a, b, 1e-12, 0) for a, b in zip(same, other, strict=True)
+    ):
+        raise DataError("The fits are on different rows, responses or weights.")
+    step, scores = after - before, weights * residuals
+    lengths = math.sqrt(step @ (weights * step)) * math.sqrt(scores @ residuals)
+    if abs(step @ scores) > 1e-7 * lengths + 1e-12 * (np.abs(after) @ np.abs(scores)):
+        raise DataError("The fits are not nested: the smaller is not a special case of the larger.")
+
+
+def _by_row(fit: WaldFit) -> list[Array]:
+    def vectors(rows: Rows) -> tuple[Array, ...]:
+        place, block = rows.block.place, rows.block
+        ones = place.full(block.n_rows, 1.0)
+        prior = ones if block.weights is None else place.float64(block.weights)
+        return (
+            place.float64(block.response),
+            prior,
+            rows.linear,
+            rows.residuals,
+            rows.weighted(ones),
+        )
+
+    with fit._origin.place.active():
+        found = [np.asarray(to_host(vector)) for vector in fit._rows().map_rows(vectors, 5)]
+    return [vector[found[1] > 0] for vector in found]
+
+
+def compare(fits: Mapping[str, Any] | Sequence[Any]) -> "pd.DataFrame":
+    """Return a column for each fit: coefficients, their standard errors, and statistics."""
+    if isinstance(fits, list | tuple):
+        fits = {f"({number})": fit for number, fit in enumerate(fits, 1)}
+    if (
+        not isinstance(fits, Mapping)
+        or not fits
+        or not all(
+            np.ndim(getattr(fit, "names", 0)) == 1 and hasattr(fit, "predict")
+            for fit in fits.values()
+        )
+    ):
+        raise DataError('compare takes fits by name, as in compare({"small": a, "large": b}).')
+    names = list(dict.fromkeys(name for fit in fits.values() for name in fit.names))
+    members = [
+        member for member in ("coef", "se") if any(hasattr(fit, member) for fit in fits.values())
+    ]
+    shown = [member for member in _SHOWN if any(hasattr(fit, member) for fit in fits.values())]
+
+    def column(fit: Any) -> list[float]:
+        values = [
+            dict(zip(fit.names, to_host(getattr(fit, m)), strict=True)) if hasattr(fit, m) else {}
+            for m in members
+        ]
+        cells = [float(each.get(name, math.nan)) for name in names for each in values]
+        return cells + [float(getattr(fit, member, math.nan)) for member in shown]
+
+    index = [name if member == "coef" else f"{name} (se)" for name in names for member in members]
+    return frame(
+        {title: column(fit) for title, fit in fits.items()},
+        index + [_SHOWN[member] for member in shown],
+    )

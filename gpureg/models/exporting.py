@@ -1,0 +1,37 @@
+"""A result or a table as text in some format."""
+
+from typing import Any
+
+from gpureg.errors import DataError, check_choice
+from gpureg.models.result import Result
+from gpureg.report import export as formats
+from gpureg.storage.files import Path, replacing
+
+
+def export(what: Any, format: str, path: Path | None = None) -> str:
+    """Return a result, or a table such as that of `compare`, as text. Also write it to `path`.
+
+    "text", "markdown", "latex" and "html" are for reading. "csv" and "json" keep every digit.
+    """
+    check_choice("format", format, formats.FORMATS)
+    is_result = isinstance(what, Result)
+    if not is_result and not hasattr(what, "itertuples"):
+        raise DataError(f"export takes a result or a pandas DataFrame; got {type(what).__name__}.")
+    if format in ("csv", "json"):
+        table, more = what.table() if is_result else what, {}
+        if is_result and format == "json":
+            more = {"model": what.kind, "response": what._origin.columns.response}
+            more |= {name: getattr(what, name) for name in what._statistics}
+            more |= {"notes": what.summary().notes}
+        text = formats.as_csv(table) if format == "csv" else formats.as_json(table, more)
+    else:
+        summary = what.summary() if is_result else formats.summary_of(what)
+        writers = {"markdown": formats.markdown, "latex": formats.latex}
+        if format in writers:
+            text = writers[format](summary)
+        else:
+            text = (summary.text(None) if format == "text" else summary.html(None)) + "\n"
+    if path is not None:
+        with replacing(path) as file:
+            file.write(text.encode())
+    return text

@@ -1,0 +1,166 @@
+"""The parts that results share, to and from the records of the saved format."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gpureg.backend.block import Layout
+from gpureg.backend.place import Array, to_host
+from gpureg.data.columns import Columns, Term
+from gpureg.data.encoding import Encoding
+from gpureg.formula.evaluate import column_labels
+from gpureg.formula.expression import Expression, Node, parse_expression
+from gpureg.formula.terms import Formula
+from gpureg.formula.transforms import TRANSFORMS
+from gpureg.inference.coefficients import Covariance
+from gpureg.linalg.factor import Factor
+from gpureg.linalg.solve import Solution
+from gpureg.storage.archive import Record, array, count, field, items, optional_array
+
+LEVEL_TYPES = (str, int, float, bool)
+NONE = type(None)
+
+
+def host(values: Array | None) -> Array | None:
+    return None if values is None else np.asarray(to_host(values), dtype=np.float64)
+
+
+def columns_record(columns: Columns, encoding: Encoding | None) -> Record:
+    terms = columns.grouping and [
+        {"name": term.name, "width": len(term.columns), "factors": sorted(term.factors)}
+        for term in columns.grouping
+    ]
+    return {
+        "names": list(columns.names),
+        "named": columns.named,
+        "intercept": columns.intercept,
+        "response": columns.response,
+        "roundoff": np.array(columns.roundoff),
+        "terms": terms or None,
+        "formula": encoding and _formula_record(encoding),
+    }
+
+
+def read_columns(record: Record) -> tuple[Columns, Encoding | None]:
+    names, intercept = items(record, "names", str), field(record, "intercept", bool)
+    encoding = None if record["formula"] is None else _read_formula(record["formula"], intercept)
+    layout = encoding.layout if encoding else Layout(len(names), intercept)
+    terms, start = [], int(intercept)
+    for term in record["terms"] or ():
+        stop = start + count(term, "width")
+        terms.append(
+            Term(
+                field(term, "name", str), range(start, stop), frozenset(items(term, "factors", str))
+            )
+        )
+        start = stop
+    mismatched = (
+        encoding is not None and [len(term.columns) for term in terms] != encoding.term_widths
+    )
+    if not names or layout.n_columns != len(names) or (terms and start != len(names)) or mismatched:
+        raise ValueError("its names do not fit its terms.")
+    roundoff = tuple(array(record, "roundoff", len(names) + 1).tolist())
+    response, named = field(record, "response", str), field(record, "named", bool)
+    return Columns(names, layout, roundoff, response, tuple(terms) or None, named), encoding
+
+
+def _formula_record(encoding: Encoding) -> Record:
+    def of(factor: Expression) -> Record:
+        plain = factor.tree.operation == "column" and factor.coding is None
+        return {
+            "text": factor.text,
+            "column": factor.tree.value if plain else None,
+            "states": [[list(part) for part in state or ()] for state in factor.tree.states()],
+            "levels": list(encoding.levels[factor]) if factor in encoding.levels else None,
+        }
+
+    formula = encoding.formula
+    numbers = {factor: number for number, factor in enumerate(formula.factors)}
+    return {
+        "response": formula.response and of(formula.response),
+        "factors": [of(factor) for factor in numbers],
+        "terms": [[numbers[factor] for factor in term] for term in formula.terms],
+        "from_frame": formula.from_frame,
+        "dated": sorted(encoding.dated),
+    }
+
+
+def _read_formula(record: Record, intercept: bool) -> Encoding:
+    levels: dict[Expression, tuple[Any, ...]] = {}
+
+    def read(each: Record) -> Expression:
+        text, name = field(each, "text", str), field(each, "column", str, NONE)
+        factor = (
+            parse_expression(text) if name is None else Expression(text, Node("column", value=name))
+        )
+        states = [tuple(tuple(map(float, part)) for part in state) for state in each["states"]]
+        factor = replace(factor, tree=factor.tree.with_states(iter(states)))
+        for node in factor.tree.walk():
+            _check_state(node)
+        if each["levels"] is not None or factor.coding:
+            levels[factor] = items(each, "levels", *LEVEL_TYPES)
+        return factor
+
+    factors = dict(enumerate(map(read, record["factors"])))
+    terms = tuple(tuple(factors[number] for number in term) for term in record["terms"])
+    if not all(terms) or any(len(set(each)) < max(len(each), 2) for each in levels.values()):
+        raise ValueError("it has an empty term or factor.")
+    response = None if record["response"] is None else read(record["response"])
+    formula = Formula(response, terms, intercept, from_frame=field(record, "from_frame", bool))
+    return Encoding(formula, levels, frozenset(items(record, "dated", str)))
+
+
+def _check_state(node: Node) -> None:
+    """Try a transform's state now, so that damage shows at loading and not at some prediction."""
+    if node.state is not None:
+        with np.errstate(all="ignore"):
+            values = TRANSFORMS[node.operation].apply(np.zeros(1), dict(node.options), node.state)
+        if values.size != len(column_labels(node) or [0]):
+            raise ValueError("a transform's state does not fit its options.")
+
+
+def factor_record(factor: Factor) -> Record:
+    return {"r": host(factor.r), "scale": host(factor.scale), "centre": host(factor.centre)}
+
+
+def read_factor(record: Record, columns: Columns, *batch: int) -> Factor:
+    size = len(columns.names) + 1
+    scale, centre = (array(record, name, *batch, size) for name in ("scale", "centre"))
+    return Factor(array(record, "r", *batch, size, size), scale, centre, columns.intercept)
+
+
+def solution_record(solution: Solution) -> Record:
+    names = ("inverse", "root", "effects", "residual", "coef", "dependence")
+    return factor_record(solution.factor) | {name: host(getattr(solution, name)) for name in names}
+
+
+def read_solution(record: Record, columns: Columns, *batch: int) -> Solution:
+    size = len(columns.names)
+    return Solution(
+        read_factor(record, columns, *batch),
+        columns.roundoff,
+        array(record, "inverse", *batch, size, size),
+        array(record, "root", *batch, size, size),
+        array(record, "effects", *batch, size),
+        array(record, "residual", *batch)[()],
+        array(record, "coef", *batch, size),
+        optional_array(record, "dependence", *batch, size, size),
+    )
+
+
+def covariance_record(covariance: Covariance) -> Record:
+    arrays = {"middle": host(covariance.middle), "unknown": host(covariance.unknown)}
+    return covariance._asdict() | arrays | {"notes": list(covariance.notes)}
+
+
+def read_covariance(record: Record, columns: Columns) -> Covariance:
+    size = len(columns.names)
+    return Covariance(
+        field(record, "name", str),
+        field(record, "description", str),
+        optional_array(record, "middle", size, size),
+        optional_array(record, "unknown", None, size),
+        None if record["df"] is None else count(record, "df", 1),
+        items(record, "notes", str),
+    )

@@ -1,0 +1,144 @@
+"""Summaries and tables as Markdown, LaTeX, HTML, CSV and JSON. Names stay text in each."""
+
+import csv
+import io
+import json
+import math
+import re
+from typing import TYPE_CHECKING, Any
+
+from gpureg.report import numbers
+from gpureg.report.summary import Summary, is_number, one_line
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FORMATS = ("text", "json", "csv", "markdown", "latex", "html")
+
+_LATEX = {
+    **{symbol: f"\\{symbol}" for symbol in "&%$#_{}"},
+    "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
+    "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}",
+    "*": "{*}",
+}  # fmt: skip
+
+
+def summary_of(table: "pd.DataFrame", title: str = "") -> Summary:
+    """Format a table's cells for reading. A missing value is left blank."""
+
+    def cell(value: Any, heading: str) -> str:
+        if isinstance(value, tuple):
+            return ", ".join(map(str, value))
+        if not isinstance(value, float):
+            return str(value)
+        if math.isnan(value):
+            return ""
+        if heading == "p":
+            return numbers.probability(value)
+        return (
+            str(int(value)) if value.is_integer() and abs(value) < 1e15 else numbers.number(value)
+        )
+
+    cells = {
+        str(name): [cell(value, name) for value in column.tolist()]
+        for name, column in table.items()
+    }
+    labels = [
+        ": ".join(map(str, label)) if isinstance(label, tuple) else str(label)
+        for label in table.index
+    ]
+    return Summary(title, (), labels, cells)
+
+
+def markdown(summary: Summary) -> str:
+    def text(cell: str) -> str:
+        return re.sub(r"([\\`*_\[\]<>|$&~#!])", r"\\\1", one_line(cell))
+
+    def row(*cells: str) -> str:
+        return f"| {' | '.join(cells)} |"
+
+    sides = ["---:" if all(map(is_number, cells)) else "---" for cells in summary.table.values()]
+    table = [row("", *map(text, summary.table)), row("---", *sides)]
+    table += [
+        row(*map(text, cells))
+        for cells in zip(summary.labels, *summary.table.values(), strict=True)
+    ]
+    sections = [
+        f"**{text(summary.title)}**" if summary.title else "",
+        *map(text, summary.about),
+        "\n".join(table),
+        "\n".join(f"- {text(label)}: {text(value)}" for label, value in summary.facts),
+        *(f"Note: {text(note)}" for note in summary.notes),
+    ]
+    return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def latex(summary: Summary) -> str:
+    """Return a tabular that needs no package."""
+
+    def text(cell: str) -> str:
+        return "".join(_LATEX.get(character, character) for character in one_line(cell))
+
+    def row(*cells: str) -> str:
+        return " & ".join(map(text, cells)) + r" \\"
+
+    def across(line: str) -> str:
+        return (
+            rf"\multicolumn{{{len(summary.table) + 1}}}{{p{{0.85\linewidth}}}}{{{text(line)}}} \\"
+        )
+
+    sides = "".join("r" if all(map(is_number, cells)) else "l" for cells in summary.table.values())
+    below = [
+        *(f"{label}: {value}" for label, value in summary.facts),
+        *(f"Note: {note}" for note in summary.notes),
+    ]
+    lines = [
+        rf"\begin{{tabular}}{{l{sides}}}",
+        *map(across, filter(None, [summary.title, *summary.about])),
+        r"\hline",
+        row("", *summary.table),
+        r"\hline",
+        *(row(*cells) for cells in zip(summary.labels, *summary.table.values(), strict=True)),
+        r"\hline",
+        *map(across, below),
+        r"\end{tabular}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _flat(table: "pd.DataFrame") -> "pd.DataFrame":
+    unnamed = table.index.nlevels == 1 and table.index.name is None
+    return (table.rename_axis("name") if unnamed else table).reset_index(allow_duplicates=True)
+
+
+def as_csv(table: "pd.DataFrame") -> str:
+    """Return every digit. Text that a spreadsheet would run as a formula gets a leading quote."""
+
+    def cell(value: Any) -> Any:
+        value = " + ".join(map(str, value)) if isinstance(value, tuple) else value
+        if isinstance(value, str) and value.lstrip(" ").startswith(
+            ("=", "+", "-", "@", "\t", "\r", "\n")
+        ):
+            return f"'{value}"
+        return "" if value != value else value
+
+    flat, text = _flat(table), io.StringIO()
+    rows = [flat.columns, *flat.itertuples(index=False, name=None)]
+    csv.writer(text, lineterminator="\n").writerows([cell(value) for value in row] for row in rows)
+    return text.getvalue()
+
+
+def as_json(table: "pd.DataFrame", more: dict[str, Any]) -> str:
+    """Return `more` with the table's rows under "table". NaN and infinity become null."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {str(key): plain(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [plain(each) for each in value]
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    rows = _flat(table).to_dict("records")
+    return (
+        json.dumps(plain({**more, "table": rows}), indent=2, ensure_ascii=False, default=str) + "\n"
+    )

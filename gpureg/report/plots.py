@@ -1,0 +1,188 @@
+"""Figures. Each function takes small arrays on the host and returns a Matplotlib figure."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpureg.backend.place import Array
+from gpureg.backend.tails import normal_quantiles
+from gpureg.errors import DataError
+from gpureg.formula.text import excerpt
+from gpureg.inference.points import EXTREME_ROWS, SAMPLE_ROWS, Points
+
+BLUE, ORANGE, RED, GREY = "#2a6fb0", "#d9822b", "#b3282d", "#777777"
+_MOST_COEFFICIENTS = 40
+
+
+def new_figure(width: float, height: float) -> Any:
+    """Return a figure that pyplot does not hold on to, and that a notebook shows once."""
+    try:
+        from gpureg.report.figure import ReportFigure
+    except ImportError as error:
+        raise ImportError(
+            'Plots need Matplotlib. From a clone of gpureg, run pip install ".[plot]".'
+        ) from error
+    return ReportFigure(figsize=(width, height), layout="constrained")
+
+
+def plain(text: object) -> str:
+    """Keep Matplotlib from reading a name as mathematics."""
+    return excerpt(str(text)).replace("$", r"\$")
+
+
+def finish(axes: Any, title: str, x_label: str, y_label: str) -> None:
+    axes.set(title=plain(title), xlabel=plain(x_label), ylabel=plain(y_label))
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def dots(axes: Any, x: Array, y: Array, colour: str = BLUE) -> None:
+    crowded = len(x) > 500
+    axes.plot(
+        x, y, "o", color=colour, ms=2.5 if crowded else 4, alpha=0.3 if crowded else 0.6, mew=0
+    )
+
+
+def diagnostics(points: Points, nobs: int, rank: int, response: str, *, linear: bool) -> Any:
+    figure = new_figure(9, 7)
+    (shape, normal), (spread, influence) = figure.subplots(2, 2)
+    sampled, size = points.sampled > 0, np.abs(points.standard)
+    fitted = "Fitted value" if linear else "Linear predictor"
+    standard = "Standardised residual" if linear else "Standardised deviance residual"
+
+    def panel(axes: Any, x: Array, y: Array, notable: Array, *, trend: bool) -> None:
+        dots(axes, x[sampled], y[sampled])
+        dots(axes, x[~sampled], y[~sampled], ORANGE)
+        if trend:
+            axes.plot(*_binned_means(x[sampled], y[sampled]), color=RED, lw=1.5)
+        for i in np.argsort(-np.nan_to_num(notable))[:3]:
+            axes.annotate(
+                int(points.row[i]), (x[i], y[i]), xytext=(3, 2), textcoords="offset points", size=8
+            )
+
+    panel(shape, points.fitted, points.residual, size, trend=True)
+    shape.axhline(0, color=GREY, lw=0.8, ls=":")
+    finish(
+        shape,
+        "Residuals against fitted values",
+        fitted,
+        "Residual" if linear else "Pearson residual",
+    )
+    _quantile_panel(normal, points, nobs)
+    finish(normal, "Normal quantiles", "Theoretical quantile", standard)
+    panel(spread, points.fitted, np.sqrt(size), size, trend=True)
+    finish(spread, "Scale and location", fitted, "Root of |standardised residual|")
+    panel(influence, points.hat, points.standard, points.cooks, trend=False)
+    _cooks_contours(influence, rank)
+    finish(influence, "Residuals against leverage", "Leverage", standard)
+    shown = (
+        f": a sample of {nobs:,} rows, and the most extreme in orange" if nobs > SAMPLE_ROWS else ""
+    )
+    figure.suptitle(f"Diagnostics for {plain(response)}{shown}", size=11)
+    return figure
+
+
+def _binned_means(x: Array, y: Array) -> tuple[list[float], list[float]]:
+    order = [i for i in np.argsort(x) if np.isfinite(y[i])]
+    bins = np.array_split(order, min(len(order) // 15, 20)) if len(order) >= 30 else []
+    return [x[each].mean() for each in bins], [y[each].mean() for each in bins]
+
+
+def _quantile_panel(axes: Any, points: Points, nobs: int) -> None:
+    """The sample gives the body, and the extremes, whose ranks are exact, give the tails."""
+    known = np.isfinite(points.standard)
+    body = np.sort(points.standard[known & (points.sampled > 0)])
+    dots(axes, normal_quantiles((np.arange(len(body)) + 0.5) / max(len(body), 1)), body)
+    if nobs > SAMPLE_ROWS and known.sum() > EXTREME_ROWS:
+        every, tail = (
+            np.sort(points.standard[known]),
+            normal_quantiles((np.arange(EXTREME_ROWS) + 0.5) / nobs),
+        )
+        dots(
+            axes,
+            np.r_[tail, -tail],
+            np.r_[every[:EXTREME_ROWS], every[::-1][:EXTREME_ROWS]],
+            ORANGE,
+        )
+    axes.axline((0, 0), slope=1, color=GREY, lw=0.8, ls=":")
+
+
+def _cooks_contours(axes: Any, rank: int) -> None:
+    (_, right), limits = axes.get_xlim(), axes.get_ylim()
+    hat = np.linspace(1e-3, 1, 200) * min(right, 0.999)
+    height = np.sqrt(0.5 * rank * (1 - hat) / hat)
+    if height[-1] < np.abs(limits).max():
+        axes.plot(hat, height, hat, -height, color=GREY, lw=0.8, ls="--")
+        axes.lines[-1].set_label("Cook's distance 0.5")
+        axes.legend(frameon=False, fontsize=8)
+    axes.set(xlim=(0, right), ylim=limits)
+
+
+def coefficients(names: Sequence[str], coef: Array, limits: Array, level: float) -> Any:
+    kept = np.flatnonzero(np.isfinite(coef))
+    if not len(kept):
+        raise DataError("There is no coefficient to plot.")
+    title = f"Coefficients with {100 * level:g}% intervals"
+    if len(kept) > _MOST_COEFFICIENTS:
+        title += f": the {_MOST_COEFFICIENTS} clearest of {len(kept):,}"
+        doubt = (limits[kept, 1] - limits[kept, 0]) / np.maximum(np.abs(coef[kept]), 1e-300)
+        kept = np.sort(kept[np.argsort(doubt)[:_MOST_COEFFICIENTS]])
+    figure = new_figure(7, 1.3 + 0.28 * len(kept))
+    axes, heights = figure.subplots(), np.arange(len(kept))
+    axes.axvline(0, color=GREY, lw=0.8, ls=":")
+    axes.hlines(heights, *limits[kept].T, color=BLUE, lw=2)
+    axes.plot(coef[kept], heights, "o", color=BLUE)
+    axes.set_yticks(heights, [plain(names[j]) for j in kept])
+    axes.set_ylim(len(kept) - 0.4, -0.6)
+    finish(axes, title, "Estimate", "")
+    return figure
+
+
+class Effect(NamedTuple):
+    """Predictions along `grid`, which holds numbers or labels. Bands are (lower, upper) by name."""
+
+    name: str
+    response: str
+    grid: Any
+    fit: Array
+    bands: dict[str, tuple[Array, Array]]
+    points: tuple[Array, Array] | None
+
+
+def effect(shown: Effect) -> Any:
+    figure = new_figure(7, 4.5)
+    axes, is_factor = figure.subplots(), isinstance(shown.grid, tuple)
+    x = np.arange(len(shown.grid)) if is_factor else shown.grid
+    if shown.points is not None:
+        jitter = np.random.default_rng(0).uniform(-0.15, 0.15, len(shown.points[0])) * is_factor
+        dots(axes, shown.points[0] + jitter, shown.points[1], GREY)
+        axes.lines[-1].set_label("Rows, adjusted for the other predictors")
+    for (label, band), alpha, width in zip(
+        shown.bands.items(), (0.45, 0.15), (9, 22), strict=False
+    ):
+        if is_factor:
+            axes.vlines(
+                x,
+                *band,
+                color=BLUE,
+                alpha=alpha + 0.1,
+                lw=min(width, 12 * width / len(x)),
+                label=label,
+            )
+        else:
+            axes.fill_between(x, *band, color=BLUE, alpha=alpha, lw=0, label=label)
+    axes.plot(x, shown.fit, "o" if is_factor else "-", color=BLUE)
+    if is_factor:
+        step = -(-len(x) // 30)
+        axes.set_xticks(
+            x[::step], [plain(level) for level in shown.grid[::step]], rotation=90 * (len(x) > 8)
+        )
+        axes.set_xlim(-0.6, len(x) - 0.4)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=8, handleheight=2)
+    finish(
+        axes,
+        f"Effect of {shown.name}, with other predictors at typical values",
+        shown.name,
+        shown.response,
+    )
+    return figure

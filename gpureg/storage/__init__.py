@@ -1,0 +1,1 @@
+"""Named arrays and JSON, to and from a file."""

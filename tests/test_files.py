@@ -1,0 +1,152 @@
+"""CSV and Parquet files as people save them."""
+
+import gzip
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import assert_close
+
+import gpureg as gr
+from gpureg.data import csvfile, files
+
+CLEAN = """y,x,g
+1.1,0.5,a
+2.9,1,b
+4.9,2.5,a
+7.1,3,b
+NA,4,a
+9.1,4.5,b
+10.9,5,a
+13.2,6,b
+"""
+TABLE = {
+    "y": [1.1, 2.9, 4.9, 7.1, None, 9.1, 10.9, 13.2],
+    "x": [0.5, 1, 2.5, 3, 4, 4.5, 5, 6],
+    "g": list("abababab"),
+}
+EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+@pytest.fixture(params=["kept", "streamed"])
+def write(request, tmp_path, monkeypatch):
+    if request.param == "streamed":
+        monkeypatch.setattr(files, "KEEP_BYTES", 0)
+        monkeypatch.setattr(csvfile, "_BATCH_CELLS", 1)
+
+    def write(content, name="data.csv"):
+        path = tmp_path / name
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return write
+
+
+def check_clean(data):
+    fit, expected = gr.ols("y ~ .", data), gr.ols("y ~ .", TABLE)
+    assert (fit.names, fit.n_dropped) == (expected.names, 1)
+    assert_close(fit.coef, expected.coef, 1e-13)
+    assert_close(fit.residuals, expected.residuals, 1e-11)
+
+
+SAVED = {
+    "clean": CLEAN,
+    "semicolons": CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "byte-order mark": "\ufeff" + CLEAN,
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "spaces": CLEAN.replace(",", ", "),
+    "quoted": "\n".join(",".join(f'"{c}"' for c in row.split(",")) for row in CLEAN.split()),
+    "blank lines": CLEAN.replace("\n", "\n\n"),
+    "empty rows": CLEAN.replace("b\n", "b\n,,\n"),
+    "title": "Results of the trial\n\n" + CLEAN,
+    "padded title": "Results,,\n,,\n" + CLEAN,
+    "trailing separators": CLEAN.replace("\n", ",\n"),
+    "row names": "".join(f"{i or ''},{row}\n" for i, row in enumerate(CLEAN.split())),
+    **{f"missing as {gap!r}": CLEAN.replace("NA", gap) for gap in ("", "?", "NaN", " NA ")},
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_files_as_people_save_them(form, write):
+    check_clean(write(SAVED[form]))
+
+
+@pytest.mark.parametrize(
+    ("content", "message", "options"),
+    [(EUROPEAN, "decimal=", {"decimal": ","}), (CLEAN.replace("NA", "n/a"), "na='n/a'", {"na": "n/a"}),
+     (CLEAN.encode("utf-16"), "encoding=", {"encoding": "utf-16"}), (CLEAN.replace(",", " "), "sep=", {"sep": " "}),
+     (("Größe €,,\n" + CLEAN).encode("cp1252"), "encoding=", {"encoding": "cp1252"}), ("By,me,today\n" + CLEAN, "skip=", {"skip": 1})],
+    ids=range(6),
+)  # fmt: skip
+def test_an_ambiguous_file_names_the_option_that_settles_it(content, message, options, write):
+    path = write(content)
+    with pytest.raises((gr.DataError, gr.FormulaError), match=message):
+        gr.ols("y ~ .", path)
+    check_clean(gr.csv(path, **options))
+
+
+def test_gzip_and_parquet(write, tmp_path):
+    check_clean(write(gzip.compress(CLEAN.encode()), "data.csv.gz"))
+    pd.DataFrame(TABLE, index=list("stuvwxyz")).to_parquet(tmp_path / "data.parquet")
+    check_clean(tmp_path / "data.parquet")
+
+
+def test_paths_and_names_stay_text(write):
+    write(CLEAN.replace("1.1", "999"), "it's'); a1.csv")
+    name = 'x"); DROP TABLE t; --'
+    path = write(CLEAN.replace("y,x", 'y,"' + name.replace('"', '""') + '"'), "it's'); a[1].csv")
+    assert_close(gr.ols(f"y ~ `{name}` + g", path).coef, gr.ols("y ~ .", TABLE).coef, 1e-13)
+
+
+def test_types_that_change_late(write, rng):
+    n = 30_000
+    table = pd.DataFrame(
+        {
+            "y": rng.normal(size=n),
+            "x": rng.integers(0, 9, n).astype(object),
+            "late": None,
+            "code": "07",
+        }
+    )
+    table.loc[n - 5 :, "x"] = 2.5
+    table.loc[25_000:, "late"] = np.resize(["p", "q"], 5000)
+    table.loc[29_000:, "code"] = np.resize(["7", "x"], 1000)
+    path = write(table.to_csv(index=False))
+    for formula in ("y ~ x", "y ~ late", "y ~ C(code)"):
+        assert_close(gr.ols(formula, path).coef, gr.ols(formula, table).coef, 1e-10)
+    table.loc[n - 1, "x"] = "oops"
+    with pytest.raises(gr.DataError, match="Column 'x' .*'oops'"):
+        gr.ols("y ~ x", write(table.to_csv(index=False)))
+
+
+def test_long_identifiers_booleans_and_dates(write):
+    rows = [
+        f"{y},{2**60 + i % 2},{'TRUE' if i < 3 else 'FALSE'},2024-01-0{i + 1}"
+        for i, y in enumerate([1, 3, 2, 6, 5, 9])
+    ]
+    fit = gr.ols("y ~ C(id) + ok + day", write("y,id,ok,day\n" + "\n".join(rows)))
+    assert fit.names == ["Intercept", f"C(id)[T.{2**60 + 1}]", "ok", "day"]
+    expected = gr.ols([[i % 2, i < 3, i] for i in range(6)], [1, 3, 2, 6, 5, 9])
+    assert_close(fit.coef[1:], expected.coef[1:], 1e-10)
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "message"),
+    [("", "a.csv", "empty"), ("y,x\n", "a.csv", "no rows"), ("y,x,x\n1,2,3\n", "a.csv", "more than one column named 'x'"),
+     (CLEAN + "1,2,a,4\n" + CLEAN[6:], "a.csv", "sep="), (CLEAN + "1,2\n", "a.csv", "sep="), (CLEAN, "a.parquet", "a.parquet as Parquet"),
+     (CLEAN, "a.xlsx", "neither CSV"), (gzip.compress((CLEAN * 999).encode())[:-40], "a.csv.gz", "a.csv.gz")],
+    ids=range(8),
+)  # fmt: skip
+def test_bad_files(content, name, message, write):
+    with pytest.raises((gr.DataError, gr.FormulaError), match=message):
+        gr.ols("y ~ x", write(content, name))
+
+
+def test_absent_and_changed_files(write, tmp_path):
+    with pytest.raises(gr.DataError, match="No file matches"):
+        gr.ols("y ~ x", tmp_path / "absent.csv")
+    fit = gr.ols("y ~ x", write(CLEAN))
+    write(CLEAN + "1,1,a\n")
+    with pytest.raises(gr.DataError, match="has changed"):
+        fit.with_cov("HC1")

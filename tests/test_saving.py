@@ -1,0 +1,144 @@
+"""Saved, pickled and copied results."""
+
+import copy
+import json
+import pickle
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import assert_close, on_backend, x, y
+
+import gpureg as gr
+
+FORMULA = "log(body_mass_g) ~ species * poly(bill_length_mm, 2) + C(year, Sum) + ns(bill_depth_mm, 3) + scale(flipper_length_mm)"
+SAVED = Path(__file__).with_name("saved")
+
+
+@pytest.fixture
+def penguins():
+    return gr.datasets.penguins()
+
+
+def through_a_file(fit, path):
+    fit.save(path)
+    return gr.load(path)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"cov": "HC3", "weights": "year"}, {"cluster": "flipper_length_mm", "offset": "year"}],
+)
+def test_a_restored_fit_gives_the_same_answers(options, penguins, xp, tmp_path):
+    fit = gr.ols(FORMULA, on_backend(penguins, xp), **options)
+    restored = [
+        through_a_file(fit, tmp_path / "fit"),
+        pickle.loads(pickle.dumps(fit)),
+        copy.copy(fit),
+        copy.deepcopy(fit),
+    ]
+    for other in restored:
+        assert str(other) == str(fit)
+        assert type(other.coef) is np.ndarray
+        assert_close(other.conf_int(), xp.host(fit.conf_int()), 1e-11)
+        assert_close(other.anova(3), fit.anova(3), 1e-9)
+        assert_close(other.test("species").pvalue, fit.test("species").pvalue, 1e-9)
+        assert_close(
+            other.predict_interval(penguins).to_pandas(),
+            fit.predict_interval(penguins).to_pandas(),
+            1e-10,
+        )
+        for needs_rows in (
+            lambda fit: fit.residuals,
+            gr.LinearFit.influence,
+            gr.LinearFit.plot,
+            lambda fit: fit.with_cov("HC0"),
+        ):
+            with pytest.raises(gr.DataError, match="no rows"):
+                needs_rows(other)
+
+
+def test_the_size_does_not_depend_on_the_rows(rng, tmp_path):
+    fit = gr.ols(
+        rng.normal(size=(50_000, 3)), rng.normal(size=50_000), cluster=np.arange(50_000) // 2
+    )
+    assert_close(
+        through_a_file(fit, tmp_path / "fit").predict([1, 2, 3]), fit.predict([1, 2, 3]), 0
+    )
+    assert max((tmp_path / "fit").stat().st_size, len(pickle.dumps(fit))) < 6000
+
+
+def test_aliased_and_exact_fits(tmp_path):
+    with pytest.warns(gr.FitWarning):
+        fit = gr.ols(np.column_stack([x, 2 * x]), 1 + x)
+    assert str(through_a_file(fit, tmp_path / "fit")) == str(fit)
+
+
+def test_format_version_1(penguins):
+    old, new = gr.load(SAVED / "v1-ols.gpureg"), gr.ols(FORMULA, penguins, cov="HC3")
+    assert_close(old.table(), new.table(), 1e-8)
+    assert_close(old.predict_interval(penguins).upper, new.predict_interval(penguins).upper, 1e-10)
+
+
+def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
+    path = tmp_path / "fit"
+    path.write_text("old")
+
+    def full_disk(*_, **__):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(np.lib.format, "write_array", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        gr.ols(x, y).save(path)
+    assert (path.read_text(), list(tmp_path.iterdir())) == ("old", [path])
+
+
+def rewritten(tmp_path, change_header=None, change_array=bytes, compression=zipfile.ZIP_STORED):
+    with (
+        zipfile.ZipFile(SAVED / "v1-ols.gpureg") as source,
+        zipfile.ZipFile(tmp_path / "changed", "w", compression) as target,
+    ):
+        header = json.loads(source.read("model.json"))
+        if change_header:
+            change_header(header)
+        target.writestr("model.json", json.dumps(header))
+        for name in source.namelist()[1:]:
+            target.writestr(name, change_array(source.read(name)))
+    return tmp_path / "changed"
+
+
+def test_a_newer_version_says_so(tmp_path):
+    with pytest.raises(gr.DataError, match=r"version 2, .* Upgrade"):
+        gr.load(rewritten(tmp_path, lambda header: header.update(version=2)))
+
+
+def test_a_saved_formula_is_checked_again(tmp_path):
+    def run_code(header):
+        header["design"]["formula"]["factors"][1]["text"] = f"open({str(tmp_path / 'ran')!r}, 'w')"
+
+    with pytest.raises(gr.DataError, match="not a function"):
+        gr.load(rewritten(tmp_path, run_code))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_declared_sizes_are_checked_first(tmp_path):
+    def enormous(data):
+        return data.replace(b"(16,), }" + b" " * 12, b"(16000000000000,), }")
+
+    with pytest.raises(gr.DataError, match="declares a size"):
+        gr.load(rewritten(tmp_path, change_array=enormous))
+    with pytest.raises(gr.DataError, match="compressed"):
+        gr.load(rewritten(tmp_path, compression=zipfile.ZIP_DEFLATED))
+
+
+def test_damage_anywhere_is_reported(tmp_path, rng):
+    whole, expected = (SAVED / "v1-ols.gpureg").read_bytes(), str(gr.load(SAVED / "v1-ols.gpureg"))
+    for at in rng.integers(0, len(whole), 150):
+        for damaged in whole[:at], whole[:at] + bytes([whole[at] ^ 16]) + whole[at + 1 :]:
+            (tmp_path / "fit").write_bytes(damaged)
+            try:
+                outcome = str(gr.load(tmp_path / "fit"))
+            except gr.DataError as error:
+                outcome = expected if "damaged" in str(error) else error
+            assert outcome == expected
