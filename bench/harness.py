@@ -14,7 +14,7 @@ import psutil
 
 from gpureg.backend.place import to_host
 
-_SECONDS_PER_ENTRY = 1.5
+_SECONDS_PER_ENTRY = 1.0
 _FEWEST_RUNS = 3
 
 
@@ -40,8 +40,8 @@ def optional(module):
         return None
 
 
-def best_time(run, synchronise):
-    """Return the shortest of several runs, and the answer. A slow entry runs only twice."""
+def median_time(run, synchronise):
+    """Return the median time of runs in a row, after a first that is not counted, and the answer."""
     times = []
     while len(times) < _FEWEST_RUNS or sum(times[1:]) < _SECONDS_PER_ENTRY:
         start = time.perf_counter()
@@ -50,7 +50,7 @@ def best_time(run, synchronise):
         times.append(time.perf_counter() - start)
         if len(times) > 1 and (min(times) > _SECONDS_PER_ENTRY or len(times) > 3000):
             break
-    return min(times), answer
+    return float(np.median(times[1:])), answer
 
 
 def peak_bytes(run, on_gpu):
@@ -108,7 +108,7 @@ class Bench:
                 continue
             # Threads that a library leaves spinning would be charged to the next one.
             time.sleep(0.2)
-            seconds, answer = best_time(entry.run, self.synchronise)
+            seconds, answer = median_time(entry.run, self.synchronise)
             first_time = first_time or seconds
             note = ""
             if answer is not None:

@@ -150,3 +150,10 @@ def test_absent_and_changed_files(write, tmp_path):
     write(CLEAN + "1,1,a\n")
     with pytest.raises(gr.DataError, match="has changed"):
         fit.with_cov("HC1")
+
+
+def test_rows_of_a_large_file_keep_their_order(write):
+    n = 120_000
+    path = write("y,x,filler\n" + "".join(f"{i % 7},{i},{'.' * 400}\n" for i in range(n)))
+    fit = gr.ols("y ~ x", path)
+    assert_close(fit.fitted + fit.residuals, np.arange(n) % 7, 0, 1e-9)

@@ -15,7 +15,7 @@ from gpureg.backend.block import Block
 from gpureg.backend.place import Array
 from gpureg.backend.simd import LANES, LONG, SHORT, add_dots, combine_columns, prefetch, read
 
-__all__ = ["LANES", "gram", "times", "weight_totals"]
+__all__ = ["LANES", "gram", "group_sums", "times", "weight_totals"]
 
 _LINE = 64
 # The rows that one call of `combine_columns` writes. A tile's height is a multiple of it.
@@ -46,6 +46,13 @@ def times(block: Block, centre: Array | None, matrix: Array) -> Array:
     out = np.empty((n_outputs + -n_outputs % SHORT, block.n_rows + -block.n_rows % _STRIP + 8))
     _times(*arguments, _plain(matrix), out)
     return out[:n_outputs, : block.n_rows].T
+
+
+def group_sums(block: Block, centre: Array, codes: Array, n_groups: int, factors: Array) -> Array:
+    _pieces, arguments = _describe(block, centre)
+    sums = np.zeros((n_groups, block.layout.n_dense))
+    _group_sums(*arguments, np.array(codes, dtype=np.int64), _plain(factors), sums)
+    return sums
 
 
 def weight_totals(weights: Array) -> tuple[int, float]:
@@ -255,6 +262,24 @@ def _times(
                 own = np.int64(factors.ctypes.data) + group * factors.strides[0]
                 cell = target + group * SHORT * out_stride + 8 * (first + strip)
                 combine_columns(base + 8 * strip, stride, used[group], own, cell, out_stride)
+
+
+@njit(f"void({_BLOCK}, i8[::1], f8[::1], f8[:, ::1])", **_OPTIONS)
+def _group_sums(
+    table: Array, pick: Array, n_rows: int, intercept: bool, centre: Array, codes: Array,
+    factors: Array, sums: Array,
+) -> None:  # fmt: skip
+    tile, height = _new_tile(len(centre))
+    lines, no_weights = _cache_lines(table, height), np.empty(0)
+    for first in range(0, n_rows, height):
+        count = min(height, n_rows - first)
+        _fill(tile, table, pick, first, count, intercept, centre, no_weights)
+        fetched, ahead = 0, _source_row(pick, first + height)
+        for row in range(count):
+            fetched = _fetch(lines, fetched, len(lines) // height + 1, ahead)
+            code, factor = codes[first + row], factors[first + row]
+            for column in range(len(centre)):
+                sums[code, column] += factor * tile[column, row]
 
 
 @njit("Tuple((i8, f8))(f8[::1])", fastmath={"reassoc"}, **_OPTIONS)

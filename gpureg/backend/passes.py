@@ -1,13 +1,14 @@
 """How a pass over rows in memory is cut into blocks and spread over threads."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 from gpureg.backend import jit
 from gpureg.backend.block import Block, Layout
 from gpureg.backend.place import HOST, Place
-from gpureg.backend.threads import in_order
+from gpureg.backend.threads import holding_cores, in_order
 
 # Block sizes in cells. On the host a block fits a core's cache. A fused kernel does its own
 # tiling, and a device needs enough work to hide a launch.
@@ -17,6 +18,25 @@ _DEVICE_CELLS = 1 << 22
 # BLAS needs this many rows to reach its speed on wide blocks.
 _FEWEST_ROWS = 2048
 _MOST_TASKS = 128
+_THREADED_FACTOR = 1500
+
+
+def working(place: Place, n_rows: int | None, n_columns: int) -> AbstractContextManager[object]:
+    """Return the context for all the work of one call, on a design of this size.
+
+    After a threaded call, OpenBLAS's threads spin for a tenth of a second, and would take the
+    cores from the next pass. So between passes it runs on one, unless the factor is large.
+    """
+    small = n_rows is not None and n_rows * n_columns <= _HOST_CELLS
+    if place is not HOST or small or n_columns > _THREADED_FACTOR:
+        return place.active()
+    return _on_one_blas_thread()
+
+
+@contextmanager
+def _on_one_blas_thread() -> Iterator[None]:
+    with HOST.active(), holding_cores():
+        yield
 
 
 def add(first: Any, second: Any) -> Any:

@@ -103,6 +103,14 @@ def times(block: Block, centre: Array | None, matrix: Array) -> Array:
     return make_tile(block._replace(weights=None), centre).times(matrix)
 
 
+def sums_by(block: Block, centre: Array, codes: Array, n_groups: int, factors: Array) -> Array:
+    """Sum the rows of Z - centre, each times its entry of `factors`, by their codes."""
+    kernels = jit.kernels_for(block)
+    if kernels:
+        return kernels.group_sums(block, centre, codes, n_groups, factors)
+    return make_tile(block._replace(weights=None), centre).group_sums(codes, n_groups, factors)
+
+
 def matrix_gram(matrix: Array, weights: Array | None) -> Array:
     """Return `matrix`' W `matrix`."""
     n_rows, width = matrix.shape

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, TypeVar
 
@@ -17,10 +18,18 @@ Result = TypeVar("Result")
 # All workers' scratch memory together stays below this.
 SCRATCH_BYTES = 64 << 20
 
-# BLAS's thread count belongs to the process, so one pass at a time may change it. A pass that
-# finds the cores taken runs on its caller's thread.
-_cores = threading.Lock()
-_blas_limits: list[Any] = []
+
+@dataclass
+class _Hold:
+    """BLAS's thread count belongs to the process, so one caller at a time may change it."""
+
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    owner: int | None = None
+    user_limit: int = 1
+    limiter: Any = None
+
+
+_hold = _Hold()
 
 
 @cache
@@ -34,6 +43,8 @@ def blas_limits() -> list[int]:
 
 def thread_limit() -> int:
     """Return how many threads may run: BLAS's own count, which follows the user's settings."""
+    if _hold.owner is not None:
+        return _hold.user_limit
     limits = blas_limits()
     if not limits:
         # Apple's Accelerate cannot be asked.
@@ -43,6 +54,27 @@ def thread_limit() -> int:
         limits = [int(setting) for setting in settings if setting.isdigit()]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, min([cores or 1, *limits]))
+
+
+@contextmanager
+def holding_cores() -> Iterator[bool]:
+    """Hold BLAS to one thread, and say whether the cores are this caller's to use.
+
+    They are not if another thread holds them: the cores are then busy anyway.
+    """
+    hold = _hold
+    if hold.owner == threading.get_ident():
+        yield True
+        return
+    with ExitStack() as stack:
+        if not hold.lock.acquire(blocking=False):
+            yield False
+            return
+        stack.callback(hold.lock.release)
+        stack.callback(setattr, hold, "owner", None)
+        hold.user_limit, hold.owner = thread_limit(), threading.get_ident()
+        hold.limiter = stack.enter_context(_blas().limit(limits=1))
+        yield True
 
 
 @contextmanager
@@ -66,16 +98,15 @@ def in_order(
             return work(task, stop)
 
     with ExitStack() as stack:
-        limit = thread_limit() if threaded else 1
+        limit = thread_limit() if threaded and stack.enter_context(holding_cores()) else 1
         affordable = SCRATCH_BYTES // scratch_bytes
         workers = min(limit, len(tasks), affordable)
         # With blocks too large for one on every other core, BLAS's own threads do better.
-        if workers < 2 or 2 * affordable < limit or not _cores.acquire(blocking=False):
+        if workers < 2 or 2 * affordable < limit:
+            if limit > 1:
+                stack.enter_context(_blas().limit(limits=limit))
             yield (work(task, stop) for task in tasks)
             return
-        stack.callback(_cores.release)
-        _blas_limits.append(stack.enter_context(_blas().limit(limits=1)))
-        stack.callback(_blas_limits.clear)
         pool = ThreadPoolExecutor(workers, thread_name_prefix="gpureg")
         stack.callback(pool.shutdown, cancel_futures=True)
         stack.callback(stop.set)
@@ -83,10 +114,10 @@ def in_order(
 
 
 def _forget_parent_pass() -> None:
-    global _cores
-    _cores = threading.Lock()
-    while _blas_limits:
-        _blas_limits.pop().restore_original_limits()
+    global _hold
+    parent, _hold = _hold, _Hold()
+    if parent.owner is not None and parent.limiter is not None:
+        parent.limiter.restore_original_limits()
 
 
 if hasattr(os, "register_at_fork"):

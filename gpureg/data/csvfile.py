@@ -6,6 +6,7 @@ DuckDB's own types come from a sample, and it would round a later 1.5 into an in
 import codecs
 import glob
 import gzip
+import operator
 import os
 import re
 import shutil
@@ -14,6 +15,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 from gpureg.backend.threads import thread_limit
@@ -97,7 +99,8 @@ class CsvReader:
         self.names = tuple(self._positions)
 
     def memory_needed(self, n_columns: int) -> int:
-        return os.path.getsize(self._location) * (8 if self._location.endswith(".gz") else 2)
+        text = os.path.getsize(self._location) * (4 if self._location.endswith(".gz") else 1)
+        return text * n_columns // max(len(self.names), 1)
 
     def batches(self, names: Sequence[str]) -> Iterator[Any]:
         """Yield Arrow tables of trimmed text, with nulls for missing cells."""
@@ -112,7 +115,9 @@ class CsvReader:
                 cell = duckdb.FunctionExpression(
                     "trim", duckdb.ColumnExpression(cells.columns[position]), blank
                 )
-                return duckdb.CaseExpression(cell.isnotin(*missing), cell).alias(f"c{position}")
+                # DuckDB would turn IN with a list into a join, which returns rows out of order.
+                present = reduce(operator.and_, (cell != text for text in missing))
+                return duckdb.CaseExpression(present, cell).alias(f"c{position}")
 
             chosen = cells.project(
                 *(cleaned(self._positions[name]) for name in names or self.names[:1])

@@ -1,10 +1,11 @@
 """The one way in which a model reads rows."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from gpureg.backend.block import Block
-from gpureg.backend.passes import Pass
+from gpureg.backend.passes import Pass, working
 from gpureg.backend.place import Array, Place
 from gpureg.data.chunk import Advance, Chunk
 from gpureg.data.columns import Columns
@@ -38,6 +39,9 @@ class Design(NamedTuple):
     relearn: Callable[[], "Design"] | None = None
     # Opens the same rows again with other `groups` beside them.
     reopen: Callable[[Any], "Design"] | None = None
+
+    def active(self) -> AbstractContextManager[object]:
+        return working(self.place, self.n_rows, self.columns.layout.n_columns)
 
     def screened(self) -> "Design":
         """Return the design without its missing rows. Raise if it holds an invalid value."""

@@ -23,7 +23,6 @@ class Grouped(NamedTuple):
 
 def grouped(design: Design, *, used_only: bool = True, ordered: bool = True) -> Grouped:
     """Number the labels of a design that was opened with `groups`."""
-    design = design.screened()
 
     def used(chunk: Chunk) -> Any:
         assert chunk.table is not None

@@ -14,7 +14,7 @@ from gpureg.data.design import Design
 from gpureg.data.frames import aligned
 from gpureg.data.options import RowOptions
 from gpureg.data.progress import Progress
-from gpureg.data.scope import TableRows
+from gpureg.data.scope import screened
 from gpureg.data.screening import Input, rows_of
 from gpureg.data.sources import InMemory
 from gpureg.data.table import WEIGHTS, Keys, Request, read_table, shown
@@ -51,10 +51,7 @@ def matrix_design(predictors: Any, response: Any, options: RowOptions) -> Design
         )
 
     result = result_place(predictors)
-    design = Design(
-        columns, InMemory(chunk), n_rows, place, result, missing, progress, reopen=reopen
-    )
-    return design.screened() if options.groups else design
+    return Design(columns, InMemory(chunk), n_rows, place, result, missing, progress, reopen=reopen)
 
 
 def _with_groups(chunk: Chunk, options: RowOptions, weights: Array | None) -> Chunk:
@@ -67,11 +64,8 @@ def _with_groups(chunk: Chunk, options: RowOptions, weights: Array | None) -> Ch
     beside = {} if weights is None else {WEIGHTS: weights}
     request = Request(tuple(beside), keys.groups, extras | beside)
     table = read_table(aligned(request, chunk.n_rows, None), None, chunk.n_rows, chunk.home)
-
-    def inputs(rows: slice) -> list[Input]:
-        return [*chunk.inputs(rows), *TableRows(table._replace(columns={}), rows).inputs(None)]
-
-    return chunk._replace(inputs=inputs, table=table, keys=keys)
+    unlabelled = screened(table._replace(columns={}), None, options.missing or "raise").left_out
+    return chunk._replace(table=table, keys=keys, left_out=unlabelled)
 
 
 class MatrixRows(NamedTuple):

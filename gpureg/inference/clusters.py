@@ -10,7 +10,7 @@ from gpureg.backend.block import Block
 from gpureg.backend.groups import add_group_sums
 from gpureg.backend.passes import Pass
 from gpureg.backend.place import Array, to_host
-from gpureg.backend.products import matrix_gram
+from gpureg.backend.products import matrix_gram, sums_by
 from gpureg.backend.tile import make_tile
 from gpureg.data.frames import is_frame
 from gpureg.data.grouping import grouped
@@ -85,18 +85,15 @@ def _between(rows: FittedRows, codes_of: Callable[[Block], Array], count: int) -
     place, layout = rows.design.place, rows.design.columns.layout
     centre, sigma, width = place.put(rows.predictor.centre), rows.sigma or 1.0, layout.n_columns + 1
 
-    def tile_and_factors(part: Rows) -> tuple[Any, Array]:
-        return make_tile(part.block._replace(weights=None), centre), part.weighted(
-            part.residuals / sigma
-        )
-
     def own_sums(part: Rows) -> Array:
-        tile, factors = tile_and_factors(part)
-        return tile.group_sums(codes_of(part.block), count + 1, factors)
+        factors = part.weighted(part.residuals / sigma)
+        return sums_by(part.block, centre, codes_of(part.block), count + 1, factors)
 
     def scores(part: Rows) -> _Scores:
-        tile, factors = tile_and_factors(part)
-        return _Scores(codes_of(part.block), tile.expanded() * factors[:, None])
+        tile = make_tile(part.block._replace(weights=None), centre)
+        return _Scores(
+            codes_of(part.block), tile.expanded() * part.weighted(part.residuals / sigma)[:, None]
+        )
 
     def summed(first: Any, second: Any = None) -> Array:
         totals = place.zeros((count + 1, width)) if isinstance(first, _Scores) else first

@@ -77,7 +77,7 @@ def predict(design: Design, predictor: Predictor, finish: Any, n_outputs: int) -
 
     A row with a missing value gives NaN, and so does one that the fitted rows do not determine.
     """
-    with design.place.active():
+    with design.active():
         job = _job(design, predictor, finish)
         vectors, (total, n_broken) = design.map_rows(job, n_outputs)
         if design.missing is not None and not math.isfinite(float(total)):

@@ -37,7 +37,7 @@ def anova(*fits: Any) -> "pd.DataFrame":
     ):
         raise DataError("anova compares two or more fits of one kind. For one, call its anova().")
     largest = max(fits, key=lambda fit: fit.rank)
-    with largest._origin.place.active():
+    with largest._origin.active():
         for pair in pairwise(fits):
             _check_nested(*sorted(pair, key=lambda fit: fit.rank))
         rows = [(fits[0].df_resid, fits[0].rss, *[math.nan] * 4)]
@@ -114,7 +114,7 @@ def _by_row(fit: WaldFit) -> list[Array]:
             rows.weighted(ones),
         )
 
-    with fit._origin.place.active():
+    with fit._origin.active():
         found = [np.asarray(to_host(vector)) for vector in fit._rows().map_rows(vectors, 5)]
     return [vector[found[1] > 0] for vector in found]
 

@@ -68,7 +68,7 @@ def ols(
         weights, offset, intercept, names, missing, device, progress, choice.groups
     )
     design = open_design(X, y, options)
-    with design.place.active():
+    with design.active():
         design, moments = first_pass(design)
         origin = Origin.of(design, options, moments.n_kept)
         fit = LinearFit.of(

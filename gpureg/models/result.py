@@ -1,10 +1,12 @@
 """What every result shares: where its arrays go, how it predicts, and how it is shown."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import wraps
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar, cast
 
+from gpureg.backend.passes import working
 from gpureg.backend.place import HOST, Array, Place
 from gpureg.data.columns import Columns
 from gpureg.data.design import Design
@@ -30,7 +32,7 @@ def on_device(method: Method) -> Method:
 
     @wraps(method)
     def run(self: "Result", *arguments: Any, **options: Any) -> Any:
-        with self._origin.place.active():
+        with self._origin.active():
             return method(self, *arguments, **options)
 
     return cast(Method, run)
@@ -60,6 +62,9 @@ class Origin(NamedTuple):
             design.columns, design.encoding, n_rows, n_rows - (design.n_complete or n_kept),
             options.weights is not None, offset, design, design.place, design.home, n_kept,
         )  # fmt: skip
+
+    def active(self) -> AbstractContextManager[object]:
+        return working(self.place, self.n_rows, self.columns.layout.n_columns)
 
     def record(self) -> Record:
         counts = {

@@ -166,7 +166,8 @@ class WaldFit(Result):
             return replace(self, _covariance=coefficients.CLASSICAL)
         rows = self._rows()
         if choice.groups and reopen and rows.design.reopen:
-            rows = replace(rows, design=rows.design.reopen(choice.groups).screened())
+            design = rows.design.reopen(choice.groups)
+            rows = replace(rows, design=design if rows.design.missing else design.screened())
             if rows.design.reduce(Pass(lambda block: block.n_rows, streaming=True)) != rows.n_kept:
                 raise DataError(
                     "cluster is missing in rows that were fitted, or the data has changed. Pass "

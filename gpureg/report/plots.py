@@ -54,7 +54,7 @@ def diagnostics(points: Points, nobs: int, rank: int, response: str, *, linear: 
         dots(axes, x[sampled], y[sampled])
         dots(axes, x[~sampled], y[~sampled], ORANGE)
         if trend:
-            axes.plot(*_binned_means(x[sampled], y[sampled]), color=RED, lw=1.5)
+            axes.plot(*_trend(x[sampled], y[sampled]), color=RED, lw=1.5)
         for i in np.argsort(-np.nan_to_num(notable))[:3]:
             axes.annotate(
                 int(points.row[i]), (x[i], y[i]), xytext=(3, 2), textcoords="offset points", size=8
@@ -82,10 +82,18 @@ def diagnostics(points: Points, nobs: int, rank: int, response: str, *, linear: 
     return figure
 
 
-def _binned_means(x: Array, y: Array) -> tuple[list[float], list[float]]:
-    order = [i for i in np.argsort(x) if np.isfinite(y[i])]
-    bins = np.array_split(order, min(len(order) // 15, 20)) if len(order) >= 30 else []
-    return [x[each].mean() for each in bins], [y[each].mean() for each in bins]
+def _trend(x: Array, y: Array) -> tuple[Array, Array]:
+    """Return a local linear smooth of the points."""
+    x, y = x[np.isfinite(y)], y[np.isfinite(y)]
+    if len(x) < 10 or not np.ptp(x):
+        return x[:0], y[:0]
+    grid = np.linspace(*np.quantile(x, [0.002, 0.998]), 50)
+    distance = (x - grid[:, None]) / np.ptp(x)
+    reach = np.quantile(np.abs(distance), 0.5, axis=1, keepdims=True) + 0.01
+    weights = np.exp(-2 * (distance / reach) ** 2)
+    s0, s1, s2 = ((weights * distance**power).sum(axis=1) for power in range(3))
+    s2 = s2 + 1e-6 * s0
+    return grid, (s2 * (weights @ y) - s1 * ((weights * distance) @ y)) / (s0 * s2 - s1**2)
 
 
 def _quantile_panel(axes: Any, points: Points, nobs: int) -> None:
