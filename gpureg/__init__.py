@@ -4,23 +4,34 @@ from gpureg import datasets
 from gpureg.data.csvfile import csv
 from gpureg.errors import DataError, DeviceError, FitWarning, FormulaError
 from gpureg.models.comparison import anova, compare
+from gpureg.models.components import ComponentFit, pcr
 from gpureg.models.exporting import export
 from gpureg.models.linear import LinearFit, ols
 from gpureg.models.result import load
+from gpureg.models.selection import Selection, select
+from gpureg.models.shrinkage import PenalisedFit, elastic_net, lasso, ridge
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "ComponentFit",
     "DataError",
     "DeviceError",
     "FitWarning",
     "FormulaError",
     "LinearFit",
+    "PenalisedFit",
+    "Selection",
     "anova",
     "compare",
     "csv",
     "datasets",
+    "elastic_net",
     "export",
+    "lasso",
     "load",
     "ols",
+    "pcr",
+    "ridge",
+    "select",
 ]

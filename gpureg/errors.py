@@ -2,7 +2,9 @@
 
 import sys
 import warnings
+from numbers import Integral
 from types import FrameType
+from typing import Any
 
 
 class DataError(ValueError):
@@ -40,3 +42,10 @@ def listed(names: list[str] | tuple[str, ...], most: int = 8) -> str:
     """Join names for a message, which stays short when there are thousands."""
     shown = ", ".join(names[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+
+
+def check_count(name: str, value: Any, least: int) -> int:
+    """Return the option called `name`, which must be a whole number from `least` up."""
+    if not isinstance(value, Integral) or int(value) < least:
+        raise DataError(f"{name} must be a whole number, {least} or more; got {value!r}.")
+    return int(value)

@@ -52,12 +52,12 @@ def as_matrix(value: Any, name: str) -> Array:
     return matrix[:, None] if matrix.ndim == 1 else matrix
 
 
-def as_rows(value: Any, width: int) -> Any:
-    """Return new rows with two dimensions. A vector is one row if that gives `width` columns."""
+def as_rows(value: Any, widths: set[int]) -> Any:
+    """Return new rows with two dimensions. A vector is one row if its length is in `widths`."""
     array = as_array(value, "new")
     if array.ndim >= 2:
         return value
-    one_row = array.ndim == 0 or array.shape[0] == width
+    one_row = array.ndim == 0 or array.shape[0] in widths
     return place_of(array).xp.reshape(array, (1, -1)) if one_row else array[:, None]
 
 

@@ -34,6 +34,8 @@ class Columns:
     grouping: tuple[Term, ...] | None = None
     # Whether the names are the user's, and not x1, x2 and so on.
     named: bool = True
+    # After a selection: how many predictor columns there were, and which these are.
+    chosen_from: tuple[int, tuple[int, ...]] | None = None
 
     @property
     def intercept(self) -> bool:

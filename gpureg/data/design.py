@@ -39,6 +39,8 @@ class Design(NamedTuple):
     relearn: Callable[[], "Design"] | None = None
     # Opens the same rows again with other `groups` beside them.
     reopen: Callable[[Any], "Design"] | None = None
+    # The design without an intercept that this one adds a column of ones to.
+    plain: "Design | None" = None
 
     def active(self) -> AbstractContextManager[object]:
         return working(self.place, self.n_rows, self.columns.layout.n_columns)

@@ -1,13 +1,13 @@
 """From a fitter's first two arguments to a design, and from new rows to one like it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from gpureg.data import frames
-from gpureg.data.arrays import as_array, as_rows
+from gpureg.data.arrays import as_matrix, as_rows
 from gpureg.data.columns import Columns
 from gpureg.data.csvfile import CsvFile
 from gpureg.data.design import Design
@@ -16,6 +16,7 @@ from gpureg.data.files import file_input
 from gpureg.data.levels import refuse_text
 from gpureg.data.matrix import matrix_design
 from gpureg.data.options import RowOptions
+from gpureg.data.reshaping import with_terms
 from gpureg.data.table import RESPONSE, Labels, TableInput
 from gpureg.data.tabular import fitted_design, new_design
 from gpureg.errors import DataError, FormulaError, warn
@@ -148,13 +149,9 @@ def open_new(new: Any, columns: Columns, encoding: Encoding | None, options: Row
     if _is_table(new):
         data = table_input(new)
         if encoding is None:
-            by_position = not columns.named and not set(names) <= set(data.names)
-            names = (
-                tuple(n for n in data.names if n not in _reserved(options))
-                if by_position
-                else names
-            )
-            _check_count(len(names), columns)
+            if not columns.named and not set(names) <= set(data.names):
+                others = [name for name in data.names if name not in _reserved(options)]
+                names = tuple(others[j] for j in _positions(len(others), columns))
             encoding = Encoding(
                 Formula(None, tuple((column(name),) for name in names), columns.intercept)
             )
@@ -164,12 +161,19 @@ def open_new(new: Any, columns: Columns, encoding: Encoding | None, options: Row
             "The model was fitted on named columns, so new must have names too: pass a data frame, "
             "a mapping of names to values, or a path."
         )
-    new = as_rows(new, len(names))
-    _check_count(as_array(new, "new").shape[1], columns)
-    return _matrix_design(new, None, options)
+    new = as_rows(new, {len(names), columns.chosen_from[0] if columns.chosen_from else len(names)})
+    matrix = as_matrix(new, "new")
+    positions = _positions(matrix.shape[1], columns)
+    design = _matrix_design(new, None, options)
+    return design if len(positions) == matrix.shape[1] else with_terms(design, positions)
 
 
-def _check_count(found: int, columns: Columns) -> None:
+def _positions(found: int, columns: Columns) -> Sequence[int]:
+    """Return which of so many unnamed columns the model's are. A selection takes all candidates."""
     expected = len(columns.names) - columns.intercept
+    if columns.chosen_from and found == columns.chosen_from[0]:
+        return columns.chosen_from[1]
     if found != expected:
-        raise DataError(f"new has {found} columns, but the model was fitted on {expected}.")
+        among = f", chosen from {columns.chosen_from[0]}" if columns.chosen_from else ""
+        raise DataError(f"new has {found} columns, but the model was fitted on {expected}{among}.")
+    return range(found)

@@ -38,7 +38,13 @@ def raw_sample(design: Design, count: int) -> RawSample:
                 name: type(c)(to_host(c[0][rows])[used], *c[1:]) for name, c in every.items()
             }
         else:
-            columns = dict(zip(names, map(Numbers, to_host(block.dense[0])[used].T), strict=True))
+            columns = dict(
+                zip(
+                    names,
+                    map(Numbers, (v for piece in block.dense for v in to_host(piece)[used].T)),
+                    strict=True,
+                )
+            )
         offset = np.zeros(block.n_rows) if block.offset is None else to_host(block.offset)
         return [RawSample(columns, to_host(block.response)[used], offset[used])]
 

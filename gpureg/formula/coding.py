@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import product
+from itertools import compress, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,15 +85,10 @@ def code_terms(
     """
     spanned = {frozenset[Expression]()} if intercept else set()
     for term in terms:
-        categorical = [factor for factor in term if factor in levels]
-        if len(categorical) > _MOST_CROSSED:
-            raise FormulaError(f"A term crosses too many factors: the limit is {_MOST_CROSSED}.")
-        numeric = frozenset(term).difference(categorical)
-        subsets = (
-            numeric.union(factor for factor, kept in zip(categorical, flags, strict=True) if kept)
-            for flags in product((True, False), repeat=len(categorical))
+        numeric = frozenset(factor for factor in term if factor not in levels)
+        fresh = sorted(
+            (subset for subset in _subspaces(term, levels) if subset not in spanned), key=len
         )
-        fresh = sorted((subset for subset in subsets if subset not in spanned), key=len)
         spanned.update(fresh)
         yield [
             tuple(
@@ -103,6 +98,27 @@ def code_terms(
             )
             for factors, reduced in _merged(fresh, numeric)
         ]
+
+
+def coding_needs(
+    terms: Sequence[tuple[Expression, ...]], intercept: bool, levels: Mapping[Expression, Any]
+) -> list[set[int]]:
+    """Return, for each term, the earlier ones that span a part of it, which its coding relies on."""
+    owners = {frozenset[Expression](): -1} if intercept else {}
+    return [
+        {owners.setdefault(subset, number) for subset in _subspaces(term, levels)} - {number, -1}
+        for number, term in enumerate(terms)
+    ]
+
+
+def _subspaces(
+    term: tuple[Expression, ...], levels: Mapping[Expression, Any]
+) -> Iterator[frozenset[Expression]]:
+    categorical = [factor for factor in term if factor in levels]
+    if len(categorical) > _MOST_CROSSED:
+        raise FormulaError(f"A term crosses too many factors: the limit is {_MOST_CROSSED}.")
+    for flags in product((False, True), repeat=len(categorical)):
+        yield frozenset(term).difference(compress(categorical, flags))
 
 
 def _merged(

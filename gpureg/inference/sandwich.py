@@ -1,11 +1,10 @@
 """Covariances that allow for unequal variances and for autocorrelation."""
 
-import operator
 from typing import Any, NamedTuple
 
 from gpureg.backend.place import Array, place_of, to_host
 from gpureg.backend.products import matrix_gram
-from gpureg.errors import DataError, check_choice, listed
+from gpureg.errors import DataError, check_choice, check_count, listed
 from gpureg.inference.clusters import cluster_labels, clustered
 from gpureg.inference.coefficients import CLASSICAL, Covariance
 from gpureg.inference.residuals import FittedRows, Rows
@@ -36,9 +35,7 @@ def choose_covariance(cov: str | None, cluster: Any, lags: int | None) -> Covari
     if lags is not None:
         if cov != "HAC":
             raise DataError('lags belongs to cov="HAC".')
-        if not hasattr(lags, "__index__") or lags < 0:
-            raise DataError(f"lags must be a whole number, 0 or more; got {lags!r}.")
-        lags = operator.index(lags)
+        lags = check_count("lags", lags, 0)
     if cluster is None:
         if cov == "cluster":
             raise DataError(

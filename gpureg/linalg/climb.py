@@ -89,17 +89,19 @@ def factorise(design: Design, moments: Moments, solver: str, *, small: bool = Fa
     return Estimate(solve(householder(design, moments.centre), columns.roundoff), "qr")
 
 
-def householder(design: Design, centre: Array) -> Factor:
-    """Return the factor from a Householder QR of each block."""
+def householder_pass(design: Design, centre: Array) -> Pass:
+    """Return the pass that gives R from a Householder QR of each block."""
     size, rows_centre = design.columns.layout.n_columns + 1, design.place.put(centre)
 
     def work(block: Block) -> Array:
         return qr_upper(make_tile(block, rows_centre).expanded())
 
-    job = Pass(work, stacked_qr, row_cells=size, result_cells=2 * size**2)
-    factor = Factor.normalised(
-        place_of(centre).put(design.reduce(job)), centre, design.columns.intercept
-    )
+    return Pass(work, stacked_qr, row_cells=size, result_cells=2 * size**2)
+
+
+def householder(design: Design, centre: Array) -> Factor:
+    r = place_of(centre).put(design.reduce(householder_pass(design, centre)))
+    factor = Factor.normalised(r, centre, design.columns.intercept)
     xp = namespace(centre)
     if not bool(xp.all(xp.isfinite(factor.r))):
         raise DataError("The values are too large for float64: their sums overflow. Rescale them.")

@@ -1,15 +1,18 @@
 """The first pass over the rows: their cross-products about a rough centre."""
 
 import math
+from collections.abc import Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 from gpureg.backend import products
 from gpureg.backend.block import Block
-from gpureg.backend.passes import Pass
+from gpureg.backend.passes import Pass, add
 from gpureg.backend.place import Array, Place, factor_place
 from gpureg.backend.tile import make_tile
 from gpureg.data.columns import check_width
 from gpureg.data.design import Design
+from gpureg.data.splits import FoldChoice, Split
 from gpureg.errors import DataError
 
 _SAMPLE_ROWS = 512
@@ -25,17 +28,21 @@ class Moments(NamedTuple):
     n_kept: int
     nobs: int
     log_weights: float
+    # For cross-validation: the folds, and the `gram` and `nobs` of each.
+    split: Split | None = None
+    folds: Sequence[tuple[Array, int]] = ()
 
 
-def first_pass(design: Design) -> tuple[Design, Moments]:
+def first_pass(design: Design, folds: FoldChoice | None = None) -> tuple[Design, Moments]:
     """Return the moments, and the design without the missing rows that they brought to light."""
-    check_size(design.columns.layout.n_columns)
-    design, moments = _moments(design)
+    design, split = folds.apply(design) if folds else (design, None)
+    check_size(design.columns.layout.n_columns, split.count if split else 0)
+    design, moments = _moments(design, split)
     if moments is None:
-        design, moments = _moments(design.screened())
+        design, moments = _moments(design.screened(), split)
         assert moments is not None
     if design.relearn and design.n_complete != moments.n_kept:
-        return first_pass(design.relearn())
+        return first_pass(design.relearn(), folds)
     if not moments.nobs:
         cause = "every weight is 0" if moments.n_kept else "every row has a missing value"
         cause = cause if design.n_rows else "the data is empty"
@@ -51,17 +58,17 @@ def check_enough_rows(nobs: int, rank: int) -> None:
         )
 
 
-def check_size(n_columns: int) -> None:
+def check_size(n_columns: int, n_folds: int = 0) -> None:
     """Refuse a design whose factor is past the limit or would not fit in memory."""
     check_width(n_columns)
-    needed = 8 * _FACTOR_COPIES * n_columns**2
+    needed = 8 * (_FACTOR_COPIES + 5 * n_folds) * n_columns**2
     if needed > 1 << 28:
         import psutil
 
         free = psutil.virtual_memory().available
         if needed > free:
             raise DataError(
-                f"A design of {n_columns:,} columns needs {needed / 1e9:.1f} GB for its factor, "
+                f"A design of {n_columns:,} columns needs {needed / 1e9:.1f} GB for its factors, "
                 f"and the limit is the {free / 1e9:.1f} GB of memory that are free."
             )
 
@@ -94,7 +101,7 @@ def sample_means(block: Block) -> Array:
     return centre
 
 
-def _moments(design: Design) -> tuple[Design, Moments | None]:
+def _moments(design: Design, split: Split | None) -> tuple[Design, Moments | None]:
     """Return no moments as soon as a NaN shows that the design has to be screened."""
     layout, place = design.columns.layout, working_place(design)
     centre = rough_centre(design)
@@ -108,9 +115,15 @@ def _moments(design: Design) -> tuple[Design, Moments | None]:
         return products.gram(block, centre), block.n_rows, products.weight_totals(block)
 
     job = Pass(work, result_cells=layout.gram_cells, streaming=True)
-    design, (parts, n_kept, (nobs, log_weights)) = design.counted(job)
+    design, total = design.counted(split.each(job) if split else job)
+    folds = (
+        [(products.assemble(each[0], layout), int(each[2][0])) for each in total] if split else []
+    )
+    parts, n_kept, (nobs, log_weights) = reduce(add, total) if split else total
     gram = place.put(products.assemble(parts, layout))
     # Every column meets the response, so a bad value anywhere shows in the last row.
     if unscreened and not math.isfinite(float(gram[-1, :] @ gram[-1, :])):
         return design, None
-    return design, Moments(gram, place.put(centre), n_kept, int(nobs), float(log_weights))
+    return design, Moments(
+        gram, place.put(centre), n_kept, int(nobs), float(log_weights), split, folds
+    )

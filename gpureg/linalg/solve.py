@@ -2,8 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from gpureg.backend.decompose import invert_upper
 from gpureg.backend.place import Array, namespace, place_of
 from gpureg.linalg.factor import Factor
@@ -110,12 +108,19 @@ def solve_inverted(
     return _solution(factor, roundoff, offsets, reduced)
 
 
+def noise_norms(roundoff: Array, offsets: Array, spreads: Array) -> Array:
+    """Return how far columns may be from those that were meant, given their norms' two parts."""
+    xp = namespace(offsets)
+    return (
+        xp.maximum(4 * roundoff, _NORM_NOISE) * xp.hypot(offsets, spreads) + _SPREAD_NOISE * spreads
+    )
+
+
 def _noise_levels(factor: Factor, roundoff: tuple[float, ...]) -> Array:
     place = place_of(factor.r)
-    norms = place.xp.hypot(factor.offsets, place.full((), 1.0))
-    shares = place.put(np.maximum(4 * np.array(roundoff), _NORM_NOISE))
+    levels = noise_norms(place.asarray(roundoff), factor.offsets, place.full((), 1.0))
     # A level above 1 already aliases its column, and its square must stay finite.
-    return place.xp.minimum(shares * norms + _SPREAD_NOISE, 2.0)
+    return place.xp.minimum(levels, 2.0)
 
 
 def _solution(

@@ -24,7 +24,7 @@ from gpureg.models.wald import WaldFit
 from gpureg.report import numbers
 from gpureg.report.summary import Summary
 from gpureg.report.tables import Interval, frame_of_rows
-from gpureg.storage.archive import Record, field
+from gpureg.storage.archive import Record, field, items
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -86,6 +86,7 @@ class LinearFit(WaldFit, kind="ols"):
     _log_weights: float
     solver: str
     refined: bool
+    _remarks: tuple[str, ...] = ()
 
     _statistics = (
         "nobs", "n_dropped", "rank", "df_model", "df_resid", "cov", "rse", "rss", "rsquared",
@@ -98,7 +99,7 @@ class LinearFit(WaldFit, kind="ols"):
 
     def _record(self) -> Record:
         own = {"log_weights": self._log_weights, "solver": self.solver, "refined": self.refined}
-        return super()._record() | own
+        return super()._record() | own | {"remarks": list(self._remarks)}
 
     @classmethod
     def _read(cls, record: Record) -> Self:
@@ -107,7 +108,7 @@ class LinearFit(WaldFit, kind="ols"):
             field(record, "solver", str),
             field(record, "refined", bool),
         )
-        return cls(*cls._read_shared(record), *own)
+        return cls(*cls._read_shared(record), *own, items(record, "remarks", str))
 
     @property
     def _sigma(self) -> Array:
@@ -266,7 +267,7 @@ class LinearFit(WaldFit, kind="ols"):
         kind = "Weighted linear" if origin.weighted else "Linear"
         title = f"{kind} regression of {origin.columns.response}"
         title += ", with an offset" if origin.offset else ""
-        notes = self._notes()
+        notes = [*self._remarks, *self._notes()]
         significant = to_host(self.pvalues)[origin.columns.intercept :] < 0.05
         if self.f_pvalue >= 0.05 and significant.any():
             notes.append(

@@ -38,6 +38,8 @@ def columns_record(columns: Columns, encoding: Encoding | None) -> Record:
         "response": columns.response,
         "roundoff": np.array(columns.roundoff),
         "terms": terms or None,
+        "chosen_from": columns.chosen_from
+        and {"count": columns.chosen_from[0], "columns": list(columns.chosen_from[1])},
         "formula": encoding and _formula_record(encoding),
     }
 
@@ -62,7 +64,17 @@ def read_columns(record: Record) -> tuple[Columns, Encoding | None]:
         raise ValueError("its names do not fit its terms.")
     roundoff = tuple(array(record, "roundoff", len(names) + 1).tolist())
     response, named = field(record, "response", str), field(record, "named", bool)
-    return Columns(names, layout, roundoff, response, tuple(terms) or None, named), encoding
+    source = record["chosen_from"] and (
+        count(record["chosen_from"], "count"),
+        items(record["chosen_from"], "columns", int),
+    )
+    if source and (
+        len(source[1]) != len(names) - intercept or not all(0 <= j < source[0] for j in source[1])
+    ):
+        raise ValueError("its columns are not among those that it was chosen from.")
+    return Columns(
+        names, layout, roundoff, response, tuple(terms) or None, named, source or None
+    ), encoding
 
 
 def _formula_record(encoding: Encoding) -> Record:

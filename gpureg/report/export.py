@@ -70,7 +70,8 @@ def markdown(summary: Summary) -> str:
         "\n".join(f"- {text(label)}: {text(value)}" for label, value in summary.facts),
         *(f"Note: {text(note)}" for note in summary.notes),
     ]
-    return "\n\n".join(filter(None, sections)) + "\n"
+    following = f"\n{markdown(summary.following)}" if summary.following else ""
+    return "\n\n".join(filter(None, sections)) + "\n" + following
 
 
 def latex(summary: Summary) -> str:
@@ -103,7 +104,7 @@ def latex(summary: Summary) -> str:
         *map(across, below),
         r"\end{tabular}",
     ]
-    return "\n".join(lines) + "\n"
+    return "\n".join(lines) + "\n" + (f"\n{latex(summary.following)}" if summary.following else "")
 
 
 def _flat(table: "pd.DataFrame") -> "pd.DataFrame":

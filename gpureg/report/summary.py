@@ -26,6 +26,7 @@ class Summary:
     table: dict[str, Sequence[str]]
     facts: Sequence[tuple[str, str]] = ()
     notes: Sequence[str] = ()
+    following: "Summary | None" = None
 
     def __repr__(self) -> str:
         return self.text(_MOST_ROWS)
@@ -54,6 +55,7 @@ class Summary:
             facts,
             notes,
         ]
+        sections.append([self.following.text(shown)] if self.following else [])
         return "\n\n".join("\n".join(section) for section in sections if section)
 
     def html(self, shown: int | None = None) -> str:
@@ -81,7 +83,7 @@ class Summary:
             f"<p><strong>{_html(self.title)}</strong><br>{about}</p>"
             f"<table><thead><tr><th></th>{head}</tr></thead><tbody>{rows}</tbody></table>"
             f"<table><tbody>{facts}</tbody></table>{notes}</div>"
-        )
+        ) + (self.following.html(shown) if self.following else "")
 
     def _all_notes(self, shown: int | None) -> list[str]:
         hidden = len(self.labels) - len(self.labels[:shown])

@@ -1,0 +1,127 @@
+"""Designs with other columns on the same rows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from gpureg.backend.block import Block, Layout
+from gpureg.backend.place import UNIT_ROUNDOFF
+from gpureg.data.chunk import Chunk
+from gpureg.data.columns import INTERCEPT, Columns, Term
+from gpureg.data.design import Design
+from gpureg.data.screening import Input
+
+
+def with_ones(design: Design) -> Design:
+    """Return the design with a leading column of ones, which gives its factor the means."""
+    old = design.columns
+    if old.intercept:
+        return design
+    coded = tuple(slice(part.start + 1, part.stop + 1) for part in old.layout.coded)
+    layout = Layout(len(old.names) + 1, True, coded)
+    columns = Columns((INTERCEPT, *old.names), layout, (UNIT_ROUNDOFF, *old.roundoff), old.response)
+    chunks = design.chunks.map(lambda chunk: _changed(chunk, layout, lambda block: block))
+    relearn = design.relearn
+    return design._replace(
+        columns=columns,
+        chunks=chunks,
+        relearn=relearn and (lambda: with_ones(relearn())),
+        plain=design,
+    )
+
+
+def without_ones(design: Design) -> Design:
+    """Undo `with_ones`, keeping what has since been learned about the rows."""
+    plain = design.plain
+    if plain is None:
+        return design
+    return (plain if design.missing else plain.screened())._replace(n_rows=design.n_rows)
+
+
+def with_terms(design: Design, chosen: Sequence[int]) -> Design:
+    """Return the design of some terms. It keeps the rows that all terms were complete in."""
+    old, encoding = design.columns, design.encoding
+    terms, start = [], int(old.intercept)
+    kept = list(range(start))
+    for term in (old.terms[number] for number in chosen):
+        terms.append(Term(term.name, range(len(kept), len(kept) + len(term.columns)), term.factors))
+        kept += term.columns
+    positions = tuple(j - start for j in kept[start:])
+    if encoding is None:
+        layout = Layout(len(kept), old.intercept)
+        runs = [
+            [j for _, j in run]
+            for _, run in groupby(enumerate(positions), lambda pair: pair[1] - pair[0])
+        ]
+
+        def cut(block: Block) -> Block:
+            return block._replace(
+                dense=tuple(block.dense[0][:, run[0] : run[-1] + 1] for run in runs)
+            )
+
+        def narrowed(chunk: Chunk) -> Chunk:
+            def inputs(rows: slice) -> list[Input]:
+                matrix, *others = chunk.inputs(rows)
+                own = (
+                    matrix._replace(
+                        values=matrix.values[:, r[0] : r[-1] + 1],
+                        column_names=matrix.column_names[r[0] :],
+                    )
+                    for r in runs
+                )
+                return [*own, *others]
+
+            return _changed(chunk, layout, cut)._replace(inputs=inputs)
+
+        chunks = design.chunks.map(narrowed)
+    else:
+        formula = replace(
+            encoding.formula, terms=tuple(encoding.formula.terms[number] for number in chosen)
+        )
+        levels = {
+            factor: encoding.levels[factor]
+            for factor in formula.factors
+            if factor in encoding.levels
+        }
+        variables = {
+            name
+            for factor in (formula.response, *formula.factors)
+            if factor
+            for name in factor.tree.variables
+        }
+        full, smaller = (
+            encoding,
+            replace(encoding, formula=formula, levels=levels, dated=encoding.dated & variables),
+        )
+
+        def encoded(chunk: Chunk) -> Chunk:
+            assert chunk.table is not None
+            table = chunk.table._replace(left_out=chunk.left_out)
+            return replace(smaller, dated=full.dated).chunk(
+                table, chunk.keys, chunk.place, fitting=True
+            )
+
+        encoding, layout, chunks = smaller, smaller.layout, design.chunks.map(encoded)
+    columns = replace(
+        old,
+        names=tuple(old.names[j] for j in kept),
+        layout=layout,
+        roundoff=tuple(old.roundoff[j] for j in [*kept, -1]),
+        grouping=tuple(terms),
+        chosen_from=(len(old.names) - start, positions),
+    )
+    reopen, missing = design.reopen, design.missing
+
+    def reopened(groups: object) -> Design:
+        assert reopen is not None
+        return with_terms(reopen(groups) if missing else reopen(groups).screened(), chosen)
+
+    return design._replace(
+        columns=columns, chunks=chunks, encoding=encoding, relearn=None, reopen=reopened
+    )
+
+
+def _changed(chunk: Chunk, layout: Layout, change: Callable[[Block], Block]) -> Chunk:
+    return chunk._replace(
+        layout=layout, read=lambda rows: change(chunk.read(rows))._replace(layout=layout)
+    )

@@ -1,0 +1,72 @@
+"""Folds for cross-validation, and passes that keep a result for each."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpureg.backend.block import Block
+from gpureg.backend.passes import Pass
+from gpureg.backend.place import Array, to_host
+from gpureg.data.design import Design
+from gpureg.data.grouping import grouped
+from gpureg.errors import check_count
+
+# Random folds repeat after about this many rows.
+_PERIOD = 65_521
+
+
+class Split(NamedTuple):
+    """`codes` gives the fold of each of a block's rows, on the host."""
+
+    count: int
+    codes: Callable[[Block], Array]
+
+    def blocks(self, block: Block) -> list[Block]:
+        """Return the rows of each fold."""
+        codes = self.codes(block).astype(np.min_scalar_type(self.count))
+        order = block.place.put(np.argsort(codes, kind="stable"))
+        stops = np.cumsum(np.bincount(codes, minlength=self.count)[: self.count]).tolist()
+        return [
+            block.take(order[start:stop]) for start, stop in zip([0, *stops], stops, strict=False)
+        ]
+
+    def each(self, job: Pass) -> Pass:
+        """Return the pass that gives a list of `job`'s results, one for each fold."""
+        return job._replace(
+            work=lambda block: [job.work(part) for part in self.blocks(block)],
+            combine=lambda first, second: list(map(job.combine, first, second)),
+            result_cells=job.result_cells * self.count,
+        )
+
+
+class FoldChoice(NamedTuple):
+    """The `cv` and `seed` options: a number of random folds, or labels as in `RowOptions.groups`."""
+
+    count: int = 0
+    seed: int = 0
+    groups: tuple[tuple[str, Any], ...] = ()
+
+    def apply(self, design: Design) -> tuple[Design, Split]:
+        if self.groups:
+            design, levels = grouped(design)
+            return design, Split(len(levels[-1]), lambda block: to_host(block.groups[-1]))
+        # Each run of `count` rows has every fold once, in a random order. So folds are of equal
+        # size, and a row's fold depends on its number alone, however the rows are chunked.
+        count = min(self.count, design.n_rows or self.count)
+        runs = -(-min(design.n_rows or _PERIOD, _PERIOD) // count)
+        pattern = np.random.default_rng(self.seed).random((runs, count)).argsort(axis=1).ravel()
+
+        def codes(block: Block) -> Array:
+            rows = np.arange(block.n_rows) if block.pick is None else to_host(block.pick)
+            return pattern[(rows + block.start) % len(pattern)]
+
+        return design, Split(count, codes)
+
+
+def choose_folds(cv: Any, seed: int) -> FoldChoice:
+    if getattr(cv, "ndim", hasattr(cv, "__len__")):
+        return FoldChoice(groups=(("cv", cv),))
+    return FoldChoice(
+        check_count("cv, unless it has a label for each row,", cv, 2), check_count("seed", seed, 0)
+    )

@@ -1,0 +1,378 @@
+"""Choosing terms: the best subset, or forward, backward and mixed steps."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import numpy as np
+
+from gpureg.backend.place import Array
+from gpureg.data.design import Design
+from gpureg.data.inputs import open_design
+from gpureg.data.options import RowOptions
+from gpureg.data.reshaping import with_terms
+from gpureg.data.splits import choose_folds
+from gpureg.errors import DataError, check_choice, check_count, listed, warn
+from gpureg.formula.coding import coding_needs
+from gpureg.formula.terms import unknown_name
+from gpureg.linalg.climb import Estimate, least_squares
+from gpureg.linalg.condensed import Condensed, Study, condense
+from gpureg.linalg.factor import subset
+from gpureg.linalg.moments import first_pass
+from gpureg.linalg.solve import solve
+from gpureg.models.linear import LinearFit
+from gpureg.models.result import Origin, Result
+from gpureg.report import paths
+from gpureg.report.export import summary_of
+from gpureg.report.summary import Summary
+from gpureg.report.tables import frame
+from gpureg.search import best, stepwise
+from gpureg.search.candidates import CRITERIA, Candidates, Model, Rules
+from gpureg.search.crossvalidation import cross_validate
+from gpureg.storage.archive import Record, array, count, field, items
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+METHODS = {"best": "Best-subset", "forward": "Forward", "backward": "Backward", "mixed": "Mixed"}
+_LABELS = {
+    "bic": "BIC",
+    "aic": "AIC",
+    "cp": "Cp",
+    "rsquared_adj": "adjusted R-squared",
+    "cv": "cross-validated error",
+}
+_AFTER_SEARCH = (
+    "These terms were chosen by a search on the same rows. The p-values and intervals ignore that "
+    "search, so they overstate the evidence."
+)
+
+
+def select(
+    X: Any,
+    y: Any,
+    *,
+    method: str = "best",
+    criterion: str = "bic",
+    max_terms: int | None = None,
+    keep: Sequence[str] = (),
+    start: str = "null",
+    cv: Any = 10,
+    seed: int = 0,
+    weights: Any = None,
+    offset: Any = None,
+    intercept: bool = True,
+    names: Sequence[str] | None = None,
+    missing: str | None = None,
+    device: str | None = None,
+    progress: bool | None = None,
+) -> "Selection":
+    """Choose among the terms of a linear model. Whole terms move, and hierarchy is kept.
+
+    `method` is "best", "forward", "backward" or "mixed", which begins at `start`. `criterion` is
+    "bic", "aic", "cp", "rsquared_adj" or "cv". `keep` names terms that are always in.
+    """
+    check_choice("method", method, tuple(METHODS))
+    check_choice("criterion", criterion, (*CRITERIA, "cv"))
+    check_choice("start", start, ("null", "full"))
+    folds = choose_folds(cv, seed) if criterion == "cv" else None
+    options = RowOptions(
+        weights, offset, intercept, names, missing, device, progress, folds.groups if folds else ()
+    )
+    design = open_design(X, y, options)
+    if method == "best":
+        best.check_terms(len(design.columns.terms))
+    _rules(design, keep, max_terms)
+    with design.active():
+        study = condense(design, folds)
+        candidates = Candidates(
+            study.whole, _rules(study.design, keep, max_terms), study.log_weights
+        )
+        search = _Search(method, "bic" if folds else criterion, start == "full")
+        full = search.full_model(candidates)
+        with design.progress.stage(None, " models") as stage:
+
+            def carry_on(steps: int) -> bool:
+                stage.advance(steps)
+                return True
+
+            models = search.run(candidates, full, carry_on)
+        df, shares = (np.array([model[i] for model in models]) for i in (1, 2))
+        columns = candidates.statistics(df, shares, full)
+        scores = candidates.scores(search.criterion, df, shares, full)
+        if folds:
+            columns["cv"], columns["cv_se"] = search.cross_validated(study, candidates, df)
+            scores = columns["cv"]
+        allowed = [
+            len(m.terms) <= candidates.rules.most and (m.df or design.columns.intercept)
+            for m in models
+        ]
+        if not any(allowed):
+            raise DataError(
+                "No term improves on the empty model, and there is no intercept to fit."
+            )
+        chosen = int(np.argmin(np.where(np.array(allowed, dtype=bool), scores, np.inf)))
+        if full is None and not folds and models[chosen].df > candidates.most_df / 2:
+            warn(
+                f'With more columns than rows, {_LABELS[criterion]} tends to choose far too many. Use criterion="cv".'
+            )
+        fit = _fit_terms(study, models[chosen].terms, options)
+    named = tuple(
+        tuple(study.design.columns.terms[term].name for term in model.terms) for model in models
+    )
+    index = np.arange(len(models)) if method == "mixed" else df
+    return Selection(
+        fit._origin, fit, method, criterion, chosen, named, {"index": index, **columns}
+    )
+
+
+def _rules(design: Design, keep: Sequence[str], max_terms: int | None) -> Rules:
+    terms, first = design.columns.terms, int(design.columns.intercept)
+    needs: dict[int, frozenset[int]] = {}
+    if encoding := design.encoding:
+        coded = coding_needs(encoding.formula.terms, encoding.formula.intercept, encoding.levels)
+        for number, term in enumerate(terms):
+            within = (
+                [i for i, other in enumerate(terms) if other.is_within(term)]
+                if len(term.factors) > 1
+                else []
+            )
+            direct = {*within, *coded[number]}
+            if direct:
+                needs[number] = frozenset(direct.union(*(needs.get(other, ()) for other in direct)))
+    numbers = {term.name: number for number, term in enumerate(terms)}
+    kept: set[int] = set()
+    for name in [keep] if isinstance(keep, str) else keep:
+        if name not in numbers:
+            raise DataError(
+                f"For keep: {unknown_name(str(name), numbers, 'the model').replace('column', 'term')}"
+            )
+        kept |= {numbers[name], *needs.get(numbers[name], ())}
+    most = len(terms) if max_terms is None else check_count("max_terms", max_terms, len(kept))
+    columns = [range(term.columns.start - first, term.columns.stop - first) for term in terms]
+    return Rules(columns, needs, frozenset(kept), most, bool(first))
+
+
+class _Search(NamedTuple):
+    method: str
+    criterion: str
+    from_full: bool
+
+    def full_model(self, candidates: Candidates) -> Model | None:
+        """Return the model of all terms, or None if it leaves no degree of freedom."""
+        n_rows, width = candidates.data.rows.shape
+        full = (
+            stepwise.Stepper(candidates, full=True).model
+            if width <= 2 * n_rows + best.MOST_TERMS
+            else None
+        )
+        if full is not None and full.df <= candidates.most_df:
+            return full
+        if (
+            self.criterion == "cp"
+            or self.method == "backward"
+            or (self.method == "mixed" and self.from_full)
+        ):
+            raise DataError(
+                "The model of all terms needs more rows than columns, and Cp and searches that "
+                'start from it need that model. Use method="forward" with another criterion.'
+            )
+        return None
+
+    def run(
+        self, candidates: Candidates, full: Model | None, carry_on: Callable[[int], bool]
+    ) -> list[Model]:
+        """Return the path: one model for each df or, for the mixed search, for each step."""
+
+        def score(df: Array, shares: Array) -> Array:
+            return candidates.scores(self.criterion, df, shares, full)
+
+        models = []
+        if self.method == "best":
+            models = best.best_subsets(
+                candidates,
+                full is not None and full.df == candidates.data.rows.shape[1] - 1,
+                carry_on,
+            )
+        else:
+            if self.method == "mixed":
+                steps = stepwise.both_ways(candidates, score, full=self.from_full)
+            else:
+                steps = stepwise.one_way(candidates, score, forward=self.method == "forward")
+            for model in steps:
+                models.append(model)
+                if not carry_on(1):
+                    break
+        if self.method != "mixed":
+            # Of models with the same df, which differ by aliased terms, the smallest is written last.
+            allowed = (
+                m
+                for m in models
+                if len(m.terms) <= candidates.rules.most and m.df <= candidates.most_df
+            )
+            by_df = {
+                model.df: model for model in sorted(allowed, key=lambda model: -len(model.terms))
+            }
+            models = [stepwise.trimmed(candidates, by_df[df]) for df in sorted(by_df)]
+        if not models:
+            raise DataError(
+                f"{candidates.data.nobs:,} rows are too few for the terms that must be in the model."
+            )
+        return models
+
+    def cross_validated(
+        self, study: Study, candidates: Candidates, sizes: Array
+    ) -> tuple[Array, Array]:
+        """Repeat the search in each fold, and test its models of up to each of `sizes` or steps."""
+
+        def models_of(training: Condensed, stop: threading.Event) -> Array:
+            own = Candidates(training, candidates.rules)
+            models = self.run(own, self.full_model(own), lambda _: not stop.is_set())
+            if self.method == "mixed":
+                positions = np.minimum(np.arange(len(sizes)), len(models) - 1)
+            else:
+                positions = np.maximum(
+                    np.searchsorted([model.df for model in models], sizes, "right") - 1, 0
+                )
+            return own.coefficients(models)[positions]
+
+        return cross_validate(study, models_of)
+
+
+def _fit_terms(study: Study, terms: Sequence[int], options: RowOptions) -> LinearFit:
+    design, whole = with_terms(study.design, terms), study.estimate
+    if whole and whole.solver == "cholesky" and design.columns.intercept:
+        columns = [0, *(j for term in terms for j in study.design.columns.terms[term].columns)]
+        estimate = Estimate(
+            solve(subset(whole.solution.factor, columns), design.columns.roundoff), whole.solver
+        )
+    else:
+        estimate = least_squares(*first_pass(design))
+    origin = Origin.of(design, options, study.n_kept)
+    return replace(
+        LinearFit.of(origin, estimate, study.whole.nobs, study.log_weights),
+        _remarks=(_AFTER_SEARCH,),
+    )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Selection(Result, kind="select"):
+    """The result of `select`. `fit` is the least-squares fit of the chosen `terms`."""
+
+    fit: LinearFit
+    method: str
+    criterion: str
+    _chosen: int
+    _terms: tuple[tuple[str, ...], ...]
+    _columns: dict[str, Array]
+
+    _statistics = ("method", "criterion", "terms", "n_dropped")
+
+    @property
+    def terms(self) -> tuple[str, ...]:
+        return self._terms[self._chosen]
+
+    @property
+    def coef(self) -> Array:
+        return self.fit.coef
+
+    @property
+    def path(self) -> "pd.DataFrame":
+        """The models that were compared, by degrees of freedom or, for "mixed", by step."""
+        columns = {"terms": list(self._terms), **self._columns}
+        index = np.asarray(columns.pop("index")).astype(int)
+        return frame(columns, index, "step" if self.method == "mixed" else "df")
+
+    def table(self) -> "pd.DataFrame":
+        return self.path
+
+    def predict(self, new: Any, *, offset: Any = None) -> Array:
+        """Predict with the chosen fit. A matrix may have all candidate columns, or the chosen."""
+        return self.fit.predict(new, offset=offset)
+
+    def predict_interval(
+        self,
+        new: Any,
+        kind: str = "confidence",
+        level: float = 0.95,
+        weights: Any = 1,
+        *,
+        offset: Any = None,
+    ) -> Any:
+        return self.fit.predict_interval(new, kind, level, weights, offset=offset)
+
+    def summary(self) -> Summary:
+        """Return the path, with what changes from each model to the next, and the chosen fit."""
+        path = self.path
+        shown = summary_of(path[list(dict.fromkeys(["rsquared", "aic", "bic", self.criterion]))])
+        changes = [
+            listed(
+                [f"+ {t}" for t in after if t not in before]
+                + [f"- {t}" for t in before if t not in after],
+                5,
+            )
+            for before, after in zip(((), *self._terms), self._terms, strict=False)
+        ]
+        marks = ["chosen" if number == self._chosen else "" for number in range(len(path))]
+        title = f"{METHODS[self.method]} selection by {_LABELS[self.criterion]}"
+        about = [f"Chosen: {listed(self.terms, 30) or 'no terms'}"]
+        labels = [f"{path.index.name} {label}" for label in shown.labels]
+        return Summary(
+            title,
+            about,
+            labels,
+            {**shown.table, "": marks, "change": changes},
+            following=self.fit.summary(),
+        )
+
+    def plot(self) -> Any:
+        """Return a figure of the criterion along the path."""
+        path = self.path
+        along = "Step" if self.method == "mixed" else "Degrees of freedom"
+        title = f"{METHODS[self.method]} selection"
+        return paths.criterion(
+            title,
+            along,
+            _LABELS[self.criterion],
+            path.index.to_numpy(),
+            self._columns[self.criterion],
+            self._columns.get("cv_se"),
+            self._chosen,
+        )
+
+    def _record(self) -> Record:
+        return {
+            "fit": self.fit._record(),
+            "method": self.method,
+            "criterion": self.criterion,
+            "chosen": self._chosen,
+            "path": [{"terms": list(terms)} for terms in self._terms],
+            "columns": self._columns,
+        }
+
+    @classmethod
+    def _read(cls, record: Record) -> Self:
+        fit, terms = (
+            LinearFit._read(record["fit"]),
+            tuple(items(each, "terms", str) for each in record["path"]),
+        )
+        method, criterion, chosen = (
+            field(record, "method", str),
+            field(record, "criterion", str),
+            count(record, "chosen"),
+        )
+        if method not in METHODS or criterion not in _LABELS or chosen >= len(terms):
+            raise ValueError("its search is not one that select makes.")
+        names = [
+            "index",
+            "rss",
+            "rsquared",
+            "rsquared_adj",
+            "cp",
+            "aic",
+            "bic",
+            *["cv", "cv_se"] * (criterion == "cv"),
+        ]
+        columns = {name: array(record["columns"], name, len(terms)) for name in names}
+        return cls(fit._origin, fit, method, criterion, chosen, terms, columns)

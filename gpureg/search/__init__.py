@@ -1,0 +1,1 @@
+"""Searches over models and penalties. They run on the host, from condensed rows."""

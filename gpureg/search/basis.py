@@ -1,0 +1,125 @@
+"""A least-squares fit that columns enter and leave by reflections, each in one pass over its rows."""
+
+from collections.abc import Iterable
+from copy import copy
+
+import numpy as np
+from scipy.linalg.blas import dger
+
+from gpureg.backend.place import Array
+
+
+class Basis:
+    """The rows are rotated so that the `members` span the first `len(members)` of them.
+
+    `inverse` is that of the members' columns in those rows. `hidden` columns were added, but are
+    aliased with the members. `rows` is used in place, and must be in C order.
+    """
+
+    def __init__(self, rows: Array, noise: Array) -> None:
+        self.rows, self.noise = np.ascontiguousarray(rows), noise
+        self.members: list[int] = []
+        self.hidden: list[int] = []
+        self.inverse = np.zeros((0, 0))
+
+    def copy(self) -> "Basis":
+        other = copy(self)
+        other.rows, other.members, other.hidden = self.rows.copy(), self.members[:], self.hidden[:]
+        return other
+
+    def held(self) -> set[int]:
+        return {*self.members, *self.hidden}
+
+    @property
+    def share(self) -> float:
+        """The residual sum of squares."""
+        rest = self.rows[len(self.members) :, -1]
+        return float(rest @ rest)
+
+    def coefficients(self) -> Array:
+        return self.inverse @ self.rows[: len(self.members), -1]
+
+    def _allowed(self, columns: Array) -> Array:
+        """Return the squared residual norms below which the rank rule aliases these columns."""
+        carried = (
+            self.inverse @ self.rows[: len(self.members), columns] * self.noise[self.members, None]
+        )
+        return self.noise[columns] ** 2 + np.vecdot(carried, carried, axis=0)
+
+    def add(self, columns: Iterable[int]) -> None:
+        held = self.held()
+        for column in (column for column in columns if column not in held):
+            size = len(self.members)
+            rest = self.rows[size:, column]
+            if rest @ rest <= self._allowed(np.array([column]))[0]:
+                self.hidden.append(column)
+                continue
+            _reflect(self.rows[size:], _towards(rest, 0))
+            inverse = np.zeros((size + 1, size + 1))
+            inverse[:size, :size] = self.inverse
+            inverse[:, size] = (
+                np.append(-self.inverse @ self.rows[:size, column], 1) / self.rows[size, column]
+            )
+            self.inverse = inverse
+            self.members.append(column)
+
+    def drop(self, columns: Iterable[int]) -> None:
+        leaving = set(columns)
+        for column in leaving.intersection(self.members):
+            position = self.members.index(column)
+            mirror = _towards(self.inverse[position], -1)
+            _reflect(self.rows[: len(self.members)], mirror)
+            others = np.delete(self.inverse, position, axis=0)
+            self.inverse = (others - np.outer(2 * others @ mirror, mirror))[:, :-1]
+            del self.members[position]
+        hidden, self.hidden = self.hidden, []
+        self.add(column for column in hidden if column not in leaving)
+
+    def single_gains(self) -> tuple[Array, Array]:
+        """Return, for adding each column by itself, the degrees of freedom and the fall in RSS."""
+        rest = self.rows[len(self.members) :]
+        squares = np.einsum("ij,ij->j", rest, rest)[:-1]
+        doubtful = np.flatnonzero(
+            squares <= np.maximum(self.noise, 1e6 * self.noise[self.members].max(initial=0)) ** 2
+        )
+        doubtful = np.setdiff1d(doubtful, self.members)
+        independent = np.ones(len(squares), dtype=bool)
+        independent[self.members] = False
+        independent[doubtful] = squares[doubtful] > self._allowed(doubtful)
+        return independent.astype(int), np.where(
+            independent, (rest[:, -1] @ rest)[:-1] ** 2 / squares, 0.0
+        )
+
+    def gain(self, columns: range) -> tuple[int, float]:
+        """Return the degrees of freedom that adding columns brings, and the fall in RSS."""
+        rest = self.rows[len(self.members) :, [*columns, -1]]
+        trial = Basis(rest, np.sqrt(self._allowed(np.array(columns, dtype=int))))
+        trial.add(range(len(columns)))
+        return len(trial.members), self.share - trial.share
+
+    def single_losses(self) -> dict[int, float]:
+        """Return the rise in RSS from dropping each member, were no column hidden."""
+        rises = self.coefficients() ** 2 / np.vecdot(self.inverse, self.inverse)
+        return dict(zip(self.members, rises.tolist(), strict=True))
+
+    def loss(self, columns: range) -> tuple[int, float]:
+        """Return the degrees of freedom that dropping columns takes, and the rise in RSS."""
+        if self.hidden:
+            trial = self.copy()
+            trial.drop(columns)
+            return len(self.members) - len(trial.members), trial.share - self.share
+        own = self.inverse[[self.members.index(column) for column in columns]]
+        along = self.rows[: len(self.members), -1] @ np.linalg.qr(own.T)[0]
+        return len(columns), float(along @ along)
+
+
+def _towards(vector: Array, axis: int) -> Array:
+    """Return the unit normal of the mirror that sends `vector` onto an axis."""
+    mirror = vector / np.linalg.norm(vector)
+    mirror[axis] += np.copysign(1.0, mirror[axis])
+    return mirror / np.linalg.norm(mirror)
+
+
+def _reflect(rows: Array, mirror: Array) -> None:
+    # BLAS updates the transpose in place, where NumPy would make two copies.
+    dger(-2.0, mirror @ rows, mirror, a=rows.T, overwrite_a=True)

@@ -1,0 +1,104 @@
+"""What a search over terms works on, and how it scores a model."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from gpureg.backend.place import Array
+from gpureg.inference.goodness import log_likelihood
+from gpureg.linalg.condensed import Condensed
+from gpureg.linalg.factor import column_norms
+from gpureg.search.basis import Basis
+
+CRITERIA = ("bic", "aic", "cp", "rsquared_adj")
+
+
+class Model(NamedTuple):
+    """The numbers of its terms, their degrees of freedom, and its RSS as a share of the total."""
+
+    terms: tuple[int, ...]
+    df: int
+    share: float
+
+
+class Rules(NamedTuple):
+    """Each term's columns and the terms that it needs, those that must be in, and the most terms."""
+
+    columns: Sequence[range]
+    needs: dict[int, frozenset[int]]
+    kept: frozenset[int]
+    most: int
+    intercept: bool
+
+
+@dataclass(frozen=True)
+class Candidates:
+    data: Condensed
+    rules: Rules
+    log_weights: float = 0.0
+
+    @cached_property
+    def norms(self) -> Array:
+        norms = column_norms(self.data.as_modelled(self.rules.intercept))
+        return np.where(norms > 0, norms, 1.0)
+
+    @cached_property
+    def noise(self) -> Array:
+        return np.minimum(self.data.noise / self.norms, 2.0)
+
+    def unit_rows(self) -> Array:
+        """Return a new copy of the rows, with columns of norm 1 and the response last."""
+        return np.divide(self.data.as_modelled(self.rules.intercept), self.norms, order="C")
+
+    @property
+    def most_df(self) -> int:
+        """The most degrees of freedom that leave one for the error."""
+        return self.data.nobs - self.rules.intercept - 1
+
+    def statistics(self, df: Array, share: Array, full: Model | None) -> dict[str, Array]:
+        """Return the columns of a path. Mallows' Cp needs the `full` model."""
+        n, total = self.data.nobs, self.norms[-1]
+        # Below the response's rounding all fits are exact alike, and the smallest should win.
+        share = np.maximum(share, 100 * min(self.noise[-1], 0.01) ** 2)
+        rank = df + self.rules.intercept
+        loglik = log_likelihood(np.sqrt(share) * total, np.float64(n), self.log_weights)
+        variance = math.nan
+        if full is not None and full.df <= self.most_df:
+            variance = max(full.share, 100 * min(self.noise[-1], 0.01) ** 2) / (
+                self.most_df + 1 - full.df
+            )
+        return {
+            "rss": share * total**2,
+            "rsquared": 1 - share,
+            "rsquared_adj": 1 - share * (self.most_df + 1) / (n - rank),
+            "cp": share / variance - n + 2 * rank,
+            "aic": 2 * (rank + 1) - 2 * loglik,
+            "bic": math.log(n) * (rank + 1) - 2 * loglik,
+        }
+
+    def scores(self, criterion: str, df: Array, share: Array, full: Model | None) -> Array:
+        """Return the criterion, lower being better, and infinity for a model that is too large."""
+        values = self.statistics(df, share, full)[criterion]
+        return np.where(
+            df <= self.most_df, -values if criterion == "rsquared_adj" else values, np.inf
+        )
+
+    def coefficients(self, models: Sequence[Model]) -> Array:
+        """Return a row of intercept and slopes for each model. An aliased column gets 0."""
+        columns, means = self.rules.columns, self.data.means
+        used = sorted({j for model in models for term in model.terms for j in columns[term]})
+        position = {j: i for i, j in enumerate(used)}
+        rows = self.data.as_modelled(self.rules.intercept)[:, [*used, -1]] / self.norms[[*used, -1]]
+        basis, result = Basis(rows, self.noise[used]), np.zeros((len(models), len(means)))
+        for row, model in zip(result, models, strict=True):
+            wanted = [position[j] for term in model.terms for j in columns[term]]
+            basis.drop(basis.held().difference(wanted))
+            basis.add(wanted)
+            members = np.array(used, dtype=int)[basis.members]
+            row[members + 1] = basis.coefficients() * self.norms[-1] / self.norms[members]
+            row[0] = self.rules.intercept * (means[-1] - row[1:] @ means[:-1])
+        return result

@@ -1,0 +1,53 @@
+"""The same search on all rows and on each training set, and the errors that result."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpureg.backend.place import Array
+from gpureg.backend.threads import SCRATCH_BYTES, in_order
+from gpureg.linalg.condensed import Condensed, Fold, Study
+
+RULES = ("min", "1se")
+_THREADED_CELLS = 4000
+
+
+class Curve(NamedTuple):
+    """The cross-validated error of models in order from the simplest, and its standard error."""
+
+    mean: Array
+    se: Array
+
+    def choice(self, rule: str) -> int:
+        """Return the best model or, for "1se", the simplest within a standard error of it."""
+        best = int(np.argmin(self.mean))
+        return (
+            best if rule == "min" else int(np.argmax(self.mean <= self.mean[best] + self.se[best]))
+        )
+
+
+def cross_validate(study: Study, models_of: Callable[[Condensed, threading.Event], Array]) -> Curve:
+    """`models_of` gives a row of intercept and slopes for each model. It may stop when told to."""
+
+    def errors(fold: Fold, stop: threading.Event) -> Array:
+        return fold.squares(models_of(fold.training(), stop)) / fold.weight
+
+    cells, results = study.whole.rows.size, []
+    scratch = min(32 * cells, SCRATCH_BYTES // 4)
+    with (
+        study.design.progress.stage(len(study.folds), " folds") as stage,
+        in_order(errors, study.folds, scratch, threaded=cells > _THREADED_CELLS) as each,
+    ):
+        for result in each:
+            results.append(result)
+            stage.advance(1)
+    weights = np.array([fold.weight for fold in study.folds])
+    return curve_of(weights @ results, weights @ np.square(results), weights.sum(), len(results))
+
+
+def curve_of(total: Any, squares: Any, weight: float, n_folds: int) -> Curve:
+    """Summarise the weighted sums of the folds' errors and of their squares, as glmnet does."""
+    mean = total / weight
+    return Curve(mean, np.sqrt(np.maximum(squares / weight - mean**2, 0) / (n_folds - 1)))

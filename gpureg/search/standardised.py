@@ -1,0 +1,100 @@
+"""The penalised problem in the form that every solver takes, and the way back to the data's units."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from gpureg.backend.place import Array
+from gpureg.linalg.condensed import Condensed
+from gpureg.linalg.factor import column_norms
+
+
+@dataclass(frozen=True)
+class Standardised:
+    """Minimise |b - A v|^2 / 2 + penalty (l1_ratio sum(l1_weights |v|) + (1 - l1_ratio) |v|^2 / 2).
+
+    A has the penalised columns only. The intercept and the columns without a penalty have been
+    projected out of A and b, and `free_coef` gives their coefficients on each.
+    """
+
+    a: Array
+    b: Array
+    l1_weights: Array
+    data: Condensed
+    intercept: bool
+    penalised: Array
+    units: Array
+    free: Array
+    free_coef: Array
+
+    def models(self, solutions: Array) -> Array:
+        """Return a row of intercept and slopes, in the data's units, for each row of solutions."""
+        models = np.zeros((len(solutions), len(self.data.means)))
+        slopes = models[:, 1:]
+        slopes[:, self.penalised] = solutions / self.units
+        slopes[:, self.free] = self.free_coef[:, -1] - solutions @ self.free_coef[:, :-1].T
+        if self.intercept:
+            models[:, 0] = self.data.means[-1] - slopes @ self.data.means[:-1]
+        return models
+
+    @cached_property
+    def spectrum(self) -> tuple[Array, Array, Array]:
+        """The non-zero singular values of A, b along the left vectors, and the right ones as rows."""
+        a, wide = self.a, self.a.shape[0] < self.a.shape[1]
+        if not a.size:
+            return np.zeros(0), np.zeros(0), np.zeros((0, a.shape[1]))
+        # An eigendecomposition is several times faster, where it loses nothing that matters.
+        squares, vectors = (
+            each[..., ::-1] for each in np.linalg.eigh(a @ a.T if wide else a.T @ a)
+        )
+        kept = squares > 1e-5 * squares[0]
+        # Centring and each free column leave wide rows one dimension short.
+        if (
+            np.count_nonzero(~kept) <= wide * (self.intercept + len(self.free))
+            and not (squares[~kept] > 1e-14 * squares[0]).any()
+        ):
+            values, vectors = np.sqrt(squares[kept]), vectors[:, kept]
+            right = (vectors / values).T @ a if wide else vectors.T
+            return values, right @ (self.b @ a) / values, right
+        left, values, right = np.linalg.svd(a, full_matrices=False)
+        noise = self.data.noise[self.penalised] / (math.sqrt(self.data.weight) * self.units)
+        kept = values > np.sqrt(right**2 @ noise**2) + 1e-15 * values[0]
+        return values[kept], self.b @ left[:, kept], right[kept]
+
+
+def standardise(
+    data: Condensed, intercept: bool, standardize: bool, factors: Array
+) -> Standardised:
+    """`factors` multiplies each column's penalty: 0 frees the column, and infinity removes it."""
+    root_weight, spread = math.sqrt(data.weight), column_norms(data.rows)[:-1]
+    rows = data.as_modelled(intercept)
+    varies = spread > data.noise[:-1]
+    present = (varies if intercept else varies | (data.means[:-1] != 0)) & np.isfinite(factors)
+    units = np.sqrt(factors) * (spread * varies / root_weight if standardize else 1.0)
+    penalised, free = np.flatnonzero(present & (units > 0)), np.flatnonzero(present & (units == 0))
+    both = rows[:, np.append(penalised, -1)] if len(penalised) < len(spread) else rows
+    both = both / (root_weight * np.append(units[penalised], 1.0))
+    if intercept and column_norms(data.rows[:, -1:])[0] <= data.noise[-1]:
+        both[:, -1] = 0
+    free_coef = np.zeros((0, both.shape[1]))
+    if len(free):
+        norms = column_norms(rows[:, free])
+        free_coef = np.linalg.lstsq(rows[:, free] / norms, both, rcond=1e-12)[0]
+        before = column_norms(both)
+        both -= rows[:, free] / norms @ free_coef
+        both[:, column_norms(both) <= 1e-12 * before] = 0
+        free_coef *= root_weight / norms[:, None]
+    weights = np.sqrt(factors[penalised])
+    return Standardised(
+        both[:, :-1],
+        both[:, -1],
+        weights,
+        data,
+        intercept,
+        penalised,
+        units[penalised],
+        free,
+        free_coef,
+    )
