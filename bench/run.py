@@ -5,12 +5,13 @@ import sys
 
 import inference
 import least_squares
+import searches
 import tables
 from harness import Bench, describe_machine
 
 from gpureg.backend import devices, jit
 
-SUITES = {**least_squares.SUITES, **tables.SUITES, **inference.SUITES}
+SUITES = {**least_squares.SUITES, **tables.SUITES, **inference.SUITES, **searches.SUITES}
 
 
 def main():

@@ -157,3 +157,54 @@ def test_rows_of_a_large_file_keep_their_order(write):
     path = write("y,x,filler\n" + "".join(f"{i % 7},{i},{'.' * 400}\n" for i in range(n)))
     fit = gr.ols("y ~ x", path)
     assert_close(fit.fitted + fit.residuals, np.arange(n) % 7, 0, 1e-9)
+
+
+def test_predictions_line_up_with_empty_rows(write):
+    fit = gr.ols("y ~ x", TABLE)
+    for content in "x,g\n1,a\n,\n3,b\n", 'x\n1\n""\n3\n', "Title,\n,\nx,g\n1,a\n,\n3,b\n":
+        assert_close(fit.predict(write(content)), fit.predict({"x": [1, None, 3]}), 1e-13)
+    with pytest.raises(gr.DataError, match="no header"):
+        gr.ols(np.column_stack([TABLE["x"], np.arange(8)]), np.arange(8) ** 2).predict(
+            write("1.5,2\n3,4\n")
+        )
+
+
+@pytest.mark.parametrize(
+    ("codes", "count"),
+    [(["1.1", "1.10", "1.2"], 3), (["01", "1", "2"], 3), (["3", "3.0", "4", "5"], 3)],
+)
+def test_codes_that_look_like_numbers(codes, count, write, rng):
+    path = write(
+        "y,x,id\n" + "".join(f"{rng.normal()},{i % 5},{codes[i % len(codes)]}\n" for i in range(24))
+    )
+    assert gr.ols("y ~ C(id)", path).rank == count
+    assert f"{count} clusters" in str(gr.ols("y ~ x", path, cluster="id"))
+
+
+def test_a_numeric_missing_value_in_any_spelling(write):
+    check_clean(gr.csv(write(CLEAN.replace("NA", "-999.00")), na=-999))
+
+
+def test_dots_that_may_separate_thousands(write):
+    path = write("y;x\n1;1.200\n2;950\n4;2.500\n3;800\n")
+    with pytest.raises(gr.DataError, match="thousands"):
+        gr.ols("y ~ x", path)
+    for decimal, values in (".", [1.2, 950, 2.5, 800]), (",", [1200, 950, 2500, 800]):
+        assert_close(
+            gr.ols("y ~ x", gr.csv(path, decimal=decimal)).coef,
+            gr.ols(values, [1, 2, 4, 3]).coef,
+            1e-12,
+        )
+    with pytest.raises(gr.DataError, match=r"0\.125|'x'"):
+        gr.ols("y ~ I(x)", gr.csv(write("y;x\n1;0.125\n2;0.250\n4;0.375\n"), decimal=","))
+
+
+@pytest.mark.parametrize("sep", [None, ","])
+def test_a_ragged_line_is_named(sep, write):
+    with pytest.raises(gr.DataError, match=r"Line:? 10"):
+        gr.ols("y ~ x", gr.csv(write(CLEAN + "Total,9\n"), sep=sep))
+
+
+def test_a_stored_index_can_be_named(tmp_path):
+    pd.DataFrame(TABLE).set_index("g").to_parquet(tmp_path / "data.parquet")
+    assert gr.ols("y ~ .", tmp_path / "data.parquet", cluster="g").names == ["Intercept", "x"]

@@ -263,3 +263,14 @@ def test_too_many_columns_are_refused_before_they_exist(rng, monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"available": 10**9}))
     with pytest.raises(gr.DataError, match="1.0 GB of memory"):
         gr.ols("y ~ C(a):C(b // 2)", data)
+
+
+def test_polynomials_that_an_outlier_would_spoil_are_refused(rng):
+    data = {"x": np.append(9999, rng.normal(size=200)), "y": rng.normal(size=201)}
+    assert_close(gr.ols("y ~ poly(x, 2)", data).condition_number, 1, 1e-8)
+    with pytest.raises(gr.DataError, match="outliers"):
+        gr.ols("y ~ poly(x, 6)", data)
+
+
+def test_a_name_that_python_would_respell():
+    assert_close(gr.ols("y ~ I(2 * \u00b5g)", {"y": y, "\u00b5g": x}).coef, [1, 1], 1e-13)

@@ -211,3 +211,40 @@ def test_a_large_factor_is_never_written_out(rng):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < n * 500 * 8 / 25
+
+
+@pytest.mark.parametrize("mark", ["NULL", "#N/A", ".", "-"])
+def test_a_dummy_with_a_stray_mark_is_not_a_factor(mark):
+    with pytest.raises(gr.DataError, match="also the text"):
+        gr.ols("y ~ v", {"y": y, "v": [*"0101011", mark]})
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda k: 10**19 + k, lambda k: Decimal(10**17 + k), lambda k: pd.Period("2024-01") + k],
+)
+def test_labels_never_pass_through_floats(make):
+    labels = [make(k) for k in (0, 1, 2, 3) * 2]
+    assert "4 clusters" in str(gr.ols(z, y, cluster=pd.Series(labels)))
+
+
+def test_arrays_of_a_device_beside_a_host_frame(xp):
+    table = pd.DataFrame({"x": x, "g": GROUPS})
+    fit = gr.ols(table, xp(y), weights=xp(z), offset=xp(b), cluster=xp(x // 2))
+    assert_close(fit.se, gr.ols(table, y, weights=z, offset=b, cluster=x // 2).se, 1e-12)
+
+
+def test_indexes_are_checked_later_and_across_frames():
+    table = pd.DataFrame({"x": x, "y": y, "z": z})
+    with pytest.raises(gr.DataError, match="different indexes"):
+        gr.ols(x, table.y).with_cov(cluster=table.z[::-1])
+    with pytest.raises(gr.DataError, match="different indexes"):
+        gr.ols("y ~ x", [table[:4], table[4:]], weights=table.z[::-1])
+
+
+def test_a_frame_under_other_names():
+    table = pd.DataFrame({"x": x, "g": GROUPS})
+    fit = gr.ols(table, y, names=["dose", "arm"])
+    for new in table, {"dose": x, "arm": GROUPS}, pa.RecordBatch.from_pandas(table):
+        assert_close(fit.predict(new), fit.fitted, 1e-13)
+    assert gr.ols("y ~ 1", {"y": y}).predict(pl.LazyFrame({"x": x})).shape == (8,)

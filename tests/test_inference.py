@@ -372,3 +372,33 @@ def test_intervals_cover_and_tests_hold_their_level(rng):
         ])  # fmt: skip
     # Three binomial standard errors.
     assert_close(np.mean(hits, axis=0), [0.95] * 4, 0, 3 * (0.05 * 0.95 / trials) ** 0.5)
+
+
+def test_clusters_that_the_model_fits_exactly_give_nan_and_not_noise(table, xp):
+    with pytest.warns(gr.FitWarning, match="cannot be estimated"):
+        fit = gr.ols("y ~ a", on_backend(table, xp), cluster="a")
+    assert np.isnan([*xp.host(fit.se), *xp.host(fit.vcov).ravel(), fit.test("a").pvalue]).all()
+
+
+def test_restrictions_as_they_were_typed(table):
+    fit = gr.ols("y ~ poly(z,2) + I(x^2) + x:b", table)
+    assert fit.test("poly(z,2), I(x^2) = 0, b:x").df_num == 5
+    named = pd.DataFrame({"I(x ** 2)": [1], "Intercept": [2]})
+    assert fit.test(named) == fit.test("2 * Intercept + I(x ** 2)")
+
+
+def test_a_prediction_interval_without_weights_is_for_the_weight_1():
+    fit = gr.ols(x, y)
+    assert (
+        fit.predict_interval(3, "prediction", weights=None).upper
+        == fit.predict_interval(3, "prediction").upper
+    )
+
+
+def test_rows_without_weight_may_hold_anything(table):
+    table.loc[5, ["x", "w"]] = 1e110, 0
+    assert_close(
+        gr.ols("y ~ x", table, weights="w").residual_tests(),
+        gr.ols("y ~ x", table.drop(5), weights="w").residual_tests(),
+        RTOL,
+    )

@@ -259,7 +259,12 @@ def test_a_best_penalty_at_the_edge_warns():
 
 @pytest.mark.parametrize(
     "fitter",
-    [gr.ridge, gr.lasso, gr.pcr, lambda X, y, cv: gr.select(X, y, method="forward", max_terms=4)],
+    [
+        gr.ridge,
+        gr.lasso,
+        lambda X, y, cv: gr.pcr(X, y, n_components=59),
+        lambda X, y, cv: gr.select(X, y, method="forward", max_terms=4),
+    ],
 )
 def test_far_more_columns_than_rows(fitter, rng):
     X = rng.normal(size=(60, 25_000))

@@ -67,7 +67,7 @@ def _data(command: argparse.ArgumentParser) -> None:
     command.add_argument("data", metavar="DATA", help="a CSV or Parquet file, or a quoted glob")
     files = command.add_argument_group("CSV files")
     files.add_argument("--sep", help=r"the separator, such as ; or \t")
-    files.add_argument("--decimal", choices=[".", ","], default=".", metavar="MARK", help=". or ,")
+    files.add_argument("--decimal", choices=[".", ","], metavar="MARK", help=". or ,")
     files.add_argument("--skip", type=int, metavar="N", help="the lines above the header")
     files.add_argument(
         "--na",

@@ -1,5 +1,6 @@
 """What each command does."""
 
+import io
 import os
 import sys
 import warnings
@@ -31,6 +32,8 @@ _LIBRARIES = (
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. Bad input gives one message on standard error, and the status 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         options = parser().parse_args(arguments)
         with warnings.catch_warnings():

@@ -32,7 +32,7 @@ def as_vector(value: Any, name: str, n_rows: int, home: Place) -> Array:
     """Return one value for each of `n_rows`, at `home`. A single weight or offset serves all."""
     vector = as_array(value, name)
     if vector.ndim == 0 and name != "y":
-        return home.xp.broadcast_to(home.full(1, float(vector)), (n_rows,))
+        return home.xp.broadcast_to(home.asarray([float(vector)]), (n_rows,))
     if vector.ndim == 2 and vector.shape[1] == 1:
         vector = vector[:, 0]
     if vector.ndim != 1:
@@ -102,6 +102,8 @@ def _from_objects(objects: Array, name: str) -> Array:
     if objects.ndim == 0:
         raise DataError(f"{name} must be an array; got {type(objects.item()).__name__}.")
     try:
-        return objects.astype(np.float64)
+        import pandas as pd
+
+        return np.where(pd.isna(objects), np.nan, objects).astype(np.float64)
     except (TypeError, ValueError) as error:
         raise DataError(f"{name} must hold numbers: {error}") from error

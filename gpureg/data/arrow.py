@@ -1,5 +1,6 @@
 """Arrow arrays as columns. Whatever is not a plain numeric array comes through here."""
 
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ def from_objects(values: Any, name: str, as_labels: bool) -> Column:
         import pandas as pd
 
         absent = pd.isna(objects := np.fromiter(values, dtype=object, count=len(values)))
-        if all(hasattr(value, "__float__") for value in objects[~absent]):
+        if not as_labels and all(hasattr(value, "__float__") for value in objects[~absent]):
             return from_arrow(
                 pa.array(np.where(absent, np.nan, objects).astype(float)), name, as_labels
             )
@@ -36,7 +37,7 @@ def from_arrow(array: Any, name: str, as_labels: bool, *, declared: bool = False
         return _labels(array, declared or kind.ordered)
     if types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):
         return _labels(pc.dictionary_encode(array))
-    if as_labels and (types.is_integer(kind) or types.is_temporal(kind)):
+    if as_labels and (types.is_integer(kind) or types.is_temporal(kind) or types.is_decimal(kind)):
         return _labels(pc.dictionary_encode(array))
     if types.is_temporal(kind) and not types.is_interval(kind):
         return Numbers(_days(array), "days")
@@ -93,4 +94,6 @@ def relabelled(column: Labels, levels: list[Any]) -> Labels:
 def _plain(level: Any) -> Any:
     if isinstance(level, str | int | float):
         return level
+    if isinstance(level, Decimal):
+        return int(level) if level == int(level) else float(level)
     return str(level).removesuffix(" 00:00:00")

@@ -44,6 +44,12 @@ class Chunk(NamedTuple):
         return self if found is None else self._replace(left_out=found.either(self.left_out))
 
     def block(self, rows: slice) -> Block:
+        if self.home is self.place:
+            return self._block_at_home(rows)
+        with self.home.active():
+            return self._block_at_home(rows).moved(self.place)
+
+    def _block_at_home(self, rows: slice) -> Block:
         block = self.read(rows)
         if self.group_codes:
             pairs = zip(self.group_codes, self.group_labels(), strict=True)
@@ -53,7 +59,7 @@ class Chunk(NamedTuple):
             )
         if self.left_out is not None and (flags := self.left_out.within(rows)).any():
             block = block.take(self.home.put(np.flatnonzero(~flags)))
-        return block.moved(self.place)
+        return block
 
     def on_sample(self, work: Callable[[Block], Any], count: int) -> Any:
         """Return `work` of about `count` rows, evenly spaced."""
@@ -70,13 +76,17 @@ class Chunk(NamedTuple):
         Return the whole vectors, with NaN for the rows that are left out, and the combined total.
         """
         xp, device = self.home.xp, self.home.device
-        outputs = [xp.empty(self.n_rows, dtype=xp.float64, device=device) for _ in range(n_outputs)]
+        with self.home.active():
+            outputs = [
+                xp.empty(self.n_rows, dtype=xp.float64, device=device) for _ in range(n_outputs)
+            ]
 
         def work(rows: slice) -> Any:
             block = self.block(rows)
             vectors, total = job.work(block)
-            for output, vector in zip(outputs, vectors, strict=True):
-                output[rows] = self._spread(self.home.put(vector), rows, block)
+            with self.home.active():
+                for output, vector in zip(outputs, vectors, strict=True):
+                    output[rows] = self._spread(self.home.put(vector), rows, block)
             return total
 
         return tuple(outputs), self._fold(work, job, advance)

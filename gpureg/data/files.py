@@ -26,7 +26,10 @@ def file_input(data: str | os.PathLike[str] | CsvFile) -> TableInput:
     readers = [_reader(path, options, kinds) for path in paths]
     first = readers[0]
     for reader in readers:
-        if differing := set(reader.names) ^ set(first.names):
+        if differing := (set(reader.names) ^ set(first.names)) - {
+            *reader.index_names,
+            *first.index_names,
+        }:
             raise DataError(
                 f"{reader.path} does not have the columns of {first.path}: they differ in "
                 f"{listed(sorted(differing))}."
@@ -44,14 +47,16 @@ def file_input(data: str | os.PathLike[str] | CsvFile) -> TableInput:
         def each_batch(own: Request) -> Generator[Table, None, None]:
             check_unchanged()
             for reader in readers:
-                for batch in reader.batches(names(own)):
+                for batch in reader.batches(names(own), request.every_row):
                     yield reader.table(batch, own)
             check_unchanged()
 
         def whole(own: Request) -> list[Table]:
             import pyarrow as pa
 
-            return [first.table(pa.concat_tables(first.batches(names(own))), own)]
+            return [
+                first.table(pa.concat_tables(first.batches(names(own), request.every_row)), own)
+            ]
 
         if len(readers) == 1 and first.memory_needed(len(names(request))) <= KEEP_BYTES:
             (table,) = streamed(request, whole).parts()
@@ -60,7 +65,13 @@ def file_input(data: str | os.PathLike[str] | CsvFile) -> TableInput:
 
     is_csv = any(isinstance(reader, CsvReader) for reader in readers)
     n_rows = None if is_csv else sum(reader.n_rows for reader in readers)
-    return TableInput(first.names, open_tables, n_rows, advice=ADVICE if is_csv else "")
+    return TableInput(
+        first.names,
+        open_tables,
+        n_rows,
+        advice=ADVICE if is_csv else "",
+        index_names=first.index_names,
+    )
 
 
 def matching_paths(pattern: str) -> list[str]:
@@ -73,7 +84,11 @@ def matching_paths(pattern: str) -> list[str]:
         paths = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
     paths = sorted(os.path.abspath(path) for path in paths if os.path.isfile(path))
     if not paths:
-        raise DataError(f"No file matches {pattern[:300]!r}.")
+        nested = (
+            " Folders within it, as of a partitioned data set, are not searched."
+            * os.path.isdir(pattern)
+        )
+        raise DataError(f"No file matches {pattern[:300]!r}.{nested}")
     return paths
 
 

@@ -63,6 +63,10 @@ def as_column(value: Any, name: str, as_labels: bool = False) -> Column:
         return read[table.names[0]]
     if is_series(value):
         return _from_series(value, name, as_labels)
+    if hasattr(value, "__arrow_c_array__"):
+        import pyarrow as pa
+
+        return _from_series(pa.chunked_array([pa.array(value)]), name, as_labels)
     if not compat.is_array_api_obj(value) and not isinstance(value, list | tuple):
         value = np.asarray(value)
     if isinstance(value, list | tuple) and not (value and isinstance(value[0], list | tuple)):
@@ -109,6 +113,9 @@ def _from_series(series: Any, name: str, as_labels: bool) -> Column:
         return _from_array(series.to_numpy(), name, as_labels)
     if _is_pandas(series) and hasattr(series.dtype, "fill_value"):
         return _from_array(np.asarray(series), name, as_labels)
+    if _is_pandas(series) and series.dtype.name.startswith("period"):
+        series = series.astype("string") if as_labels else series.dt.to_timestamp()
+        return _from_series(series, name, as_labels)
     import narwhals as nw
 
     from gpureg.data.arrow import from_arrow, from_objects, relabelled
@@ -129,7 +136,7 @@ def _from_series(series: Any, name: str, as_labels: bool) -> Column:
         return Numbers(series.to_cupy(), "number" if dtype.is_float() else "integer")
     if dtype.is_float() and not _is_pandas(series):
         return Numbers(wrapped.to_numpy())
-    if dtype == nw.Object:
+    if dtype in (nw.Object, nw.Int128):
         return from_objects(wrapped.to_list(), name, as_labels)
     return from_arrow(wrapped.to_arrow(), name, as_labels, declared=dtype == nw.Enum)
 
@@ -181,15 +188,17 @@ def frame_input(frame: Any) -> TableInput:
             keys, lambda key: wrapped.get_column(key).to_native(), len(wrapped), HOST, None
         )
 
+    every = tuple(wrapped.collect_schema().names())
+
     def collect(request: Request) -> Source:
         names = [
             name
             for name in dict.fromkeys(request.columns + request.labels)
             if name not in request.extras
         ]
-        return frame_input(wrapped.select(names).collect().to_native()).open(request)
+        return frame_input(wrapped.select(names or every[:1]).collect().to_native()).open(request)
 
-    return TableInput(tuple(wrapped.collect_schema().names()), collect, None)
+    return TableInput(every, collect, None)
 
 
 def mapping_input(mapping: Mapping[Any, Any]) -> TableInput:
@@ -245,6 +254,9 @@ def _in_memory(keys: dict[str, Any], get: Any, n_rows: int, place: Place, index:
 def one_input(data: Any) -> TableInput:
     if is_frame(data):
         return frame_input(data)
+    if hasattr(data, "to_struct_array"):
+        # A PyArrow record batch.
+        return mapping_input(dict(zip(data.column_names, data.columns, strict=True)))
     if isinstance(data, Mapping):
         return mapping_input(data)
     if getattr(getattr(data, "dtype", None), "names", None):
@@ -268,6 +280,10 @@ def list_input(frames: Sequence[Any]) -> TableInput:
                 set(request.columns + request.labels) - set(each.names) - set(request.extras)
             ):
                 raise DataError(unknown_name(name, each.names, f"Frame {number} of the list"))
+
+        indexes = [each.index for each in inputs]
+        if request.extras and all(index is not None for index in indexes):
+            shared_index(request.extras, indexes[0].append(indexes[1:]))
 
         def parts(own: Request) -> Iterator[Table]:
             for each in inputs:
@@ -305,7 +321,9 @@ def streamed(request: Request, parts: Any, place: Place = HOST) -> Stream:
             def read(name: str, as_labels: bool, part: Table = part) -> Column:
                 return part.labels[name] if as_labels else part.columns[name]
 
-            yield read_table(whole, read, part.n_rows, place, start)
+            with place.active():
+                table = read_table(whole, read, part.n_rows, place, start)
+            yield table
             start = stop
         check_length(start, final=True)
 

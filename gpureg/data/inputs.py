@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from gpureg.data.csvfile import CsvFile
 from gpureg.data.design import Design
 from gpureg.data.encoding import Encoding
 from gpureg.data.files import file_input
-from gpureg.data.levels import refuse_text
+from gpureg.data.levels import as_value, refuse_text
 from gpureg.data.matrix import matrix_design
 from gpureg.data.options import RowOptions
 from gpureg.data.reshaping import with_terms
@@ -56,7 +57,8 @@ def _is_table(value: Any) -> bool:
         return bool(value) and (frames.is_frame(value[0]) or isinstance(value[0], Mapping))
     structured = getattr(getattr(value, "dtype", None), "names", None)
     return (
-        isinstance(value, str | os.PathLike | CsvFile | Mapping)
+        hasattr(value, "to_struct_array")
+        or isinstance(value, str | os.PathLike | CsvFile | Mapping)
         or bool(structured)
         or frames.is_frame(value)
     )
@@ -76,7 +78,7 @@ def _formula_design(text: str, data: TableInput, options: RowOptions) -> Design:
             "intercept= and names= are for (X, y). In a formula, write 0 + for no intercept."
         )
     try:
-        formula = parse_formula(text, data.names, _reserved(options))
+        formula = parse_formula(text, data.names, _reserved(options) + data.index_names)
     except FormulaError as error:
         if "The data has no column" not in str(error):
             raise
@@ -112,7 +114,7 @@ def _frame_design(predictors: Any, response: Any, options: RowOptions) -> Design
         title if isinstance(title, str) and title else "y", Node("column", value=RESPONSE)
     )
     formula = Formula(
-        left, tuple((factor,) for factor in factors), options.intercept, from_frame=True
+        left, tuple((factor,) for factor in factors), bool(options.intercept), from_frame=True
     )
     return fitted_design(
         data, formula, options._replace(missing=options.missing or "raise"), response
@@ -151,10 +153,20 @@ def open_new(new: Any, columns: Columns, encoding: Encoding | None, options: Row
         if encoding is None:
             if not columns.named and not set(names) <= set(data.names):
                 others = [name for name in data.names if name not in _reserved(options)]
+                if (
+                    data.advice
+                    and others != list(map(str, range(len(others))))
+                    and None not in map(as_value, others)
+                ):
+                    raise DataError(
+                        "The file has no header: its first line holds numbers. Add one."
+                    )
                 names = tuple(others[j] for j in _positions(len(others), columns))
             encoding = Encoding(
                 Formula(None, tuple((column(name),) for name in names), columns.intercept)
             )
+        elif encoding.formula.from_frame:
+            encoding = _under_given_names(encoding, data.names)
         return new_design(data, encoding, options)
     if encoding is not None and not (encoding.formula.from_frame and not encoding.levels):
         raise DataError(
@@ -166,6 +178,19 @@ def open_new(new: Any, columns: Columns, encoding: Encoding | None, options: Row
     positions = _positions(matrix.shape[1], columns)
     design = _matrix_design(new, None, options)
     return design if len(positions) == matrix.shape[1] else with_terms(design, positions)
+
+
+def _under_given_names(encoding: Encoding, available: tuple[str, ...]) -> Encoding:
+    """Let new rows use the `names=` of a fit on a frame, in place of the frame's own."""
+    factors = encoding.formula.factors
+    if {factor.tree.value for factor in factors} <= set(available):
+        return encoding
+    new = {factor: column(factor.text) for factor in factors}
+    formula = replace(encoding.formula, terms=tuple((new[factor],) for factor in factors))
+    dated = frozenset(factor.text for factor in factors if factor.tree.value in encoding.dated)
+    return Encoding(
+        formula, {new[factor]: levels for factor, levels in encoding.levels.items()}, dated
+    )
 
 
 def _positions(found: int, columns: Columns) -> Sequence[int]:

@@ -21,6 +21,10 @@ _FORMATTED = re.compile(
 )
 _DATE = re.compile(r"(\d{1,4}[-/.]\d{1,2}[-/.]\d{2,4}|\d{1,2}[- ]\w{3,9}[- ]\d{2,4})([ T]\d.*)?")
 _TRUTH = {"true": True, "false": False}
+_MISSING_MARKS = {
+    "", " ", ".", "-", "--", "?", "na", "n/a", "nan", "null", "none", "missing", "<na>", "\\n",
+    "#n/a", "#div/0!", "#value!", "#num!", "#ref!", "#null!",
+}  # fmt: skip
 _IDENTIFIER_SHARE = 0.8
 
 
@@ -41,7 +45,12 @@ class Seen(NamedTuple):
         if self.order is not None:
             return tuple(level for level in self.order if level in self.levels)
         levels = self.levels
-        if self.loose and None not in (values := {as_value(level) for level in levels}):
+        # Codes such as 1.1 and 1.10, or 01 and 1, are different however alike as numbers.
+        if (
+            self.loose
+            and None not in (values := {as_value(level) for level in levels})
+            and len(values) == len(levels)
+        ):
             whole = all(isinstance(value, int) for value in values)
             levels = values if whole else {float(value) for value in values}
         return tuple(sorted(levels, key=lambda level: (isinstance(level, str), level)))
@@ -83,7 +92,9 @@ def positions_in(levels: Sequence[Any], labels: Sequence[Any]) -> Array:
         numbers = {level: at for level, at in exact.items() if not isinstance(level, str)}
         spelled = {as_value(level): at for level, at in exact.items() if isinstance(level, str)}
         for i, label in enumerate(labels):
-            if found[i] < 0:
+            if found[i] < 0 and f"{label}.0" in exact:
+                found[i] = exact[f"{label}.0"]
+            elif found[i] < 0:
                 found[i] = (
                     numbers.get(as_value(label), -1)
                     if isinstance(label, str)
@@ -124,9 +135,8 @@ def why_not_numbers(levels: Sequence[str]) -> str | None:
     formatted = {level for level in levels if _FORMATTED.fullmatch(level)} - plain
     words = set(levels) - plain - formatted
     # Two numbers and a word may well be a factor, such as 0, 1 and "unknown".
-    if len(plain) + len(formatted) <= (max(2, len(words)) if words else 0) or not (
-        formatted or words
-    ):
+    fewest = 1 if {word.lower() for word in words} <= _MISSING_MARKS else max(3, len(words) + 1)
+    if len(plain) + len(formatted) < fewest or not (formatted or words):
         return None
     if not formatted:
         stray = excerpt(min(words))

@@ -35,14 +35,15 @@ def matrix_design(predictors: Any, response: Any, options: RowOptions) -> Design
             vectors[name] = as_vector(value, name, n_rows, home)
     given = None if options.names is None else options.given_names(width)
     errors = roundoff(matrix), UNIT_ROUNDOFF if response is None else roundoff(vectors["y"])
-    columns = _matrix_columns(width, options.intercept, given, errors)
-    layout, names = columns.layout, columns.names[options.intercept :]
+    columns = _matrix_columns(width, bool(options.intercept), given, errors)
+    layout, names = columns.layout, columns.names[columns.intercept :]
     place = choose_place(options.device, home, n_rows, width)
     if place is HOST:
         jit.note_job(n_rows * layout.n_dense)
     chunk = MatrixRows(label, names, layout, matrix, *vectors.values()).chunk(place)
     if options.groups:
-        chunk = _with_groups(chunk, options, vectors["weights"])
+        with home.active():
+            chunk = _with_groups(chunk, options, vectors["weights"])
     missing, progress = options.missing or "raise", Progress(options.progress)
 
     def reopen(groups: Any) -> Design:

@@ -29,7 +29,7 @@ class RowOptions(NamedTuple):
 
     def given_names(self, width: int) -> tuple[str, ...]:
         """Return `names`, which must name `width` columns."""
-        given = (self.names,) if isinstance(self.names, str) else tuple(map(str, self.names))
+        given = tuple(map(str, [self.names] if isinstance(self.names, str | int) else self.names))
         if len(given) != width:
             raise DataError(f"names has {len(given)} entries, but X has {width} columns.")
         seen = {INTERCEPT} if self.intercept else set()

@@ -22,8 +22,9 @@ class ParquetReader:
             schema, self.n_rows = file.schema_arrow, file.metadata.num_rows
         described = schema.pandas_metadata or {}
         # pandas stores its index as columns, which a dot in a formula must not take.
-        self.names = tuple(
-            name for name in schema.names if name not in described.get("index_columns", ())
+        self.names = tuple(schema.names)
+        self.index_names = tuple(
+            name for name in self.names if name in described.get("index_columns", ())
         )
         if len(set(self.names)) < len(self.names):
             raise DataError(f"{path} has more than one column with the same name.")
@@ -39,7 +40,7 @@ class ParquetReader:
     def memory_needed(self, n_columns: int) -> int:
         return 8 * n_columns * self.n_rows
 
-    def batches(self, names: Sequence[str]) -> Iterator[Any]:
+    def batches(self, names: Sequence[str], every_row: bool) -> Iterator[Any]:
         names = list(names or self.names[:1])
         with self._opened(read_dictionary=[name for name in names if name in self._text]) as file:
             size = max(_BATCH_CELLS // len(names), 2048)

@@ -61,6 +61,8 @@ class Request(NamedTuple):
     columns: tuple[str, ...]
     labels: tuple[str, ...]
     extras: Mapping[str, Any]
+    # A prediction must line up with every row of a file, even one that is empty.
+    every_row: bool = False
 
 
 class TableInput(NamedTuple):
@@ -75,6 +77,8 @@ class TableInput(NamedTuple):
     place: Place = HOST
     index: Any = None
     advice: str = ""
+    # Columns that hold a stored pandas index, which a dot in a formula leaves out.
+    index_names: tuple[str, ...] = ()
 
 
 class Reader(Protocol):
@@ -90,7 +94,8 @@ def is_blank(column: Column) -> bool:
     """Say whether a column has no value at all, in which case its kind means nothing."""
     if isinstance(column, Labels):
         return not column.levels
-    return not bool(place_of(column.values).xp.any(column.values == column.values))
+    with (place := place_of(column.values)).active():
+        return not bool(place.xp.any(column.values == column.values))
 
 
 def read_table(
@@ -106,7 +111,7 @@ def read_table(
             column = type(column)(values[start : start + n_rows], *rest)
         if as_labels and isinstance(column, Numbers):
             column = labels_of(column)
-        return column if place is HOST else type(column)(place.put(column[0]), *column[1:])
+        return type(column)(place.put(column[0]), *column[1:])
 
     columns = {name: fetch(name, False) for name in request.columns}
     labels = {name: fetch(name, True) for name in request.labels}

@@ -79,7 +79,11 @@ def new_design(data: TableInput, encoding: Encoding, options: RowOptions) -> Des
     for name in {name for factor in factors for name in factor.tree.variables} - set(data.names):
         raise DataError(unknown_name(name, data.names, "new") + data.advice)
     return _design(
-        data, encoding, _opened(data, factors, encoding.levels, options), options, fitting=False
+        data,
+        encoding,
+        _opened(data, factors, encoding.levels, options, every_row=True),
+        options,
+        fitting=False,
     )
 
 
@@ -97,9 +101,12 @@ def _opened(
     categorical: Iterable[Expression],
     options: RowOptions,
     response: Any = None,
+    every_row: bool = False,
 ) -> _Rows:
     keys, extras = _beside(data, options)
-    tables = data.open(_request(factors, categorical, keys, extras | {RESPONSE: response}))
+    request = _request(factors, categorical, keys, extras | {RESPONSE: response})
+    with data.place.active():
+        tables = data.open(request._replace(every_row=every_row))
     if not isinstance(tables, InMemory):
         first = _probed(tables)
     else:

@@ -9,7 +9,7 @@ from typing import Any
 from gpureg.errors import FormulaError, listed
 from gpureg.formula.evaluate import column_labels
 from gpureg.formula.expression import Expression, column, parse_expression
-from gpureg.formula.text import Protected, excerpt, protect
+from gpureg.formula.text import ODD_NAMES, Protected, excerpt, protect
 
 MOST_TERMS = 20_000
 _MOST_PAIRS = 400_000
@@ -50,6 +50,8 @@ def parse_formula(text: str, names: tuple[str, ...], reserved: tuple[str, ...] =
     if len(left) != 1 or len(factors := next(iter(left.values()))) != 1:
         raise FormulaError("The left of ~ must be one column or function. Put arithmetic in I().")
     response = factors[0]
+    if response.coding:
+        raise FormulaError("C() is for predictors. Write the response without it.")
     if column_labels(response.tree) is not None:
         raise FormulaError(f"The response must be one column, and {response.text} makes several.")
     taken = {*response.tree.variables, *reserved}
@@ -88,7 +90,9 @@ def _syntax_tree(protected: Protected) -> Any:
         if isinstance(error, RecursionError | MemoryError):
             reason = "a factor has too many operations in a row"
         shown = excerpt(protected.restore(protected.text))
-        raise FormulaError(f"Cannot read the formula {shown!r}: {excerpt(reason)}") from None
+        raise FormulaError(
+            f"Cannot read the formula {shown!r}: {excerpt(reason)} {ODD_NAMES}"
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -116,7 +120,9 @@ class _Expander:
                 return {frozenset([factor]): (factor,) for factor in map(column, self.rest)}
             if symbol == "+":
                 return self.expand(node.args[0])
-            raise FormulaError(f"The formula has a {symbol} with nothing before it.")
+            raise FormulaError(
+                f"The formula has a 0 or a {symbol} with nothing before it. Put it outside brackets."
+            )
         if node.kind.name == "VALUE":
             if node.token == "1":
                 return dict(_INTERCEPT)

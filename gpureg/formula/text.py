@@ -1,14 +1,16 @@
 """The first look at a formula's text: its limits, its quoted names and its powers."""
 
 import re
+import unicodedata
 from typing import NamedTuple
 
 from gpureg.errors import FormulaError
 
 MOST_CHARACTERS = 100_000
 MOST_NESTING = 50
+ODD_NAMES = "(A name such as `x.1` or `class` needs backticks.)"
 
-_TOKENS = re.compile(r"""`([^`]*)`|'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[][(){}^`]""")
+_TOKENS = re.compile(r"""`([^`]*)`|'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[][(){}^`]|\w+""")
 
 
 class Protected(NamedTuple):
@@ -41,8 +43,10 @@ def protect(text: str) -> Protected:
 
     def substitute(token: re.Match[str]) -> str:
         nonlocal depth
-        if token[1] is not None:
-            return f" {aliases.setdefault(token[1], f'{prefix}{len(aliases)}')} "
+        # Python would respell a name such as one with a micro sign.
+        respelled = token[0].isidentifier() and not unicodedata.is_normalized("NFKC", token[0])
+        if (name := token[0] if respelled else token[1]) is not None:
+            return f" {aliases.setdefault(name, f'{prefix}{len(aliases)}')} "
         if token[0] == "`":
             raise FormulaError("The formula has a backtick that is never closed.")
         depth += (token[0] in "([{") - (token[0] in ")]}")

@@ -75,8 +75,25 @@ def _learn_poly(options: Options, fold: Fold) -> State:
         return ()
     count, centres, steps = statistics.recurrence(fold, options["degree"])
     if len(steps) < options["degree"]:
-        raise DataError(f"the degree must be less than the {len(centres)} distinct value(s).")
-    return (count**-0.5,), centres[:-1], steps
+        raise DataError(
+            f"the values support a degree of at most {len(steps)}: too few are distinct, or an "
+            "outlier dwarfs the rest."
+        )
+    state = (count**-0.5,), centres[:-1], steps
+
+    def cross_products(values: Array) -> Array:
+        columns = _apply_poly(values, options, state)
+        return to_host(columns @ columns.mT)
+
+    # Far from the bulk of the values, each step of the recurrence magnifies its rounding.
+    reach = max(centres) - min(centres) + 2 * max(steps)
+    doubtful = math.prod(reach / step for step in steps) > 1e7
+    if doubtful and not np.allclose(fold(cross_products, add), np.eye(len(steps)), 0, 1e-6):
+        raise DataError(
+            "outliers make polynomials of this degree lose their digits. Lower the degree, "
+            "transform the column, or use ns()."
+        )
+    return state
 
 
 def _apply_poly(x: Array, options: Options, state: State) -> Array:
@@ -134,8 +151,8 @@ def _spline(
         repeated = on_distinct and len(set(knots)) < len(knots)
         if repeated or not all(low < knot < high for knot in inner or [(low + high) / 2]):
             raise DataError(
-                f"the knots must lie strictly between {low:g} and {high:g}. Lower df if the "
-                "column has few distinct values."
+                f"the knots must lie strictly between {low:g} and {high:g}. Lower df if "
+                "many rows share one value, or give knots."
             )
         if not options.get("constraints"):
             return (knots,)

@@ -63,8 +63,12 @@ def clustered(rows: FittedRows, given: list[Any]) -> Covariance:
         "cluster", f"standard errors clustered in {ways}", middle, df=min(counts) - 1
     )
     root = design.place.put(rows.solution.root)
-    if len(counts) == 2 and bool(design.place.xp.any(covariance.variances(root) < 0)):
-        note = "The two-way estimate of some variances is negative, so those errors are NaN. Cluster one way."
+    if bool(design.place.xp.any(design.place.xp.isnan(covariance.variances(root)))):
+        cause = "Its two-way estimate is negative, or the" if len(counts) == 2 else "The"
+        note = (
+            f"Some clustered variance cannot be estimated, and its error is NaN. {cause} model "
+            "fits each cluster's mean exactly."
+        )
         return covariance._replace(notes=(note,))
     return covariance
 
@@ -83,7 +87,7 @@ def _between(rows: FittedRows, codes_of: Callable[[Block], Array], count: int) -
     accuracy since they are linear in the rows.
     """
     place, layout = rows.design.place, rows.design.columns.layout
-    centre, sigma, width = place.put(rows.predictor.centre), rows.sigma or 1.0, layout.n_columns + 1
+    centre, sigma, width = place.put(rows.predictor.centre), rows.sigma, layout.n_columns + 1
 
     def own_sums(part: Rows) -> Array:
         factors = part.weighted(part.residuals / sigma)
@@ -146,7 +150,7 @@ def _intersection(rows: FittedRows, stride: int) -> Array:
             xp.where(xp.take(shared, positions) == keys, positions, n_shared), xp.int32
         )
 
-    sigma = rows.sigma or 1.0
+    sigma = rows.sigma
 
     def alone(part: Rows) -> Array:
         squares = part.weighted(part.residuals / sigma) ** 2

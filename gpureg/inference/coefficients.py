@@ -23,6 +23,11 @@ class Covariance(NamedTuple):
     df: int | None = None
     notes: tuple[str, ...] = ()
 
+    @property
+    def floor(self) -> float:
+        """The share of the classical variance below which an estimate is only rounding noise."""
+        return 0.0 if self.df is None else 1e-16
+
     def moved(self, place: Place) -> "Covariance":
         middle, unknown = (None if each is None else place.put(each) for each in self[2:4])
         return self._replace(middle=middle, unknown=unknown)
@@ -33,6 +38,8 @@ class Covariance(NamedTuple):
         if self.middle is None:
             return row_dots(rows, rows)
         result = row_dots(rows @ self.middle, rows)
+        if self.floor:
+            result = xp.where(result < self.floor * row_dots(rows, rows), xp.nan, result)
         return result if self.unknown is None else xp.where(self.touches(rows), xp.nan, result)
 
     def touches(self, rows: Array) -> Array:
@@ -59,8 +66,8 @@ def standard_errors(solution: Solution, sigma: Array, covariance: Covariance = C
 def covariance_matrix(solution: Solution, sigma: Array, covariance: Covariance) -> Array:
     xp, root, middle = namespace(solution.root), solution.root, covariance.middle
     units = blank_aliased(solution, sigma[..., None] / solution.factor.scale[..., :-1])
-    if covariance.unknown is not None:
-        units = xp.where(covariance.touches(root), xp.nan, units)
+    if covariance.unknown is not None or covariance.floor:
+        units = xp.where(xp.isnan(covariance.variances(root)), xp.nan, units)
     product = (root if middle is None else root @ middle) @ root.mT
     return (product + product.mT) / 2 * (units[..., None] * units[..., None, :])
 

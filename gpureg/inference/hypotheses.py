@@ -47,7 +47,7 @@ def chi_squared(distances: Array, directions: Array, sigma: float, covariance: C
         return math.nan
     values, vectors = xp.linalg.eigh(directions.mT @ covariance.middle @ directions)
     # With fewer clusters than restrictions, some combination has no estimated variance.
-    if not float(values[0]) > _SINGULAR * float(values[-1]):
+    if not float(values[0]) > max(_SINGULAR * float(values[-1]), covariance.floor):
         return math.nan
     return float(xp.sum((distances @ vectors) ** 2 / values))
 

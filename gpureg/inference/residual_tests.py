@@ -41,6 +41,12 @@ def residual_tests(rows: FittedRows) -> list[Outcome]:
 
     def work(part: Rows) -> tuple[Any, ...]:
         q, scaled = part.whitened, part.residuals / sigma
+        if part.weights is not None:
+            # A row without weight may hold anything, and its powers must not overflow.
+            q, scaled = (
+                xp.where(part.weights[:, None] > 0, q, 0.0),
+                xp.where(part.weights > 0, scaled, 0.0),
+            )
         errors, fitted = part.standardised(scaled), q @ towards_fit
         squares, counted = (
             errors * errors,

@@ -38,6 +38,12 @@ def restrictions(
             row[list(linear)] = list(linear.values())
         matrix, values = both[:, :-1], -both[:, -1]
     else:
+        if hasattr(hypothesis, "iloc") and hypothesis.axes[-1].inferred_type == "string":
+            for name in set(hypothesis.axes[-1]) - set(columns.names):
+                raise DataError(unknown_name(name, columns.names, "The model"))
+            hypothesis = hypothesis.reindex(
+                list(columns.names), axis=hypothesis.ndim - 1, fill_value=0
+            )
         matrix = np.atleast_2d(to_host(as_array(hypothesis, "R"))).astype(float)
         values = np.ravel(to_host(as_array(0.0 if values is None else values, "q"))).astype(float)
         if matrix.ndim != 2 or matrix.shape[1] != size or len(values) not in (1, len(matrix)):
@@ -61,6 +67,13 @@ class _Parser:
         self._names: dict[str, range] = {term.name: term.columns for term in columns.terms}
         self._names |= {name: range(j, j + 1) for j, name in enumerate(columns.names)}
         self._terms = set(self._names) - set(columns.names)
+        for name in list(self._names):
+            # A name may be typed as it was in the formula: without spaces, or in another order.
+            tight = name.replace(" ", "")
+            for spelling in (tight, tight.replace("**", "^"), ":".join(name.split(":")[::-1])):
+                if spelling not in self._names:
+                    self._names[spelling] = self._names[name]
+                    self._terms |= {spelling} if name in self._terms else set()
         self._tokens = [*self._tokenise(), ("", "")][::-1]
 
     def _refuse(self, reason: str) -> FormulaError:

@@ -51,6 +51,9 @@ def estimate_covariance(rows: FittedRows, choice: CovarianceChoice) -> Covarianc
     """Estimate a covariance. For clusters, the design must have been opened with their labels."""
     if choice.name == "classical":
         return CLASSICAL
+    if not rows.sigma:
+        # An exact fit has errors of 0 under any covariance.
+        return Covariance(choice.name, f"{choice.name} standard errors")
     if choice.name == "cluster":
         covariance = clustered(rows, [value for _, value in choice.groups])
     elif choice.name == "HAC":
@@ -62,7 +65,7 @@ def estimate_covariance(rows: FittedRows, choice: CovarianceChoice) -> Covarianc
 
 def _heteroskedastic(rows: FittedRows, name: str) -> Covariance:
     power = {"HC2": 1, "HC3": 2}.get(name, 0)
-    sigma, full = rows.sigma or 1.0, rows.full_leverage if power else 1.0
+    sigma, full = rows.sigma, rows.full_leverage if power else 1.0
 
     def work(part: Rows) -> tuple[Array, Array]:
         xp, squares = part.block.place.xp, part.weighted(part.residuals / sigma) ** 2
@@ -100,7 +103,7 @@ def _newey_west(rows: FittedRows, lags: int | None) -> Covariance:
     reach = int(4 * (rows.nobs / 100) ** (2 / 9)) if lags is None else lags
     if reach >= rows.nobs:
         raise DataError(f"lags must be less than the {rows.nobs:,} rows; got {reach:,}.")
-    sigma, size = rows.sigma or 1.0, rows.solution.factor.n_columns
+    sigma, size = rows.sigma, rows.solution.factor.n_columns
 
     def of_moving_sums(scores: Array) -> Array:
         running = place_of(scores).xp.cumulative_sum(scores.mT, axis=1, include_initial=True).mT

@@ -3,10 +3,12 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from gpureg.backend.block import Block
 from gpureg.backend.decompose import cholesky, invert_upper
 from gpureg.backend.passes import Pass
-from gpureg.backend.place import UNIT_ROUNDOFF, Array, namespace, place_of
+from gpureg.backend.place import UNIT_ROUNDOFF, Array, namespace, place_of, to_host
 from gpureg.backend.tile import Tile, dense_rows, make_tile
 from gpureg.data.design import Design
 from gpureg.linalg import compensated
@@ -82,8 +84,9 @@ def refine_root(design: Design, solution: Solution) -> Solution:
 
 
 def _power_of_two(values: Array) -> Array:
-    xp = namespace(values)
-    return 2.0 ** xp.round(xp.log2(xp.maximum(values, 1e-300)))
+    # On the host, because a GPU's pow() is not exact.
+    exponents = np.frexp(np.maximum(to_host(values), 1e-300))[1]
+    return place_of(values).put(np.ldexp(0.5, exponents))
 
 
 def _units(design: Design, solution: Solution) -> Array:

@@ -23,6 +23,9 @@ def effect_of(fit: Any, name: str, level: float) -> Effect:
     inputs = [v for factor in factors for v in factor.tree.variables] or fit.names[
         origin.columns.intercept :
     ]
+    name = next(
+        (f.tree.value for f in factors if f.text == name and f.tree.operation == "column"), name
+    )
     if name not in inputs:
         raise DataError(unknown_name(str(name), dict.fromkeys(inputs), "The model"))
     sample = raw_sample(origin.rows(), _SAMPLE_ROWS)

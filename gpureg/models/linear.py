@@ -211,6 +211,7 @@ class LinearFit(WaldFit, kind="ols"):
         """
         check_choice("kind", kind, ("confidence", "prediction"))
         critical, sigma = self._critical(level), self.rse
+        weights = 1 if weights is None else weights
         design = self._origin.new_design(new, offset, weights if kind == "prediction" else None)
 
         def finish(block: Block, mean: Array, se: Array) -> tuple[Array, ...]:

@@ -9,6 +9,7 @@ import numpy as np
 from gpureg.backend import tails
 from gpureg.backend.passes import Pass
 from gpureg.backend.place import Array, namespace, to_host
+from gpureg.data.frames import shared_index
 from gpureg.errors import DataError, check_choice, listed, warn
 from gpureg.formula.terms import unknown_name
 from gpureg.inference import anova, coefficients, hypotheses, prediction
@@ -166,6 +167,8 @@ class WaldFit(Result):
             return replace(self, _covariance=coefficients.CLASSICAL)
         rows = self._rows()
         if choice.groups and reopen and rows.design.reopen:
+            for option, labels in choice.groups:
+                shared_index({option: labels}, rows.design.index)
             design = rows.design.reopen(choice.groups)
             rows = replace(rows, design=design if rows.design.missing else design.screened())
             if rows.design.reduce(Pass(lambda block: block.n_rows, streaming=True)) != rows.n_kept:
