@@ -221,8 +221,8 @@ def test_a_long_search_answers_an_interrupt(rng):
     timer = threading.Timer(0.3, _thread.interrupt_main)
     timer.start()
     with pytest.raises(KeyboardInterrupt):
-        X = rng.normal(size=(300, 64))
-        gr.select(X, X.sum(axis=1) + rng.normal(size=300) / 100, criterion="cv")
+        X = rng.normal(size=(80, 64))
+        gr.select(X, X.sum(axis=1) + rng.normal(size=80) / 100, criterion="cv")
     timer.join()
 
 
@@ -237,3 +237,13 @@ def test_a_long_search_answers_an_interrupt(rng):
 def test_bad_options(options, message):
     with pytest.raises(gr.DataError, match=message):
         gr.select(x, y, **options)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_pruning_loses_no_best_subset(seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(60, 14)) @ (np.eye(14) + rng.normal(size=(14, 14)) * seed / 12)
+    response = X @ rng.normal(size=14) * (seed % 2) + 3 * rng.normal(size=60)
+    pruned = gr.select(X, response).path
+    monkeypatch.setattr(best, "_EXHAUSTIVE", 14)
+    assert pruned["terms"].equals(gr.select(X, response).path["terms"])

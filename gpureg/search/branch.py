@@ -5,6 +5,10 @@ gives the RSS of every prefix of the list. Child j fixes the first j free terms 
 and no model below it can fit better than all that it has left. Each node puts the terms whose loss
 would hurt most first, so that the largest subtrees get the worst bounds.
 
+A second bound counts how many columns a model of each size must still drop. The inverse
+cross-products of any subset are at most a fixed diagonal matrix, so dropping columns raises the
+RSS by at least the sum of their squared coefficients times their `stiffness`.
+
 A node's matrix is stored by column, with the response last. Sets of terms are bit masks.
 """
 
@@ -87,7 +91,9 @@ def _triangularise(
 
 
 @njit(**_OPTIONS)
-def _losses(matrix: Array, starts: Array, n_terms: int, inverse: Array, out: Array) -> None:
+def _losses(
+    matrix: Array, starts: Array, n_terms: int, inverse: Array, out: Array, coefs: Array
+) -> None:
     """Bound the rise in RSS from dropping each term, by that for its most useful column."""
     size = starts[n_terms]
     for term in range(n_terms):
@@ -102,44 +108,87 @@ def _losses(matrix: Array, starts: Array, n_terms: int, inverse: Array, out: Arr
                 coef += inverse[j] * matrix[size, j]
                 norm += inverse[j] ** 2
             out[term] = max(out[term], coef * coef / norm)
+            coefs[i] = coef
 
 
 @njit(**_OPTIONS)
-def search(
-    matrices: Array, terms: Array, starts: Array, ranks: Array, bounds: Array, nodes: Array,
-    depth: int, widths: Array, needs: Array, floors: Array, most: int, slack: int, prune: bool,
-    best: Array, best_sets: Array, budget: int,
-) -> int:  # fmt: skip
+def _may_improve(
+    records: Array,
+    least: float,
+    rss: float,
+    rises: Array,
+    owners: Array,
+    child: int,
+    df: int,
+    least_df: int,
+) -> bool:
+    """Say whether a child may beat a record. `rises` are ascending, and `owners` are their terms."""
+    for i in range(len(rises)):
+        if owners[i] == child:
+            rss, df = rss + rises[i], df - 1
+    for i in range(len(rises)):
+        if owners[i] > child:
+            if max(rss, least) < records[max(df, least_df)]:
+                return True
+            rss, df = rss + rises[i], df - 1
+    return False
+
+
+@njit(**_OPTIONS)
+def search(stack: Any, depth: int, problem: Any, best: Array, best_sets: Array, budget: int) -> int:
     """Visit up to `budget` nodes, and return the depth to go on from, or -1 at the end.
 
-    `best` has the least RSS for each df. `slack` is the least df that a term adds. Level 0 of the
-    stack is a stand-in whose only child is the root: it drops a term that has no columns.
+    `best` has the least RSS for each df. The types of `stack` and `problem` are in `best.py`.
     """
-    scratch, inverse = np.empty_like(matrices[0]), np.empty(matrices.shape[1])
+    matrices, terms, starts, ranks, bounds, rises, owners, nodes = stack
+    widths, needs, floors, stiffness, most, slack, prune = problem
+    size = matrices.shape[1]
+    scratch, inverse, coefs = np.empty_like(matrices[0]), np.empty(size), np.empty(size)
     positions, own_terms, losses = np.empty(66, np.int64), np.empty(66, np.int64), np.empty(66)
-    own_starts, own_ranks = np.empty(67, np.int64), np.empty(67, np.int64)
+    own_starts, own_ranks, records = (
+        np.empty(67, np.int64),
+        np.empty(67, np.int64),
+        np.empty(size + 1),
+    )
+    improved = True
     while depth >= 0 and budget > 0:
+        if improved:
+            for df in range(size + 1):
+                record = min(best[min(df, size - 1)], records[df - 1]) if df else best[0]
+                records[df] = record if prune else np.inf
+            improved = False
         node = nodes[depth]
-        j = node[NEXT_CHILD]
+        j, n_free = node[NEXT_CHILD], node[N_FREE]
         if j < 0:
             depth -= 1
             continue
         node[NEXT_CHILD] -= 1
-        fixed_df, record = node[FIXED_DF] + ranks[depth, j], np.inf
-        for df in range(min(fixed_df + slack + 1, len(best)) if prune else 0):
-            record = min(record, best[df])
-        if bounds[depth, j] >= record or node[N_FIXED] + j >= most:
+        fixed_df, width = node[FIXED_DF] + ranks[depth, j], starts[depth, n_free]
+        if node[N_FIXED] + j >= most or bounds[depth, j] >= records[fixed_df + slack]:
             continue
+        rss, df = bounds[depth, n_free], node[FIXED_DF] + ranks[depth, n_free]
+        if depth and not _may_improve(
+            records,
+            bounds[depth, j],
+            rss,
+            rises[depth, :width],
+            owners[depth],
+            j,
+            df,
+            fixed_df + slack,
+        ):
+            continue
+
         fixed, needed = node[FIXED], 0
         for i in range(j):
             fixed |= 1 << terms[depth, i]
         available = fixed
-        for i in range(j + 1, node[N_FREE]):
+        for i in range(j + 1, n_free):
             available |= 1 << terms[depth, i]
         for term in range(len(widths) - 1):
             needed |= needs[term] if fixed >> term & 1 else 0
         count = 0
-        for i in range(j + 1, node[N_FREE]):
+        for i in range(j + 1, n_free):
             if needs[terms[depth, i]] & ~available == 0:
                 positions[count], own_terms[count] = i, terms[depth, i]
                 count += 1
@@ -150,7 +199,7 @@ def search(
         n_rows = node[N_ROWS] - ranks[depth, j]
         _gather(
             matrices[depth],
-            starts[depth, : node[N_FREE] + 1],
+            starts[depth, : n_free + 1],
             positions[:count],
             ranks[depth, j],
             n_rows,
@@ -159,18 +208,32 @@ def search(
         rss = _triangularise(
             scratch, n_rows, own_terms[:count], widths, floors, own_starts, own_ranks
         )
-        if rss >= record:
+        if rss >= records[fixed_df + slack]:
             continue
         n_rows = own_ranks[count] + 1
+        losses[:], coefs[:] = 0.0, 0.0
         if own_ranks[count] == own_starts[count]:
-            _losses(scratch, own_starts, count, inverse, losses)
-        else:
-            losses[:count] = 0.0
+            _losses(scratch, own_starts, count, inverse, losses, coefs)
         depth += 1
+        bounds[depth, count], width = rss, 0
         for i in range(count):
             pick = np.argmax(losses[:count])
             positions[i], terms[depth, i] = pick, own_terms[pick]
             bounds[depth, i], losses[pick] = rss + losses[pick] * (1 - 1e-9), -1.0
+        for i in range(count - 1, -1, -1):
+            for column in range(widths[terms[depth, i]]):
+                rise, at = (
+                    stiffness[terms[depth, i], column]
+                    * coefs[own_starts[positions[i]] + column] ** 2,
+                    width,
+                )
+                while at and rises[depth, at - 1] > rise:
+                    rises[depth, at], owners[depth, at] = (
+                        rises[depth, at - 1],
+                        owners[depth, at - 1],
+                    )
+                    at -= 1
+                rises[depth, at], owners[depth, at], width = rise, i, width + 1
         matrix, child = matrices[depth], nodes[depth]
         _gather(scratch, own_starts[: count + 1], positions[:count], 0, n_rows, matrix)
         _triangularise(
@@ -186,5 +249,5 @@ def search(
             for row in range(ranks[depth, i + 1], child[N_ROWS]):
                 rss += matrix[starts[depth, count], row] ** 2
             if needed & ~fixed == 0 and rss < best[df] * (1 - 1e-12):
-                best[df], best_sets[df] = rss, fixed
+                best[df], best_sets[df], improved = rss, fixed, True
     return depth
