@@ -5,13 +5,20 @@ import sys
 
 import inference
 import least_squares
+import likelihood
 import searches
 import tables
 from harness import Bench, describe_machine
 
 from gpureg.backend import devices, jit
 
-SUITES = {**least_squares.SUITES, **tables.SUITES, **inference.SUITES, **searches.SUITES}
+SUITES = {
+    **least_squares.SUITES,
+    **tables.SUITES,
+    **inference.SUITES,
+    **searches.SUITES,
+    **likelihood.SUITES,
+}
 
 
 def main():

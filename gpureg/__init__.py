@@ -6,6 +6,7 @@ from gpureg.errors import DataError, DeviceError, FitWarning, FormulaError
 from gpureg.models.comparison import anova, compare
 from gpureg.models.components import ComponentFit, pcr
 from gpureg.models.exporting import export
+from gpureg.models.generalised import GeneralisedFit, glm, logit
 from gpureg.models.linear import LinearFit, ols
 from gpureg.models.result import load
 from gpureg.models.selection import Selection, select
@@ -19,6 +20,7 @@ __all__ = [
     "DeviceError",
     "FitWarning",
     "FormulaError",
+    "GeneralisedFit",
     "LinearFit",
     "PenalisedFit",
     "Selection",
@@ -28,8 +30,10 @@ __all__ = [
     "datasets",
     "elastic_net",
     "export",
+    "glm",
     "lasso",
     "load",
+    "logit",
     "ols",
     "pcr",
     "ridge",

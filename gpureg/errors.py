@@ -11,6 +11,10 @@ class DataError(ValueError):
     """The data, or an option that describes it, cannot give the result that was asked for."""
 
 
+class TooFewRowsError(DataError):
+    """There are no more rows than independent columns."""
+
+
 class FormulaError(ValueError):
     """A formula or a restriction cannot be understood."""
 

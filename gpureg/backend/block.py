@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpureg.backend.place import HOST, Array, Place
 
@@ -74,6 +74,8 @@ class Block(NamedTuple):
     groups: tuple[Array, ...] = ()
     start: int = 0
     pick: Array | None = None
+    # Sums that were made along with the block, which a fit's first pass adds up.
+    totals: Any = None
 
     def moved(self, place: Place) -> "Block":
         if place is self.place:
@@ -88,6 +90,12 @@ class Block(NamedTuple):
         pick = rows if self.pick is None else take(self.pick, rows)
         block = self._with_each(lambda array: take(array, rows))
         return block._replace(n_rows=rows.shape[0], pick=pick)
+
+    def sliced(self, rows: slice) -> "Block":
+        """Return views of some rows of a block that has no `pick`."""
+        block = self._with_each(lambda array: array[rows])
+        dense = tuple(piece[rows, :] for piece in self.dense)
+        return block._replace(n_rows=len(range(*rows.indices(self.n_rows))), dense=dense)
 
     def _with_each(self, change: Callable[[Array], Array]) -> "Block":
         def optional(array: Array | None) -> Array | None:

@@ -87,3 +87,9 @@ def add_at(totals: Any, codes: Any, values: Any) -> None:
     import cupy
 
     cupy.add.at(totals, codes, values)
+
+
+def log_gamma(values: Any) -> Any:
+    from cupyx.scipy.special import gammaln
+
+    return gammaln(values)

@@ -7,6 +7,7 @@ returned where the statistic lives.
 import numpy as np
 from scipy import special
 
+from gpureg.backend import cuda
 from gpureg.backend.place import Array, place_of, to_host
 
 _SMALLEST_ACCURATE = 1e-290
@@ -71,3 +72,15 @@ def _log_far_tail(t: Array, df: Array) -> Array:
 
 def _on_host(value: float | Array) -> Array:
     return value if isinstance(value, (int, float)) else to_host(value)
+
+
+def log_gamma(values: Array) -> Array:
+    """Return log |gamma| of each value, on its own device: there is one for every row."""
+    place = place_of(values)
+    if place.is_cupy:
+        return cuda.log_gamma(values)
+    return (
+        values.lgamma()
+        if hasattr(values, "lgamma")
+        else place.put(special.gammaln(to_host(values)))
+    )

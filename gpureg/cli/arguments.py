@@ -7,7 +7,7 @@ import gpureg
 from gpureg.errors import DataError
 from gpureg.report.export import FORMATS
 
-MODELS = ("ols",)
+MODELS = ("ols", "logit", "poisson", "ridge", "lasso", "elastic-net", "pcr")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -28,6 +28,25 @@ def parser() -> argparse.ArgumentParser:
         "--cluster", metavar="COL", action="append", help="give it twice for two ways"
     )
     errors.add_argument("--lags", type=int, help="for --cov HAC")
+
+    fit.add_argument("--by", metavar="COL", help="one least-squares fit for each group")
+    likelihood = fit.add_argument_group("logit and poisson")
+    likelihood.add_argument("--event", metavar="LABEL", help="the label to model")
+    likelihood.add_argument("--firth", action="store_const", const=True)
+    shrinkage = fit.add_argument_group("ridge, lasso, elastic-net and pcr")
+    shrinkage.add_argument("--penalty", type=float, help="default: chosen by cross-validation")
+    shrinkage.add_argument("--l1-ratio", type=float)
+    shrinkage.add_argument("--n-components", type=int, metavar="N")
+    shrinkage.add_argument("--rule", choices=["min", "1se"])
+    _folds(shrinkage)
+
+    select = _fitter(commands, "select", "choose among the terms of a linear model")
+    select.add_argument("--method", choices=["best", "forward", "backward", "mixed"])
+    select.add_argument("--criterion", choices=["bic", "aic", "cp", "rsquared_adj", "cv"])
+    select.add_argument("--max-terms", type=int, metavar="N")
+    select.add_argument("--keep", metavar="TERM", action="append")
+    select.add_argument("--start", choices=["null", "full"])
+    _folds(select)
 
     predict = commands.add_parser("predict", help="predict from a saved model")
     predict.add_argument("model", metavar="MODEL", help="a file from --save")
@@ -61,6 +80,16 @@ def _fitter(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
     )
     command.add_argument("--save", metavar="FILE", help="write the model, for predict")
     return command
+
+
+def _folds(command: Any) -> None:
+    def count_or_name(text: str) -> int | str:
+        return int(text) if text.isdecimal() else text
+
+    command.add_argument(
+        "--cv", type=count_or_name, help="a number of folds, or a column of fold labels"
+    )
+    command.add_argument("--seed", type=int)
 
 
 def _data(command: argparse.ArgumentParser) -> None:

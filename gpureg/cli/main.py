@@ -1,5 +1,6 @@
 """What each command does."""
 
+import inspect
 import io
 import os
 import sys
@@ -7,6 +8,7 @@ import warnings
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -39,7 +41,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.simplefilter("default", gr.FitWarning)
             warnings.showwarning = lambda message, *_: _say("warning", message)  # type: ignore[assignment]
-            commands = {"fit": _fit, "predict": _predict, "compare": _compare, "info": _info}
+            commands = {
+                "fit": _fit,
+                "select": _select,
+                "predict": _predict,
+                "compare": _compare,
+                "info": _info,
+            }
             commands[options.command](options)
         sys.stdout.flush()
     except BrokenPipeError:
@@ -83,7 +91,38 @@ def _given(options: Namespace, *names: str) -> dict[str, Any]:
 
 
 def _fit(options: Namespace) -> None:
-    _run_fitter(gr.ols, options, _given(options, "cov", "cluster", "lags"))
+    fitters: dict[str, Any] = {
+        "ols": gr.ols_by if options.by else gr.ols, "logit": gr.logit,
+        "poisson": partial(gr.glm, family="poisson"), "ridge": gr.ridge, "lasso": gr.lasso,
+        "elastic-net": gr.elastic_net, "pcr": gr.pcr,
+    }  # fmt: skip
+    fitter = fitters[options.model]
+    own = _given(
+        options,
+        *[
+            "cov",
+            "cluster",
+            "lags",
+            "by",
+            "event",
+            "firth",
+            "penalty",
+            "l1_ratio",
+            "n_components",
+            "rule",
+            "cv",
+            "seed",
+        ],
+    )
+    for name in sorted(own.keys() - inspect.signature(fitter).parameters.keys()):
+        model = f"--model {options.model}" + " with --by" * (fitter is gr.ols_by)
+        raise gr.DataError(f"--{name.replace('_', '-')} does not apply to {model}.")
+    _run_fitter(fitter, options, own)
+
+
+def _select(options: Namespace) -> None:
+    own = _given(options, "method", "criterion", "max_terms", "keep", "start", "cv", "seed")
+    _run_fitter(gr.select, options, own)
 
 
 def _run_fitter(fitter: Any, options: Namespace, own: dict[str, Any]) -> None:

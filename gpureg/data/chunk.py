@@ -34,6 +34,8 @@ class Chunk(NamedTuple):
     table: Table | None = None
     keys: Keys = Keys()
     group_codes: tuple[Array, ...] = ()
+    # Applied to each block last, once it is at `place`.
+    change: Callable[[Block], Block] | None = None
 
     def group_labels(self) -> list[Labels]:
         return [self.table.labels[key] for key in self.keys.groups] if self.table else []
@@ -45,9 +47,11 @@ class Chunk(NamedTuple):
 
     def block(self, rows: slice) -> Block:
         if self.home is self.place:
-            return self._block_at_home(rows)
-        with self.home.active():
-            return self._block_at_home(rows).moved(self.place)
+            block = self._block_at_home(rows)
+        else:
+            with self.home.active():
+                block = self._block_at_home(rows).moved(self.place)
+        return self.change(block) if self.change else block
 
     def _block_at_home(self, rows: slice) -> Block:
         block = self.read(rows)
@@ -100,7 +104,7 @@ class Chunk(NamedTuple):
         return xp.take(xp.concat([vector, self.home.full(1, np.nan)]), sources)
 
     def _fold(self, work: Callable[[slice], Any], job: Pass, advance: Advance) -> Any:
-        views = self.views and self.home is self.place
+        views = self.views and self.home is self.place and not self.change
         size = block_size(job, self.place, self.layout, self.n_rows, views=views)
         return fold_spans(
             work, job.combine, self.n_rows, size, self.place, advance, serial=job.serial

@@ -41,6 +41,8 @@ class Design(NamedTuple):
     reopen: Callable[[Any], "Design"] | None = None
     # The design without an intercept that this one adds a column of ones to.
     plain: "Design | None" = None
+    # The label for each code of a response that holds text or truth values.
+    response_levels: tuple[Any, ...] = ()
 
     def active(self) -> AbstractContextManager[object]:
         return working(self.place, self.n_rows, self.columns.layout.n_columns)

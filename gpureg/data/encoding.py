@@ -37,10 +37,14 @@ class Encoding:
     dated: frozenset[str] = frozenset()
 
     @cached_property
+    def baselines(self) -> dict[Expression, int]:
+        """For each categorical factor, the level that has no column where one is dropped."""
+        return {factor: _baseline(factor, levels) for factor, levels in self.levels.items()}
+
+    @cached_property
     def term_pieces(self) -> list[list[Piece]]:
-        baselines = {factor: _baseline(factor, levels) for factor, levels in self.levels.items()}
         terms = self.formula.terms
-        pieces = list(code_terms(terms, self.formula.intercept, self.levels, baselines))
+        pieces = list(code_terms(terms, self.formula.intercept, self.levels, self.baselines))
         width = sum(piece_width(piece) for each in pieces for piece in each)
         # A term for each of many columns is for the fitter to judge, but a blow-up is refused now.
         if width > 2 * len(terms):
@@ -73,7 +77,11 @@ class Encoding:
             raise FormulaError("Two design columns have the same name. Rename a column or a level.")
 
         def error(factor: Expression | None) -> float:
-            plain = factor is not None and factor.tree.operation == "column"
+            plain = (
+                factor is not None
+                and factor.tree.operation == "column"
+                and factor not in self.levels
+            )
             return (
                 roundoff(numbers_in(table, factor.tree.value).values)
                 if factor and plain
@@ -118,7 +126,7 @@ class Encoding:
                 raise DataError(f"Column {name!r} held {was}, but now holds {now}.")
         with table.place.active():
             factors = {}
-            for factor in self.levels:
+            for factor in (f for f in self.levels if fitting or f != self.formula.response):
                 factors[factor], table = self._matched(
                     factor, table, keys.weights if fitting else None
                 )
@@ -216,11 +224,17 @@ class _Reader:
             len(range(*rows.indices(self._table.n_rows))),
             tuple([piece(scope) for piece in self._dense]),
             tuple([piece(scope) for piece in self._coded]),
-            response=None if self._response is None else scope.values(self._response.tree),
+            response=None if self._response is None else self._response_in(scope, self._response),
             weights=None if weights is None else scope.stored(weights),
             offset=None if offset is None else scope.stored(offset),
             start=self._table.start + rows.start,
         )
+
+    def _response_in(self, scope: TableRows, response: Expression) -> Array:
+        if response not in self._factors:
+            return scope.values(response.tree)
+        codes, positions = self._factors[response]
+        return scope.place.xp.take(scope.place.put(positions), codes[scope.rows])
 
     def inputs(self, rows: slice) -> list[Input]:
         scope = TableRows(self._table, rows)

@@ -36,7 +36,7 @@ def open_design(first: Any, second: Any, options: RowOptions) -> Design:
     ):
         design = _frame_design(first, second, options)
     else:
-        design = _matrix_design(first, second, options)
+        design = (_labelled_design if options.labelled else _matrix_design)(first, second, options)
         if design.n_rows == 0:
             raise DataError("X has no rows.")
     if not design.columns.names:
@@ -119,6 +119,20 @@ def _frame_design(predictors: Any, response: Any, options: RowOptions) -> Design
     return fitted_design(
         data, formula, options._replace(missing=options.missing or "raise"), response
     )
+
+
+def _labelled_design(predictors: Any, response: Any, options: RowOptions) -> Design:
+    """Return the design of a matrix and a response that may hold text or truth values."""
+    column = frames.as_column(response, RESPONSE)
+    index = frames.shared_index(
+        {"y": response, "weights": options.weights, "offset": options.offset} | dict(options.groups)
+    )
+    if isinstance(column, Labels):
+        values = np.where(column.codes == len(column.levels), np.nan, column.codes)
+        levels = column.levels
+    else:
+        values, levels = column.values, (False, True) * (column.kind == "boolean")
+    return _matrix_design(predictors, values, options)._replace(index=index, response_levels=levels)
 
 
 def _matrix_design(predictors: Any, response: Any, options: RowOptions) -> Design:

@@ -25,7 +25,8 @@ def categorical_factors(formula: Formula, first: Table) -> list[Expression]:
     def is_text(tree: Node) -> bool:
         return tree.operation == "column" and isinstance(first.columns.get(tree.value), Labels)
 
-    return [factor for factor in formula.factors if factor.coding or is_text(factor.tree)]
+    every = [*formula.factors, *filter(None, [formula.labelled and formula.response])]
+    return [factor for factor in every if factor.coding or is_text(factor.tree)]
 
 
 def learned_factors(formula: Formula, first: Table) -> list[Expression]:
@@ -48,7 +49,7 @@ def learn_encoding(
 
     def check(found: Mapping[Expression, Seen], n_used: float) -> None:
         for factor, seen in found.items():
-            if factor.coding is None:
+            if factor.coding is None and factor != formula.response:
                 check_is_factor(factor.text, seen, n_used)
             check_width(len(seen.levels))
 
@@ -72,7 +73,7 @@ def learn_encoding(
     check(found, n_used)
     levels = {factor: factor.levels or seen.ordered() for factor, seen in found.items()}
     for factor, each in levels.items():
-        if len(each) < 2:
+        if len(each) < 2 and factor != formula.response:
             raise DataError(
                 f"{factor.text} has only the level {excerpt(repr(each[0]))} in the rows that are "
                 "used, so it has no effect to estimate. Leave it out."

@@ -16,6 +16,8 @@ class RowOptions(NamedTuple):
     progress: bool | None = None
     # Labels for clusters, folds or groups: for each, the option's name and its value.
     groups: tuple[tuple[str, Any], ...] = ()
+    # Whether the response may hold labels, which blocks then give as codes.
+    labelled: bool = False
 
     def check(self) -> None:
         if self.intercept is not True:

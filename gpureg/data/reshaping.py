@@ -4,12 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import groupby
 
+from gpureg.backend import products
 from gpureg.backend.block import Block, Layout
-from gpureg.backend.place import UNIT_ROUNDOFF
+from gpureg.backend.place import UNIT_ROUNDOFF, Array
 from gpureg.data.chunk import Chunk
 from gpureg.data.columns import INTERCEPT, Columns, Term
 from gpureg.data.design import Design
 from gpureg.data.screening import Input
+from gpureg.data.sources import InMemory
+from gpureg.data.table import Table
 
 
 def with_ones(design: Design) -> Design:
@@ -79,9 +82,9 @@ def with_terms(design: Design, chosen: Sequence[int]) -> Design:
             encoding.formula, terms=tuple(encoding.formula.terms[number] for number in chosen)
         )
         levels = {
-            factor: encoding.levels[factor]
-            for factor in formula.factors
-            if factor in encoding.levels
+            f: each
+            for f, each in encoding.levels.items()
+            if f in formula.factors or f == formula.response
         }
         variables = {
             name
@@ -93,15 +96,10 @@ def with_terms(design: Design, chosen: Sequence[int]) -> Design:
             encoding,
             replace(encoding, formula=formula, levels=levels, dated=encoding.dated & variables),
         )
-
-        def encoded(chunk: Chunk) -> Chunk:
-            assert chunk.table is not None
-            table = chunk.table._replace(left_out=chunk.left_out)
-            return replace(smaller, dated=full.dated).chunk(
-                table, chunk.keys, chunk.place, fitting=True
-            )
-
-        encoding, layout, chunks = smaller, smaller.layout, design.chunks.map(encoded)
+        chunks = with_table(
+            design._replace(encoding=replace(smaller, dated=full.dated)), lambda table: table
+        ).chunks
+        encoding, layout = smaller, smaller.layout
     columns = replace(
         old,
         names=tuple(old.names[j] for j in kept),
@@ -119,6 +117,56 @@ def with_terms(design: Design, chosen: Sequence[int]) -> Design:
     return design._replace(
         columns=columns, chunks=chunks, encoding=encoding, relearn=None, reopen=reopened
     )
+
+
+def with_blocks(design: Design, change: Callable[[Block], Block]) -> Design:
+    """Return the design whose blocks are `change` of these."""
+
+    def changed(chunk: Chunk) -> Chunk:
+        before = chunk.change
+        return chunk._replace(change=(lambda block: change(before(block))) if before else change)
+
+    return design._replace(chunks=design.chunks.map(changed))
+
+
+def with_table(design: Design, change: Callable[[Table], Table]) -> Design:
+    """Return the design of the same rows after `change` to their input columns."""
+    encoding = design.encoding
+
+    def changed(chunk: Chunk) -> Chunk:
+        assert encoding is not None and chunk.table is not None
+        with chunk.home.active():
+            table = change(chunk.table._replace(left_out=chunk.left_out))
+        return encoding.chunk(table, chunk.keys, chunk.place, fitting=True)
+
+    return design._replace(chunks=design.chunks.map(changed))
+
+
+def projected(design: Design, centre: Array, matrix: Array) -> Design:
+    """Return the design (X - centre) `matrix`, without an intercept."""
+    place, size = design.place, matrix.shape[1]
+    layout, centre = Layout(size, False), place.put(centre)
+    matrix = place.xp.concat([place.put(matrix), place.zeros((1, size))])
+
+    def change(block: Block) -> Block:
+        dense = (products.times(block, centre, matrix),)
+        return block._replace(layout=layout, dense=dense, coded=(), pick=None)
+
+    columns = Columns(("",) * size, layout, (UNIT_ROUNDOFF,) * (size + 1))
+    chunks = with_blocks(design, change).chunks.map(lambda chunk: chunk._replace(layout=layout))
+    return design._replace(columns=columns, chunks=chunks, relearn=None)
+
+
+def thinned(design: Design, count: int) -> Design:
+    """Return a design of about `count` rows, which are copied so that passes over them are quick."""
+    place = design.place
+    sample = design.on_sample(lambda block: block, count)
+    dense = tuple(place.xp.asarray(piece, copy=True) for piece in sample.dense_pieces())
+    sample = sample._replace(dense=dense, pick=None)
+    chunk = Chunk(
+        sample.n_rows, sample.layout, place, place, sample.sliced, lambda _: [], views=True
+    )
+    return design._replace(chunks=InMemory(chunk), n_rows=sample.n_rows, missing=None, relearn=None)
 
 
 def _changed(chunk: Chunk, layout: Layout, change: Callable[[Block], Block]) -> Chunk:

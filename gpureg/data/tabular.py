@@ -1,6 +1,7 @@
 """Designs whose predictors are the columns of a table."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gpureg.backend import jit
@@ -46,6 +47,7 @@ def fitted_design(
     The design then says how many rows that found complete, and how to start again if other
     columns turn out to have gaps of their own.
     """
+    formula = replace(formula, labelled=True) if options.labelled else formula
     every = [*filter(None, [formula.response]), *formula.factors]
     rows = _opened(data, every, (), options, response)
     if not rows.first.n_rows and isinstance(rows.tables, InMemory):
@@ -68,6 +70,12 @@ def fitted_design(
         )
 
     design = _design(data, encoding, rows, options, fitting=True)
+    if options.labelled and (left := encoding.formula.response):
+        stored = rows.first.columns.get(left.tree.value)
+        is_truth = left.tree.is_logical or getattr(stored, "kind", "") == "boolean"
+        design = design._replace(
+            response_levels=encoding.levels.get(left, (False, True) * is_truth)
+        )
     return design._replace(
         n_complete=n_complete, relearn=relearn if partial else None, reopen=reopen
     )

@@ -32,6 +32,8 @@ class Formula:
     repeats: bool = False
     # Whether it stands for all the columns of a frame that was passed as X.
     from_frame: bool = False
+    # Whether the response may be text.
+    labelled: bool = False
 
     @cached_property
     def factors(self) -> list[Expression]:

@@ -69,12 +69,21 @@ def added(solution: Solution, first: Sequence[int], then: Sequence[int]) -> Arra
     roundoff = tuple(solution.roundoff[j] for j in [*order, -1])
     smaller = solve(subset(solution.factor, order), roundoff)
     steps = smaller.inverse @ axes(smaller, range(len(first), len(order)))
-    r = solution.factor.r
-    reached = place.xp.take(r, place.put(np.array(order)), axis=1) @ steps
+    return solution.coordinates(
+        place.xp.take(solution.factor.r, place.put(np.array(order)), axis=1) @ steps
+    )
+
+
+def spanned(solution: Solution, columns: Sequence[int]) -> Array:
+    """Return orthonormal directions that span the whitened `columns`."""
+    return added(solution, [], columns)
+
+
+def without(larger: Array, directions: Array) -> Array:
+    """Return the part of the span of `larger` that is orthogonal to `directions`, which lie in it."""
+    xp = place_of(larger).xp
     return (
-        solution.inverse.mT @ (r[:, :-1].mT @ reached)
-        if solution.dependence is not None
-        else reached[:-1, :]
+        larger @ xp.linalg.qr(larger.mT @ directions, mode="complete")[0][:, directions.shape[1] :]
     )
 
 

@@ -29,6 +29,7 @@ class Rows(NamedTuple):
     residuals: Array
     weights: Array | None
     whitened: Array = None
+    deviance: Array = None
 
     def weighted(self, values: Array) -> Array:
         return values if self.weights is None else values * self.weights

@@ -51,6 +51,8 @@ def estimate_covariance(rows: FittedRows, choice: CovarianceChoice) -> Covarianc
     """Estimate a covariance. For clusters, the design must have been opened with their labels."""
     if choice.name == "classical":
         return CLASSICAL
+    if rows.nobs <= rows.solution.rank:
+        raise DataError("Robust errors need more rows than coefficients.")
     if not rows.sigma:
         # An exact fit has errors of 0 under any covariance.
         return Covariance(choice.name, f"{choice.name} standard errors")

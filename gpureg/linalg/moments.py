@@ -13,7 +13,7 @@ from gpureg.backend.tile import make_tile
 from gpureg.data.columns import check_width
 from gpureg.data.design import Design
 from gpureg.data.splits import FoldChoice, Split
-from gpureg.errors import DataError
+from gpureg.errors import DataError, TooFewRowsError
 
 _SAMPLE_ROWS = 512
 # A fit holds up to this many matrices of the factor's size at once.
@@ -31,6 +31,7 @@ class Moments(NamedTuple):
     # For cross-validation: the folds, and the `gram` and `nobs` of each.
     split: Split | None = None
     folds: Sequence[tuple[Array, int]] = ()
+    totals: Any = None
 
 
 def first_pass(design: Design, folds: FoldChoice | None = None) -> tuple[Design, Moments]:
@@ -52,7 +53,7 @@ def first_pass(design: Design, folds: FoldChoice | None = None) -> tuple[Design,
 
 def check_enough_rows(nobs: int, rank: int) -> None:
     if nobs <= rank:
-        raise DataError(
+        raise TooFewRowsError(
             f"{nobs:,} rows leave nothing to estimate the error from: least squares needs more "
             'rows than independent columns. Use ridge, lasso or select(method="forward").'
         )
@@ -112,18 +113,23 @@ def _moments(design: Design, split: Split | None) -> tuple[Design, Moments | Non
         centre = design.place.xp.where(design.place.xp.isfinite(centre), centre, 0.0)
 
     def work(block: Block) -> tuple[Any, ...]:
-        return products.gram(block, centre), block.n_rows, products.weight_totals(block)
+        return (
+            products.gram(block, centre),
+            block.n_rows,
+            products.weight_totals(block),
+            block.totals,
+        )
 
     job = Pass(work, result_cells=layout.gram_cells, streaming=True)
     design, total = design.counted(split.each(job) if split else job)
     folds = (
         [(products.assemble(each[0], layout), int(each[2][0])) for each in total] if split else []
     )
-    parts, n_kept, (nobs, log_weights) = reduce(add, total) if split else total
+    parts, n_kept, (nobs, log_weights), totals = reduce(add, total) if split else total
     gram = place.put(products.assemble(parts, layout))
     # Every column meets the response, so a bad value anywhere shows in the last row.
     if unscreened and not math.isfinite(float(gram[-1, :] @ gram[-1, :])):
         return design, None
     return design, Moments(
-        gram, place.put(centre), n_kept, int(nobs), float(log_weights), split, folds
+        gram, place.put(centre), n_kept, int(nobs), float(log_weights), split, folds, totals
     )

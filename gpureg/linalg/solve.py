@@ -62,6 +62,12 @@ class Solution(NamedTuple):
     def exact(self) -> Array:
         return self.residual == 0
 
+    def coordinates(self, vectors: Array) -> Array:
+        """Turn columns in the space of the factor's rows into those of the whitened design."""
+        if self.dependence is None:
+            return vectors[:-1, :]
+        return self.inverse.mT @ (self.factor.r[:, :-1].mT @ vectors)
+
     @property
     def centred_coef(self) -> Array:
         """The coefficients of the columns less `centre`, for the response less its centre."""

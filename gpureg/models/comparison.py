@@ -40,6 +40,8 @@ def anova(*fits: Any) -> "pd.DataFrame":
     with largest._origin.active():
         for pair in pairwise(fits):
             _check_nested(*sorted(pair, key=lambda fit: fit.rank))
+        if not isinstance(largest, LinearFit):
+            return _deviance_table(fits, largest)
         rows = [(fits[0].df_resid, fits[0].rss, *[math.nan] * 4)]
         for before, fit in pairwise(fits):
             test = _between(before, fit, largest)
@@ -48,6 +50,21 @@ def anova(*fits: Any) -> "pd.DataFrame":
                 (fit.df_resid, fit.rss, fit.rank - before.rank, gain, test.statistic, test.pvalue)
             )
     return frame_of_rows(rows, ("df_resid", "rss", "df", "ss", "f", "p"))
+
+
+def _deviance_table(fits: Sequence[Any], largest: Any) -> "pd.DataFrame":
+    if any(fit.family != largest.family or fit.firth or fit.cov != "classical" for fit in fits):
+        raise DataError(
+            "A likelihood-ratio test needs fits of one family, with classical errors and without "
+            "Firth's correction. Otherwise use the largest fit's test()."
+        )
+    rows = [(fits[0].df_resid, fits[0].deviance, *[math.nan] * 3)]
+    for before, fit in pairwise(fits):
+        test = Test.of(abs(before.deviance - fit.deviance), abs(fit.rank - before.rank), math.inf)
+        rows.append(
+            (fit.df_resid, fit.deviance, fit.rank - before.rank, test.statistic, test.pvalue)
+        )
+    return frame_of_rows(rows, ("df_resid", "deviance", "df", "chi2", "p"))
 
 
 def _between(first: LinearFit, second: LinearFit, largest: LinearFit) -> Test:
@@ -84,6 +101,14 @@ def _check_nested(small: Any, large: Any) -> None:
     ):
         return
     if small._origin.design is None or large._origin.design is None:
+        # A generalised model's factor depends on its fit, so only names can be compared.
+        by_name = small._origin.columns.named and set(small.names) <= set(large.names)
+        if (
+            small.kind == "glm"
+            and by_name
+            and math.isclose(small.null_deviance, large.null_deviance)
+        ):
+            return
         raise DataError(
             "The smaller fit's rows and columns are not among the larger one's, and without their "
             "data it cannot be checked that they are nested in some other way."
@@ -97,7 +122,9 @@ def _check_nested(small: Any, large: Any) -> None:
         raise DataError("The fits are on different rows, responses or weights.")
     step, scores = after - before, weights * residuals
     lengths = math.sqrt(step @ (weights * step)) * math.sqrt(scores @ residuals)
-    if abs(step @ scores) > 1e-7 * lengths + 1e-12 * (np.abs(after) @ np.abs(scores)):
+    if abs(step @ scores) > 1e-7 * lengths + 1e-8 * (small.kind == "glm") + 1e-12 * (
+        np.abs(after) @ np.abs(scores)
+    ):
         raise DataError("The fits are not nested: the smaller is not a special case of the larger.")
 
 

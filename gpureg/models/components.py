@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -92,6 +92,12 @@ class ComponentFit(PathFit, kind="pcr"):
     def explained_variance(self) -> Array:
         """The cumulative share of the predictors' variance."""
         return self._origin.deliver(self._explained)
+
+    def with_components(self, n_components: int) -> Self:
+        """Return the same path with another row chosen."""
+        if check_count("n_components", n_components, 1) > len(self._path):
+            raise DataError(f"There are only {len(self._path)} components.")
+        return replace(self, _chosen=int(n_components) - 1, _curve=None)
 
     def summary(self) -> Summary:
         share = f"{self._explained[self._chosen]:.1%} of the predictors' variance"

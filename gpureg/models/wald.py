@@ -161,10 +161,13 @@ class WaldFit(Result):
         """
         return self._under(choose_covariance(cov, cluster, lags), reopen=True)
 
+    def _with(self, covariance: Covariance) -> Self:
+        return replace(self, _covariance=covariance)
+
     @on_device
     def _under(self, choice: CovarianceChoice, *, reopen: bool) -> Self:
         if choice.name == "classical":
-            return replace(self, _covariance=coefficients.CLASSICAL)
+            return self._with(coefficients.CLASSICAL)
         rows = self._rows()
         if choice.groups and reopen and rows.design.reopen:
             for option, labels in choice.groups:
@@ -176,7 +179,7 @@ class WaldFit(Result):
                     "cluster is missing in rows that were fitted, or the data has changed. Pass "
                     "cluster= when fitting, so that rows without a label are dropped."
                 )
-        fit = replace(self, _covariance=estimate_covariance(rows, choice))
+        fit = self._with(estimate_covariance(rows, choice))
         for note in fit._covariance.notes:
             warn(note)
         return fit
@@ -281,10 +284,10 @@ class WaldFit(Result):
         }
 
     @staticmethod
-    def _read_shared(record: Record) -> tuple[Origin, Solution, int, Covariance]:
+    def _read_shared(record: Record, least_df: int = 1) -> tuple[Origin, Solution, int, Covariance]:
         origin = Origin.read(record["design"])
         solution = records.read_solution(record["solution"], origin.columns)
-        nobs = count(record, "nobs", solution.rank + 1)
+        nobs = count(record, "nobs", solution.rank + least_df)
         return origin, solution, nobs, records.read_covariance(record["covariance"], origin.columns)
 
     def _aliased_notes(self) -> list[str]:

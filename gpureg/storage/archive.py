@@ -124,9 +124,11 @@ def count(record: Record, name: str, least: int = 0) -> int:
 
 def array(record: Record, name: str, *shape: int | None) -> Any:
     """Return an array, which must have this shape. None allows any length."""
-    found = field(record, name, np.ndarray)
-    if found.ndim != len(shape) or any(
-        n not in (None, m) for n, m in zip(shape, found.shape, strict=True)
+    found = record[name]
+    if (
+        not isinstance(found, np.ndarray)
+        or found.ndim != len(shape)
+        or any(n not in (None, m) for n, m in zip(shape, found.shape, strict=True))
     ):
         raise ValueError(f"{name} has the wrong shape.")
     return found

@@ -1,0 +1,1 @@
+"""Maximum likelihood for generalised linear models, on the same designs and factors."""

@@ -1,0 +1,149 @@
+"""A whole fit: the null model, a start from a sample, the optimum, and smaller models within it."""
+
+import math
+from contextlib import suppress
+from typing import NamedTuple
+
+from gpureg.backend.passes import Pass
+from gpureg.backend.place import Array, place_of
+from gpureg.data.design import Design
+from gpureg.data.reshaping import projected, thinned, with_terms
+from gpureg.data.sources import InMemory
+from gpureg.errors import DataError
+from gpureg.inference.prediction import whitening
+from gpureg.likelihood.families import Family
+from gpureg.likelihood.newton import Optimum, RelearnError, maximise
+from gpureg.likelihood.response import Response, Totals, read_response
+from gpureg.likelihood.working import Point, working_design
+from gpureg.linalg.factor import Factor
+from gpureg.linalg.moments import check_size, rough_centre, working_place
+from gpureg.linalg.solve import Solution
+
+_SAMPLE_CELLS = 3_000_000
+_SAMPLE_ROWS = 150_000
+
+
+class Fitted(NamedTuple):
+    optimum: Optimum
+    response: Response
+    null_deviance: float
+    saturated_loglik: float
+
+
+def fit_likelihood(
+    design: Design, family: Family, event: object, *, firth: bool, has_offset: bool
+) -> Fitted:
+    check_size(design.columns.layout.n_columns)
+    design, response, totals = read_response(design, family, event)
+    centre = working_place(design).put(rough_centre(design))
+    if not math.isfinite(float(centre @ centre)) and design.missing:
+        return fit_likelihood(design.screened(), family, event, firth=firth, has_offset=has_offset)
+    try:
+        constant, null_deviance = _null_fit(design, response, totals, has_offset)
+        null = Point(centre, place_of(centre).asarray([constant] + [0.0] * (centre.shape[0] - 2)))
+        start = _sample_start(design, response, null)
+        optimum = maximise(
+            design,
+            response,
+            start,
+            firth=firth,
+            fallback=None if start is null else (null, null_deviance),
+        )
+    except RelearnError:
+        assert design.relearn is not None
+        return fit_likelihood(design.relearn(), family, event, firth=firth, has_offset=has_offset)
+    if optimum.design.missing != design.missing:
+        # Rows with missing predictors came to light only after the totals were taken.
+        design, same, totals = read_response(optimum.design, family, event)
+        null_deviance = _null_fit(design, same, totals, has_offset)[1]
+    return Fitted(optimum, response, null_deviance, totals.loglik)
+
+
+def _null_fit(
+    design: Design, response: Response, totals: Totals, has_offset: bool
+) -> tuple[float, float]:
+    """Return the intercept of the model without predictors, or 0 if it has none, and its deviance."""
+    family, intercept, place = response.family, design.columns.intercept, working_place(design)
+    constant = (
+        family.link(totals.y / totals.weight) - totals.offset / totals.weight if intercept else 0.0
+    )
+    if not has_offset:
+        return constant, 2 * (
+            totals.kernel - totals.y * constant + totals.weight * family.cumulant(constant)
+        )
+    if not intercept:
+        size = design.columns.layout.n_columns
+        at_zero = working_design(
+            design.screened(), response, Point(place.zeros(size + 1), place.zeros(size))
+        )
+        return 0.0, float(at_zero.reduce(Pass(lambda block: block.totals[0])))
+    alone = with_terms(design, [])
+    small = working_place(alone)
+    optimum = maximise(alone, response, Point(small.zeros(2), small.full(1, constant)))
+    return float(optimum.point.coef[0]), optimum.deviance
+
+
+def _sample_start(design: Design, response: Response, null: Point) -> Point:
+    """Return the fit to a sample of the rows, which spares the first passes over all of them."""
+    layout, n_rows = design.columns.layout, design.n_rows or 0
+    count = min(
+        n_rows // 10, _SAMPLE_ROWS, max(_SAMPLE_CELLS // layout.n_dense, 20 * layout.n_columns)
+    )
+    if isinstance(design.chunks, InMemory) and count >= max(20 * layout.n_columns, 2000):
+        with suppress(DataError):
+            optimum = maximise(thinned(design, count), response, null, rough=True)
+            if optimum.unbounded is None:
+                return optimum.point._replace(step=None)
+    return null
+
+
+def solution_at(optimum: Optimum) -> Solution:
+    """Return the optimum as the least-squares solution whose response is the linear predictor."""
+    solution, point, old = optimum.solution, optimum.point, optimum.solution.factor
+    place, coef = place_of(point.coef), point.coef
+    xp = place.xp
+
+    def about(centre: Array) -> Array:
+        shift = (centre - point.centre)[:-1] @ coef
+        return xp.concat([coef[:1] + shift, coef[1:]]) if old.intercept else coef
+
+    column = old.r[:, :-1] @ (about(old.centre) * old.scale[:-1])
+    # The working residuals have no part in any result, so a residual of norm 1 stands in.
+    norm = xp.sqrt(column @ column + 1)
+    r = xp.concat(
+        [old.r[:, :-1], (column + place.eye(column.shape[0])[-1, :])[:, None] / norm], axis=1
+    )
+    scale, centre = (
+        xp.concat([old.scale[:-1], norm[None]]),
+        xp.concat([old.centre[:-1], place.zeros(1)]),
+    )
+    return solution._replace(
+        factor=Factor(r, scale, centre, old.intercept),
+        effects=solution.coordinates(column[:, None])[:, 0] / norm,
+        residual=1 / norm,
+        coef=about(0 * old.centre),
+    )
+
+
+def deviance_within(
+    design: Design, response: Response, solution: Solution, directions: Array, null: float
+) -> float:
+    """Return the least deviance among the models that whitened `directions` span.
+
+    `null` is a constant linear predictor from which to start.
+    """
+    place, factor = place_of(directions), solution.factor
+    size = directions.shape[1]
+    if not size:
+        zero = Point(factor.centre, 0 * solution.coef)
+        return float(
+            working_design(design, response, zero).reduce(Pass(lambda block: block.totals[0]))
+        )
+    within = projected(design, factor.centre, whitening(solution) @ directions)
+    start = (
+        directions[0, :] * (null * factor.scale[0] / solution.inverse[0, 0])
+        if factor.intercept
+        else place.zeros(size)
+    )
+    small = working_place(within)
+    return maximise(within, response, Point(small.zeros(size + 1), small.put(start))).deviance

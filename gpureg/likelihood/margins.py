@@ -1,0 +1,153 @@
+"""Average marginal effects, each with its gradient in the coefficients for the delta method."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpureg.backend import products
+from gpureg.backend.block import Block
+from gpureg.backend.passes import Pass
+from gpureg.backend.place import Array, to_host
+from gpureg.data.design import Design
+from gpureg.data.reshaping import with_table
+from gpureg.data.sampling import raw_sample
+from gpureg.data.table import Labels, Numbers, Table
+from gpureg.formula.expression import Expression
+from gpureg.inference.prediction import Predictor, for_rows, linear_predictor
+from gpureg.inference.residuals import FittedRows, Rows
+from gpureg.likelihood.families import Family
+
+_STEPS = {"floor", "ceil", "round", "trunc", "sign", "//", "%"}
+
+
+class Margin(NamedTuple):
+    """`gradient` is in the coefficients of the centred design, on the host."""
+
+    name: str
+    effect: float
+    gradient: Array
+
+
+def margins(rows: FittedRows, family: Family) -> Iterator[Margin]:
+    """Yield the average slope for each number, and the average change from the baseline for each
+    level of a factor. An input's interactions and powers move with it.
+    """
+    design, encoding = rows.design, rows.design.encoding
+    coef = to_host(rows.predictor.coef)
+    slope, bends = _average_slope(rows, family)
+
+    def of_column(j: int) -> Margin:
+        gradient = coef[j] * bends
+        gradient[j] += slope
+        return Margin(design.columns.names[j], coef[j] * slope, gradient)
+
+    if encoding is None:
+        yield from map(of_column, range(design.columns.intercept, len(coef)))
+        return
+    sample, terms = raw_sample(design, 2000).columns, encoding.formula.terms
+    uses = Counter(name for term in terms for factor in term for name in factor.tree.variables)
+    average = partial(_average, design, rows.predictor, family)
+    for name, count in uses.items():
+        factors, column = (
+            [factor for factor in encoding.formula.factors if name in factor.tree.variables],
+            sample[name],
+        )
+        plain = next((factor for factor in factors if factor.tree.operation == "column"), None)
+        shown = plain.text if plain else name
+        if isinstance(column, Labels) or column.kind == "boolean":
+            levels: Any = encoding.levels.get(plain, getattr(column, "levels", (False, True)))  # type: ignore[arg-type]
+            base = (
+                encoding.baselines[plain]
+                if plain in encoding.levels and plain.coding != "sum"
+                else 0
+            )  # type: ignore[union-attr, index]
+            at_base = average(partial(_set, name, levels[base]))
+            for level in (*levels[:base], *levels[base + 1 :]):
+                change = average(partial(_set, name, level)) - at_base
+                yield Margin(
+                    f"{shown}[T.{level}]" if isinstance(column, Labels) else shown,
+                    change[-1],
+                    change[:-1],
+                )
+        elif count == 1 and plain and (plain,) in terms:
+            yield of_column(design.columns.terms[terms.index((plain,))].columns[0])
+        elif any(map(_has_jumps, factors)):
+            yield Margin(shown, np.nan, coef * np.nan)
+        else:
+            step = 2.0 ** np.round(np.log2(1e-5 * (np.std(column.values) or 1.0)))
+            change = (
+                average(partial(_shift, name, step)) - average(partial(_shift, name, -step))
+            ) / (2 * step)
+            yield Margin(shown, change[-1], change[:-1])
+
+
+def _has_jumps(factor: Expression) -> bool:
+    return bool(factor.coding) or any(
+        node.is_logical or node.operation in _STEPS for node in factor.tree.walk()
+    )
+
+
+def _totals(block: Block, centre: Array, factors: Array) -> Array:
+    xp = block.place.xp
+    codes = xp.zeros(block.n_rows, dtype=xp.int32, device=block.place.device)
+    return products.sums_by(block, centre, codes, 1, factors)[0, :-1]
+
+
+def _prior(block: Block) -> Array:
+    return (
+        block.place.full(block.n_rows, 1.0)
+        if block.weights is None
+        else block.place.float64(block.weights)
+    )
+
+
+def _average_slope(rows: FittedRows, family: Family) -> tuple[float, Array]:
+    """Return the average derivative of the mean in the linear predictor, and its gradient."""
+    centre, xp = rows.design.place.put(rows.predictor.centre), rows.design.place.xp
+
+    def work(part: Rows) -> tuple[Array, ...]:
+        bends = part.weighted(family.bend(family.mean(xp.minimum(part.linear, 700.0))))
+        return xp.sum(_prior(part.block)), xp.sum(part.weights), _totals(part.block, centre, bends)
+
+    weight, slope, bends = map(to_host, rows.reduce(work))
+    return float(slope / weight), bends / weight
+
+
+def _average(
+    design: Design, predictor: Predictor, family: Family, change: Callable[[Table], Table]
+) -> Array:
+    """Return the gradient of the average prediction on changed rows, and then that average."""
+    place, xp = design.place, design.place.xp
+    centre, matrix = place.put(predictor.centre), for_rows(predictor.matrix(), place)
+
+    def work(block: Block) -> tuple[Array, ...]:
+        prior = _prior(block)
+        linear = linear_predictor(
+            block, products.times(block, centre, matrix), 0.0
+        ) * place.float64(prior > 0)
+        slopes = prior * family.local(0 * linear, linear).variance
+        return xp.sum(prior), _totals(block, centre, slopes), prior @ family.mean(linear)
+
+    weight, gradient, mean = map(to_host, with_table(design, change).reduce(Pass(work)))
+    return np.append(gradient, mean) / weight
+
+
+def _set(name: str, level: Any, table: Table) -> Table:
+    place, groups = table.place, dict(table.labels)
+    same = Labels(place.xp.zeros(table.n_rows, dtype=place.xp.int32, device=place.device), (level,))
+    columns = dict(table.columns)
+    if name in groups:
+        groups[name] = same
+    if name in columns:
+        is_text = isinstance(columns[name], Labels) or isinstance(level, str)
+        columns[name] = same if is_text else Numbers(place.full(table.n_rows, float(level)))
+    return table._replace(columns=columns, labels=groups)
+
+
+def _shift(name: str, step: float, table: Table) -> Table:
+    column: Any = table.columns[name]
+    moved = column._replace(values=table.place.float64(column.values) + float(step))
+    return table._replace(columns={**table.columns, name: moved})

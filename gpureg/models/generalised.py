@@ -1,0 +1,395 @@
+"""Logistic and Poisson regression with full inference."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from gpureg.backend import tails
+from gpureg.backend.block import Block
+from gpureg.backend.place import Array, place_of, to_host
+from gpureg.data.inputs import open_design
+from gpureg.data.options import RowOptions
+from gpureg.errors import DataError, check_choice, listed, warn
+from gpureg.inference import anova, hypotheses, prediction
+from gpureg.inference.coefficients import CLASSICAL, Covariance
+from gpureg.inference.residuals import Rows
+from gpureg.inference.sandwich import choose_covariance
+from gpureg.likelihood.families import FAMILIES
+from gpureg.likelihood.fitting import deviance_within, fit_likelihood, solution_at
+from gpureg.likelihood.margins import margins
+from gpureg.likelihood.response import Response
+from gpureg.likelihood.rows import LikelihoodRows, deviance_residuals
+from gpureg.models import records
+from gpureg.models.result import Origin, on_device
+from gpureg.models.wald import WaldFit
+from gpureg.report import numbers
+from gpureg.report.summary import Summary
+from gpureg.report.tables import Interval, frame, frame_of_rows
+from gpureg.storage.archive import Record, count, field, optional_array
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def glm(
+    X: Any,
+    y: Any,
+    *,
+    family: str = "binomial",
+    event: Any = None,
+    firth: bool = False,
+    weights: Any = None,
+    offset: Any = None,
+    intercept: bool = True,
+    names: Sequence[str] | None = None,
+    missing: str | None = None,
+    device: str | None = None,
+    progress: bool | None = None,
+    cov: str = "classical",
+    cluster: Any = None,
+    lags: int | None = None,
+) -> "GeneralisedFit":
+    """Fit a "binomial" (logistic) or "poisson" model by maximum likelihood, with no penalty.
+
+    A binomial response has any two labels, and `event`, by default the later in sorted order, is
+    modelled. `firth` applies Firth's correction, which is finite even under separation.
+    """
+    check_choice("family", family, tuple(FAMILIES))
+    check_choice("firth", firth, (True, False))
+    choice = choose_covariance(cov, cluster, lags)
+    options = RowOptions(
+        weights,
+        offset,
+        intercept,
+        names,
+        missing,
+        device,
+        progress,
+        choice.groups,
+        family == "binomial",
+    )
+    design = open_design(X, y, options)
+    with design.active():
+        optimum, response, null_deviance, saturated = fit_likelihood(
+            design, FAMILIES[family], event, firth=firth, has_offset=offset is not None
+        )
+        fit = GeneralisedFit(
+            Origin.of(optimum.design, options, optimum.n_kept), solution_at(optimum), optimum.nobs, CLASSICAL,
+            response, optimum.deviance, null_deviance, saturated, bool(firth), optimum.solver, optimum.passes, optimum.unbounded,
+        )  # fmt: skip
+        fit = fit._under(choice, reopen=False)
+        for message in fit._warnings():
+            warn(message)
+    return fit
+
+
+def logit(
+    X: Any,
+    y: Any,
+    *,
+    event: Any = None,
+    firth: bool = False,
+    weights: Any = None,
+    offset: Any = None,
+    intercept: bool = True,
+    names: Sequence[str] | None = None,
+    missing: str | None = None,
+    device: str | None = None,
+    progress: bool | None = None,
+    cov: str = "classical",
+    cluster: Any = None,
+    lags: int | None = None,
+) -> "GeneralisedFit":
+    """Do as `glm` with the binomial family."""
+    return glm(
+        X, y, event=event, firth=firth, weights=weights, offset=offset, intercept=intercept, names=names,
+        missing=missing, device=device, progress=progress, cov=cov, cluster=cluster, lags=lags,
+    )  # fmt: skip
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GeneralisedFit(WaldFit, kind="glm"):
+    """The result of `glm` and `logit`. `tvalues` holds z, and tests are chi-squared."""
+
+    _response: Response
+    deviance: float
+    null_deviance: float
+    _saturated_loglik: float
+    firth: bool
+    solver: str
+    iterations: int
+    _unbounded: Array | None
+
+    _statistics = (
+        "family", "event", "firth", "nobs", "n_dropped", "rank", "df_model", "df_resid", "cov",
+        "deviance", "null_deviance", "loglik", "aic", "bic", "aliased", "separated",
+    )  # fmt: skip
+
+    @property
+    def _sigma(self) -> Array:
+        return place_of(self._solution.coef).full((), 1.0)
+
+    @property
+    def _df_tests(self) -> float:
+        return math.inf
+
+    def _with(self, covariance: Covariance) -> Self:
+        if self._unbounded is not None:
+            place = place_of(self._unbounded)
+            known = [] if covariance.unknown is None else [covariance.unknown]
+            middle = place.eye(len(self.names)) if covariance.middle is None else covariance.middle
+            covariance = covariance._replace(
+                middle=middle, unknown=place.xp.concat([self._unbounded, *known])
+            )
+        return replace(self, _covariance=covariance)
+
+    def _rows(self) -> LikelihoodRows:
+        origin = self._origin
+        return LikelihoodRows(
+            origin.rows(),
+            self._solution,
+            self._predictor,
+            1.0,
+            self.nobs,
+            origin.n_kept,
+            self._response,
+            self.deviance,
+        )
+
+    @property
+    def family(self) -> str:
+        return self._response.family.name
+
+    @property
+    def event(self) -> Any:
+        """The label whose probability is modelled, or None for counts."""
+        return self._response.event
+
+    @property
+    @on_device
+    def separated(self) -> list[str]:
+        """The columns whose coefficients grow without bound, because they predict rows perfectly."""
+        if self._unbounded is None:
+            return []
+        flags = to_host(Covariance(unknown=self._unbounded).touches(self._solution.root))
+        return [name for name, flag in zip(self.names, flags, strict=True) if flag]
+
+    @property
+    def df_null(self) -> int:
+        return self.nobs - self._origin.columns.intercept
+
+    @property
+    def loglik(self) -> float:
+        return self._saturated_loglik - self.deviance / 2
+
+    @property
+    def aic(self) -> float:
+        return 2 * self.rank - 2 * self.loglik
+
+    @property
+    def bic(self) -> float:
+        return math.log(self.nobs) * self.rank - 2 * self.loglik
+
+    @on_device
+    def _by_row(self, work: Callable[[Rows], Array]) -> Array:
+        return self._rows().map_rows(lambda rows: (work(rows),), 1)[0]
+
+    @property
+    def fitted(self) -> Array:
+        """The fitted probabilities or means. Each access, as of the residuals, rereads the rows."""
+        family = self._response.family
+        return self._by_row(lambda rows: family.mean(rows.linear))
+
+    @property
+    def residuals(self) -> Array:
+        """The response, with the event as 1, less `fitted`."""
+        response = self._response
+        return self._by_row(
+            lambda rows: response.values(rows.block) - response.family.mean(rows.linear)
+        )
+
+    @property
+    def deviance_residuals(self) -> Array:
+        return self._by_row(deviance_residuals)
+
+    @property
+    def pearson_residuals(self) -> Array:
+        return self._by_row(lambda rows: rows.standardised(rows.residuals))
+
+    def predict(self, new: Any, scale: str = "response", *, offset: Any = None) -> Array:
+        """Return probabilities or means or, for `scale="link"`, the linear predictor."""
+        check_choice("scale", scale, ("response", "link"))
+        mean = self._response.family.mean
+
+        def finish(_: Block, linear: Array, se: None) -> tuple[Array]:
+            return (mean(linear) if scale == "response" else linear,)
+
+        return prediction.predict(self._origin.new_design(new, offset), self._predictor, finish, 1)[
+            0
+        ]
+
+    @on_device
+    def predict_interval(
+        self, new: Any, kind: str = "confidence", level: float = 0.95, *, offset: Any = None
+    ) -> Interval:
+        """Return confidence intervals for the mean. `se` is on the link scale, and the rest not."""
+        check_choice("kind", kind, ("confidence",))
+        critical, mean = self._critical(level), self._response.family.mean
+        design = self._origin.new_design(new, offset)
+
+        def finish(_: Block, linear: Array, se: Array) -> tuple[Array, ...]:
+            return mean(linear), se, mean(linear - critical * se), mean(linear + critical * se)
+
+        return Interval(
+            *prediction.predict(design, self._predictor_with_errors(), finish, 4),
+            _index=design.index,
+        )
+
+    def odds_ratios(self, level: float = 0.95) -> "pd.DataFrame":
+        """Return exp(coef) with its interval. For counts these are rate ratios."""
+        table = self._table_columns(level)
+        with np.errstate(over="ignore"):
+            ends = {name: np.exp(table[name]) for name in ("lower", "upper")}
+            return frame({"odds_ratio": np.exp(table["coef"]), **ends, "p": table["p"]}, self.names)
+
+    @on_device
+    def marginal_effects(self, level: float = 0.95) -> "pd.DataFrame":
+        """Return each input's average effect on the probability or the mean, with its error."""
+        critical, basis = self._critical(level), prediction.whitening(self._solution)
+        aliased, rows = set(self.aliased), {}
+        for name, effect, gradient in margins(self._rows(), self._response.family):
+            whitened = place_of(basis).put(gradient)[None, :] @ basis
+            se = np.sqrt(float(self._covariance.variances(whitened)[0]))
+            effect, se = (math.nan, math.nan) if name in aliased else (effect, se)
+            z = np.float64(effect) / se
+            rows[name] = (
+                effect,
+                se,
+                z,
+                float(tails.t_two_sided(z, math.inf)),
+                effect - critical * se,
+                effect + critical * se,
+            )
+        return frame_of_rows(
+            list(rows.values()), ("effect", "se", "z", "p", "lower", "upper"), list(rows)
+        )
+
+    @on_device
+    def anova(self, type: int = 2) -> "pd.DataFrame":
+        """Return the analysis of deviance, which refits the model without each term.
+
+        Types are as for a linear fit. With a robust covariance or Firth's correction, the
+        statistics are Wald's instead, and need no rows.
+        """
+        solution, by_likelihood = self._solution, self.cov == "classical" and not self.firth
+        rows, deviances = [], {tuple(range(len(self.names))): self.deviance}
+
+        def deviance_of(directions: Array) -> float:
+            null = float(solution.centred_coef[0]) if self._unbounded is None else 0.0
+            return deviance_within(self._origin.rows(), self._response, solution, directions, null)
+
+        if by_likelihood:
+            self._rows().reduce(lambda _: None)
+        for _, directions, within in self._comparisons(type):
+            df, drop = directions.shape[1], math.nan
+            if by_likelihood and df:
+                larger = anova.spanned(solution, within)
+                if tuple(within) not in deviances:
+                    deviances[tuple(within)] = deviance_of(larger)
+                smaller = deviance_of(anova.without(larger, directions))
+                drop = max(smaller - deviances[tuple(within)], 0.0)
+            test = (
+                hypotheses.Test.of(drop, df, math.inf)
+                if by_likelihood
+                else self._wald(hypotheses.along(solution, directions), directions)
+            )
+            rows.append((df, drop, test.statistic, test.pvalue))
+        rows.append((self.df_resid, self.deviance, math.nan, math.nan))
+        names = [*(term.name for term in self._origin.columns.terms), "Residuals"]
+        return frame_of_rows(rows, ("df", "deviance", "chi2", "p"), names)
+
+    def summary(self, level: float = 0.95) -> Summary:
+        name, fixed = self._origin.columns.response, numbers.fixed
+        title = f"{self._response.family.title} regression of {name}"
+        title += f", modelling the probability of {self.event}" if self.family == "binomial" else ""
+        title += ", with an offset" if self._origin.offset else ""
+        facts = [
+            ("Deviance", f"{fixed(self.deviance)} on {self.df_resid:,} degrees of freedom"),
+            (
+                "Null deviance",
+                f"{fixed(self.null_deviance)} on {self.df_null:,} degrees of freedom",
+            ),
+            (
+                "Log-likelihood",
+                f"{fixed(self.loglik)}, AIC {fixed(self.aic)}, BIC {fixed(self.bic)}",
+            ),
+        ]
+        notes = self._notes() + ["The estimates have Firth's correction."] * self.firth
+        if self.cov == "classical" and not self.firth and self.df_model:
+            test = hypotheses.Test.of(
+                max(self.null_deviance - self.deviance, 0.0), self.df_model, math.inf
+            )
+            facts.insert(
+                2,
+                (
+                    "Likelihood ratio",
+                    f"{fixed(test.statistic)} on {self.df_model:,} degrees of freedom, {numbers.p_equals(test.pvalue)}",
+                ),
+            )
+        if (
+            self.family == "poisson"
+            and self.cov == "classical"
+            and self.deviance > 1.5 * self.df_resid + 5 * self.df_resid**0.5 + 1
+        ):
+            notes.append(
+                'The deviance is far above its degrees of freedom, so these errors are probably too small. Use cov="HC3".'
+            )
+        return Summary(
+            title, self._about(), self.names, self._summary_table(level, "z"), facts, notes
+        )
+
+    def _warnings(self) -> list[str]:
+        if self._unbounded is None:
+            return self._aliased_notes()
+        return [
+            *self._aliased_notes(),
+            f"Separation: some rows are predicted perfectly, so there is no finite estimate for "
+            f"{listed(self.separated)}. The values shown are only where the search stopped, and have "
+            "no standard errors or Wald tests. Pass firth=True for finite estimates.",
+        ]
+
+    def _record(self) -> Record:
+        names = ("family", "event", "deviance", "null_deviance", "firth", "solver", "iterations")
+        own = {
+            "saturated_loglik": self._saturated_loglik,
+            "unbounded": records.host(self._unbounded),
+        }
+        return super()._record() | {name: getattr(self, name) for name in names} | own
+
+    @classmethod
+    def _read(cls, record: Record) -> Self:
+        shared = cls._read_shared(record, least_df=0)
+        if record["family"] not in FAMILIES:
+            raise DataError("its family is not known.")
+        response = Response(
+            FAMILIES[record["family"]], field(record, "event", *records.LEVEL_TYPES, records.NONE)
+        )
+        values = (
+            field(record, name, float) for name in ("deviance", "null_deviance", "saturated_loglik")
+        )
+        deviance, null_deviance, saturated = values
+        unbounded = optional_array(record, "unbounded", None, len(shared[0].columns.names))
+        return cls(
+            *shared,
+            response,
+            deviance,
+            null_deviance,
+            saturated,
+            field(record, "firth", bool),
+            field(record, "solver", str),
+            count(record, "iterations"),
+            unbounded,
+        )

@@ -1,0 +1,358 @@
+"""Estimators for scikit-learn's pipelines and grid searches. `result_` is the gpureg result.
+
+A parameter that scikit-learn's class of the same name has means the same here. Arrays of other
+libraries, such as CuPy's, stay on their device.
+"""
+
+from contextlib import suppress
+from typing import Any, Self
+
+import array_api_compat as compat
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.feature_selection import SelectorMixin
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+import gpureg as gr
+from gpureg.backend.place import Array, namespace, place_of, to_host
+from gpureg.data.arrays import as_matrix, as_vector
+from gpureg.errors import TooFewRowsError
+
+__all__ = [
+    "PCR",
+    "ElasticNet",
+    "Lasso",
+    "LinearRegression",
+    "LogisticRegression",
+    "Ridge",
+    "SubsetSelector",
+]
+
+
+def _is_foreign(X: Any) -> bool:
+    return not isinstance(X, np.ndarray) and compat.is_array_api_obj(X)
+
+
+class _Estimator(BaseEstimator):
+    fit_intercept: bool
+    device: str | None
+    _fewest_rows = 1
+    _least_norm: Any = None
+
+    def _fit(self, X: Array, y: Array, options: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        if _is_foreign(X):
+            validate_data(self, X, y, skip_check_array=True)
+        else:
+            numeric = not isinstance(self, ClassifierMixin)
+            X, y = validate_data(
+                self, X, y, y_numeric=numeric, ensure_min_samples=self._fewest_rows
+            )
+        if sample_weight is not None:
+            sample_weight = as_vector(sample_weight, "sample_weight", X.shape[0], place_of(X))
+            if not bool(namespace(X).any(sample_weight != 0)):
+                raise gr.DataError(
+                    "sample_weight is zero in every row, so there are no rows to fit."
+                )
+        names = getattr(self, "feature_names_in_", None)
+        names = None if names is None or "Intercept" in names else names
+        options = {
+            "weights": sample_weight,
+            "intercept": self.fit_intercept,
+            "names": names,
+            "device": self.device,
+        }
+        self.result_ = self._fit(X, y, options)
+        return self
+
+    def _checked(self, X: Any) -> Array:
+        check_is_fitted(self)
+        return validate_data(
+            self,
+            as_matrix(X, "X") if _is_foreign(X) else X,
+            reset=False,
+            skip_check_array=_is_foreign(X),
+        )
+
+    def _parts(self) -> tuple[Array, Array]:
+        """Return the intercept and the slopes. An aliased column has 0, as scikit-learn expects."""
+        check_is_fitted(self)
+        coef = (self._least_norm or self.result_).coef
+        coef, first = (
+            namespace(coef).where(coef == coef, coef, 0.0),
+            int(self.result_._origin.columns.intercept),
+        )
+        return coef[:1] * first, coef[first:]
+
+    def _linear(self, X: Any, **options: Any) -> Array:
+        X = self._checked(X)
+        if not getattr(self.result_, "aliased", None):
+            return self.result_.predict(X, **options)
+        # A pipeline needs a number even for a row that breaks the dependency, which gpureg refuses.
+        place, (intercept, slopes) = place_of(X), self._parts()
+        return place.float64(X) @ place.put(slopes) + place.put(intercept)
+
+
+class _Regressor(RegressorMixin, _Estimator):
+    @property
+    def coef_(self) -> Array:
+        return self._parts()[1]
+
+    @property
+    def intercept_(self) -> float:
+        return float(self._parts()[0][0])
+
+    def predict(self, X: Any) -> Array:
+        return self._linear(X)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        from sklearn.metrics import r2_score
+
+        y, predicted, weights = _on_host(y, self.predict(X), sample_weight)
+        return float(r2_score(y, predicted, sample_weight=weights))
+
+
+def _on_host(*vectors: Any) -> list[Any]:
+    return [to_host(vector) if _is_foreign(vector) else vector for vector in vectors]
+
+
+class LinearRegression(_Regressor):
+    """Least squares. Where the solution is not unique, `coef_` is the one of least norm.
+
+    With too few rows for inference, `result_` is a ridge fit with no penalty.
+    """
+
+    def __init__(
+        self, *, fit_intercept: bool = True, cov: str = "classical", device: str | None = None
+    ) -> None:
+        self.fit_intercept, self.cov, self.device = fit_intercept, cov, device
+
+    def _fit(self, X: Array, y: Array, options: dict[str, Any]) -> Any:
+        fit = None
+        with suppress(TooFewRowsError):
+            fit = gr.ols(X, y, cov=self.cov, **options)
+        unique = fit is not None and not fit.aliased
+        self._least_norm = (
+            None if unique else gr.ridge(X, y, penalty=0, standardize=False, **options)
+        )
+        return fit or self._least_norm
+
+
+class Ridge(_Regressor):
+    """Minimises RSS + alpha |b|^2."""
+
+    def __init__(
+        self,
+        alpha: float = 1.0,
+        *,
+        fit_intercept: bool = True,
+        standardize: bool = False,
+        device: str | None = None,
+    ) -> None:
+        self.alpha, self.fit_intercept, self.standardize, self.device = (
+            alpha,
+            fit_intercept,
+            standardize,
+            device,
+        )
+
+    def _fit(self, X: Array, y: Array, options: dict[str, Any]) -> Any:
+        weights = options["weights"]
+        total = (
+            X.shape[0] if weights is None else float(namespace(X).sum(place_of(X).float64(weights)))
+        )
+        return gr.ridge(
+            X, y, penalty=float(self.alpha) / total, standardize=self.standardize, **options
+        )
+
+
+class ElasticNet(_Regressor):
+    """Minimises RSS / (2n) + alpha (l1_ratio |b|_1 + (1 - l1_ratio) |b|^2 / 2)."""
+
+    def __init__(
+        self,
+        alpha: float = 1.0,
+        *,
+        l1_ratio: float = 0.5,
+        fit_intercept: bool = True,
+        standardize: bool = False,
+        device: str | None = None,
+    ) -> None:
+        self.alpha, self.l1_ratio, self.fit_intercept = alpha, l1_ratio, fit_intercept
+        self.standardize, self.device = standardize, device
+
+    def _fit(self, X: Array, y: Array, options: dict[str, Any]) -> Any:
+        return gr.elastic_net(
+            X,
+            y,
+            penalty=float(self.alpha),
+            l1_ratio=self.l1_ratio,
+            standardize=self.standardize,
+            **options,
+        )
+
+
+class Lasso(_Regressor):
+    """Minimises RSS / (2n) + alpha |b|_1."""
+
+    def __init__(
+        self,
+        alpha: float = 1.0,
+        *,
+        fit_intercept: bool = True,
+        standardize: bool = False,
+        device: str | None = None,
+    ) -> None:
+        self.alpha, self.fit_intercept, self.standardize, self.device = (
+            alpha,
+            fit_intercept,
+            standardize,
+            device,
+        )
+
+    def _fit(self, X: Array, y: Array, options: dict[str, Any]) -> Any:
+        return gr.lasso(X, y, penalty=float(self.alpha), standardize=self.standardize, **options)
+
+
+class PCR(_Regressor):
+    """Regression on `n_components` principal components, by default on all."""
+
+    _fewest_rows = 2
+
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        fit_intercept: bool = True,
+        standardize: bool = True,
+        device: str | None = None,
+    ) -> None:
+        self.n_components, self.fit_intercept, self.standardize, self.device = (
+            n_components,
+            fit_intercept,
+            standardize,
+            device,
+        )
+
+    def _fit(self, X: Array, y: Array, options: dict[str, Any]) -> Any:
+        fit = gr.pcr(
+            X, y, n_components=self.n_components or 1, standardize=self.standardize, **options
+        )
+        return fit if self.n_components else fit.with_components(fit.coef_path.shape[0])
+
+
+class LogisticRegression(ClassifierMixin, _Estimator):
+    """Logistic regression of two classes. Unlike scikit-learn's, it has no penalty and so no C."""
+
+    def __init__(
+        self,
+        *,
+        fit_intercept: bool = True,
+        firth: bool = False,
+        cov: str = "classical",
+        device: str | None = None,
+    ) -> None:
+        self.fit_intercept, self.firth, self.cov, self.device = fit_intercept, firth, cov, device
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_class = False
+        return tags
+
+    def _fit(self, X: Array, y: Array, options: dict[str, Any]) -> Any:
+        xp = namespace(y) if _is_foreign(y) else np
+        if xp is np:
+            check_classification_targets(y := np.asarray(y))
+        classes = xp.sort(xp.unique_values(y))
+        if classes.shape[0] != 2:
+            raise gr.DataError(
+                f"Only binary classification is supported, and y has {classes.shape[0]} class(es)."
+            )
+        self.classes_ = classes
+        try:
+            return gr.logit(X, y == classes[1], firth=self.firth, cov=self.cov, **options)
+        except gr.DataError as error:
+            if "two labels" not in str(error):
+                raise
+            raise gr.DataError("Only one class has any weight, and two are needed.") from error
+
+    @property
+    def coef_(self) -> Array:
+        return self._parts()[1][None, :]
+
+    @property
+    def intercept_(self) -> Array:
+        return self._parts()[0]
+
+    def decision_function(self, X: Any) -> Array:
+        return self._linear(X, scale="link")
+
+    def predict_proba(self, X: Any) -> Array:
+        linear = self.decision_function(X)
+        mean = self.result_._response.family.mean
+        return namespace(linear).stack([mean(-linear), mean(linear)], axis=1)
+
+    def predict_log_proba(self, X: Any) -> Array:
+        linear = self.decision_function(X)
+        xp = namespace(linear)
+        return -xp.logaddexp(0 * linear[:, None], xp.stack([linear, -linear], axis=1))
+
+    def predict(self, X: Any) -> Array:
+        positive = self.decision_function(X) > 0
+        place = place_of(self.classes_)
+        return place.xp.take(self.classes_, place.xp.astype(place.put(positive), place.xp.int64))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        from sklearn.metrics import accuracy_score
+
+        y, predicted, weights = _on_host(y, self.predict(X), sample_weight)
+        return float(accuracy_score(y, predicted, sample_weight=weights))
+
+
+class SubsetSelector(SelectorMixin, _Estimator):
+    """Keeps the columns that `gpureg.select` chooses."""
+
+    _fewest_rows = 2
+
+    def __init__(
+        self, *, method: str = "best", criterion: str = "bic", max_terms: int | None = None, cv: Any = 10,
+        seed: int = 0, fit_intercept: bool = True, device: str | None = None,
+    ) -> None:  # fmt: skip
+        self.method, self.criterion, self.max_terms, self.cv, self.seed = (
+            method,
+            criterion,
+            max_terms,
+            cv,
+            seed,
+        )
+        self.fit_intercept, self.device = fit_intercept, device
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    def fit(self, X: Any, y: Any) -> Self:  # type: ignore[override]
+        # A criterion counts rows, so weights would not act as scikit-learn's repeats do.
+        return super().fit(X, y)
+
+    def _fit(self, X: Array, y: Array, options: dict[str, Any]) -> Any:
+        own = {
+            name: getattr(self, name) for name in ("method", "criterion", "max_terms", "cv", "seed")
+        }
+        return gr.select(X, y, **own, **options)
+
+    def _get_support_mask(self) -> Array:
+        check_is_fitted(self)
+        count, chosen = self.result_._origin.columns.chosen_from
+        return np.isin(np.arange(count), chosen)
+
+    def transform(self, X: Any) -> Any:
+        if not _is_foreign(X):
+            return super().transform(X)
+        place = place_of(self._checked(X))
+        return place.xp.take(X, place.put(self.get_support(indices=True)), axis=1)
