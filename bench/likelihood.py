@@ -12,11 +12,16 @@ def logistic(bench):
     warnings.simplefilter("ignore")
     for n_rows, width in [(300_000, 100), (5 * 10**6, 10)]:
         X, signal = linear_data(bench.rows(n_rows), width)
-        # Centred columns are the peers' best case: L-BFGS takes many times longer without.
+        y = 1.0 * (np.random.default_rng(1).logistic(size=len(X)) < (signal - signal.mean()) / 2)
+        # Independent, centred columns are the best case of L-BFGS, and matter little to Newton.
         X -= X.mean(axis=0)
-        linear = (signal - signal.mean()) / 2
-        y = 1.0 * (np.random.default_rng(1).logistic(size=len(X)) < linear)
-        bench.compare(f"{len(y):,} x {width}, logistic", logistic_entries(bench, X, y))
+        bench.compare(
+            f"{len(y):,} x {width}, logistic, centred columns", logistic_entries(bench, X, y)
+        )
+        X += np.linspace(0, 2, width)
+        bench.compare(
+            f"{len(y):,} x {width}, logistic, means from 0 to 2", logistic_entries(bench, X, y)
+        )
 
 
 def logistic_entries(bench, X, y):
@@ -29,7 +34,7 @@ def logistic_entries(bench, X, y):
     yield Entry("gpureg", lambda: ours()[1])
     for module, label, solvers in [
         ("sklearn", "scikit-learn", ["newton-cholesky", "lbfgs"]),
-        ("sklearnex", "intelex", ["lbfgs", "newton-cg"]),
+        ("sklearnex", "intelex", ["lbfgs"]),
     ]:
         if linear := optional(f"{module}.linear_model"):
             for solver in solvers:

@@ -3,10 +3,12 @@
 import argparse
 import sys
 
+import batches
 import inference
 import least_squares
 import likelihood
 import searches
+import streams
 import tables
 from harness import Bench, describe_machine
 
@@ -18,6 +20,8 @@ SUITES = {
     **inference.SUITES,
     **searches.SUITES,
     **likelihood.SUITES,
+    **batches.SUITES,
+    **streams.SUITES,
 }
 
 

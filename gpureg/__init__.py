@@ -3,11 +3,14 @@
 from gpureg import datasets
 from gpureg.data.csvfile import csv
 from gpureg.errors import DataError, DeviceError, FitWarning, FormulaError
+from gpureg.models.accumulator import Accumulator
+from gpureg.models.batch import FitBatch
 from gpureg.models.comparison import anova, compare
 from gpureg.models.components import ComponentFit, pcr
 from gpureg.models.exporting import export
 from gpureg.models.generalised import GeneralisedFit, glm, logit
 from gpureg.models.linear import LinearFit, ols
+from gpureg.models.many import ols_by, ols_many
 from gpureg.models.result import load
 from gpureg.models.selection import Selection, select
 from gpureg.models.shrinkage import PenalisedFit, elastic_net, lasso, ridge
@@ -15,9 +18,11 @@ from gpureg.models.shrinkage import PenalisedFit, elastic_net, lasso, ridge
 __version__ = "0.1.0"
 
 __all__ = [
+    "Accumulator",
     "ComponentFit",
     "DataError",
     "DeviceError",
+    "FitBatch",
     "FitWarning",
     "FormulaError",
     "GeneralisedFit",
@@ -35,6 +40,8 @@ __all__ = [
     "load",
     "logit",
     "ols",
+    "ols_by",
+    "ols_many",
     "pcr",
     "ridge",
     "select",

@@ -11,6 +11,24 @@ class DataError(ValueError):
     """The data, or an option that describes it, cannot give the result that was asked for."""
 
 
+class NoRowsError(DataError):
+    """None of `n_rows` can be fitted. `n_dropped` of them have a missing value."""
+
+    def __init__(self, n_rows: int, n_dropped: int) -> None:
+        super().__init__(n_rows, n_dropped)
+        self.n_rows, self.n_dropped = n_rows, n_dropped
+
+    def __str__(self) -> str:
+        if not self.n_rows:
+            return "The data has no rows."
+        cause = (
+            "every row has a missing value"
+            if self.n_dropped == self.n_rows
+            else "every weight is 0"
+        )
+        return f"There are no rows to fit: {cause}."
+
+
 class TooFewRowsError(DataError):
     """There are no more rows than independent columns."""
 

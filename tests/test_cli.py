@@ -82,3 +82,37 @@ def test_bad_input_gives_one_message(arguments, message, run, capfd):
     out, error = capfd.readouterr()
     assert (out, error.count("\n")) == ("", 1)
     assert message in error
+
+
+@pytest.mark.parametrize(
+    ("arguments", "call"),
+    [(["fit", "sex ~ body_mass_g", "--model", "logit", "--event", "female", "--firth"], lambda f: gr.logit(f, DATA, event="female", firth=True)),
+     (["fit", FORMULA, "--model", "poisson", "--cov", "HC1"], lambda f: gr.glm(f, DATA, family="poisson", cov="HC1")),
+     (["fit", FORMULA, "--model", "ridge", "--cv", "loo"], lambda f: gr.ridge(f, DATA, cv="loo")),
+     (["fit", FORMULA, "--model", "lasso", "--cv", "year", "--rule", "1se"], lambda f: gr.lasso(f, DATA, cv="year", rule="1se")),
+     (["fit", FORMULA, "--model", "elastic-net", "--penalty", "3"], lambda f: gr.elastic_net(f, DATA, penalty=3)),
+     (["fit", FORMULA, "--model", "pcr", "--n-components", "2"], lambda f: gr.pcr(f, DATA, n_components=2)),
+     (["select", "body_mass_g ~ .", "--method", "mixed", "--keep", "year"], lambda f: gr.select(f, DATA, method="mixed", keep=["year"]))],
+)  # fmt: skip
+def test_every_model(arguments, call, run):
+    expected = call(arguments[1])
+    assert (
+        run(arguments[0], DATA, *arguments[1:], "--save", "model", "--plot", "plot.svg")
+        == f"{expected}\n"
+    )
+    assert_close(
+        pd.read_csv(io.StringIO(run("predict", "model", DATA)))["fit"],
+        expected.predict(DATA),
+        1e-13,
+    )
+
+
+def test_groups(run, capfd):
+    printed = run("fit", DATA, FORMULA, "--by", "sex", "--format", "csv")
+    assert_close(
+        pd.read_csv(io.StringIO(printed))["se"],
+        gr.ols_by(FORMULA, DATA, by="sex").se.ravel(),
+        1e-13,
+    )
+    assert main(["fit", DATA, FORMULA, "--penalty", "1"]) == 2
+    assert "--penalty does not apply to --model ols" in capfd.readouterr().err

@@ -227,7 +227,7 @@ def changed(array, where, value):
         (y, XZ, {}, r"y must be one column.*\(X, y\)"),
         (XZ + 1j, y, {}, "X holds complex"),
         (XZ, y + 1j, {}, "y holds complex"),
-        (XZ[:0], y[:0], {}, "X has no rows"),
+        (XZ[:0], y[:0], {}, "has no rows"),
         (XZ, y[:7], {}, "y has 7 rows"),
         (XZ, y, {"weights": z[:3]}, "weights has 3 rows"),
         (XZ[:, :, None], y, {}, "X must have one or two dimensions"),

@@ -56,3 +56,19 @@ def diagonal(matrix: Array) -> Array:
     """Return the diagonal of one matrix, without the overhead of NumPy's general function."""
     place = place_of(matrix)
     return matrix.diagonal() if place is HOST else place.xp.linalg.diagonal(matrix)
+
+
+def cholesky_each(grams: Array) -> Array:
+    """Factor a batch of unit-diagonal matrices. One that has no factor gets a tiny pivot.
+
+    The libraries' own batched routines fail as a whole, or silently.
+    """
+    place = place_of(grams)
+    xp, upper = place.xp, place.zeros(grams.shape)
+    for j in range(grams.shape[-1]):
+        row = grams[:, j, j:] - (upper[:, :j, j][:, None, :] @ upper[:, :j, j:])[:, 0, :]
+        sound = row[:, :1] > 1e-16
+        upper[:, j, j:] = xp.where(sound, row / xp.sqrt(row[:, :1]), 0.0)
+        upper[:, j, j] = xp.where(sound[:, 0], upper[:, j, j], 1e-8)
+    # Squares that overflowed leave NaN beyond the pivots too.
+    return xp.where(xp.isfinite(upper), upper, 0.0)

@@ -3,7 +3,7 @@
 import re
 
 from gpureg.backend import cuda
-from gpureg.backend.place import HOST, Place
+from gpureg.backend.place import HOST, Place, current_gpu
 from gpureg.errors import DeviceError
 
 # Sending rows to a GPU is slower than reading them on the CPU, so it pays only where arithmetic
@@ -20,7 +20,7 @@ def choose_place(device: str | None, home: Place, n_rows: int, n_columns: int) -
         return HOST
     if device == "auto":
         pays = n_columns >= _AUTO_COLUMNS and n_rows * n_columns**2 >= _AUTO_OPERATIONS
-        return Place(*cuda.open_device(None)) if home is HOST and pays and has_gpu() else home
+        return current_gpu() if home is HOST and pays and has_gpu() else home
     match = re.fullmatch(r"cuda(?::(\d{1,4}))?", device) if isinstance(device, str) else None
     if not match:
         raise DeviceError(

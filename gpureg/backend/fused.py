@@ -15,7 +15,7 @@ from gpureg.backend.block import Block
 from gpureg.backend.place import Array
 from gpureg.backend.simd import LANES, LONG, SHORT, add_dots, combine_columns, prefetch, read
 
-__all__ = ["LANES", "gram", "group_sums", "times", "weight_totals"]
+__all__ = ["LANES", "gram", "group_grams", "group_sums", "times", "weight_totals"]
 
 _LINE = 64
 # The rows that one call of `combine_columns` writes. A tile's height is a multiple of it.
@@ -53,6 +53,20 @@ def group_sums(block: Block, centre: Array, codes: Array, n_groups: int, factors
     sums = np.zeros((n_groups, block.layout.n_dense))
     _group_sums(*arguments, np.array(codes, dtype=np.int64), _plain(factors), sums)
     return sums
+
+
+def group_grams(block: Block, centre: Array, codes: Array, n_groups: int) -> Array:
+    _pieces, arguments = _describe(block, centre)
+    width = block.layout.n_dense
+    rows, columns = np.triu_indices(width)
+    sums, weights = (
+        np.zeros((n_groups, len(rows))),
+        _NO_WEIGHTS if block.weights is None else _plain(block.weights),
+    )
+    _group_grams(*arguments, np.array(codes, dtype=np.int64), weights, sums)
+    cells = np.empty((width, width), dtype=np.intp)
+    cells[rows, columns] = cells[columns, rows] = np.arange(len(rows))
+    return np.take(sums, cells, axis=1)
 
 
 def weight_totals(weights: Array) -> tuple[int, float]:
@@ -280,6 +294,29 @@ def _group_sums(
             code, factor = codes[first + row], factors[first + row]
             for column in range(len(centre)):
                 sums[code, column] += factor * tile[column, row]
+
+
+@njit(f"void({_BLOCK}, i8[::1], f8[::1], f8[:, ::1])", **_OPTIONS)
+def _group_grams(
+    table: Array, pick: Array, n_rows: int, intercept: bool, centre: Array, codes: Array,
+    weights: Array, sums: Array,
+) -> None:  # fmt: skip
+    """Add each row's products to the packed upper triangle of its group."""
+    width, base = np.uint64(len(centre)), np.int64(sums.ctypes.data)
+    tile, height = _new_tile(len(centre))
+    for first in range(0, n_rows, height):
+        count = min(height, n_rows - first)
+        _fill(tile, table, pick, first, count, intercept, centre, weights)
+        for row in range(np.uint64(count)):
+            soon = base + codes[min(first + np.int64(row) + 8, n_rows - 1)] * sums.strides[0]
+            for byte in range(0, sums.strides[0] + _LINE, _LINE):
+                prefetch(soon + byte)
+            code, cell = np.uint64(codes[first + np.int64(row)]), np.uint64(0)
+            for i in range(width):
+                value = tile[i, row]
+                for j in range(i, width):
+                    sums[code, cell] += value * tile[j, row]
+                    cell += np.uint64(1)
 
 
 @njit("Tuple((i8, f8))(f8[::1])", fastmath={"reassoc"}, **_OPTIONS)

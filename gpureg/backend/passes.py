@@ -17,6 +17,7 @@ _FUSED_CELLS = 1 << 20
 _DEVICE_CELLS = 1 << 22
 # BLAS needs this many rows to reach its speed on wide blocks.
 _FEWEST_ROWS = 2048
+_REVISITED_ROWS = 1 << 15
 _MOST_TASKS = 128
 _THREADED_FACTOR = 1500
 
@@ -65,7 +66,7 @@ class Pass(NamedTuple):
 
 
 def block_size(
-    job: Pass, place: Place, layout: Layout, n_rows: int, *, views: bool
+    job: Pass, place: Place, layout: Layout, n_rows: int, *, views: bool, revisited: bool = False
 ) -> tuple[int, int]:
     """Return the rows in a block and the bytes that a thread needs for one.
 
@@ -78,6 +79,8 @@ def block_size(
     cells = _HOST_CELLS if place is HOST else _DEVICE_CELLS
     if fused:
         cells = min(max(n_rows * width // 16, cells), _FUSED_CELLS)
+        # A block that is read twice, with vectors made in between, must stay in cache.
+        cells = min(cells, _FUSED_CELLS, _REVISITED_ROWS * width) if revisited else cells
     rows = max(cells // width, _FEWEST_ROWS, (4 if fused else 2) * job.result_cells // width)
     n_blocks = -(-n_rows // rows)
     if n_blocks > 1:

@@ -31,6 +31,10 @@ class Place:
     def is_cupy(self) -> bool:
         return self is not HOST and compat.is_cupy_namespace(self.xp)
 
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """A Dask worker has a HOST of its own, and for CuPy uses its own current device."""
+        return "HOST" if self is HOST else (current_gpu, ())
+
     def active(self) -> AbstractContextManager[object]:
         """Make the device current, and let NaN and infinity arise without warnings."""
         return self._on_gpu() if self.is_cupy else np.errstate(all="ignore")
@@ -74,6 +78,10 @@ HOST = Place(np, "cpu")
 _HOST_TYPES = (np.ndarray, np.generic)
 
 
+def current_gpu() -> Place:
+    return Place(*cuda.open_device(None))
+
+
 def place_of(array: Array) -> Place:
     if isinstance(array, _HOST_TYPES):
         return HOST
@@ -93,6 +101,8 @@ def to_host(array: Array) -> Array:
         # NumPy has no bfloat16.
         narrow = array.is_floating_point() and array.element_size() < 4
         return (array.float() if narrow else array).numpy(force=True)
+    if compat.is_dask_array(array):
+        return to_host(array.compute())
     return np.from_dlpack(array, device="cpu")
 
 

@@ -111,6 +111,18 @@ def sums_by(block: Block, centre: Array, codes: Array, n_groups: int, factors: A
     return make_tile(block._replace(weights=None), centre).group_sums(codes, n_groups, factors)
 
 
+def grams_by(block: Block, centre: Array, codes: Array, n_groups: int) -> Array:
+    """Return (Z - centre)' W (Z - centre) over the rows with each code."""
+    kernels = jit.kernels_for(block)
+    if kernels:
+        return kernels.group_grams(block, centre, codes, n_groups)
+    rows = make_tile(block, centre).expanded()
+    rows = np.ascontiguousarray(rows) if block.place is HOST else rows
+    return block.place.xp.stack(
+        [group_sums(codes, n_groups, rows, rows[:, j]) for j in range(rows.shape[1])], axis=1
+    )
+
+
 def matrix_gram(matrix: Array, weights: Array | None) -> Array:
     """Return `matrix`' W `matrix`."""
     n_rows, width = matrix.shape

@@ -132,6 +132,8 @@ def _run_fitter(fitter: Any, options: Namespace, own: dict[str, Any]) -> None:
         raise gr.DataError(
             f"--plot needs a name that ends in .png, .pdf or .svg; got {options.plot}."
         )
+    if options.plot and fitter is gr.ols_by:
+        raise gr.DataError("--plot does not apply with --by.")
     shared = _given(options, "weights", "offset", "missing", "device")
     result = fitter(options.formula, _data(options), **shared, **own)
     text, figure = gr.export(result, options.format), options.plot and result.plot()

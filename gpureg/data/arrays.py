@@ -9,9 +9,15 @@ from gpureg.backend.place import HOST, Array, Place, place_of, to_host
 from gpureg.errors import DataError
 
 
+def is_lazy(value: Any) -> bool:
+    """Say whether `value` is a Dask collection."""
+    return type(value) is not np.ndarray and hasattr(type(value), "__dask_graph__")
+
+
 def as_array(value: Any, name: str) -> Array:
     """Return `value` as an array of real numbers, without a copy if it is one already."""
     if type(value) is not np.ndarray:
+        value = value.compute() if is_lazy(value) else value
         if not isinstance(value, np.ndarray | np.generic) and compat.is_array_api_obj(value):
             return _checked_foreign(value, name)
         value = _to_numpy(value, name)

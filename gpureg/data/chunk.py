@@ -104,8 +104,15 @@ class Chunk(NamedTuple):
         return xp.take(xp.concat([vector, self.home.full(1, np.nan)]), sources)
 
     def _fold(self, work: Callable[[slice], Any], job: Pass, advance: Advance) -> Any:
-        views = self.views and self.home is self.place and not self.change
-        size = block_size(job, self.place, self.layout, self.n_rows, views=views)
+        views = self.views and self.home is self.place
+        size = block_size(
+            job,
+            self.place,
+            self.layout,
+            self.n_rows,
+            views=views,
+            revisited=self.change is not None,
+        )
         return fold_spans(
             work, job.combine, self.n_rows, size, self.place, advance, serial=job.serial
         )

@@ -11,7 +11,7 @@ from gpureg.data.chunk import Advance, Chunk
 from gpureg.data.columns import Columns
 from gpureg.data.encoding import Encoding
 from gpureg.data.progress import Progress
-from gpureg.data.sources import InMemory, Source
+from gpureg.data.sources import InMemory, Source, Stream
 from gpureg.errors import DataError
 
 _TRACKED_CELLS = 100_000
@@ -89,13 +89,19 @@ class Design(NamedTuple):
         return self._replace(n_rows=n_rows) if self.n_rows is None else self, total
 
     def map_rows(self, job: Pass, n_outputs: int) -> tuple[tuple[Array, ...], Any]:
-        """Return `job`'s vectors, with an entry for every input row, and its combined total."""
+        """Return `job`'s vectors, with an entry for every input row, and its combined total.
+
+        For Dask the vectors are lazy, and the total is None.
+        """
+        chunks: Any = self.chunks
+        if not isinstance(chunks, InMemory | Stream):
+            return chunks.gather(lambda chunk: chunk.map_rows(job, n_outputs)[0], n_outputs), None
 
         def work(chunk: Chunk, advance: Advance) -> tuple[Any, tuple[Any, int]]:
             vectors, total = chunk.map_rows(job, n_outputs, advance)
             return vectors, (total, chunk.n_rows)
 
-        vectors, (total, n_rows) = self._run(self.chunks.gather, work, job)
+        vectors, (total, n_rows) = self._run(chunks.gather, work, job)
         self._check_length(n_rows)
         return tuple(map(self.home.put, vectors)), total
 
@@ -109,7 +115,8 @@ class Design(NamedTuple):
             type(self.chunks) is InMemory
             and self.chunks.part.n_rows * self.columns.layout.n_columns < _TRACKED_CELLS
         )
-        if small and not self.progress.wanted:
+        # Dask has progress displays of its own.
+        if (small and not self.progress.wanted) or not isinstance(self.chunks, InMemory | Stream):
             return over(lambda chunk: work(chunk, None), combine)
         with self.progress.stage(self.n_rows) as stage:
             return over(lambda chunk: work(chunk, stage.advance), combine)

@@ -39,7 +39,7 @@ class Encoding:
     @cached_property
     def baselines(self) -> dict[Expression, int]:
         """For each categorical factor, the level that has no column where one is dropped."""
-        return {factor: _baseline(factor, levels) for factor, levels in self.levels.items()}
+        return {factor: baseline(factor, levels) for factor, levels in self.levels.items()}
 
     @cached_property
     def term_pieces(self) -> list[list[Piece]]:
@@ -70,11 +70,7 @@ class Encoding:
 
     def columns(self, table: Table, *, fitting: bool) -> Columns:
         """Name the columns. `table` shows the dtypes."""
-        names, terms = self._named(quote=False)
-        if len(set(names)) < len(names):
-            names, terms = self._named(quote=True)
-        if len(set(names)) < len(names):
-            raise FormulaError("Two design columns have the same name. Rename a column or a level.")
+        names, terms = self.named()
 
         def error(factor: Expression | None) -> float:
             plain = (
@@ -99,6 +95,14 @@ class Encoding:
             response.text if response else "y",
             terms,
         )
+
+    def named(self) -> tuple[tuple[str, ...], tuple[Term, ...]]:
+        """Return the columns' names and the terms. Odd names get backticks if two would clash."""
+        for quote in (False, True):
+            names, terms = self._named(quote=quote)
+            if len(set(names)) == len(names):
+                return names, terms
+        raise FormulaError("Two design columns have the same name. Rename a column or a level.")
 
     def _named(self, *, quote: bool) -> tuple[tuple[str, ...], tuple[Term, ...]]:
         def show(factor: Expression) -> str:
@@ -163,7 +167,7 @@ class Encoding:
         return (column.codes, positions), table
 
 
-def _baseline(factor: Expression, levels: tuple[Any, ...]) -> int:
+def baseline(factor: Expression, levels: tuple[Any, ...]) -> int:
     if factor.reference is None:
         return len(levels) - 1 if factor.coding == "sum" else 0
     position = int(positions_in(levels, (factor.reference,))[0])

@@ -7,8 +7,9 @@ from typing import Any
 
 from gpureg.data.csvfile import ADVICE, CsvFile, CsvReader
 from gpureg.data.frames import streamed
+from gpureg.data.levels import refuse_text
 from gpureg.data.sources import InMemory, Source, read_ahead
-from gpureg.data.table import Request, Table, TableInput
+from gpureg.data.table import Labels, Request, Table, TableInput, is_blank, shown
 from gpureg.errors import DataError, listed
 
 # A file whose columns take less memory than this is kept, so that later passes are quick.
@@ -35,6 +36,8 @@ def file_input(data: str | os.PathLike[str] | CsvFile) -> TableInput:
                 f"{listed(sorted(differing))}."
             )
 
+    is_text: dict[str, bool] = {}
+
     def check_unchanged() -> None:
         for path, stamp in zip(paths, stamps, strict=True):
             if _stamp(path) != stamp:
@@ -48,7 +51,7 @@ def file_input(data: str | os.PathLike[str] | CsvFile) -> TableInput:
             check_unchanged()
             for reader in readers:
                 for batch in reader.batches(names(own), request.every_row):
-                    yield reader.table(batch, own)
+                    yield _like_earlier(reader.table(batch, own), is_text, reader.path)
             check_unchanged()
 
         def whole(own: Request) -> list[Table]:
@@ -72,6 +75,21 @@ def file_input(data: str | os.PathLike[str] | CsvFile) -> TableInput:
         advice=ADVICE if is_csv else "",
         index_names=first.index_names,
     )
+
+
+def _like_earlier(table: Table, is_text: dict[str, bool], path: str) -> Table:
+    """Check that each column holds text or numbers as it did in earlier batches."""
+    for name, column in table.columns.items():
+        now = isinstance(column, Labels)
+        if (
+            is_text.get(name) is not now
+            and not is_blank(column)
+            and is_text.setdefault(name, now) != now
+        ):
+            if isinstance(column, Labels):
+                raise refuse_text(f"In {path}: {shown(name)}", column)
+            raise DataError(f"In {path}: {shown(name)} holds numbers, and earlier rows hold text.")
+    return table
 
 
 def matching_paths(pattern: str) -> list[str]:

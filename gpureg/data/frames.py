@@ -7,9 +7,8 @@ from typing import Any
 import array_api_compat as compat
 import numpy as np
 
-from gpureg.backend import cuda
-from gpureg.backend.place import HOST, Place, place_of
-from gpureg.data.arrays import as_array, result_place
+from gpureg.backend.place import HOST, Place, current_gpu, place_of
+from gpureg.data.arrays import as_array, is_lazy, result_place
 from gpureg.data.sources import InMemory, Source, Stream
 from gpureg.data.table import Column, Labels, Numbers, Request, Table, TableInput, read_table, shown
 from gpureg.errors import DataError
@@ -23,7 +22,11 @@ def is_frame(value: Any) -> bool:
         return False
     from narwhals import dependencies
 
-    return bool(dependencies.is_into_dataframe(value) or dependencies.is_polars_lazyframe(value))
+    return bool(
+        dependencies.is_into_dataframe(value)
+        or dependencies.is_polars_lazyframe(value)
+        or (is_lazy(value) and hasattr(value, "columns") and value.ndim == 2)
+    )
 
 
 def is_series(value: Any) -> bool:
@@ -42,7 +45,7 @@ def shared_index(values: Mapping[str, Any], index: Any = None) -> Any:
     """Return the index of those `values` that are pandas objects, which must all have the same."""
     owner = "the data"
     for name, value in values.items():
-        if hasattr(value, "iloc"):
+        if hasattr(value, "iloc") and not is_lazy(value):
             if index is None:
                 index, owner = value.index, name.strip("\0")
             elif len(index) == len(value) and not index.equals(value.index):
@@ -57,6 +60,7 @@ def as_column(value: Any, name: str, as_labels: bool = False) -> Column:
     """Convert a series, an array or a list. Plain numbers are not copied."""
     if isinstance(value, Numbers | Labels):
         return value
+    value = value.compute() if is_lazy(value) else value
     if is_frame(value) and len((table := frame_input(value)).names) == 1:
         request = Request(*(((), table.names) if as_labels else (table.names, ())), {})
         (read,) = table.open(request).each(lambda part: part.labels if as_labels else part.columns)
@@ -176,7 +180,7 @@ def frame_input(frame: Any) -> TableInput:
 
     if hasattr(frame, "iloc"):
         keys = _by_name(frame.columns.tolist())
-        place = HOST if _is_pandas(frame) else Place(*cuda.open_device(None))
+        place = HOST if _is_pandas(frame) else current_gpu()
         return _in_memory(keys, frame.__getitem__, len(frame), place, frame.index)
     try:
         wrapped = nw.from_native(frame)
@@ -252,6 +256,10 @@ def _in_memory(keys: dict[str, Any], get: Any, n_rows: int, place: Place, index:
 
 
 def one_input(data: Any) -> TableInput:
+    if is_lazy(data) and hasattr(data, "divisions"):
+        from gpureg.data import partitions
+
+        return partitions.frame_input(data)
     if is_frame(data):
         return frame_input(data)
     if hasattr(data, "to_struct_array"):

@@ -1,14 +1,18 @@
 """Labels that put rows into clusters, folds or groups, as codes that every block shares."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpureg.backend.place import to_host
 from gpureg.data.chunk import Chunk
 from gpureg.data.design import Design
 from gpureg.data.levels import Seen, counts_of, positions_in, seen_in
 from gpureg.data.scope import used_rows
-from gpureg.data.sources import InMemory
+from gpureg.data.screening import RowMask
+from gpureg.data.sources import InMemory, Stream
+from gpureg.data.table import Table
 
 
 class Grouped(NamedTuple):
@@ -61,4 +65,49 @@ def _with(chunk: Chunk, lookups: list[Any], levels: tuple[tuple[Any, ...], ...])
     )
     return chunk._replace(
         group_codes=tuple(chunk.home.put(each.astype(np.int32)) for each in codes)
+    )
+
+
+def _shared_codes(chunk: Chunk) -> Any:
+    return to_host(chunk.group_codes[-1])[to_host(chunk.group_labels()[-1].codes)]
+
+
+def group_sizes(design: Design, count: int) -> Any:
+    """Count the rows of each group, those with missing values among them."""
+    return design.chunks.fold(
+        lambda chunk: np.bincount(_shared_codes(chunk), minlength=count + 1)[:-1] * 1.0, np.add
+    )
+
+
+def of_group(design: Design, code: int, n_rows: int) -> Design:
+    """Return the design of one group's rows. They are looked for only when they are read."""
+    encoding, chunks = design.encoding, design.chunks
+
+    def own_rows(chunk: Chunk) -> list[Chunk]:
+        assert chunk.table is not None
+        rows, home = np.flatnonzero(_shared_codes(chunk) == code), chunk.home
+        left_out = chunk.left_out and RowMask.of(
+            chunk.left_out.within(slice(0, chunk.n_rows))[rows]
+        )
+        with home.active():
+            if encoding is None:
+                block = chunk.read(slice(0, chunk.n_rows)).take(home.put(rows))
+                block = block._replace(dense=block.dense_pieces(), pick=None)
+                return [
+                    chunk._replace(
+                        n_rows=len(rows), read=block.sliced, left_out=left_out, group_codes=()
+                    )
+                ]
+            columns, labels = (
+                {k: type(c)(home.xp.take(c[0], home.put(rows)), *c[1:]) for k, c in each.items()}
+                for each in chunk.table[:2]
+            )
+            table = Table(columns, labels, len(rows), home, 0, left_out)
+            return [encoding.chunk(table, chunk.keys, chunk.place, fitting=True)]
+
+    def parts() -> Iterator[Chunk]:
+        return (part for found in chunks.each(own_rows) for part in found)
+
+    return design._replace(
+        chunks=Stream(parts), n_rows=n_rows, missing=None, index=None, reopen=None, relearn=None
     )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpureg.data import frames
-from gpureg.data.arrays import as_matrix, as_rows
+from gpureg.data.arrays import as_matrix, as_rows, is_lazy
 from gpureg.data.columns import Columns
 from gpureg.data.csvfile import CsvFile
 from gpureg.data.design import Design
@@ -20,7 +20,7 @@ from gpureg.data.options import RowOptions
 from gpureg.data.reshaping import with_terms
 from gpureg.data.table import RESPONSE, Labels, TableInput
 from gpureg.data.tabular import fitted_design, new_design
-from gpureg.errors import DataError, FormulaError, warn
+from gpureg.errors import DataError, FormulaError, NoRowsError, warn
 from gpureg.formula.expression import Expression, Node, column
 from gpureg.formula.terms import Formula, parse_formula
 
@@ -38,7 +38,7 @@ def open_design(first: Any, second: Any, options: RowOptions) -> Design:
     else:
         design = (_labelled_design if options.labelled else _matrix_design)(first, second, options)
         if design.n_rows == 0:
-            raise DataError("X has no rows.")
+            raise NoRowsError(0, 0)
     if not design.columns.names:
         raise DataError("The model has no columns: no predictors, and no intercept.")
     return design
@@ -64,7 +64,7 @@ def _is_table(value: Any) -> bool:
     )
 
 
-def _reserved(options: RowOptions) -> tuple[str, ...]:
+def reserved(options: RowOptions) -> tuple[str, ...]:
     """Return the columns that a dot leaves out. A cluster may well be a predictor too."""
     others = [value for option, value in options.groups if option != "cluster"]
     return tuple(
@@ -73,12 +73,9 @@ def _reserved(options: RowOptions) -> tuple[str, ...]:
 
 
 def _formula_design(text: str, data: TableInput, options: RowOptions) -> Design:
-    if not options.intercept or options.names is not None:
-        raise FormulaError(
-            "intercept= and names= are for (X, y). In a formula, write 0 + for no intercept."
-        )
+    options.check_for_formula()
     try:
-        formula = parse_formula(text, data.names, _reserved(options) + data.index_names)
+        formula = parse_formula(text, data.names, reserved(options) + data.index_names)
     except FormulaError as error:
         if "The data has no column" not in str(error):
             raise
@@ -98,7 +95,7 @@ def _frame_design(predictors: Any, response: Any, options: RowOptions) -> Design
             f'y must hold the values. To name a column, use a formula: "{response} ~ .".'
         )
     beside = {
-        *_reserved(options),
+        *reserved(options),
         *(value for _, value in options.groups if isinstance(value, str)),
     }
     names = [name for name in data.names if name not in beside]
@@ -123,6 +120,8 @@ def _frame_design(predictors: Any, response: Any, options: RowOptions) -> Design
 
 def _labelled_design(predictors: Any, response: Any, options: RowOptions) -> Design:
     """Return the design of a matrix and a response that may hold text or truth values."""
+    if is_lazy(predictors) and is_lazy(response):
+        return _matrix_design(predictors, response, options)
     column = frames.as_column(response, RESPONSE)
     index = frames.shared_index(
         {"y": response, "weights": options.weights, "offset": options.offset} | dict(options.groups)
@@ -136,6 +135,10 @@ def _labelled_design(predictors: Any, response: Any, options: RowOptions) -> Des
 
 
 def _matrix_design(predictors: Any, response: Any, options: RowOptions) -> Design:
+    if is_lazy(predictors):
+        from gpureg.data import partitions
+
+        return partitions.array_design(predictors, response, options)
     vectors = {"y": response, "weights": options.weights, "offset": options.offset}
     series = {
         name: value
@@ -166,7 +169,7 @@ def open_new(new: Any, columns: Columns, encoding: Encoding | None, options: Row
         data = table_input(new)
         if encoding is None:
             if not columns.named and not set(names) <= set(data.names):
-                others = [name for name in data.names if name not in _reserved(options)]
+                others = [name for name in data.names if name not in reserved(options)]
                 if (
                     data.advice
                     and others != list(map(str, range(len(others))))
@@ -187,8 +190,11 @@ def open_new(new: Any, columns: Columns, encoding: Encoding | None, options: Row
             "The model was fitted on named columns, so new must have names too: pass a data frame, "
             "a mapping of names to values, or a path."
         )
-    new = as_rows(new, {len(names), columns.chosen_from[0] if columns.chosen_from else len(names)})
-    matrix = as_matrix(new, "new")
+    if not is_lazy(new):
+        new = as_rows(
+            new, {len(names), columns.chosen_from[0] if columns.chosen_from else len(names)}
+        )
+    matrix = (new[:, None] if new.ndim == 1 else new) if is_lazy(new) else as_matrix(new, "new")
     positions = _positions(matrix.shape[1], columns)
     design = _matrix_design(new, None, options)
     return design if len(positions) == matrix.shape[1] else with_terms(design, positions)

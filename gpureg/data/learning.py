@@ -4,13 +4,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from gpureg.backend.passes import add
 from gpureg.data.columns import MOST_COLUMNS, check_width
-from gpureg.data.encoding import Encoding
+from gpureg.data.encoding import Encoding, baseline
 from gpureg.data.levels import Seen, check_is_factor, seen_in
 from gpureg.data.scope import fold_all, labels_in, skipping_none, used_rows, used_values
 from gpureg.data.sources import Source
 from gpureg.data.table import Labels, Table
-from gpureg.errors import DataError
+from gpureg.errors import DataError, NoRowsError
 from gpureg.formula.evaluate import learn
 from gpureg.formula.expression import Expression, Node
 from gpureg.formula.terms import Formula
@@ -41,44 +42,66 @@ def learn_encoding(
     formula: Formula, first: Table, tables: Source, weights: str | None
 ) -> tuple[Encoding, int | None]:
     """Learn from the used rows of screened `tables`. Also return how many rows are complete."""
-    dated = frozenset(name for name, c in first.columns.items() if getattr(c, "kind", "") == "days")
     if not learned_factors(formula, first):
-        return Encoding(formula, {}, dated), None
+        return Encoding(formula, {}, dated_columns(first)), None
     formula = _with_states(formula, tables, weights)
-    factors = categorical_factors(formula, first)
+    found, n_used, n_complete = scan_levels(categorical_factors(formula, first), tables, weights)
+    check_levels(found, n_used, formula)
+    levels = {factor: factor.levels or seen.ordered() for factor, seen in found.items()}
+    return Encoding(formula, levels, dated_columns(first)), n_complete
 
-    def check(found: Mapping[Expression, Seen], n_used: float) -> None:
-        for factor, seen in found.items():
-            if factor.coding is None and factor != formula.response:
-                check_is_factor(factor.text, seen, n_used)
-            check_width(len(seen.levels))
 
-    def scan(table: Table) -> tuple[dict[Expression, Seen], int, int]:
+def dated_columns(table: Table) -> frozenset[str]:
+    return frozenset(
+        name for name, column in table.columns.items() if getattr(column, "kind", "") == "days"
+    )
+
+
+def scan_levels(
+    factors: list[Expression], tables: Source, weights: str | None
+) -> tuple[dict[Expression, Seen], int, int]:
+    """Return each factor's levels in the used rows, the number of those, and of complete rows."""
+
+    def scan(table: Table) -> tuple[Any, ...]:
         with table.place.active():
             used = used_rows(table, weights, slice(0, table.n_rows))
             n_used = table.n_rows if used is None else int(table.place.xp.count_nonzero(used))
             ones = None if used is None else table.place.float64(used)
-            found = {factor: seen_in(labels_in(table, factor), ones) for factor in factors}
-        return found, n_used, table.n_rows - (table.left_out.count if table.left_out else 0)
+            found = [seen_in(labels_in(table, factor), ones) for factor in factors]
+        return found, n_used, table.left_out.count if table.left_out else 0, table.n_rows
 
-    def combine(a: Any, b: Any) -> tuple[dict[Expression, Seen], int, int]:
-        found = {factor: seen.merged(b[0][factor]) for factor, seen in a[0].items()}
-        if any(len(seen.levels) > MOST_COLUMNS for seen in found.values()):
-            check(found, a[1] + b[1])
-        return found, a[1] + b[1], a[2] + b[2]
+    def combine(a: Any, b: Any) -> tuple[Any, ...]:
+        found = list(map(Seen.merged, a[0], b[0]))
+        # An identifier must be stopped before its levels fill the memory.
+        for factor, seen in zip(factors, found, strict=True):
+            if len(seen.levels) > MOST_COLUMNS:
+                _check_kind(factor, seen, a[1] + b[1])
+        return found, *add(a[1:], b[1:])
 
-    found, n_used, n_complete = tables.fold(scan, combine)
+    found, n_used, n_dropped, n_rows = tables.fold(scan, combine)
     if not n_used:
-        raise DataError(_NO_ROWS)
-    check(found, n_used)
-    levels = {factor: factor.levels or seen.ordered() for factor, seen in found.items()}
-    for factor, each in levels.items():
-        if len(each) < 2 and factor != formula.response:
+        raise NoRowsError(n_rows, n_dropped)
+    return dict(zip(factors, found, strict=True)), n_used, n_rows - n_dropped
+
+
+def check_levels(found: Mapping[Expression, Seen], n_used: int, formula: Formula) -> None:
+    for factor, seen in found.items():
+        if factor == formula.response:
+            continue
+        _check_kind(factor, seen, n_used)
+        levels = factor.levels or seen.ordered()
+        if len(levels) < 2:
             raise DataError(
-                f"{factor.text} has only the level {excerpt(repr(each[0]))} in the rows that are "
+                f"{factor.text} has only the level {excerpt(repr(levels[0]))} in the rows that are "
                 "used, so it has no effect to estimate. Leave it out."
             )
-    return Encoding(formula, levels, dated), n_complete
+        baseline(factor, levels)
+
+
+def _check_kind(factor: Expression, seen: Seen, n_used: int) -> None:
+    if factor.coding is None:
+        check_is_factor(factor.text, seen, n_used)
+    check_width(len(seen.levels))
 
 
 def _with_states(formula: Formula, tables: Source, weights: str | None) -> Formula:

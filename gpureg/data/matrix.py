@@ -21,7 +21,7 @@ from gpureg.data.table import WEIGHTS, Keys, Request, read_table, shown
 from gpureg.errors import DataError
 
 
-def matrix_design(predictors: Any, response: Any, options: RowOptions) -> Design:
+def matrix_design(predictors: Any, response: Any, options: RowOptions, start: int = 0) -> Design:
     """Return the design of `(X, y)`. `response` is None for new rows."""
     label = "new" if response is None else "X"
     matrix = as_matrix(predictors, label)
@@ -40,7 +40,7 @@ def matrix_design(predictors: Any, response: Any, options: RowOptions) -> Design
     place = choose_place(options.device, home, n_rows, width)
     if place is HOST:
         jit.note_job(n_rows * layout.n_dense)
-    chunk = MatrixRows(label, names, layout, matrix, *vectors.values()).chunk(place)
+    chunk = MatrixRows(label, names, layout, matrix, *vectors.values(), start).chunk(place)
     if options.groups:
         with home.active():
             chunk = _with_groups(chunk, options, vectors["weights"])
@@ -65,7 +65,9 @@ def _with_groups(chunk: Chunk, options: RowOptions, weights: Array | None) -> Ch
     beside = {} if weights is None else {WEIGHTS: weights}
     request = Request(tuple(beside), keys.groups, extras | beside)
     table = read_table(aligned(request, chunk.n_rows, None), None, chunk.n_rows, chunk.home)
-    unlabelled = screened(table._replace(columns={}), None, options.missing or "raise").left_out
+    unlabelled = screened(
+        table._replace(columns={}, start=chunk.start), None, options.missing or "raise"
+    ).left_out
     return chunk._replace(table=table, keys=keys, left_out=unlabelled)
 
 

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from gpureg.data.columns import INTERCEPT
-from gpureg.errors import DataError, check_choice
+from gpureg.errors import DataError, FormulaError, check_choice
 
 
 class RowOptions(NamedTuple):
@@ -18,12 +18,21 @@ class RowOptions(NamedTuple):
     groups: tuple[tuple[str, Any], ...] = ()
     # Whether the response may hold labels, which blocks then give as codes.
     labelled: bool = False
+    # A `GrowingEncoding`, to use in place of learning from these rows alone.
+    learner: Any = None
 
     def check(self) -> None:
         if self.intercept is not True:
             check_choice("intercept", self.intercept, (True, False))
         if self.missing is not None:
             check_choice("missing", self.missing, ("drop", "raise"))
+
+    def check_for_formula(self) -> None:
+        self.check()
+        if not self.intercept or self.names is not None:
+            raise FormulaError(
+                "intercept= and names= are for (X, y). In a formula, write 0 + for no intercept."
+            )
 
     def group_keys(self) -> list[str]:
         """Return a table key for each of `groups`, which shows as the option's name."""

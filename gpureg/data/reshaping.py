@@ -153,7 +153,9 @@ def projected(design: Design, centre: Array, matrix: Array) -> Design:
         return block._replace(layout=layout, dense=dense, coded=(), pick=None)
 
     columns = Columns(("",) * size, layout, (UNIT_ROUNDOFF,) * (size + 1))
-    chunks = with_blocks(design, change).chunks.map(lambda chunk: chunk._replace(layout=layout))
+    chunks = with_blocks(design, change).chunks.map(
+        lambda chunk: chunk._replace(layout=layout, views=False)
+    )
     return design._replace(columns=columns, chunks=chunks, relearn=None)
 
 

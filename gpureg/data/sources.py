@@ -22,13 +22,6 @@ class Source(Protocol):
     def each(self, work: Callable[[Any], Any]) -> Iterator[Any]:
         """Yield `work` of each part, reading no further than the results are taken."""
 
-    def gather(
-        self,
-        work: Callable[[Any], tuple[tuple[Array, ...], Any]],
-        combine: Callable[[Any, Any], Any],
-    ) -> tuple[tuple[Array, ...], Any]:
-        """Join the vectors that `work` gives for each part, and combine its totals."""
-
 
 @dataclass(frozen=True)
 class InMemory:
@@ -71,6 +64,7 @@ class Stream:
         work: Callable[[Any], tuple[tuple[Array, ...], Any]],
         combine: Callable[[Any, Any], Any],
     ) -> tuple[tuple[Array, ...], Any]:
+        """Join the vectors that `work` gives for each part, and combine its totals."""
         vectors, totals = zip(*map(work, self.parts()), strict=True)
         joined = tuple(namespace(each[0]).concat(each) for each in zip(*vectors, strict=True))
         return joined, reduce(combine, totals)

@@ -79,6 +79,8 @@ class TableInput(NamedTuple):
     advice: str = ""
     # Columns that hold a stored pandas index, which a dot in a formula leaves out.
     index_names: tuple[str, ...] = ()
+    # For a lazy table, an empty one with its columns.
+    outline: "TableInput | None" = None
 
 
 class Reader(Protocol):

@@ -28,7 +28,7 @@ from gpureg.data.table import (
     is_blank,
     shown,
 )
-from gpureg.errors import DataError
+from gpureg.errors import DataError, NoRowsError
 from gpureg.formula.expression import Expression
 from gpureg.formula.terms import Formula, unknown_name
 
@@ -49,16 +49,29 @@ def fitted_design(
     """
     formula = replace(formula, labelled=True) if options.labelled else formula
     every = [*filter(None, [formula.response]), *formula.factors]
-    rows = _opened(data, every, (), options, response)
+    rows = _opened(
+        data,
+        every,
+        options.learner.categorical(formula) if options.learner else (),
+        options,
+        response,
+    )
     if not rows.first.n_rows and isinstance(rows.tables, InMemory):
-        raise DataError("The data has no rows.")
+        raise NoRowsError(0, 0)
     scanned, needed = rows.tables, learned_factors(formula, rows.first)
-    partial = bool(needed) and not thorough and not isinstance(rows.tables, InMemory)
+    partial = (
+        bool(needed)
+        and not thorough
+        and not options.learner
+        and not isinstance(rows.tables, InMemory)
+    )
     if partial:
         scanned = _opened(
             data, needed, (), options._replace(offset=None, groups=()), response
         ).tables
-    encoding, n_complete = learn_encoding(formula, rows.first, scanned, rows.keys.weights)
+    encoding, n_complete = (options.learner or learn_encoding)(
+        formula, rows.first, scanned, rows.keys.weights
+    )
 
     def relearn() -> Design:
         return fitted_design(data, formula, options, response, thorough=True)
@@ -115,7 +128,11 @@ def _opened(
     request = _request(factors, categorical, keys, extras | {RESPONSE: response})
     with data.place.active():
         tables = data.open(request._replace(every_row=every_row))
-    if not isinstance(tables, InMemory):
+    if data.outline and every_row:
+        first = _probed(
+            data.outline.open(request._replace(extras=dict.fromkeys(request.extras, 1.0)))
+        )
+    elif not isinstance(tables, InMemory):
         first = _probed(tables)
     else:
         first = tables.part
@@ -205,6 +222,5 @@ def _design(
         jit.note_job((n_rows or first.n_rows) * columns.layout.n_dense)
     chunks = tables.map(lambda table: encoding.chunk(table, keys, place, fitting=fitting))
     missing, progress = options.missing or "drop", Progress(options.progress)
-    return Design(
-        columns, chunks, n_rows, place, data.place, missing, progress, encoding, data.index
-    )
+    home = HOST if data.outline else data.place
+    return Design(columns, chunks, n_rows, place, home, missing, progress, encoding, data.index)

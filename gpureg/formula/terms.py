@@ -13,6 +13,7 @@ from gpureg.formula.text import ODD_NAMES, Protected, excerpt, protect
 
 MOST_TERMS = 20_000
 _MOST_PAIRS = 400_000
+_ONE_RESPONSE = "The left of ~ must be one column. Put arithmetic in I(), or use ols_many."
 
 # A term is its factors in their written order, and is known by their set. The intercept has none.
 Terms = dict[frozenset[Expression], tuple[Expression, ...]]
@@ -43,26 +44,37 @@ class Formula:
 @lru_cache(maxsize=64)
 def parse_formula(text: str, names: tuple[str, ...], reserved: tuple[str, ...] = ()) -> Formula:
     """Read a formula over a table's `names`. A dot leaves out the response and `reserved`."""
+    responses, formula = parse_sides(text, names, reserved)
+    if len(responses) > 1:
+        raise FormulaError(_ONE_RESPONSE)
+    if responses[0].coding:
+        raise FormulaError("C() is for predictors. Write the response without it.")
+    return formula
+
+
+def parse_sides(
+    text: str, names: tuple[str, ...], reserved: tuple[str, ...]
+) -> tuple[list[Expression], Formula]:
+    """Return all the responses, and the formula of the first."""
     protected = protect(text)
     tree = _syntax_tree(protected)
     if getattr(getattr(tree, "operator", None), "symbol", "") != "~" or len(tree.args) != 2:
         raise FormulaError(f'A formula looks like "y ~ x + z"; got {excerpt(text)!r}.')
     known = frozenset(names)
-    left = _Expander(protected, names, known, ()).expand(tree.args[0])
-    if len(left) != 1 or len(factors := next(iter(left.values()))) != 1:
-        raise FormulaError("The left of ~ must be one column or function. Put arithmetic in I().")
-    response = factors[0]
-    if response.coding:
-        raise FormulaError("C() is for predictors. Write the response without it.")
-    if column_labels(response.tree) is not None:
-        raise FormulaError(f"The response must be one column, and {response.text} makes several.")
-    taken = {*response.tree.variables, *reserved}
+    left = _Expander(protected, names, known, ()).expand(tree.args[0]).values()
+    if not left or any(len(term) != 1 or column_labels(term[0].tree) for term in left):
+        raise FormulaError(_ONE_RESPONSE)
+    responses = [term[0] for term in left]
+    taken = {*reserved, *(name for response in responses for name in response.tree.variables)}
     rest = tuple(name for name in names if name not in taken)
     right = _Expander(protected, names, known, rest).expand(tree.args[1])
-    terms = [term for term in right.values() if term]
-    kept = [term for term in terms if all(factor.tree != response.tree for factor in term)]
-    return Formula(
-        response, tuple(sorted(kept, key=len)), frozenset() in right, len(kept) < len(terms)
+    terms, trees = (
+        [term for term in right.values() if term],
+        {response.tree for response in responses},
+    )
+    kept = [term for term in terms if not any(factor.tree in trees for factor in term)]
+    return responses, Formula(
+        responses[0], tuple(sorted(kept, key=len)), frozenset() in right, len(kept) < len(terms)
     )
 
 

@@ -48,8 +48,10 @@ def _check_scale(options: Options) -> str | None:
 
 
 def _learn_scale(options: Options, fold: Fold) -> State:
-    count, (mean, *_), steps = statistics.recurrence(fold, 1)
     centre, scale = options.get("center", True), options.get("scale", False)
+    if centre is not True and scale is not True:
+        return ((float(centre), float(scale or 1)),)
+    count, (mean, *_), steps = statistics.recurrence(fold, 1)
     centre = mean if centre is True else float(centre)
     if scale is True:
         spread = math.hypot(steps[0] if steps else 0.0, mean - centre)
@@ -141,7 +143,7 @@ def _spline(
 
     def learn(options: Options, fold: Fold) -> State:
         given = options["lower_bound"], options["upper_bound"]
-        found = statistics.value_range(fold)
+        found = statistics.value_range(fold) if None in given else given
         low, high = (float(b if a is None else a) for a, b in zip(given, found, strict=True))
         inner = sorted(map(float, options["knots"] or ()))
         if options["df"] is not None and n_inner(options):

@@ -1,6 +1,5 @@
 """What each type of analysis of variance tests, from the factor alone."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,7 +9,8 @@ from gpureg.backend.place import Array, place_of, to_host
 from gpureg.data.columns import Columns, Term
 from gpureg.data.encoding import Encoding
 from gpureg.errors import DataError
-from gpureg.formula.coding import Part, Piece, piece_width
+from gpureg.formula.expression import Expression
+from gpureg.formula.recoding import coefficients_of
 from gpureg.inference.hypotheses import axes, directions_of
 from gpureg.linalg.factor import subset
 from gpureg.linalg.solve import Solution, solve
@@ -92,42 +92,11 @@ def _marginal_contrasts(encoding: Encoding, number: int) -> Array:
 
     They are the term's coefficients under sum coding, written for the coding that was fitted.
     """
-    constant = [()] * encoding.formula.intercept
-    rows = [
-        np.hstack([_contrasts_on(tested, piece) for piece in (*constant, *encoding.pieces)])
-        for tested in encoding.term_pieces[number]
-    ]
-    return np.vstack(rows) if rows else np.zeros((0, encoding.layout.n_columns))
 
+    def viewpoint(factor: Expression) -> tuple[Array, Array]:
+        count = len(encoding.levels[factor])
+        return np.arange(count), np.full(count, 1 / count)
 
-def _contrasts_on(tested: Piece, fitted: Piece) -> Array:
-    """Apply the contrasts of one piece to the columns of another, factor by factor."""
-    result = np.ones((piece_width(tested), piece_width(fitted)))
-    rows, columns = _positions(tested), _positions(fitted)
-    for factor in rows.keys() | columns.keys():
-        (row_part, i), (column_part, j) = (
-            each.get(factor, (None, [0])) for each in (rows, columns)
-        )
-        either: Part = row_part or column_part
-        if either.levels is None:
-            if not (row_part and column_part):
-                return 0 * result
-            table = np.eye(either.width)
-        else:
-            count = len(either.levels)
-            values = column_part.contrasts().T if column_part else np.ones((count, 1))
-            if not row_part:
-                table = values.mean(axis=0, keepdims=True)
-            elif row_part.dropped is None:
-                table = values
-            else:
-                table = np.delete(values - values[row_part.dropped], row_part.dropped, axis=0)
-        result = result * table[np.ix_(i, j)]
-    return result
-
-
-def _positions(piece: Piece) -> dict:
-    """Return each factor's part, and which of the part's columns each column of the piece uses."""
-    widths = [part.width for part in piece]
-    indices = np.unravel_index(np.arange(math.prod(widths)), widths, order="F") if piece else ()
-    return {part.factor: (part, index) for part, index in zip(piece, indices, strict=True)}
+    columns = [*[()] * encoding.formula.intercept, *encoding.pieces]
+    matrix = coefficients_of(encoding.term_pieces[number], columns, viewpoint)
+    return np.where(np.abs(matrix) > 1e-14, matrix, 0.0)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpureg.backend.place import Array, to_host
+from gpureg.backend.place import Array
 from gpureg.linalg.factor import Factor
 
 _AGREEMENT = 1e-9
@@ -14,9 +14,7 @@ def matching_columns(small: Factor, large: Factor) -> list[int] | None:
     Names are no guide: x1 may be anything. Columns match when all their cross-products do, with
     the response among them, so the rows and the weights match too.
     """
-    small, large = (
-        Factor(*map(to_host, factor[:3]), factor.intercept) for factor in (small, large)
-    )
+    small, large = small.on_host(), large.on_host()
     if small.intercept and not large.intercept:
         return None
     # Both are taken about the means if they can be, so that a large mean cannot hide a difference.

@@ -79,9 +79,10 @@ def predict(design: Design, predictor: Predictor, finish: Any, n_outputs: int) -
     """
     with design.active():
         job = _job(design, predictor, finish)
-        vectors, (total, n_broken) = design.map_rows(job, n_outputs)
-        if design.missing is not None and not math.isfinite(float(total)):
-            vectors, (_, n_broken) = design.screened().map_rows(job, n_outputs)
+        vectors, totals = design.map_rows(job, n_outputs)
+        if totals and design.missing is not None and not math.isfinite(float(totals[0])):
+            vectors, totals = design.screened().map_rows(job, n_outputs)
+    n_broken = totals[1] if totals else 0
     if int(n_broken):
         warn(
             f"{int(n_broken):,} new row(s) break a dependency among the predictors that held in "

@@ -80,7 +80,10 @@ class FittedRows:
     ) -> tuple[Array, ...]:
         """Return the vectors that `work` makes from each block."""
         vectors, total = self.design.map_rows(self._job(work, add), n_outputs)
-        if total is not None:
+        if total is None:
+            # The vectors are lazy, so the check takes a pass of its own.
+            self.reduce(lambda _: None)
+        else:
             self._check(total)
         return vectors
 

@@ -23,7 +23,7 @@ MOST_PASSES = 120
 # Firth's steps converge linearly.
 _MOST_FIRTH_PASSES = 1000
 # The root mean square change of the linear predictor at which the Hessian counts as exact.
-_TOLERANCE = 1e-9
+_TOLERANCE = 2e-10
 # When a step promises less deviance than this, any separated rows are fitted as good as perfectly.
 _FLAT = 1e-11
 _PERFECT = 1e-8
@@ -65,7 +65,7 @@ def maximise(
     """Find the maximum likelihood, or raise.
 
     `fallback` is a point and its deviance, to start from if `start` is worse. A `rough` search
-    stops within a fraction of a standard error, and gives up soon.
+    stops as soon as the next step would be small, and gives up soon.
     """
     point, best, previous, length = start, None, math.inf, 1.0
     objective = math.inf
@@ -120,9 +120,14 @@ def maximise(
             size <= _TOLERANCE * math.sqrt(weight) or previous < size < 1e-6 * math.sqrt(weight)
         ):
             return best._replace(point=_moved(point, step))
-        if rough and still and size < 1:
+        if (
+            rough
+            and size < 0.1 * math.sqrt(weight)
+            and point.step is not None
+            and not _one_sided(trial)
+        ):
             return best._replace(point=_moved(point, step))
-        one_sided = not firth and trial.towards > 0.1 and trial.away < 1e-6
+        one_sided = not firth and _one_sided(trial)
         if not still and not firth and size**2 < _FLAT * _smallest_weight(design):
             unbounded = _unbounded(design, response, best, certain=one_sided)
             if unbounded is not None:
@@ -147,6 +152,11 @@ def maximise(
 
 class RelearnError(Exception):
     """The design's encoding was learned from rows that turn out to have missing values."""
+
+
+def _one_sided(trial: _Trial) -> bool:
+    """Say whether the last step improved the fit of some rows, and harmed that of none."""
+    return trial.towards > 0.1 and trial.away < 1e-6
 
 
 def _improves(value: float, objective: float) -> bool:

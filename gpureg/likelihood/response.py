@@ -110,7 +110,10 @@ def _summary(block: Block, family: Family) -> list[Array]:
 
     lowest, zero = xp.min(lows), place.zeros(())
     above = lows > lowest
-    marks = [lowest, xp.min(xp.where(above, lows, math.inf)), xp.max(highs)]
+    # Lifting the lowest rows to the top is quicker than selecting the others.
+    highest = xp.max(highs)
+    second = xp.min(xp.maximum(lows, highest - place.float64(above) * 1e300))
+    marks = [lowest, second, highest]
     weight = zero + block.n_rows if weights is None else xp.sum(xp.sqrt(weights) ** 2)
     offset = zero if block.offset is None else total(place.float64(block.offset))
     if family.name == "binomial":

@@ -54,14 +54,17 @@ def least_squares(design: Design, moments: Moments, solver: str = "auto") -> Est
         solution = refine_root(design, solution)
     target = UNIT_ROUNDOFF / 16 if small else TOLERANCE / 100
     solution, error = refine(design, solution, max(10 * predictors, 0 if small else 1e-10), target)
-    error = error if small else max(error, predictors)
+    warn_of_lost_digits(error if small else max(error, predictors))
+    return Estimate(_without_noise(solution), estimate.solver, refined=True)
+
+
+def warn_of_lost_digits(error: float) -> None:
     if not error <= _WARN_ABOVE:
         digits = max(0, int(-math.log10(error))) if math.isfinite(error) else 0
         warn(
             f"The predictors are so nearly collinear that only about {digits} digits of the "
             "results can be trusted. Centre or drop some of them, or use poly() or ridge."
         )
-    return Estimate(_without_noise(solution), estimate.solver, refined=True)
 
 
 def factorise(design: Design, moments: Moments, solver: str, *, small: bool = False) -> Estimate:

@@ -89,19 +89,13 @@ def _from_factors(design: Design, choice: FoldChoice | None) -> Study:
     design, moments = first_pass(design, choice)
     estimate = factorise(design, moments, "auto")
     roundoff = np.array(design.columns.roundoff[1:])
-    whole = _of_factor(_on_host(estimate.solution.factor), moments.nobs, roundoff)
+    whole = _of_factor(estimate.solution.factor.on_host(), moments.nobs, roundoff)
     folds = (
         []
         if moments.split is None
         else _factor_folds(design, moments, roundoff, estimate.solver == "cholesky")
     )
     return Study(design, whole, folds, moments.n_kept, moments.log_weights, estimate)
-
-
-def _on_host(factor: Factor) -> Factor:
-    return Factor(
-        to_host(factor.r), to_host(factor.scale), to_host(factor.centre), factor.intercept
-    )
 
 
 def _of_factor(factor: Factor, nobs: int, roundoff: Array) -> Condensed:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpureg.backend.decompose import qr_upper
-from gpureg.backend.place import Array, namespace, place_of
+from gpureg.backend.place import Array, namespace, place_of, to_host
 
 # A column's scale is at least this, so that its square cannot underflow.
 SMALLEST_SCALE = 1e-140
@@ -50,6 +50,9 @@ class Factor(NamedTuple):
         remainder = self.r[..., 0, :] / self.r[..., 0, :1] * (self.scale / self.scale[..., :1])
         return (self.centre + remainder)[..., 1:]
 
+    def on_host(self) -> "Factor":
+        return Factor(to_host(self.r), to_host(self.scale), to_host(self.centre), self.intercept)
+
     def about(self, centre: Array) -> Array:
         """Return R in the data's units, for another rough centre."""
         r = self.r * self.scale[..., None, :]
@@ -88,3 +91,16 @@ def subset(factor: Factor, columns: Sequence[int]) -> Factor:
     chosen = place.put(np.array([*columns, factor.n_columns]))
     r, scale, centre = (place.xp.take(array, chosen, axis=array.ndim - 1) for array in factor[:3])
     return Factor(qr_upper(r), scale, centre, factor.intercept)
+
+
+def recoded(factor: Factor, matrix: Array) -> Factor:
+    """Return the factor of the design times `matrix`, which keeps any intercept first. On the host."""
+    whole = np.pad(matrix, (0, 1))
+    whole[-1, -1] = 1
+    # Sums of dummies that cancel leave rounding noise, which must not pass for a column.
+    raw = factor.about(np.zeros_like(factor.centre))
+    present = column_norms(raw @ whole) > 1e-12 * (column_norms(raw) @ np.abs(whole))
+    whole *= present
+    return Factor.normalised(
+        qr_upper(factor.about(factor.centre) @ whole), factor.centre @ whole, factor.intercept
+    )

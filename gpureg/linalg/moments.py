@@ -13,7 +13,7 @@ from gpureg.backend.tile import make_tile
 from gpureg.data.columns import check_width
 from gpureg.data.design import Design
 from gpureg.data.splits import FoldChoice, Split
-from gpureg.errors import DataError, TooFewRowsError
+from gpureg.errors import DataError, NoRowsError, TooFewRowsError
 
 _SAMPLE_ROWS = 512
 # A fit holds up to this many matrices of the factor's size at once.
@@ -45,9 +45,7 @@ def first_pass(design: Design, folds: FoldChoice | None = None) -> tuple[Design,
     if design.relearn and design.n_complete != moments.n_kept:
         return first_pass(design.relearn(), folds)
     if not moments.nobs:
-        cause = "every weight is 0" if moments.n_kept else "every row has a missing value"
-        cause = cause if design.n_rows else "the data is empty"
-        raise DataError(f"There are no rows to fit: {cause}.")
+        raise NoRowsError(design.n_rows or 0, (design.n_rows or 0) - moments.n_kept)
     return design, moments
 
 

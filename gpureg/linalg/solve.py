@@ -94,8 +94,34 @@ def solve(factor: Factor, roundoff: tuple[float, ...]) -> Solution:
     in the combination that leaves it: |R_jj| <= norm(c * noise), with c_j = 1.
     """
     reduced = _without_aliased(factor.r, _noise_levels(factor, roundoff)[..., :-1])
-    solution = _solution(factor, roundoff, factor.offsets, reduced)
-    inexact = place_of(factor.r).float64(solution.residual > solution.resolution)
+    return _judged_exact(_solution(factor, roundoff, factor.offsets, reduced))
+
+
+def for_responses(
+    solution: Solution, effects: Array, residual: Array, scale: Array, centre: Array
+) -> Solution:
+    """Return the solution of the same design for another response, or for a batch of them.
+
+    A batch shares the design's matrices, so its `factor.r` does not hold the responses.
+    """
+    old, xp = solution.factor, namespace(effects)
+
+    def beside(shared: Array, own: Array) -> Array:
+        return xp.concat([xp.broadcast_to(shared[:-1], effects.shape), own[..., None]], axis=-1)
+
+    factor = old._replace(scale=beside(old.scale, scale), centre=beside(old.centre, centre))
+    if effects.ndim == 1:
+        column = old.r[:, :-1] @ (solution.inverse @ effects)
+        column = xp.concat([column[:-1], residual[None]])
+        factor = factor._replace(r=xp.concat([old.r[:, :-1], column[:, None]], axis=1))
+    coef = _coefficients(factor, solution.inverse, effects)
+    return _judged_exact(
+        solution._replace(factor=factor, effects=effects, residual=residual, coef=coef)
+    )
+
+
+def _judged_exact(solution: Solution) -> Solution:
+    inexact = place_of(solution.coef).float64(solution.residual > solution.resolution)
     return solution._replace(residual=solution.residual * inexact)
 
 
@@ -133,13 +159,20 @@ def _solution(
     factor: Factor, roundoff: tuple[float, ...], offsets: Array, reduced: _Reduced
 ) -> Solution:
     inverse, effects, residual, _, dependence = reduced
-    xp, root, scale = namespace(inverse), inverse, factor.scale
-    coef = xp.vecdot(inverse, effects[..., None, :]) * (scale[..., -1:] / scale[..., :-1])
+    root = inverse
+    if factor.intercept:
+        root = namespace(inverse).asarray(inverse, copy=True)
+        root[..., :1, :] -= offsets[..., None, :-1] @ inverse
+    coef = _coefficients(factor, inverse, effects)
+    return Solution(factor, roundoff, inverse, root, effects, residual, coef, dependence)
+
+
+def _coefficients(factor: Factor, inverse: Array, effects: Array) -> Array:
+    xp, scale = namespace(inverse), factor.scale
+    coef = (inverse @ effects[..., None])[..., 0] * (scale[..., -1:] / scale[..., :-1])
     if factor.intercept:
         coef[..., 0] += factor.centre[..., -1] - xp.vecdot(factor.centre[..., :-1], coef)
-        root = xp.asarray(inverse, copy=True)
-        root[..., :1, :] -= offsets[..., None, :-1] @ inverse
-    return Solution(factor, roundoff, inverse, root, effects, residual, coef, dependence)
+    return coef
 
 
 def _without_aliased(r: Array, noise: Array) -> _Reduced:

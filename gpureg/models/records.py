@@ -116,7 +116,7 @@ def _read_formula(record: Record, intercept: bool) -> Encoding:
 
     factors = dict(enumerate(map(read, record["factors"])))
     terms = tuple(tuple(factors[number] for number in term) for term in record["terms"])
-    if not all(terms) or any(len(set(each)) < max(len(each), 2) for each in levels.values()):
+    if not all(terms) or any(len(set(each)) < max(len(each), 1) for each in levels.values()):
         raise ValueError("it has an empty term or factor.")
     response = None if record["response"] is None else read(record["response"])
     formula = Formula(response, terms, intercept, from_frame=field(record, "from_frame", bool))

@@ -169,7 +169,11 @@ class WaldFit(Result):
         if choice.name == "classical":
             return self._with(coefficients.CLASSICAL)
         rows = self._rows()
-        if choice.groups and reopen and rows.design.reopen:
+        if choice.groups and reopen:
+            if rows.design.reopen is None:
+                raise DataError(
+                    "A member of a batch cannot be clustered. Fit it by itself with ols."
+                )
             for option, labels in choice.groups:
                 shared_index({option: labels}, rows.design.index)
             design = rows.design.reopen(choice.groups)

@@ -1,0 +1,92 @@
+"""Files larger than the memory that is used, and Dask clusters."""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from harness import Entry, linear_data, optional
+
+import gpureg as gr
+
+_IN_NEW_PROCESS = """
+import glob, sys, time, pyarrow.parquet as pq, gpureg as gr
+pattern, start = sys.argv[1], time.perf_counter()
+if sys.argv[2] == "fit":
+    gr.ols("y ~ .", pattern).pvalues
+else:
+    for path in glob.glob(pattern):
+        for _ in pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20).iter_batches(100_000):
+            pass
+took = time.perf_counter() - start
+peak = next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM"))
+print(took, int(peak) / 1024)
+"""
+
+
+def parquet(bench):
+    """Each figure is from a new process, so that its peak memory is that of the whole process."""
+    X, y = linear_data(bench.rows(2_400_000), 20)
+    table = pa.table({"y": y, **{f"x{j}": X[:, j] for j in range(20)}})
+    with tempfile.TemporaryDirectory() as folder:
+        for number in range(10):
+            pq.write_table(table, Path(folder) / f"{number}.parquet")
+        size = (Path(folder) / "0.parquet").stat().st_size / 1e9
+        print(f"\nParquet files of 21 columns\n  {'':34}{'ms':>10}{'ratio':>8}{'process MB':>12}")
+        for count, pattern in (1, f"{folder}/0*"), (10, f"{folder}/*"):
+            runs = {
+                name: min(
+                    tuple(
+                        map(
+                            float,
+                            subprocess.check_output(
+                                [sys.executable, "-c", _IN_NEW_PROCESS, pattern, job]
+                            ).split(),
+                        )
+                    )
+                    for _ in range(2)
+                )
+                for name, job in {"PyArrow, reading alone": "read", "gpureg": "fit"}.items()
+            }
+            for name, (seconds, peak) in runs.items():
+                ratio = seconds / runs["PyArrow, reading alone"][0]
+                print(
+                    f"  {f'{count * size:.1f} GB, {name}':34}{seconds * 1e3:10.0f}{ratio:8.2f}{peak:12.0f}",
+                    flush=True,
+                )
+
+
+def cluster(bench):
+    if not (distributed := optional("distributed")):
+        return
+    da = optional("dask.array")
+    settings = {
+        "n_workers": 2,
+        "threads_per_worker": 1,
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+        "silence_logs": 50,
+    }
+    with distributed.LocalCluster(**settings) as workers, distributed.Client(workers):
+        for n_rows, width in [(4 * 10**6, 20), (10**6, 100)]:
+            n_rows, rng = bench.rows(n_rows), da.random.default_rng(0)
+            X = rng.standard_normal((n_rows, width), chunks=(n_rows // 8, -1)).persist()
+            y = (X @ np.ones(width) + rng.standard_normal(n_rows, chunks=n_rows // 8)).persist()
+            distributed.wait([X, y])
+            bench.compare(
+                f"{n_rows:,} x {width} on two worker processes", cluster_entries(da, X, y)
+            )
+
+
+def cluster_entries(da, X, y):
+    yield Entry("gpureg", lambda: gr.ols(X, y, intercept=False).coef)
+    yield Entry("dask.array.linalg.lstsq", lambda: da.linalg.lstsq(X, y)[0].compute())
+    if linear := optional("dask_ml.linear_model"):
+        model = linear.LinearRegression(fit_intercept=False, C=1e12)
+        yield Entry("dask-ml", lambda: np.asarray(model.fit(X, y).coef_), 1e-2)
+
+
+SUITES = {"parquet": parquet, "cluster": cluster}

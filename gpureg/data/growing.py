@@ -1,0 +1,173 @@
+"""An encoding whose levels grow as rows arrive."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gpureg.backend.place import Array
+from gpureg.data.encoding import Encoding
+from gpureg.data.learning import categorical_factors, check_levels, dated_columns, scan_levels
+from gpureg.data.levels import Seen, check_is_factor, positions_in
+from gpureg.data.sources import Source
+from gpureg.data.table import Table
+from gpureg.errors import DataError, FormulaError, listed
+from gpureg.formula.evaluate import learn
+from gpureg.formula.expression import Expression
+from gpureg.formula.recoding import coefficients_of
+from gpureg.formula.terms import Formula, unknown_name
+
+
+class GrowingEncoding:
+    """Learns a chunk's encoding in place of `learn_encoding`, as an extension of the `known` one.
+
+    Afterwards `seen` has the levels of the known rows and the chunk's together.
+    """
+
+    def __init__(
+        self,
+        declared: Mapping[str, tuple[Any, ...]],
+        known: Encoding | None,
+        seen: tuple[Seen, ...],
+    ) -> None:
+        self._declared, self._known, self.seen = declared, known, seen
+
+    def categorical(self, formula: Formula) -> list[Expression]:
+        """Return the factors whose columns are to be read as labels."""
+        columns = {
+            factor.tree.value for factor in formula.factors if factor.tree.operation == "column"
+        }
+        for name in self._declared.keys() - columns:
+            raise DataError(f"For levels: {unknown_name(name, sorted(columns), 'the model')}")
+        known = {factor.text for factor in self._known.levels} if self._known else set()
+        return [
+            f
+            for f in formula.factors
+            if f.text in known or (f.tree.operation == "column" and f.tree.value in self._declared)
+        ]
+
+    def __call__(
+        self, formula: Formula, first: Table, tables: Source, weights: str | None
+    ) -> tuple[Encoding, int]:
+        formula = _with_fixed_states(formula)
+        wanted = {*self.categorical(formula), *categorical_factors(formula, first)}
+        found, _, n_complete = scan_levels(
+            [f for f in formula.factors if f in wanted], tables, weights
+        )
+        for factor, seen in found.items():
+            if declared := self._declared.get(factor.tree.value):
+                labels = list(seen.levels)
+                positions = positions_in(declared, labels)[:-1]
+                if -1 in positions:
+                    raise DataError(
+                        f"{factor.text} has the level {labels[positions.argmin()]!r}, which levels= does not list."
+                    )
+                found[factor] = Seen({declared[at] for at in positions}, declared, loose=False)
+        encoding, seen_here = _encoding(formula, found, dated_columns(first)), tuple(found.values())
+        encoding, self.seen = (
+            joined(self._known, self.seen, encoding, seen_here)
+            if self._known
+            else (encoding, seen_here)
+        )
+        for factor, seen in zip(encoding.levels, self.seen, strict=True):
+            if factor.coding is None:
+                check_is_factor(factor.text, seen)
+        return encoding, n_complete
+
+    def check_final(self, nobs: int) -> None:
+        """Make the checks that wait until all rows are in."""
+        assert self._known is not None
+        check_levels(
+            dict(zip(self._known.levels, self.seen, strict=True)), nobs, self._known.formula
+        )
+
+
+def _with_fixed_states(formula: Formula) -> Formula:
+    def fixed(factor: Expression) -> Expression:
+        def refuse(*_: object) -> None:
+            raise FormulaError(
+                f"{factor.text} depends on all the rows, which an accumulator never has. Give it "
+                "fixed values: raw=True, center= and scale=, or knots= with both bounds."
+            )
+
+        return replace(factor, tree=learn(factor.tree, refuse))
+
+    terms = tuple(tuple(map(fixed, term)) for term in formula.terms)
+    return replace(formula, terms=terms, response=formula.response and fixed(formula.response))
+
+
+def _encoding(
+    formula: Formula, found: Mapping[Expression, Seen], dated: frozenset[str]
+) -> Encoding:
+    def levels_of(factor: Expression, seen: Seen) -> tuple[Any, ...]:
+        # A reference level has its place even before a row has it.
+        absent = (
+            factor.reference is not None and positions_in(seen.ordered(), [factor.reference])[0] < 0
+        )
+        return factor.levels or (*seen.ordered(), *[factor.reference] * bool(absent))
+
+    return Encoding(
+        formula, {factor: levels_of(factor, seen) for factor, seen in found.items()}, dated
+    )
+
+
+def joined(
+    first: Encoding, first_seen: tuple[Seen, ...], second: Encoding, second_seen: tuple[Seen, ...]
+) -> tuple[Encoding, tuple[Seen, ...]]:
+    """Return the encoding with the levels of both, and the terms in the order of the first."""
+
+    def outline(encoding: Encoding) -> list[str]:
+        def kind(factor: Expression) -> str:
+            return " (a factor)" * (factor in encoding.levels) + " (dates)" * (
+                factor.tree.value in encoding.dated
+            )
+
+        terms = sorted(
+            ":".join(factor.text + kind(factor) for factor in term)
+            for term in encoding.formula.terms
+        )
+        response = encoding.formula.response
+        return (
+            [
+                *[response.text] * (not encoding.formula.from_frame),
+                *["1"] * encoding.formula.intercept,
+                *terms,
+            ]
+            if response
+            else terms
+        )
+
+    if outline(first) != outline(second):
+        raise DataError(
+            f"The model had {listed(outline(first))}, and these rows give {listed(outline(second))}."
+        )
+    others = {factor.text: seen for factor, seen in zip(second.levels, second_seen, strict=True)}
+    found = {}
+    for factor, seen in zip(first.levels, first_seen, strict=True):
+        other, known = others[factor.text], list(seen.levels)
+        # A number and the text that spells it are one level.
+        labels = list(other.levels)
+        fresh = {
+            label for label, at in zip(labels, positions_in(known, labels), strict=False) if at < 0
+        }
+        found[factor] = Seen(
+            seen.levels | fresh, seen.order if seen.order == other.order else None, seen.loose
+        )
+    return _encoding(first.formula, found, first.dated), tuple(found.values())
+
+
+def recoding(old: Encoding, new: Encoding) -> Array:
+    """Return the M for which the `new` design of rows that the `old` one covers is theirs times M."""
+
+    def viewpoint(factor: Expression) -> tuple[Array, Array]:
+        levels = old.levels[factor]
+        origin = (
+            np.full(len(levels), 1 / len(levels))
+            if factor.coding == "sum"
+            else np.eye(len(levels))[old.baselines[factor]]
+        )
+        return positions_in(new.levels[factor], levels)[:-1], origin
+
+    constant = [()] * old.formula.intercept
+    return coefficients_of([*constant, *old.pieces], [*constant, *new.pieces], viewpoint)

@@ -1,0 +1,211 @@
+"""Dask collections as sources. Each partition is reduced where it lives, by whichever scheduler
+is active, and only the small results travel.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from operator import getitem
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+
+from gpureg.backend.devices import choose_place
+from gpureg.backend.place import Array, place_of
+from gpureg.data import frames
+from gpureg.data.arrays import is_lazy
+from gpureg.data.chunk import Chunk
+from gpureg.data.design import Design
+from gpureg.data.matrix import matrix_design
+from gpureg.data.options import RowOptions
+from gpureg.data.table import Request, Table, TableInput, shown
+from gpureg.errors import DataError
+
+_FAN_IN = 8
+
+
+@dataclass(frozen=True)
+class Partitions:
+    """`make` turns the computed `arguments` of a partition into a part. Lengths may be NaN."""
+
+    arguments: Sequence[tuple[Any, ...]]
+    make: Callable[..., Any]
+    lengths: Sequence[float]
+    meta: Array
+
+    def map(self, change: Callable[[Any], Any]) -> "Partitions":
+        make = self.make
+        return Partitions(
+            self.arguments, lambda *given: change(make(*given)), self.lengths, self.meta
+        )
+
+    def _tasks(self, work: Callable[[Any], Any]) -> list[Any]:
+        # Making a part and working on it are one task, so that no part is ever stored or sent.
+        task = dask.delayed(partial(_run, self.make, work), pure=False)
+        return [task(*given) for given in self.arguments]
+
+    def fold(self, work: Callable[[Any], Any], combine: Callable[[Any, Any], Any]) -> Any:
+        tasks, merge = self._tasks(work), dask.delayed(partial(_merge, combine), pure=False)
+        while len(tasks) > 1:
+            tasks = [
+                merge(*tasks[start : start + _FAN_IN]) for start in range(0, len(tasks), _FAN_IN)
+            ]
+        return tasks[0].compute()
+
+    def each(self, work: Callable[[Any], Any]) -> Iterator[Any]:
+        return (task.compute() for task in self._tasks(work))
+
+    def gather(self, work: Callable[[Any], Any], n_outputs: int) -> tuple[Array, ...]:
+        """Return lazy vectors, from `work` that gives a part's own."""
+        tasks = self._tasks(work)
+        return tuple(
+            da.concatenate(
+                [
+                    da.from_delayed(task[i], (n,), meta=self.meta)
+                    for task, n in zip(tasks, self.lengths, strict=True)
+                ]
+            )
+            for i in range(n_outputs)
+        )
+
+    def __reduce__(self) -> Any:
+        raise TypeError("A block function has captured its design, and would send the whole graph.")
+
+
+def _run(make: Callable[..., Any], work: Callable[[Any], Any], *given: Any) -> Any:
+    part = make(*given)
+    with part.place.active():
+        return work(part)
+
+
+def _merge(combine: Callable[[Any, Any], Any], *results: Any) -> Any:
+    # `combine` may work in place, and after a worker is lost a task may run again on these.
+    with np.errstate(all="ignore"):
+        return reduce(combine, results[1:], copy.deepcopy(results[0]))
+
+
+def _aligned(value: Any, name: str, lengths: Sequence[float], like: Any) -> list[Any]:
+    """Cut a vector that comes beside the rows into the same partitions."""
+    if value is None or np.isscalar(value):
+        return [value] * len(lengths)
+    if (
+        hasattr(value, "divisions")
+        and hasattr(like, "divisions")
+        and value.npartitions == like.npartitions
+    ):
+        return value.to_delayed()
+    lengths = _lengths(like) if np.isnan(lengths).any() else lengths
+    if is_lazy(value):
+        value = _with_known_chunks(value)
+    else:
+        value = (
+            value
+            if hasattr(value, "shape")
+            else np.asarray(
+                value,
+                dtype=None if np.isscalar(value[0]) and not isinstance(value[0], str) else object,
+            )
+        )
+    if value.shape[0] != sum(lengths):
+        raise DataError(f"{name} has {value.shape[0]:,} rows, but the data has {sum(lengths):,}.")
+    if is_lazy(value):
+        return (
+            value.rechunk((tuple(lengths), *[-1] * (value.ndim - 1))).to_delayed().ravel().tolist()
+        )
+    stops, rows = np.cumsum(lengths).tolist(), getattr(value, "iloc", value)
+    return [
+        dask.delayed(getitem(rows, slice(stop - n, stop)), traverse=False)
+        for stop, n in zip(stops, lengths, strict=True)
+    ]
+
+
+def _with_known_chunks(value: Any) -> Any:
+    if hasattr(value, "divisions"):
+        return value.to_dask_array(lengths=True)
+    return value.copy().compute_chunk_sizes() if np.isnan(value.shape).any() else value
+
+
+def _lengths(frame: Any) -> tuple[int, ...]:
+    return tuple(frame.map_partitions(len).compute().tolist())
+
+
+def _starts(lengths: Sequence[float]) -> list[int]:
+    return np.nan_to_num(np.cumsum(lengths) - lengths).astype(int).tolist()
+
+
+def array_design(matrix: Any, response: Any, options: RowOptions) -> Design:
+    """Return the design of a Dask array. `response` is None for new rows."""
+    matrix = _with_known_chunks(matrix[:, None] if matrix.ndim == 1 else matrix)
+    matrix = matrix.rechunk({1: -1}) if matrix.ndim == 2 else matrix
+    lengths, meta = matrix.chunks[0], matrix._meta
+    beside = {"y": response, "weights": options.weights, "offset": options.offset}
+    for name, value in [*beside.items(), *options.groups]:
+        if isinstance(value, str):
+            raise DataError(f"{name}={value!r} names a column, but X is a plain array.")
+    vectors = [
+        _aligned(value, name, lengths, matrix) for name, value in [*beside.items(), *options.groups]
+    ]
+    home = place_of(meta)
+    place = choose_place(options.device, home, matrix.shape[0], matrix.shape[-1])
+    device = "cuda" if place.is_cupy else "cpu"
+    bare = options._replace(weights=None, offset=None, groups=(), device=device, progress=False)
+    kinds, missing = [name for name, _ in options.groups], options.missing or "raise"
+
+    def make(start: int, rows: Array, y: Any, weights: Any, offset: Any, *groups: Any) -> Chunk:
+        y, weights, offset = (getattr(each, "values", each) for each in (y, weights, offset))
+        own = bare._replace(
+            weights=weights, offset=offset, groups=tuple(zip(kinds, groups, strict=True))
+        )
+        chunk = matrix_design(rows, y, own, start).chunks.part  # type: ignore[attr-defined]
+        return chunk.screened(missing) if y is None else chunk
+
+    def reopen(groups: Any) -> Design:
+        return array_design(matrix, response, options._replace(groups=(*groups, *options.groups)))
+
+    y_type = getattr(response, "dtype", np.float64)
+    outline = matrix_design(
+        np.empty((0, *matrix.shape[1:]), matrix.dtype),
+        None if response is None else np.empty(0, y_type),
+        bare._replace(device=None),
+    )
+    arguments = list(zip(_starts(lengths), matrix.to_delayed().ravel(), *vectors, strict=True))
+    chunks = Partitions(arguments, make, lengths, home.zeros(0))
+    return outline._replace(
+        chunks=chunks, n_rows=matrix.shape[0], place=place, missing=None if response is None else missing, reopen=reopen,
+        response_levels=(False, True) * (y_type == bool),
+    )  # fmt: skip
+
+
+def frame_input(frame: Any) -> TableInput:
+    """Describe a Dask data frame."""
+    frame = frame.to_frame() if frame.ndim == 1 else frame
+    outline = frames.frame_input(frame._meta)
+    keys = dict(zip(outline.names, frame.columns, strict=True))
+
+    def open_tables(request: Request) -> Partitions:
+        names = [
+            name
+            for name in dict.fromkeys(request.columns + request.labels)
+            if name not in request.extras
+        ]
+        own = frame[[keys[name] for name in names or outline.names[:1]]]
+        # Counting rows is a pass of its own, which a lazy prediction must not make.
+        lengths = (np.nan,) * own.npartitions if request.every_row else _lengths(own.iloc[:, :1])
+        vectors = [
+            _aligned(value, shown(key), lengths, own) for key, value in request.extras.items()
+        ]
+        bare, beside = request._replace(extras={}), list(request.extras)
+
+        def make(start: int, rows: Any, *values: Any) -> Table:
+            source = frames.frame_input(rows).open(
+                bare._replace(extras=dict(zip(beside, values, strict=True)))
+            )
+            return source.part._replace(start=start)  # type: ignore[attr-defined]
+
+        arguments = list(zip(_starts(lengths), own.to_delayed(), *vectors, strict=True))
+        return Partitions(arguments, make, lengths, outline.place.zeros(0))
+
+    return TableInput(outline.names, open_tables, None, outline.place, outline=outline)

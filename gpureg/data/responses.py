@@ -1,0 +1,105 @@
+"""A design together with a matrix of many responses."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gpureg.backend.block import Block
+from gpureg.backend.place import Array, namespace, place_of
+from gpureg.data import frames
+from gpureg.data.arrays import as_matrix, is_lazy
+from gpureg.data.chunk import Chunk
+from gpureg.data.design import Design
+from gpureg.data.inputs import open_design, reserved, table_input
+from gpureg.data.options import RowOptions
+from gpureg.data.scope import TableRows
+from gpureg.data.screening import Input, rows_of
+from gpureg.data.table import RESPONSE, Request, Table, TableInput
+from gpureg.data.tabular import fitted_design
+from gpureg.errors import DataError, FormulaError
+from gpureg.formula.expression import Expression, Node, column
+from gpureg.formula.terms import parse_sides
+
+
+def open_responses(
+    first: Any, second: Any, options: RowOptions
+) -> tuple[Design, Array, tuple[Any, ...]]:
+    """Return a design whose response is 0, the matrix of responses, and their keys."""
+    if is_lazy(first) or is_lazy(second):
+        raise DataError(
+            "ols_many needs its responses in memory. Call it on each block of Y's columns."
+        )
+    if isinstance(first, str):
+        options.check_for_formula()
+        data = table_input(second)
+        responses, formula = parse_sides(first, data.names, reserved(options) + data.index_names)
+        if any(response.tree.states() or response.coding for response in responses):
+            raise FormulaError("Several responses must each be a column, or plain arithmetic.")
+        zero = replace(formula, response=Expression("y", Node("column", value=RESPONSE)))
+        return (
+            fitted_design(data, zero, options, 0.0),
+            _stacked(data, responses),
+            tuple(r.text for r in responses),
+        )
+    if frames.is_series(second):
+        second = second.to_frame()
+    if not (frames.is_frame(second) or isinstance(second, dict)):
+        matrix = as_matrix(second, "Y")
+        keys: tuple[Any, ...] = tuple(range(matrix.shape[1]))
+    elif hasattr(second, "iloc") and all(
+        isinstance(kind, np.dtype) and kind.kind in "fiub" for kind in second.dtypes
+    ):
+        matrix, keys = (
+            second.to_numpy(),
+            tuple(
+                key if isinstance(key, int | str) else str(key) for key in second.columns.tolist()
+            ),
+        )
+    else:
+        data = frames.one_input(second)
+        matrix, keys = _stacked(data, list(map(column, data.names))), data.names
+    if not keys or len(set(keys)) < len(keys):
+        raise DataError("Y must have at least one column, and no two with the same name.")
+    index = frames.shared_index(
+        {"X": first, "Y": second, "weights": options.weights, "offset": options.offset}
+    )
+    if hasattr(first, "shape") and first.shape[:1] != matrix.shape[:1]:
+        raise DataError(f"Y has {matrix.shape[0]:,} rows, but X has shape {tuple(first.shape)}.")
+    design = open_design(first, np.broadcast_to(0.0, matrix.shape[0]), options)
+    return design._replace(index=index), matrix, keys
+
+
+def _stacked(data: TableInput, responses: list[Expression]) -> Array:
+    names = tuple(dict.fromkeys(name for response in responses for name in response.tree.variables))
+
+    def of_table(table: Table) -> list[Array]:
+        scope = TableRows(table, slice(0, table.n_rows))
+        with table.place.active():
+            return [
+                table.place.xp.stack(
+                    [table.place.float64(scope.values(r.tree)) for r in responses]
+                ).mT
+            ]
+
+    parts = data.open(Request(names, (), {})).fold(of_table, list.__add__)
+    return parts[0] if len(parts) == 1 else namespace(parts[0]).concat(parts)
+
+
+def with_response(design: Design, vector: Array, *, has_gaps: bool) -> Design:
+    """Return the design with another response."""
+
+    def changed(chunk: Chunk) -> Chunk:
+        own = vector[chunk.start : chunk.start + chunk.n_rows]
+
+        def values(rows: slice) -> Array:
+            with place_of(own).active():
+                return chunk.home.put(rows_of(own, rows))
+
+        def read(rows: slice) -> Block:
+            return chunk.read(rows)._replace(response=values(rows))
+
+        result = chunk._replace(read=read, inputs=lambda rows: [Input("Y", values(rows))])
+        return result.screened("drop") if has_gaps else result
+
+    return design._replace(chunks=design.chunks.map(changed), missing=None, reopen=None)

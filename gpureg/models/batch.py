@@ -1,0 +1,342 @@
+"""The result of many least-squares fits."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import numpy as np
+
+from gpureg.backend import tails
+from gpureg.backend.place import Array, place_of, to_host
+from gpureg.data.design import Design
+from gpureg.errors import DataError, listed
+from gpureg.inference import coefficients, multiplicity
+from gpureg.inference.goodness import goodness, residual_error
+from gpureg.linalg.climb import Estimate
+from gpureg.linalg.factor import Factor
+from gpureg.linalg.moments import check_enough_rows
+from gpureg.linalg.responses import Projections
+from gpureg.linalg.solve import Solution, for_responses, solve
+from gpureg.models import records
+from gpureg.models.linear import LinearFit
+from gpureg.models.result import Origin, Result, on_device
+from gpureg.report import numbers
+from gpureg.report.summary import Summary
+from gpureg.storage.archive import Record, array, field, items
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Counts(NamedTuple):
+    """For each fit, on the host. `position` is its place in the batch of own factors, or -1."""
+
+    n_rows: Array
+    n_kept: Array
+    nobs: Array
+    log_weights: Array
+    by_qr: Array
+    position: Array
+
+
+class Shared(NamedTuple):
+    """The design's solution, how it was found, and every response's projection on it."""
+
+    solution: Solution
+    solver: str
+    projections: Projections
+
+
+class _Figures(NamedTuple):
+    coef: Array
+    se: Array
+    df_resid: Array
+    rank: Array
+    rse: Array
+    rsquared: Array
+    rsquared_adj: Array
+    fvalue: Array
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FitBatch(Result, kind="batch"):
+    """The result of `ols_many` and `ols_by`. Arrays have a leading axis over `keys`."""
+
+    _keys: tuple[Any, ...]
+    _counts: Counts
+    _own: Factor | None
+    _shared: Shared | None = None
+    _design_of: Callable[[int], Design] | None = None
+
+    @property
+    def keys(self) -> list[Any]:
+        """The responses' positions or names, or the sorted group labels."""
+        return list(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._keys)
+
+    @cached_property
+    def _numbers(self) -> dict[Any, int]:
+        return {key: number for number, key in enumerate(self._keys)}
+
+    @on_device
+    def __getitem__(self, key: Any) -> LinearFit:
+        """Return one fit, with all that a `LinearFit` has."""
+        number, columns = self._numbers[key], self._origin.columns
+        n_rows, n_kept, nobs, log_weights, by_qr, position = (
+            each[number].item() for each in self._counts
+        )
+        if position >= 0 and self._own:
+            factor = Factor(
+                *(each[int(position), ...] for each in self._own[:3]), columns.intercept
+            )  # type: ignore[call-arg, arg-type]
+            estimate = Estimate(solve(factor, columns.roundoff), "qr" if by_qr else "cholesky")
+        elif self._shared:
+            own = (each[number, ...] for each in self._shared.projections)
+            estimate = Estimate(for_responses(self._shared.solution, *own), self._shared.solver)
+        check_enough_rows(int(nobs), estimate.solution.rank)
+        design = self._design_of(number) if self._design_of else None
+        columns = replace(columns, response=str(key)) if self._shared else columns
+        origin = self._origin._replace(
+            columns=columns,
+            design=design,
+            n_rows=int(n_rows),
+            n_dropped=int(n_rows - n_kept),
+            n_kept=int(n_kept),
+        )
+        return LinearFit.of(origin, estimate, int(nobs), log_weights)
+
+    @cached_property
+    @on_device
+    def _figures(self) -> _Figures:
+        counts, own, parts = self._counts, self._counts.position >= 0, []
+        if self._shared:
+            parts.append(
+                _figures_of(
+                    for_responses(self._shared.solution, *self._shared.projections), counts.nobs
+                )
+            )
+        if self._own:
+            parts.append(
+                _figures_of(solve(self._own, self._origin.columns.roundoff), counts.nobs[own])
+            )
+        if len(parts) == 1:
+            return parts[0]
+        place = place_of(parts[0].coef)
+        sources = place.put(
+            np.where(own, len(self) + counts.position, np.arange(len(self))).astype(np.int64)
+        )
+        return _Figures(
+            *(
+                place.xp.take(place.xp.concat(pair), sources, axis=0)
+                for pair in zip(*parts, strict=True)
+            )
+        )
+
+    @cached_property
+    @on_device
+    def _tests(self) -> tuple[Array, Array]:
+        t = coefficients.t_statistics(self._figures.coef, self._figures.se)
+        return t, tails.t_two_sided(t, self._figures.df_resid[:, None])
+
+    @property
+    def coef(self) -> Array:
+        return self._origin.deliver(self._figures.coef)
+
+    @property
+    def se(self) -> Array:
+        return self._origin.deliver(self._figures.se)
+
+    @property
+    def tvalues(self) -> Array:
+        return self._origin.deliver(self._tests[0])
+
+    @property
+    def pvalues(self) -> Array:
+        return self._origin.deliver(self._tests[1])
+
+    @property
+    @on_device
+    def log10_pvalues(self) -> Array:
+        return self._origin.deliver(
+            tails.log10_t_two_sided(self._tests[0], self._figures.df_resid[:, None])
+        )
+
+    @property
+    def rsquared(self) -> Array:
+        return self._origin.deliver(self._figures.rsquared)
+
+    @property
+    def rsquared_adj(self) -> Array:
+        return self._origin.deliver(self._figures.rsquared_adj)
+
+    @property
+    def rse(self) -> Array:
+        return self._origin.deliver(self._figures.rse)
+
+    @property
+    def fvalue(self) -> Array:
+        return self._origin.deliver(self._figures.fvalue)
+
+    @property
+    @on_device
+    def f_pvalue(self) -> Array:
+        figures = self._figures
+        df_model = figures.rank - float(self._origin.columns.intercept)
+        return self._origin.deliver(tails.f_upper(figures.fvalue, df_model, figures.df_resid))
+
+    @property
+    def nobs(self) -> Array:
+        return self._origin.deliver(self._counts.nobs)
+
+    def _reasons(self) -> Array:
+        """Say, for each fit, why some of its figures are NaN."""
+        coef, df_resid, rse = map(
+            to_host, (self._figures.coef, self._figures.df_resid, self._figures.rse)
+        )
+        flags = [np.isnan(df_resid), np.isnan(coef).any(axis=1), rse == 0]
+        return np.select(flags, ["too few rows", "rank deficient", "exact fit"], "")
+
+    def _warnings(self) -> list[str]:
+        reasons = self._reasons()
+        return [
+            f"{reason.capitalize()} in {(reasons == reason).sum():,} of {len(self):,} fits, which "
+            f"leaves NaN in {listed([str(self._keys[i]) for i in np.flatnonzero(reasons == reason)[:100]], 5)}."
+            for reason in np.unique(reasons[reasons != ""]).tolist()
+        ]
+
+    def table(self) -> "pd.DataFrame":
+        """Return a row for each fit and coefficient.
+
+        `p_holm` and `p_bh` (Benjamini-Hochberg) adjust each coefficient's p-values across the fits.
+        """
+        import pandas as pd
+
+        coef, se, t, p = map(to_host, (*self._figures[:2], *self._tests))
+        each = {
+            "coef": coef,
+            "se": se,
+            "t": t,
+            "p": p,
+            "p_holm": multiplicity.holm(p),
+            "p_bh": multiplicity.benjamini_hochberg(p),
+        }
+        per_fit = {
+            "nobs": self._counts.nobs.astype(int),
+            "rsquared": to_host(self._figures.rsquared),
+            "reason": self._reasons(),
+        }
+        columns = {name: values.ravel() for name, values in each.items()}
+        columns |= {name: values.repeat(coef.shape[1]) for name, values in per_fit.items()}
+        return pd.DataFrame(
+            columns, pd.MultiIndex.from_product([self.keys, self.names], names=["key", "name"])
+        )
+
+    def summary(self) -> Summary:
+        """Return each coefficient's quartiles over the fits, and in how many it is significant."""
+        coef, adjusted = (
+            to_host(self._figures.coef),
+            multiplicity.benjamini_hochberg(to_host(self._tests[1])),
+        )
+        known = [each[~np.isnan(each)] for each in coef.T]
+        table = {
+            label: [
+                numbers.number(np.quantile(each, share)) if len(each) else "NaN" for each in known
+            ]
+            for label, share in {
+                "Lower quartile": 0.25,
+                "Median": 0.5,
+                "Upper quartile": 0.75,
+            }.items()
+        }
+        table["Fits with p_bh < 0.05"] = [str(count) for count in (adjusted < 0.05).sum(axis=0)]
+        what = (
+            "one for each response"
+            if self._shared
+            else f"of {self._origin.columns.response}, one for each group"
+        )
+        about = [
+            f"{self._counts.nobs.min():,.0f} to {self._counts.nobs.max():,.0f} rows each. table() has every fit."
+        ]
+        dropped = self._row_notes(self._origin.n_rows - self._origin.n_dropped)
+        return Summary(
+            f"{len(self):,} linear regressions, {what}",
+            about,
+            self.names,
+            table,
+            (),
+            dropped + self._warnings(),
+        )
+
+    def _record(self) -> Record:
+        shared = self._shared and {
+            "solution": records.solution_record(self._shared.solution),
+            "solver": self._shared.solver,
+            **{
+                name: records.host(each)
+                for name, each in self._shared.projections._asdict().items()
+            },
+        }
+        return {
+            "design": self._origin.record(),
+            "keys": self.keys,
+            "counts": {name: records.host(each) for name, each in self._counts._asdict().items()},
+            "own": self._own and records.factor_record(self._own),
+            "shared": shared,
+        }
+
+    @classmethod
+    def _read(cls, record: Record) -> Self:
+        origin, keys = Origin.read(record["design"]), items(record, "keys", *records.LEVEL_TYPES)
+        columns, count, shared = origin.columns, len(keys), record["shared"]
+        counts = Counts(*(array(record["counts"], name, count) for name in Counts._fields))
+        positions = counts.position[counts.position >= 0]
+        complete = bool(shared) or len(positions) == count
+        if not (
+            keys
+            and complete
+            and np.array_equal(positions, np.arange(len(positions)))
+            and np.isfinite(counts).all()
+        ):
+            raise DataError("its fits do not match its keys.")
+        own = (
+            records.read_factor(record["own"], columns, len(positions)) if len(positions) else None
+        )
+        if shared:
+            vectors = (array(shared, name, count) for name in Projections._fields[1:])
+            projections = Projections(array(shared, "effects", count, len(columns.names)), *vectors)
+            shared = Shared(
+                records.read_solution(shared["solution"], columns),
+                field(shared, "solver", str),
+                projections,
+            )
+        return cls(origin, keys, counts, own, shared or None)
+
+
+def _figures_of(solution: Solution, counts: Array) -> _Figures:
+    place = place_of(solution.coef)
+    nobs = place.put(counts)
+    rank = place.zeros(nobs.shape) + (
+        solution.rank if isinstance(solution.rank, int) else place.float64(solution.rank)
+    )
+    # Adding this blanks every figure of a fit that has too few rows.
+    blank = place.xp.where(nobs > rank, place.zeros(nobs.shape), np.nan)
+    df_resid = nobs - rank + blank
+    sigma, fit = residual_error(solution, df_resid), goodness(solution, nobs, rank, 0.0)
+    coef = coefficients.blank_aliased(solution, solution.coef) + blank[:, None]
+    se = coefficients.standard_errors(solution, sigma)
+    return _Figures(
+        coef,
+        se,
+        df_resid,
+        rank,
+        sigma,
+        fit.rsquared + blank,
+        fit.rsquared_adj + blank,
+        fit.fvalue + blank,
+    )

@@ -1,0 +1,160 @@
+"""Thousands of regressions in one call: many responses, or one fit for each group."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gpureg.backend.place import Array, place_of, roundoff, to_host
+from gpureg.data.design import Design
+from gpureg.data.grouping import group_sizes, grouped, of_group
+from gpureg.data.inputs import open_design
+from gpureg.data.options import RowOptions
+from gpureg.data.responses import open_responses, with_response
+from gpureg.data.screening import Input, rows_of, screen
+from gpureg.errors import DataError, warn
+from gpureg.linalg.batches import group_factors
+from gpureg.linalg.climb import factorise
+from gpureg.linalg.moments import check_enough_rows, first_pass
+from gpureg.linalg.responses import Responses, own_factors, project
+from gpureg.linalg.solve import Solution
+from gpureg.models.batch import Counts, FitBatch, Shared
+from gpureg.models.result import Origin
+
+
+def ols_many(
+    X: Any,
+    Y: Any,
+    *,
+    weights: Any = None,
+    offset: Any = None,
+    intercept: bool = True,
+    names: Sequence[str] | None = None,
+    missing: str | None = None,
+    device: str | None = None,
+    progress: bool | None = None,
+) -> FitBatch:
+    """Fit each column of Y on the same design, or each response of "y1 + y2 ~ x".
+
+    With `missing="drop"`, each response keeps all the rows in which it is present.
+    """
+    options = RowOptions(weights, offset, intercept, names, missing, device, progress)
+    design, matrix, keys = open_responses(X, Y, options)
+    with design.active():
+        design, moments = first_pass(design)
+        if design.n_rows != matrix.shape[0]:
+            raise DataError(
+                f"Y has {matrix.shape[0]:,} rows, but the predictors have {design.n_rows:,}."
+            )
+        solution, solver, _ = factorise(design, moments, "auto")
+        check_enough_rows(moments.nobs, solution.rank)
+        columns = replace(
+            design.columns, roundoff=(*design.columns.roundoff[:-1], roundoff(matrix))
+        )
+        design, solution = (
+            design._replace(columns=columns),
+            _beside_rows(solution, design)._replace(roundoff=columns.roundoff),
+        )
+        responses = Responses(design, matrix)
+        centres = responses.rough_centres()
+        projections = project(responses, solution, centres, solver == "cholesky")
+        shared = [design.n_rows, moments.n_kept, moments.nobs, moments.log_weights, 0, -1]
+        counts, own = np.tile(np.array(shared, dtype=float)[:, None], len(keys)), None
+        # Squares that are not finite come from a missing value, and those at the floor may have
+        # underflowed. Both get a factor of their own.
+        scale = to_host(projections.scale)
+        if len(irregular := np.flatnonzero(~np.isfinite(scale) | (scale < 1e-130))):
+            if (missing or ("drop" if isinstance(X, str) else "raise")) == "raise":
+                labels = [str(key) for key in keys]
+                screen(
+                    lambda rows: [Input("Y", rows_of(matrix, rows), labels)],
+                    matrix.shape[0],
+                    place_of(matrix),
+                    0,
+                    "raise",
+                )
+            own, by_qr, *tallies = own_factors(
+                responses, irregular, solution.factor.centre, centres
+            )
+            counts[1:, irregular] = [*tallies, by_qr, np.arange(len(irregular))]
+
+    def design_of(number: int) -> Design:
+        return with_response(design, matrix[:, number], has_gaps=counts[1, number] < moments.n_kept)
+
+    origin = Origin.of(design, options, moments.n_kept)
+    return _warned(
+        FitBatch(
+            origin, keys, Counts(*counts), own, Shared(solution, solver, projections), design_of
+        )
+    )
+
+
+def _beside_rows(solution: Solution, design: Design) -> Solution:
+    """Move a solution to where the rows are, since the work on a batch stays there."""
+
+    def put(each: Array | None) -> Array | None:
+        return (
+            None
+            if each is None
+            else design.place.put(np.asarray(each) if np.isscalar(each) else each)
+        )
+
+    factor = solution.factor._replace(
+        **{name: put(getattr(solution.factor, name)) for name in ("r", "scale", "centre")}
+    )
+    return Solution(factor, solution.roundoff, *map(put, solution[2:]))
+
+
+def ols_by(
+    X: Any,
+    y: Any,
+    *,
+    by: Any,
+    weights: Any = None,
+    offset: Any = None,
+    intercept: bool = True,
+    names: Sequence[str] | None = None,
+    missing: str | None = None,
+    device: str | None = None,
+    progress: bool | None = None,
+) -> FitBatch:
+    """Fit the model within each group. `by` is a column name, or a label for each row.
+
+    A formula's levels and transforms are learned from all groups together, so that every fit has
+    the same columns.
+    """
+    if by is None:
+        raise DataError("by must be a column name, or a label for each row.")
+    options = RowOptions(
+        weights, offset, intercept, names, missing, device, progress, (("by", by),)
+    )
+    design = open_design(X, y, options)
+    with design.active():
+        while True:
+            design, (keys,) = grouped(design, used_only=False)
+            if not keys:
+                raise DataError("There are no rows to fit: by is missing in every row.")
+            design, (factor, by_qr, n_kept, nobs, log_weights) = group_factors(design, len(keys))
+            if not design.relearn or design.n_complete == n_kept.sum():
+                break
+            design = design.relearn()
+        n_rows = n_kept if design.n_rows == n_kept.sum() else group_sizes(design, len(keys))
+    counts = Counts(
+        n_rows, n_kept, nobs, log_weights, by_qr * 1.0, np.arange(len(keys), dtype=float)
+    )
+
+    def design_of(number: int) -> Design:
+        return of_group(design, number, int(n_rows[number]))
+
+    return _warned(
+        FitBatch(
+            Origin.of(design, options, int(n_kept.sum())), keys, counts, factor, None, design_of
+        )
+    )
+
+
+def _warned(batch: FitBatch) -> FitBatch:
+    if messages := batch._warnings():
+        warn(" ".join(messages))
+    return batch
