@@ -16,7 +16,9 @@ from gpureg.backend.threads import SCRATCH_BYTES
 SMALLEST_BLOCK = 20_000
 SMALLEST_JOB = 200_000
 LOAD_AFTER = 20_000_000
+# One job that is this large repays the load. For a stream the cores are shared with the reading.
 LOAD_AT_ONCE = 4_000_000_000
+LOAD_FOR_STREAM = 300_000_000
 
 # BLAS is poor on designs up to this wide, whatever the processor.
 _ALWAYS_FASTER = 130
@@ -26,11 +28,11 @@ _cells_seen = 0
 _loading = threading.Lock()
 
 
-def note_job(cells: int) -> None:
+def note_job(cells: int, *, streamed: bool = False) -> None:
     """Record that a job of this size starts on the host, and load the kernels if it is time."""
     global _cells_seen
     if _kernels is None and cells >= SMALLEST_JOB:
-        if _cells_seen >= LOAD_AFTER or cells >= LOAD_AT_ONCE:
+        if _cells_seen >= LOAD_AFTER or cells >= (LOAD_FOR_STREAM if streamed else LOAD_AT_ONCE):
             load()
         _cells_seen += cells
 

@@ -78,7 +78,7 @@ def block_size(
     fused = job.streaming and views and jit.takes(place, layout)
     cells = _HOST_CELLS if place is HOST else _DEVICE_CELLS
     if fused:
-        cells = min(max(n_rows * width // 16, cells), _FUSED_CELLS)
+        cells = min(max(n_rows * width // 16, _FUSED_CELLS // 2), _FUSED_CELLS)
         # A block that is read twice, with vectors made in between, must stay in cache.
         cells = min(cells, _FUSED_CELLS, _REVISITED_ROWS * width) if revisited else cells
     rows = max(cells // width, _FEWEST_ROWS, (4 if fused else 2) * job.result_cells // width)

@@ -15,6 +15,8 @@ from gpureg.errors import DataError
 from gpureg.formula.terms import unknown_name
 
 _PLAIN = (np.ndarray, list, tuple, str, int, float, type(None))
+# As polars and PyArrow name them.
+_FLOAT_TYPES = ("Float64", "Float32", "double", "float")
 
 
 def is_frame(value: Any) -> bool:
@@ -113,6 +115,12 @@ def _from_array(array: Any, name: str, as_labels: bool) -> Column:
 
 
 def _from_series(series: Any, name: str, as_labels: bool) -> Column:
+    # Wrapping each of hundreds of float columns in narwhals would take as long as a third of the fit.
+    if (
+        not hasattr(series, "iloc")
+        and str(getattr(series, "dtype", None) or series.type) in _FLOAT_TYPES
+    ):
+        return Numbers(series.to_numpy())
     if _is_pandas(series) and isinstance(series.dtype, np.dtype):
         return _from_array(series.to_numpy(), name, as_labels)
     if _is_pandas(series) and hasattr(series.dtype, "fill_value"):
@@ -138,8 +146,6 @@ def _from_series(series: Any, name: str, as_labels: bool) -> Column:
         if wrapped.null_count():
             series = (series if dtype.is_float() else series.astype("float64")).fillna(np.nan)
         return Numbers(series.to_cupy(), "number" if dtype.is_float() else "integer")
-    if dtype.is_float() and not _is_pandas(series):
-        return Numbers(wrapped.to_numpy())
     if dtype in (nw.Object, nw.Int128):
         return from_objects(wrapped.to_list(), name, as_labels)
     return from_arrow(wrapped.to_arrow(), name, as_labels, declared=dtype == nw.Enum)
@@ -188,9 +194,7 @@ def frame_input(frame: Any) -> TableInput:
         raise DataError(f"The data has more than one column with the same name. {error}") from error
     if isinstance(wrapped, nw.DataFrame):
         keys = _by_name(wrapped.columns)
-        return _in_memory(
-            keys, lambda key: wrapped.get_column(key).to_native(), len(wrapped), HOST, None
-        )
+        return _in_memory(keys, frame.__getitem__, len(wrapped), HOST, None)
 
     every = tuple(wrapped.collect_schema().names())
 

@@ -85,10 +85,13 @@ def screen(
 
     width = 1
     if n_rows > 1000:
-        width = sum(math.prod(each.values.shape[1:]) for each in read(slice(0, 1)))
+        width = max(
+            math.prod(each.values.shape[1:])
+            for each in read(slice(0, 1)) or [Input("", np.zeros(1))]
+        )
     cells = _CELLS if place is HOST else 32 * _CELLS
-    # Whole bytes of the mask to a block, and at least a few thousand rows of a frame's columns.
-    size = max(cells // max(width, 1) // 8 * 8, 8 if width > 2000 else 8192)
+    # Inputs are looked at one by one. Each block fills whole bytes of the mask.
+    size = max(cells // max(width, 1) // 8 * 8, 8)
     bits = np.concatenate(fold_spans(work, list.__add__, n_rows, (size, 8 * size), place))
     count = int(np.bitwise_count(bits).sum())
     return RowMask(bits, count) if count else None
@@ -102,9 +105,16 @@ def _suspect_rows(each: Input, place: Place) -> Array | None:
         return ~(place.float64(values) >= 0) | xp.isinf(place.float64(values))
     if not xp.isdtype(values.dtype, "real floating"):
         return None
+    if (
+        place is HOST
+        and values.ndim == 1
+        and values.itemsize >= 4
+        and math.isfinite(values @ values)
+    ):
+        return None
     finite = xp.isfinite(values)
     if values.ndim == 1:
-        return None if place is HOST and np.count_nonzero(finite) == len(finite) else ~finite
+        return ~finite
     if place is not HOST:
         return ~xp.all(finite, axis=1)
     # NumPy reduces along short rows slowly, and bad values are few.

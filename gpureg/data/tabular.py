@@ -13,7 +13,7 @@ from gpureg.data.learning import learn_encoding, learned_factors
 from gpureg.data.options import RowOptions
 from gpureg.data.progress import Progress
 from gpureg.data.scope import screened
-from gpureg.data.sources import InMemory, Source
+from gpureg.data.sources import InMemory, Source, Stream
 from gpureg.data.table import (
     OFFSET,
     RESPONSE,
@@ -219,7 +219,9 @@ def _design(
     n_rows = first.n_rows if isinstance(tables, InMemory) else data.n_rows
     place = choose_place(options.device, data.place, n_rows or 0, columns.layout.n_columns)
     if place is HOST and not columns.layout.coded:
-        jit.note_job((n_rows or first.n_rows) * columns.layout.n_dense)
+        jit.note_job(
+            (n_rows or first.n_rows) * columns.layout.n_dense, streamed=isinstance(tables, Stream)
+        )
     chunks = tables.map(lambda table: encoding.chunk(table, keys, place, fitting=fitting))
     missing, progress = options.missing or "drop", Progress(options.progress)
     home = HOST if data.outline else data.place

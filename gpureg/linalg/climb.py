@@ -15,7 +15,7 @@ from gpureg.linalg.condition import kept_conditions, spectral_norm, squared_cond
 from gpureg.linalg.factor import Factor, stacked_qr
 from gpureg.linalg.moments import Moments, check_enough_rows
 from gpureg.linalg.refine import refine, refine_root
-from gpureg.linalg.solve import Solution, solve, solve_inverted
+from gpureg.linalg.solve import Solution, solve, solve_inverted, without_noise
 
 SOLVERS = ("auto", "cholesky", "qr")
 
@@ -55,7 +55,7 @@ def least_squares(design: Design, moments: Moments, solver: str = "auto") -> Est
     target = UNIT_ROUNDOFF / 16 if small else TOLERANCE / 100
     solution, error = refine(design, solution, max(10 * predictors, 0 if small else 1e-10), target)
     warn_of_lost_digits(error if small else max(error, predictors))
-    return Estimate(_without_noise(solution), estimate.solver, refined=True)
+    return Estimate(without_noise(solution), estimate.solver, refined=True)
 
 
 def warn_of_lost_digits(error: float) -> None:
@@ -121,13 +121,3 @@ def _leading_rank(moments: Moments) -> int:
     return (
         count if first is not None and not first.shift and spectral_norm(first.inverse) < 1e6 else 0
     )
-
-
-def _without_noise(solution: Solution) -> Solution:
-    """In an exact fit, set to 0 the coefficients that cannot move the response's last digit."""
-    if not bool(solution.exact):
-        return solution
-    factor, xp = solution.factor, namespace(solution.coef)
-    norms = xp.hypot(factor.scale, factor.centre * factor.scale[0])
-    negligible = xp.abs(solution.coef) * norms[:-1] <= 8 * UNIT_ROUNDOFF * norms[-1]
-    return solution._replace(coef=xp.where(negligible, 0.0, solution.coef))

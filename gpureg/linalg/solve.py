@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from gpureg.backend.decompose import invert_upper
-from gpureg.backend.place import Array, namespace, place_of
+from gpureg.backend.place import UNIT_ROUNDOFF, Array, namespace, place_of
 from gpureg.linalg.factor import Factor
 
 # A column is known to within this share of its norm, or four times its dtype's roundoff if that
@@ -122,7 +122,19 @@ def for_responses(
 
 def _judged_exact(solution: Solution) -> Solution:
     inexact = place_of(solution.coef).float64(solution.residual > solution.resolution)
-    return solution._replace(residual=solution.residual * inexact)
+    return without_noise(solution._replace(residual=solution.residual * inexact))
+
+
+def without_noise(solution: Solution) -> Solution:
+    """In an exact fit, set to 0 the coefficients that cannot move the response's last digits."""
+    factor, xp = solution.factor, namespace(solution.coef)
+    if not bool(xp.any(solution.exact)):
+        return solution
+    norms = xp.hypot(factor.scale, factor.centre * factor.scale[..., :1])
+    negligible = xp.abs(solution.coef) * norms[..., :-1] <= 8 * UNIT_ROUNDOFF * norms[..., -1:]
+    return solution._replace(
+        coef=xp.where(negligible & solution.exact[..., None], 0.0, solution.coef)
+    )
 
 
 def solve_inverted(
