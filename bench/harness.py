@@ -40,10 +40,12 @@ def optional(module):
         return None
 
 
-def median_time(run, synchronise):
-    """Return the median time of runs in a row, after a first that is not counted, and the answer."""
+def median_time(run, synchronise, budget=_SECONDS_PER_ENTRY):
+    """Return the median time of runs in a row, after a first that is not counted, and the
+    answer.
+    """
     times = []
-    while len(times) < _FEWEST_RUNS or sum(times[1:]) < _SECONDS_PER_ENTRY:
+    while len(times) < _FEWEST_RUNS or sum(times[1:]) < budget:
         start = time.perf_counter()
         answer = run()
         synchronise()

@@ -53,10 +53,8 @@ def parquet(bench):
             }
             for name, (seconds, peak) in runs.items():
                 ratio = seconds / runs["PyArrow, reading alone"][0]
-                print(
-                    f"  {f'{count * size:.1f} GB, {name}':34}{seconds * 1e3:10.0f}{ratio:8.2f}{peak:12.0f}",
-                    flush=True,
-                )
+                label = f"{count * size:.1f} GB, {name}"
+                print(f"  {label:34}{seconds * 1e3:10.0f}{ratio:8.2f}{peak:12.0f}", flush=True)
 
 
 def cluster(bench):

@@ -318,9 +318,16 @@ class SubsetSelector(SelectorMixin, _Estimator):
     _fewest_rows = 2
 
     def __init__(
-        self, *, method: str = "best", criterion: str = "bic", max_terms: int | None = None, cv: Any = 10,
-        seed: int = 0, fit_intercept: bool = True, device: str | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        *,
+        method: str = "best",
+        criterion: str = "bic",
+        max_terms: int | None = None,
+        cv: Any = 10,
+        seed: int = 0,
+        fit_intercept: bool = True,
+        device: str | None = None,
+    ) -> None:
         self.method, self.criterion, self.max_terms, self.cv, self.seed = (
             method,
             criterion,

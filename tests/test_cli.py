@@ -72,11 +72,19 @@ def test_info(run):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [([], "required"), (["fit", DATA, "body_mass ~ sex"], "Did you mean"), (["fit", "absent.csv", FORMULA], "No file"),
-     (["fit", DATA, FORMULA, "--cov", "HC9"], "invalid choice"), (["fit", DATA, FORMULA, "--device", "cuda:99"], "GPU"),
-     (["fit", DATA, FORMULA, "--save", DATA], "overwritten"), (["fit", DATA, FORMULA, "--save", "no/where"], "Cannot write"),
-     (["fit", DATA, FORMULA, "--plot", "fit.doc"], ".png"), (["predict", DATA, DATA], "not a saved"), (["predict", "absent", DATA], "absent")],
-)  # fmt: skip
+    [
+        ([], "required"),
+        (["fit", DATA, "body_mass ~ sex"], "Did you mean"),
+        (["fit", "absent.csv", FORMULA], "No file"),
+        (["fit", DATA, FORMULA, "--cov", "HC9"], "invalid choice"),
+        (["fit", DATA, FORMULA, "--device", "cuda:99"], "GPU"),
+        (["fit", DATA, FORMULA, "--save", DATA], "overwritten"),
+        (["fit", DATA, FORMULA, "--save", "no/where"], "Cannot write"),
+        (["fit", DATA, FORMULA, "--plot", "fit.doc"], ".png"),
+        (["predict", DATA, DATA], "not a saved"),
+        (["predict", "absent", DATA], "absent"),
+    ],
+)
 def test_bad_input_gives_one_message(arguments, message, run, capfd):
     assert main(arguments) == 2
     out, error = capfd.readouterr()
@@ -86,14 +94,37 @@ def test_bad_input_gives_one_message(arguments, message, run, capfd):
 
 @pytest.mark.parametrize(
     ("arguments", "call"),
-    [(["fit", "sex ~ body_mass_g", "--model", "logit", "--event", "female", "--firth"], lambda f: gr.logit(f, DATA, event="female", firth=True)),
-     (["fit", FORMULA, "--model", "poisson", "--cov", "HC1"], lambda f: gr.glm(f, DATA, family="poisson", cov="HC1")),
-     (["fit", FORMULA, "--model", "ridge", "--cv", "loo"], lambda f: gr.ridge(f, DATA, cv="loo")),
-     (["fit", FORMULA, "--model", "lasso", "--cv", "year", "--rule", "1se"], lambda f: gr.lasso(f, DATA, cv="year", rule="1se")),
-     (["fit", FORMULA, "--model", "elastic-net", "--penalty", "3"], lambda f: gr.elastic_net(f, DATA, penalty=3)),
-     (["fit", FORMULA, "--model", "pcr", "--n-components", "2"], lambda f: gr.pcr(f, DATA, n_components=2)),
-     (["select", "body_mass_g ~ .", "--method", "mixed", "--keep", "year"], lambda f: gr.select(f, DATA, method="mixed", keep=["year"]))],
-)  # fmt: skip
+    [
+        (
+            ["fit", "sex ~ body_mass_g", "--model", "logit", "--event", "female", "--firth"],
+            lambda f: gr.logit(f, DATA, event="female", firth=True),
+        ),
+        (
+            ["fit", FORMULA, "--model", "poisson", "--cov", "HC1"],
+            lambda f: gr.glm(f, DATA, family="poisson", cov="HC1"),
+        ),
+        (
+            ["fit", FORMULA, "--model", "ridge", "--cv", "loo"],
+            lambda f: gr.ridge(f, DATA, cv="loo"),
+        ),
+        (
+            ["fit", FORMULA, "--model", "lasso", "--cv", "year", "--rule", "1se"],
+            lambda f: gr.lasso(f, DATA, cv="year", rule="1se"),
+        ),
+        (
+            ["fit", FORMULA, "--model", "elastic-net", "--penalty", "3"],
+            lambda f: gr.elastic_net(f, DATA, penalty=3),
+        ),
+        (
+            ["fit", FORMULA, "--model", "pcr", "--n-components", "2"],
+            lambda f: gr.pcr(f, DATA, n_components=2),
+        ),
+        (
+            ["select", "body_mass_g ~ .", "--method", "mixed", "--keep", "year"],
+            lambda f: gr.select(f, DATA, method="mixed", keep=["year"]),
+        ),
+    ],
+)
 def test_every_model(arguments, call, run):
     expected = call(arguments[1])
     assert (

@@ -74,11 +74,16 @@ def test_files_as_people_save_them(form, write):
 
 @pytest.mark.parametrize(
     ("content", "message", "options"),
-    [(EUROPEAN, "decimal=", {"decimal": ","}), (CLEAN.replace("NA", "n/a"), "na='n/a'", {"na": "n/a"}),
-     (CLEAN.encode("utf-16"), "encoding=", {"encoding": "utf-16"}), (CLEAN.replace(",", " "), "sep=", {"sep": " "}),
-     (("Größe €,,\n" + CLEAN).encode("cp1252"), "encoding=", {"encoding": "cp1252"}), ("By,me,today\n" + CLEAN, "skip=", {"skip": 1})],
+    [
+        (EUROPEAN, "decimal=", {"decimal": ","}),
+        (CLEAN.replace("NA", "n/a"), "na='n/a'", {"na": "n/a"}),
+        (CLEAN.encode("utf-16"), "encoding=", {"encoding": "utf-16"}),
+        (CLEAN.replace(",", " "), "sep=", {"sep": " "}),
+        (("Größe €,,\n" + CLEAN).encode("cp1252"), "encoding=", {"encoding": "cp1252"}),
+        ("By,me,today\n" + CLEAN, "skip=", {"skip": 1}),
+    ],
     ids=range(6),
-)  # fmt: skip
+)
 def test_an_ambiguous_file_names_the_option_that_settles_it(content, message, options, write):
     path = write(content)
     with pytest.raises((gr.DataError, gr.FormulaError), match=message):
@@ -116,7 +121,7 @@ def test_types_that_change_late(write, rng):
     for formula in ("y ~ x", "y ~ late", "y ~ C(code)"):
         assert_close(gr.ols(formula, path).coef, gr.ols(formula, table).coef, 1e-10)
     table.loc[n - 1, "x"] = "oops"
-    with pytest.raises(gr.DataError, match="Column 'x' .*'oops'"):
+    with pytest.raises(gr.DataError, match=r"Column 'x' .*'oops'"):
         gr.ols("y ~ x", write(table.to_csv(index=False)))
 
 
@@ -133,11 +138,18 @@ def test_long_identifiers_booleans_and_dates(write):
 
 @pytest.mark.parametrize(
     ("content", "name", "message"),
-    [("", "a.csv", "empty"), ("y,x\n", "a.csv", "no rows"), ("y,x,x\n1,2,3\n", "a.csv", "more than one column named 'x'"),
-     (CLEAN + "1,2,a,4\n" + CLEAN[6:], "a.csv", "sep="), (CLEAN + "1,2\n", "a.csv", "sep="), (CLEAN, "a.parquet", "a.parquet as Parquet"),
-     (CLEAN, "a.xlsx", "neither CSV"), (gzip.compress((CLEAN * 999).encode())[:-40], "a.csv.gz", "a.csv.gz")],
+    [
+        ("", "a.csv", "empty"),
+        ("y,x\n", "a.csv", "no rows"),
+        ("y,x,x\n1,2,3\n", "a.csv", "more than one column named 'x'"),
+        (CLEAN + "1,2,a,4\n" + CLEAN[6:], "a.csv", "sep="),
+        (CLEAN + "1,2\n", "a.csv", "sep="),
+        (CLEAN, "a.parquet", "a.parquet as Parquet"),
+        (CLEAN, "a.xlsx", "neither CSV"),
+        (gzip.compress((CLEAN * 999).encode())[:-40], "a.csv.gz", "a.csv.gz"),
+    ],
     ids=range(8),
-)  # fmt: skip
+)
 def test_bad_files(content, name, message, write):
     with pytest.raises((gr.DataError, gr.FormulaError), match=message):
         gr.ols("y ~ x", write(content, name))

@@ -24,21 +24,55 @@ def design_matrix(formula, data):
 
 
 def random_table(rng, n=300):
-    return pd.DataFrame({
-        "y": rng.normal(size=n), "u": rng.uniform(1, 9, n), "v": rng.normal(size=n), "k": rng.integers(1, 5, n),
-        "a": rng.choice(["lo", "Mid", "hi"], n), "b": rng.choice(["no", "yes"], n), "flag": rng.random(n) < 0.4,
-        "g": rng.choice([f"g{i}" for i in range(12)], n), "my var": rng.normal(size=n),
-        "o": pd.Categorical(rng.choice(["S", "M", "L"], n), ["S", "M", "L"]),
-    })  # fmt: skip
+    return pd.DataFrame(
+        {
+            "y": rng.normal(size=n),
+            "u": rng.uniform(1, 9, n),
+            "v": rng.normal(size=n),
+            "k": rng.integers(1, 5, n),
+            "a": rng.choice(["lo", "Mid", "hi"], n),
+            "b": rng.choice(["no", "yes"], n),
+            "flag": rng.random(n) < 0.4,
+            "g": rng.choice([f"g{i}" for i in range(12)], n),
+            "my var": rng.normal(size=n),
+            "o": pd.Categorical(rng.choice(["S", "M", "L"], n), ["S", "M", "L"]),
+        }
+    )
 
 
 FACTORS = [
-    "u", "v", "a", "b", "g", "o", "flag", "`my var`", "C(k)", "C(a, contr.sum)", "C(g, contr.sum)",
-    "C(a, contr.treatment('lo'))", "C(g, Treatment(reference='g7'))", "C(k, levels=[4, 3, 2, 1])",
-    "C(u > 4)", "C(k // 2)", "log(u)", "np.exp(v)", "I(u * v - 1)", "I(v > 0)", "{u / 2}", "I(a == 'hi')",
-    "center(u)", "scale(`my var`)", "scale(log(u), center=False)", "poly(u, 3)", "poly(v, 2, raw=True)",
-    "bs(u, df=5)", "bs(v, knots=[0], degree=2)", "cr(u, df=4)", "cr(v, df=3, constraints='center')",
-]  # fmt: skip
+    "u",
+    "v",
+    "a",
+    "b",
+    "g",
+    "o",
+    "flag",
+    "`my var`",
+    "C(k)",
+    "C(a, contr.sum)",
+    "C(g, contr.sum)",
+    "C(a, contr.treatment('lo'))",
+    "C(g, Treatment(reference='g7'))",
+    "C(k, levels=[4, 3, 2, 1])",
+    "C(u > 4)",
+    "C(k // 2)",
+    "log(u)",
+    "np.exp(v)",
+    "I(u * v - 1)",
+    "I(v > 0)",
+    "{u / 2}",
+    "I(a == 'hi')",
+    "center(u)",
+    "scale(`my var`)",
+    "scale(log(u), center=False)",
+    "poly(u, 3)",
+    "poly(v, 2, raw=True)",
+    "bs(u, df=5)",
+    "bs(v, knots=[0], degree=2)",
+    "cr(u, df=4)",
+    "cr(v, df=3, constraints='center')",
+]
 
 
 def random_formula(rng):
@@ -177,7 +211,10 @@ def test_odd_column_names_are_kept_apart(rng):
         "a_b",
     ]
     data = {name: rng.uniform(1, 2, 40) for name in ["y", *names]}
-    formula = "y ~ `a b` + C + Intercept + größe + `a:b` + `log(a)` + `x^2` + log(a) + log(Sepal.Length) + I(`a b` * a_b) + a:b"
+    formula = (
+        "y ~ `a b` + C + Intercept + größe + `a:b` + `log(a)` + `x^2` + log(a) + "
+        "log(Sepal.Length) + I(`a b` * a_b) + a:b"
+    )
     fit = gr.ols(formula, data)
     columns = [data[name] for name in ("a b", "C", "Intercept", "größe", "a:b", "log(a)", "x^2")]
     columns += [
@@ -239,12 +276,20 @@ def test_refused_formulas(formula, message):
 
 @pytest.mark.parametrize(
     ("formula", "message"),
-    [("y ~ log(x)", r"log\(x\) has an infinite value in row 0"), ("y ~ sqrt(e)", "undefined value .* row 1"),
-     ("sqrt(e) ~ I(log(z) > 1)", "undefined value"), ("y ~ I(log(e) > 1)", "undefined value"),
-     ("y ~ scale(log(x))", "infinite or undefined"), ("y ~ poly(e, 2)", "distinct"), ("y ~ bs(e, df=6)", "knots"),
-     ("y ~ C(e, ref=7)", "reference level"), ("y ~ C(z, levels=[1, 2])", "level 3"), ("y ~ C(x < 9)", "only the level"),
-     ("y ~ 0", "no columns")],
-)  # fmt: skip
+    [
+        ("y ~ log(x)", r"log\(x\) has an infinite value in row 0"),
+        ("y ~ sqrt(e)", "undefined value .* row 1"),
+        ("sqrt(e) ~ I(log(z) > 1)", "undefined value"),
+        ("y ~ I(log(e) > 1)", "undefined value"),
+        ("y ~ scale(log(x))", "infinite or undefined"),
+        ("y ~ poly(e, 2)", "distinct"),
+        ("y ~ bs(e, df=6)", "knots"),
+        ("y ~ C(e, ref=7)", "reference level"),
+        ("y ~ C(z, levels=[1, 2])", "level 3"),
+        ("y ~ C(x < 9)", "only the level"),
+        ("y ~ 0", "no columns"),
+    ],
+)
 def test_formulas_that_the_data_cannot_satisfy(formula, message):
     with pytest.raises(gr.DataError, match=message):
         gr.ols(formula, {**BASE, "e": e})
@@ -261,7 +306,7 @@ def test_too_many_columns_are_refused_before_they_exist(rng, monkeypatch):
     with pytest.raises(gr.DataError, match="limit is 20,000"):
         gr.ols("y ~ C(a):C(b):C(c)", data)
     monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"available": 10**9}))
-    with pytest.raises(gr.DataError, match="1.0 GB of memory"):
+    with pytest.raises(gr.DataError, match=r"1.0 GB of memory"):
         gr.ols("y ~ C(a):C(b // 2)", data)
 
 

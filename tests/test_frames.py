@@ -31,33 +31,48 @@ def with_gap(values, gap=None):
 @pytest.mark.parametrize(
     ("column", "clean"),
     [
-        (pl.Series(with_gap(z)), z), (pl.Series(with_gap(z, np.nan)), z), (pl.Series(with_gap(z.astype(int))), z),
-        (pd.Series(with_gap(z), dtype="Int64"), z), (pd.Series(with_gap(z), dtype="Float32"), z),
-        (pd.Series(with_gap(z), dtype="double[pyarrow]"), z), (pd.Series(with_gap(z, pd.NA), dtype=object), z),
-        (pd.Series(with_gap(b > 0), dtype="boolean"), b), (pl.Series(with_gap(b > 0)), b),
-        (pd.Series([*map(Decimal, z[:7]), None]), z), (pd.Series([Decimal(3), *z[1:7], np.nan]), z),
-        (pl.Series([*map(Decimal, z[:7]), None]), z), (np.ma.array(z.astype(int), mask=x == 7), z),
-        (pd.Series(with_gap(GROUPS), dtype="string"), GROUPS), (pd.Series(with_gap(GROUPS, np.nan), dtype=object), GROUPS),
-        (pd.Series(with_gap(GROUPS), dtype=pd.ArrowDtype(pa.string())), GROUPS), (pl.Series(with_gap(GROUPS)), GROUPS),
-        (pd.Series(with_gap(GROUPS), dtype="category"), GROUPS), (pl.Series(with_gap(GROUPS), dtype=pl.Categorical), GROUPS),
-        (pa.chunked_array([GROUPS[:3], with_gap(GROUPS)[3:]]), GROUPS), (with_gap(GROUPS), GROUPS),
+        (pl.Series(with_gap(z)), z),
+        (pl.Series(with_gap(z, np.nan)), z),
+        (pl.Series(with_gap(z.astype(int))), z),
+        (pd.Series(with_gap(z), dtype="Int64"), z),
+        (pd.Series(with_gap(z), dtype="Float32"), z),
+        (pd.Series(with_gap(z), dtype="double[pyarrow]"), z),
+        (pd.Series(with_gap(z, pd.NA), dtype=object), z),
+        (pd.Series(with_gap(b > 0), dtype="boolean"), b),
+        (pl.Series(with_gap(b > 0)), b),
+        (pd.Series([*map(Decimal, z[:7]), None]), z),
+        (pd.Series([Decimal(3), *z[1:7], np.nan]), z),
+        (pl.Series([*map(Decimal, z[:7]), None]), z),
+        (np.ma.array(z.astype(int), mask=x == 7), z),
+        (pd.Series(with_gap(GROUPS), dtype="string"), GROUPS),
+        (pd.Series(with_gap(GROUPS, np.nan), dtype=object), GROUPS),
+        (pd.Series(with_gap(GROUPS), dtype=pd.ArrowDtype(pa.string())), GROUPS),
+        (pl.Series(with_gap(GROUPS)), GROUPS),
+        (pd.Series(with_gap(GROUPS), dtype="category"), GROUPS),
+        (pl.Series(with_gap(GROUPS), dtype=pl.Categorical), GROUPS),
+        (pa.chunked_array([GROUPS[:3], with_gap(GROUPS)[3:]]), GROUPS),
+        (with_gap(GROUPS), GROUPS),
     ],
-)  # fmt: skip
+)
 def test_every_way_to_be_missing(column, clean):
     fit = gr.ols("y ~ v", {"y": y, "v": column})
     expected = gr.ols("y ~ v", {"y": y[:7], "v": np.asarray(clean)[:7]})
     assert (fit.names, fit.n_dropped) == (expected.names, 1)
     assert_close(fit.coef, expected.coef, 1e-12)
     assert_close(fit.residuals, [*expected.residuals, np.nan], 0, 1e-12)
-    with pytest.raises(gr.DataError, match="Column 'v' has a missing value .* row 7"):
+    with pytest.raises(gr.DataError, match=r"Column 'v' has a missing value .* row 7"):
         gr.ols("y ~ v", {"y": y, "v": column}, missing="raise")
 
 
 @every_kind
 @pytest.mark.parametrize(
     "make",
-    [lambda d: datetime.date(2024, 1, 1) + datetime.timedelta(d), lambda d: datetime.datetime(2024, 1, 1, 5) + datetime.timedelta(d), datetime.timedelta],
-)  # fmt: skip
+    [
+        lambda d: datetime.date(2024, 1, 1) + datetime.timedelta(d),
+        lambda d: datetime.datetime(2024, 1, 1, 5) + datetime.timedelta(d),
+        datetime.timedelta,
+    ],
+)
 def test_dates_and_times_are_days(make, kind):
     fit = gr.ols("y ~ when", kind({"y": y, "when": [make(day) for day in range(8)]}))
     assert_close(fit.coef[1], 2, 1e-11)
@@ -94,10 +109,14 @@ def test_declared_level_order_is_kept():
 @every_kind
 @pytest.mark.parametrize(
     ("values", "message"),
-    [([f"id{i}" for i in range(8)], "8 different values, such as 'id0'"), ([*"1231231", "n/a"], "also the text 'n/a'"),
-     (["1,5", "2,5"] * 4, "decimal="), (["$5", "$7"] * 4, r"ambiguous, such as '\$5'"),
-     ([f"0{d}/02/2024" for d in (1, 2, 3, 4)] * 2, "looks like dates")],
-)  # fmt: skip
+    [
+        ([f"id{i}" for i in range(8)], "8 different values, such as 'id0'"),
+        ([*"1231231", "n/a"], "also the text 'n/a'"),
+        (["1,5", "2,5"] * 4, "decimal="),
+        (["$5", "$7"] * 4, r"ambiguous, such as '\$5'"),
+        ([f"0{d}/02/2024" for d in (1, 2, 3, 4)] * 2, "looks like dates"),
+    ],
+)
 def test_text_that_was_not_meant_as_a_factor(values, message, kind):
     with pytest.raises(gr.DataError, match=f"Column 'v' .*{message}"):
         gr.ols("y ~ v", kind({"y": y, "v": values}))
@@ -177,13 +196,26 @@ def test_indexes_must_agree():
 
 @pytest.mark.parametrize(
     ("first", "second", "options", "message"),
-    [("y ~ x", {"y": y, "x": x[:5]}, {}, "'x' has 5 rows"), ("y ~ x", pd.DataFrame({"y": [], "x": []}), {}, "no rows"),
-     ("y ~ x", {"y": y, "x": x}, {"weights": "w"}, "weights='w'"), ("y ~ x", {"y": y, "x": x + 1j}, {}, "complex"),
-     ("y ~ x", pd.DataFrame(np.eye(3), columns=list("yxx")), {}, "more than one column named 'x'"), ("y ~ x", x, {}, "must be a data frame"),
-     ("y ~ x", pa.table({"y": [1], "x": [[1]]}), {}, "holds list"), ("y ~ x", {"y": y, "x": x}, {"intercept": False}, r"0 \+"),
-     (pd.DataFrame({"x": x}), y[:5], {}, "y has 5 rows"), (pd.Series(y), pd.DataFrame({"x": x, "z": z}), {}, r"\(X, y\)"),
-     ("y ~ g", {"y": y * np.nan, "g": GROUPS}, {}, "no rows to fit"), ("y ~ I(1 / x)", {"y": y, "x": with_gap(z, np.inf)}, {}, "infinite")],
-)  # fmt: skip
+    [
+        ("y ~ x", {"y": y, "x": x[:5]}, {}, "'x' has 5 rows"),
+        ("y ~ x", pd.DataFrame({"y": [], "x": []}), {}, "no rows"),
+        ("y ~ x", {"y": y, "x": x}, {"weights": "w"}, "weights='w'"),
+        ("y ~ x", {"y": y, "x": x + 1j}, {}, "complex"),
+        (
+            "y ~ x",
+            pd.DataFrame(np.eye(3), columns=list("yxx")),
+            {},
+            "more than one column named 'x'",
+        ),
+        ("y ~ x", x, {}, "must be a data frame"),
+        ("y ~ x", pa.table({"y": [1], "x": [[1]]}), {}, "holds list"),
+        ("y ~ x", {"y": y, "x": x}, {"intercept": False}, r"0 \+"),
+        (pd.DataFrame({"x": x}), y[:5], {}, "y has 5 rows"),
+        (pd.Series(y), pd.DataFrame({"x": x, "z": z}), {}, r"\(X, y\)"),
+        ("y ~ g", {"y": y * np.nan, "g": GROUPS}, {}, "no rows to fit"),
+        ("y ~ I(1 / x)", {"y": y, "x": with_gap(z, np.inf)}, {}, "infinite"),
+    ],
+)
 def test_bad_tables(first, second, options, message):
     with pytest.raises((gr.DataError, gr.FormulaError), match=message):
         gr.ols(first, second, **options)

@@ -76,10 +76,17 @@ def test_glm_matches_the_book(case, xp):
 @pytest.fixture
 def table(rng):
     n = 500
-    table = pd.DataFrame({
-        "x": rng.normal(3, 1, n), "z": rng.normal(size=n), "a": rng.choice(list("pqr"), n), "flag": rng.random(n) < 0.4,
-        "w": rng.integers(1, 4, n) * 1.0, "o": rng.normal(size=n) / 3, "firm": rng.integers(0, 25, n),
-    })  # fmt: skip
+    table = pd.DataFrame(
+        {
+            "x": rng.normal(3, 1, n),
+            "z": rng.normal(size=n),
+            "a": rng.choice(list("pqr"), n),
+            "flag": rng.random(n) < 0.4,
+            "w": rng.integers(1, 4, n) * 1.0,
+            "o": rng.normal(size=n) / 3,
+            "firm": rng.integers(0, 25, n),
+        }
+    )
     linear = 0.6 * table.x - 2 + (table.a == "q") * table.z + table.o
     return table.assign(
         binomial=1.0 * (rng.random(n) < special.expit(linear)), poisson=rng.poisson(np.exp(linear))
@@ -242,11 +249,20 @@ def test_the_event_is_the_later_label(response, event):
 
 @pytest.mark.parametrize(
     ("response", "options", "message"),
-    [(x % 3, {}, "two labels"), (list("abcabcab"), {}, "two labels"), (b * 0, {}, "two labels"), (b, {"event": "Yes"}, "event is"),
-     (z - 2, {"family": "poisson"}, "negative count -1"), (b * 0, {"family": "poisson"}, "0 in every row"),
-     (list("abababab"), {"family": "poisson"}, "numbers"), ([*b[:7], np.nan], {}, "missing"), (b, {"weights": z - 2}, "negative"),
-     (b, {"family": "gamma"}, "family must"), ([*b[:7], np.inf], {}, "infinite")],
-)  # fmt: skip
+    [
+        (x % 3, {}, "two labels"),
+        (list("abcabcab"), {}, "two labels"),
+        (b * 0, {}, "two labels"),
+        (b, {"event": "Yes"}, "event is"),
+        (z - 2, {"family": "poisson"}, "negative count -1"),
+        (b * 0, {"family": "poisson"}, "0 in every row"),
+        (list("abababab"), {"family": "poisson"}, "numbers"),
+        ([*b[:7], np.nan], {}, "missing"),
+        (b, {"weights": z - 2}, "negative"),
+        (b, {"family": "gamma"}, "family must"),
+        ([*b[:7], np.inf], {}, "infinite"),
+    ],
+)
 def test_bad_responses(response, options, message):
     with pytest.raises(gr.DataError, match=message):
         gr.glm(x, response, **options)
@@ -255,7 +271,7 @@ def test_bad_responses(response, options, message):
 
 
 def test_complete_separation(xp):
-    with pytest.warns(gr.FitWarning, match="x1.*firth=True"):
+    with pytest.warns(gr.FitWarning, match=r"x1.*firth=True"):
         fit = gr.logit(xp(x), xp(x > 3))
     assert fit.separated == ["Intercept", "x1"]
     assert np.isnan([*xp.host(fit.se), *xp.host(fit.pvalues), fit.test("x1").pvalue]).all()

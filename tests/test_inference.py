@@ -89,11 +89,18 @@ def test_residual_tests_match_r(case, xp, small_blocks):
 @pytest.fixture
 def table(rng):
     n = 400
-    table = pd.DataFrame({
-        "a": rng.choice(list("pqr"), n, p=[0.6, 0.3, 0.1]), "b": rng.choice(list("st"), n, p=[0.7, 0.3]),
-        "c": rng.choice(list("uvw"), n), "x": rng.normal(3, 1, n), "z": rng.normal(size=n),
-        "firm": rng.integers(0, 30, n), "year": rng.integers(2000, 2020, n), "w": rng.uniform(0.2, 3, n),
-    })  # fmt: skip
+    table = pd.DataFrame(
+        {
+            "a": rng.choice(list("pqr"), n, p=[0.6, 0.3, 0.1]),
+            "b": rng.choice(list("st"), n, p=[0.7, 0.3]),
+            "c": rng.choice(list("uvw"), n),
+            "x": rng.normal(3, 1, n),
+            "z": rng.normal(size=n),
+            "firm": rng.integers(0, 30, n),
+            "year": rng.integers(2000, 2020, n),
+            "w": rng.uniform(0.2, 3, n),
+        }
+    )
     noise = rng.normal(size=n) * table.x + rng.normal(size=30)[table.firm]
     return table.assign(y=table.x * (1 + (table.a == "q")) + (table.b == "t") + noise)
 
@@ -213,11 +220,19 @@ def test_too_few_clusters_for_the_overall_test(table):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"cov": "HC4"}, "cov must be"), ({"lags": 2}, "lags belongs"), ({"cov": "HAC", "lags": -1}, "whole number"),
-     ({"cov": "HAC", "lags": 8}, "less than"), ({"cov": "HC3", "cluster": z}, "either"), ({"cov": "cluster"}, "need cluster"),
-     ({"cluster": np.ones(8)}, "two clusters"), ({"cluster": z[:5]}, "cluster has 5 rows"), ({"cluster": [z, z, z]}, "list of two"),
-     ({"cluster": "g"}, "names a column")],
-)  # fmt: skip
+    [
+        ({"cov": "HC4"}, "cov must be"),
+        ({"lags": 2}, "lags belongs"),
+        ({"cov": "HAC", "lags": -1}, "whole number"),
+        ({"cov": "HAC", "lags": 8}, "less than"),
+        ({"cov": "HC3", "cluster": z}, "either"),
+        ({"cov": "cluster"}, "need cluster"),
+        ({"cluster": np.ones(8)}, "two clusters"),
+        ({"cluster": z[:5]}, "cluster has 5 rows"),
+        ({"cluster": [z, z, z]}, "list of two"),
+        ({"cluster": "g"}, "names a column"),
+    ],
+)
 def test_bad_covariance_options(options, message):
     with pytest.raises(gr.DataError, match=message):
         gr.ols(x, y, **options)
@@ -296,12 +311,18 @@ def test_residual_tests_match_statsmodels(right, table, xp, small_blocks):
 
 @pytest.mark.parametrize(
     ("text", "R", "q"),
-    [("x = 0, z = 2 * a[T.q]", [[0, 0, 0, 1, 0, 0], [0, -2, 0, 0, 1, 0]], [0, 0]),
-     ("(x + `z`) / 2 - 1 == -I(x ** 2)", [[0, 0, 0, 0.5, 0.5, 1]], [1]),
-     ("a[T.q] = a[T.r] = 1e-1; 2 x", [[0, 1, 0, 0, 0, 0], [0, 0, 1, 0, 0, 0], [0, 0, 0, 1, 0, 0]], [0.1, 0.1, 0]),
-     ("x = 1, z = 1, x = z", [[0, 0, 0, 1, 0, 0], [0, 0, 0, 0, 1, 0]], [1, 1]),
-     (["a", "Intercept"], np.eye(6)[:3], [0, 0, 0])],
-)  # fmt: skip
+    [
+        ("x = 0, z = 2 * a[T.q]", [[0, 0, 0, 1, 0, 0], [0, -2, 0, 0, 1, 0]], [0, 0]),
+        ("(x + `z`) / 2 - 1 == -I(x ** 2)", [[0, 0, 0, 0.5, 0.5, 1]], [1]),
+        (
+            "a[T.q] = a[T.r] = 1e-1; 2 x",
+            [[0, 1, 0, 0, 0, 0], [0, 0, 1, 0, 0, 0], [0, 0, 0, 1, 0, 0]],
+            [0.1, 0.1, 0],
+        ),
+        ("x = 1, z = 1, x = z", [[0, 0, 0, 1, 0, 0], [0, 0, 0, 0, 1, 0]], [1, 1]),
+        (["a", "Intercept"], np.eye(6)[:3], [0, 0, 0]),
+    ],
+)
 def test_restrictions_as_text(text, R, q, table):
     formula = "y ~ a + x + z + I(x ** 2)"
     test, other = gr.ols(formula, table).test(text), smf.ols(formula, table).fit().f_test((R, q))
@@ -312,10 +333,22 @@ def test_restrictions_as_text(text, R, q, table):
 
 @pytest.mark.parametrize(
     ("hypothesis", "message"),
-    [("xx = 0", "Did you mean 'x'"), ("x * z = 0", "by numbers"), ("x / 0", "by numbers"), ("x = ", "missing"),
-     ("", "missing"), ("x z", "did not expect"), ("a = 1", "whole term"), ("x = a", "whole term"), ("1 = 1", "no coefficient"),
-     ("x = 1, x = 2", "contradict"), ("I(2 * x) = 0", "aliased"), ([[1, 2]], "a column for each"), ("-" * 99 + "x", "nesting")],
-)  # fmt: skip
+    [
+        ("xx = 0", "Did you mean 'x'"),
+        ("x * z = 0", "by numbers"),
+        ("x / 0", "by numbers"),
+        ("x = ", "missing"),
+        ("", "missing"),
+        ("x z", "did not expect"),
+        ("a = 1", "whole term"),
+        ("x = a", "whole term"),
+        ("1 = 1", "no coefficient"),
+        ("x = 1, x = 2", "contradict"),
+        ("I(2 * x) = 0", "aliased"),
+        ([[1, 2]], "a column for each"),
+        ("-" * 99 + "x", "nesting"),
+    ],
+)
 def test_bad_restrictions(hypothesis, message, table):
     with pytest.warns(gr.FitWarning):
         fit = gr.ols("y ~ a + x + z + I(2 * x)", table)
@@ -366,10 +399,14 @@ def test_intervals_cover_and_tests_hold_their_level(rng):
         fit = gr.ols(X, 1 + 2 * X[:, 0] + rng.normal(size=12) / np.sqrt(weights), weights=weights)
         mean, single = fit.predict_interval(new), fit.predict_interval(new, "prediction", weights=4)
         low, high = fit.conf_int()[1]
-        hits.append([
-            low < 2 < high, mean.lower[0] < 3 < mean.upper[0],
-            single.lower[0] < 3 + rng.normal() / 2 < single.upper[0], fit.test("x1 = 2, x2, x3").pvalue > 0.05,
-        ])  # fmt: skip
+        hits.append(
+            [
+                low < 2 < high,
+                mean.lower[0] < 3 < mean.upper[0],
+                single.lower[0] < 3 + rng.normal() / 2 < single.upper[0],
+                fit.test("x1 = 2, x2, x3").pvalue > 0.05,
+            ]
+        )
     # Three binomial standard errors.
     assert_close(np.mean(hits, axis=0), [0.95] * 4, 0, 3 * (0.05 * 0.95 / trials) ** 0.5)
 

@@ -156,9 +156,14 @@ def test_kernels_load_only_for_repeated_large_work(monkeypatch):
 
 @pytest.mark.parametrize(
     ("wanted", "terminal", "delay", "shown"),
-    [(None, True, 0, True), (None, True, 60, False), (None, False, 0, False),
-     (True, False, 60, True), (False, True, 0, False)],
-)  # fmt: skip
+    [
+        (None, True, 0, True),
+        (None, True, 60, False),
+        (None, False, 0, False),
+        (True, False, 60, True),
+        (False, True, 0, False),
+    ],
+)
 def test_progress_bar(wanted, terminal, delay, shown, data, capsys, monkeypatch):
     monkeypatch.setattr(progress, "DELAY_SECONDS", delay)
     monkeypatch.setattr(progress, "_watched", lambda: terminal)

@@ -12,7 +12,10 @@ from helpers import assert_close, on_backend, x, y
 
 import gpureg as gr
 
-FORMULA = "log(body_mass_g) ~ species * poly(bill_length_mm, 2) + C(year, Sum) + ns(bill_depth_mm, 3) + scale(flipper_length_mm)"
+FORMULA = (
+    "log(body_mass_g) ~ species * poly(bill_length_mm, 2) + C(year, Sum) + ns(bill_depth_mm, "
+    "3) + scale(flipper_length_mm)"
+)
 SAVED = Path(__file__).with_name("saved")
 
 
@@ -75,10 +78,28 @@ def test_aliased_and_exact_fits(tmp_path):
     assert str(through_a_file(fit, tmp_path / "fit")) == str(fit)
 
 
-def test_format_version_1(penguins):
-    old, new = gr.load(SAVED / "v1-ols.gpureg"), gr.ols(FORMULA, penguins, cov="HC3")
-    assert_close(old.table(), new.table(), 1e-8)
-    assert_close(old.predict_interval(penguins).upper, new.predict_interval(penguins).upper, 1e-10)
+SMALL = "body_mass_g ~ flipper_length_mm + species"
+KINDS = {
+    "ols": lambda data: gr.ols(FORMULA, data, cov="HC3"),
+    "glm": lambda data: gr.logit("sex ~ body_mass_g + species", data),
+    "penalised": lambda data: gr.lasso(SMALL, data, cv="year"),
+    "pcr": lambda data: gr.pcr(SMALL, data, cv="year"),
+    "select": lambda data: gr.select(SMALL + " + year", data),
+    "groups": lambda data: gr.ols_by(SMALL, data, by="sex"),
+    "responses": lambda data: gr.ols_many("year + " + SMALL, data),
+    "accumulator": lambda data: gr.Accumulator(SMALL).update(data),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_format_version_1(kind, penguins):
+    old, new = gr.load(SAVED / f"v1-{kind}.gpureg"), KINDS[kind](penguins)
+    if kind == "accumulator":
+        old, new = old.update(penguins[:50]).fit(), new.update(penguins[:50]).fit()
+    assert str(old) == str(new)
+    assert_close(old.coef, new.coef, 1e-8)
+    if hasattr(new, "predict"):
+        assert_close(old.predict(penguins), new.predict(penguins), 1e-10)
 
 
 def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):

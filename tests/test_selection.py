@@ -212,7 +212,7 @@ def test_64_terms_are_searched_and_65_refused(rng):
     X = rng.normal(size=(200, 65))
     response = X[:, [0, 63]] @ [1, 1] + rng.normal(size=200)
     assert gr.select(X[:, :64], response, max_terms=2).terms == ("x1", "x64")
-    with pytest.raises(gr.DataError, match="limit .* is 64"):
+    with pytest.raises(gr.DataError, match=r"limit .* is 64"):
         gr.select(X, response)
 
 

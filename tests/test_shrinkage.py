@@ -253,7 +253,7 @@ def test_random_folds_depend_on_the_seed_alone(rng, small_blocks):
 
 
 def test_a_best_penalty_at_the_edge_warns():
-    with pytest.warns(gr.FitWarning, match="edge .* smaller"):
+    with pytest.warns(gr.FitWarning, match=r"edge .* smaller"):
         gr.lasso(x, y, penalty=[5, 1, 0.5])
 
 
@@ -295,10 +295,20 @@ def test_reports_and_saving(fitter, tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"penalty": -1}, "penalty must"), ({"penalty": []}, "penalty must"), ({"l1_ratio": 2}, "l1_ratio"), ({"cv": 1}, "2 or more"),
-     ({"cv": "loo"}, "for ridge"), ({"cv": np.ones(8)}, "two folds"), ({"cv": [1, 2]}, "cv has 2 rows"), ({"rule": "best"}, "rule must"),
-     ({"penalty_factor": [1]}, "2 columns"), ({"penalty_factor": {"x3": 0}}, "no column 'x3'"), ({"penalty_factor": [1, -1]}, "0 or more")],
-)  # fmt: skip
+    [
+        ({"penalty": -1}, "penalty must"),
+        ({"penalty": []}, "penalty must"),
+        ({"l1_ratio": 2}, "l1_ratio"),
+        ({"cv": 1}, "2 or more"),
+        ({"cv": "loo"}, "for ridge"),
+        ({"cv": np.ones(8)}, "two folds"),
+        ({"cv": [1, 2]}, "cv has 2 rows"),
+        ({"rule": "best"}, "rule must"),
+        ({"penalty_factor": [1]}, "2 columns"),
+        ({"penalty_factor": {"x3": 0}}, "no column 'x3'"),
+        ({"penalty_factor": [1, -1]}, "0 or more"),
+    ],
+)
 def test_bad_options(options, message):
     with pytest.raises(gr.DataError, match=message):
         gr.elastic_net(np.column_stack([x, z]), y, **options)

@@ -22,10 +22,14 @@ def test_check_estimator(name):
 @pytest.mark.parametrize("fit_intercept", [True, False])
 @pytest.mark.parametrize(
     ("name", "options", "theirs"),
-    [("LinearRegression", {}, {}), ("Ridge", {"alpha": 30}, {}), ("Lasso", {"alpha": 0.05}, {"tol": 1e-13, "max_iter": 10**6}),
-     ("ElasticNet", {"alpha": 0.05, "l1_ratio": 0.3}, {"tol": 1e-13, "max_iter": 10**6}),
-     ("LogisticRegression", {}, {"C": np.inf, "solver": "newton-cholesky", "tol": 1e-13})],
-)  # fmt: skip
+    [
+        ("LinearRegression", {}, {}),
+        ("Ridge", {"alpha": 30}, {}),
+        ("Lasso", {"alpha": 0.05}, {"tol": 1e-13, "max_iter": 10**6}),
+        ("ElasticNet", {"alpha": 0.05, "l1_ratio": 0.3}, {"tol": 1e-13, "max_iter": 10**6}),
+        ("LogisticRegression", {}, {"C": np.inf, "solver": "newton-cholesky", "tol": 1e-13}),
+    ],
+)
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_parameters_mean_what_they_do_in_scikit_learn(
     name, options, theirs, fit_intercept, xp, rng

@@ -1,5 +1,6 @@
 """Rows that are streamed, accumulated or spread over Dask give the answers of rows in memory."""
 
+import itertools
 import os
 import pickle
 import time
@@ -25,10 +26,17 @@ CUTS = [0, 0, 1, 40, 40, 700, 1490, 1500]
 @pytest.fixture
 def table(rng):
     n = 1500
-    table = pd.DataFrame({
-        "t": 1.7e9 + 60.0 * np.arange(n), "x": np.sort(rng.normal(size=n)), "z": rng.normal(size=n), "w": rng.uniform(0.5, 2, n),
-        "g": np.sort(rng.choice(list("mnop"), n)), "k": rng.integers(1, 12, n), "firm": rng.integers(0, 40, n),
-    })  # fmt: skip
+    table = pd.DataFrame(
+        {
+            "t": 1.7e9 + 60.0 * np.arange(n),
+            "x": np.sort(rng.normal(size=n)),
+            "z": rng.normal(size=n),
+            "w": rng.uniform(0.5, 2, n),
+            "g": np.sort(rng.choice(list("mnop"), n)),
+            "k": rng.integers(1, 12, n),
+            "firm": rng.integers(0, 40, n),
+        }
+    )
     table.loc[1490:, "g"], table.loc[1495:, "k"] = "a", 0
     table["y"] = table.x + (table.g == "n") + rng.normal(size=n)
     table["hit"] = np.where(table.y + rng.logistic(size=n) > table.x, "yes", "no")
@@ -37,7 +45,7 @@ def table(rng):
 
 
 def chunks_of(table, cuts=CUTS):
-    return [table[start:stop] for start, stop in zip(cuts, cuts[1:], strict=False)]
+    return [table[start:stop] for start, stop in itertools.pairwise(cuts)]
 
 
 @pytest.fixture(params=["frames", "parquet", "csv", "dask"])
@@ -94,7 +102,7 @@ def test_a_file_streams_in_constant_memory(tmp_path, rng, monkeypatch):
     monkeypatch.setattr(files, "KEEP_BYTES", 0)
     monkeypatch.setattr(parquet, "_BATCH_CELLS", 50_000)
     peaks = []
-    for n in (100_000, 100_000, 1_000_000):
+    for n in (100_000, 1_000_000):
         pd.DataFrame(
             {"y": rng.normal(size=n), "x": rng.normal(size=n), "g": rng.integers(0, 30, n)}
         ).to_parquet(tmp_path / "rows.parquet")
@@ -102,7 +110,8 @@ def test_a_file_streams_in_constant_memory(tmp_path, rng, monkeypatch):
         gr.ols("y ~ scale(x) + C(g)", tmp_path / "rows.parquet", cov="HC1")
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[2] < 1.5 * peaks[1]
+    # A few batches are in flight, while the columns take 24 MB.
+    assert peaks[1] < 8e6
 
 
 @pytest.mark.parametrize("source", ["parquet"], indirect=True)
@@ -288,12 +297,18 @@ def test_a_refused_update_changes_nothing(table):
     tables, arrays = gr.Accumulator("y ~ x + g").update(table[:1000]), gr.Accumulator().update(x, y)
     before = pickle.dumps(tables), pickle.dumps(arrays)
     for attempt in (
-        lambda: tables.update(table.assign(y=np.inf)), lambda: tables.update(table.drop(columns="g")),
-        lambda: tables.update(table.assign(x=table.g)), lambda: tables.update(table, offset="z"), lambda: tables.update(x, y),
-        lambda: tables.merge(gr.Accumulator("y ~ z").update(table)), lambda: tables.merge(arrays),
-        lambda: arrays.update(np.eye(8), y), lambda: arrays.update(x * np.nan, y), lambda: gr.Accumulator("y ~ scale(x)").update(table),
+        lambda: tables.update(table.assign(y=np.inf)),
+        lambda: tables.update(table.drop(columns="g")),
+        lambda: tables.update(table.assign(x=table.g)),
+        lambda: tables.update(table, offset="z"),
+        lambda: tables.update(x, y),
+        lambda: tables.merge(gr.Accumulator("y ~ z").update(table)),
+        lambda: tables.merge(arrays),
+        lambda: arrays.update(np.eye(8), y),
+        lambda: arrays.update(x * np.nan, y),
+        lambda: gr.Accumulator("y ~ scale(x)").update(table),
         lambda: gr.Accumulator().fit(),
-    ):  # fmt: skip
+    ):
         with pytest.raises((gr.DataError, gr.FormulaError)):
             attempt()
     assert (pickle.dumps(tables), pickle.dumps(arrays)) == before

@@ -78,7 +78,7 @@ class Block(NamedTuple):
     totals: Any = None
 
     def moved(self, place: Place) -> "Block":
-        if place is self.place:
+        if place == self.place:
             return self
         pick = None if self.pick is None else place.put(self.pick)
         dense = tuple(map(place.put, self.dense))

@@ -1,7 +1,10 @@
 """The calls that only CuPy has. CuPy is imported when one of them is first made."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from gpureg.errors import DeviceError
@@ -10,6 +13,14 @@ _INSTALL = (
     'From a clone of gpureg, run pip install ".[cuda13]" (NVIDIA driver 580 or later) or '
     'pip install ".[cuda12]" (driver 525 or later, and cards older than the T4).'
 )
+
+
+def tuned() -> bool:
+    """Say whether to use the fused kernels, the symmetric product and pinned uploads.
+
+    They are off until they have passed the tests, and won, on a real card.
+    """
+    return os.environ.get("GPUREG_CUDA_KERNELS") == "1"
 
 
 def device_count() -> int:
@@ -93,3 +104,54 @@ def log_gamma(values: Any) -> Any:
     from cupyx.scipy.special import gammaln
 
     return gammaln(values)
+
+
+def symmetric_product(matrix: Any) -> Any:
+    """Return `matrix`' `matrix` in half the operations of CuPy's own product."""
+    import cupy
+    from cupy import cublas
+
+    # syrk is right, and makes no copy, only for an operand in Fortran order.
+    if matrix.flags.c_contiguous:
+        upper = cublas.syrk("N", matrix.T)
+    else:
+        upper = cublas.syrk("T", cupy.asfortranarray(matrix))
+    return upper + cupy.triu(upper, 1).T
+
+
+@cache
+def raw_kernel(source: Path, name: str, macros: tuple[tuple[str, Any], ...]) -> Any:
+    import cupy
+
+    options = tuple(f"-D{macro}={value}" for macro, value in macros)
+    return cupy.RawKernel(source.read_text(), name, options=options)
+
+
+def address(array: Any) -> int:
+    return int(array.data.ptr)
+
+
+def multiprocessors(device: Any) -> int:
+    return _multiprocessors(device.id)
+
+
+@cache
+def _multiprocessors(index: int) -> int:
+    import cupy
+
+    return int(cupy.cuda.Device(index).attributes["MultiProcessorCount"])
+
+
+def pinned_bytes(size: int) -> Any:
+    import cupyx
+
+    return cupyx.empty_pinned(size, dtype="uint8")
+
+
+def send(target: Any, pinned: Any) -> Any:
+    """Queue a copy to the device, and return the event that marks its end."""
+    import cupy
+
+    stream = cupy.cuda.get_current_stream()
+    target.set(pinned, stream=stream)
+    return stream.record()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
-from gpureg.backend import jit
+from gpureg.backend import cuda_fused, jit
 from gpureg.backend.block import Block, Layout
 from gpureg.backend.place import HOST, Place
 from gpureg.backend.threads import holding_cores, in_order
@@ -77,6 +77,9 @@ def block_size(
         return max(n_rows, 1), 1
     fused = job.streaming and views and jit.takes(place, layout)
     cells = _HOST_CELLS if place is HOST else _DEVICE_CELLS
+    if job.streaming and views and cuda_fused.takes(place, layout):
+        # No tile is made, so only the vectors with an entry for each row take memory.
+        cells = _DEVICE_CELLS * width
     if fused:
         cells = min(max(n_rows * width // 16, _FUSED_CELLS // 2), _FUSED_CELLS)
         # A block that is read twice, with vectors made in between, must stay in cache.

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import array_api_compat as compat
 import numpy as np
 
-from gpureg.backend import cuda
+from gpureg.backend import cuda, staging
 
 Array: TypeAlias = Any
 Shape: TypeAlias = int | tuple[int, ...]
@@ -51,6 +51,9 @@ class Place:
         if place_of(array) == self:
             return array
         host = to_host(array)
+        if self.is_cupy and host.nbytes > 1 << 16 and cuda.tuned():
+            with cuda.using(self.device):
+                return staging.upload(host, self.xp)
         # Other libraries refuse reversed, read-only or byte-swapped memory.
         host = np.array(host, dtype=host.dtype.newbyteorder("="), order="C")
         return self.xp.asarray(host, device=self.device)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpureg.backend import jit
+from gpureg.backend import cuda, cuda_fused, jit
 from gpureg.backend.block import Block, Layout
 from gpureg.backend.groups import group_sums
 from gpureg.backend.place import HOST, Array, place_of
@@ -27,13 +27,17 @@ class Gram(NamedTuple):
     pairs: tuple[Array, ...] = ()
 
 
-def gram(block: Block, centre: Array | None) -> Gram:
-    """Return (Z - centre)' W (Z - centre)."""
+def gram(block: Block, centre: Array | None, *, single: bool = False) -> Gram:
+    """Return (Z - centre)' W (Z - centre). `single` allows dense products in float32."""
+    if cuda_fused.takes(block.place, block.layout):
+        return Gram(cuda_fused.gram(block, centre, single=single))
     kernels = jit.kernels_for(block)
     if kernels:
         return Gram(kernels.gram(block, centre))
     tile = make_tile(block, centre)
-    dense = _cross_products(tile.dense)
+    dense = _cross_products(
+        block.place.xp.astype(tile.dense, block.place.xp.float32) if single else tile.dense
+    )
     if not tile.coded:
         return Gram(dense)
     xp = block.place.xp
@@ -61,14 +65,27 @@ def _cross_products(matrix: Array) -> Array:
     place, (n_rows, width) = place_of(matrix), matrix.shape
     run = max(_RUN_ROWS, 2 * width)
     count = n_rows // run
-    if place is HOST or count < 2:
+    if place is HOST:
         return matrix.mT @ matrix
+    if (
+        place.is_cupy
+        and cuda.tuned()
+        and width > cuda_fused.WIDEST
+        and matrix.itemsize == 8
+        and n_rows
+    ):
+        return cuda.symmetric_product(matrix)
     xp, whole = place.xp, count * run
-    # Splitting the rows of a matrix in either memory order needs no copy.
-    runs = xp.reshape(matrix[:whole, :], (count, run, width))
-    total = place.full(count, 1.0) @ xp.reshape(runs.mT @ runs, (count, width * width))
-    total = xp.reshape(total, (width, width))
-    return total if whole == n_rows else total + matrix[whole:, :].mT @ matrix[whole:, :]
+    total = (
+        place.float64(matrix[whole:, :].mT @ matrix[whole:, :])
+        if whole < n_rows
+        else place.zeros((width, width))
+    )
+    if count:
+        runs = xp.reshape(matrix[:whole, :], (count, run, width))
+        each = place.float64(xp.reshape(runs.mT @ runs, (count, width * width)))
+        total += xp.reshape(place.full(count, 1.0) @ each, (width, width))
+    return total
 
 
 def assemble(parts: Gram, layout: Layout) -> Array:
@@ -97,6 +114,8 @@ def assemble(parts: Gram, layout: Layout) -> Array:
 
 def times(block: Block, centre: Array | None, matrix: Array) -> Array:
     """Return (Z - centre) `matrix`, without the weights."""
+    if matrix.shape[1] <= cuda_fused.MOST_OUTPUTS and cuda_fused.takes(block.place, block.layout):
+        return cuda_fused.times(block, centre, matrix)
     kernels = jit.kernels_for(block)
     if kernels:
         return kernels.times(block, centre, matrix)
@@ -109,6 +128,13 @@ def sums_by(block: Block, centre: Array, codes: Array, n_groups: int, factors: A
     if kernels:
         return kernels.group_sums(block, centre, codes, n_groups, factors)
     return make_tile(block._replace(weights=None), centre).group_sums(codes, n_groups, factors)
+
+
+def column_sums(block: Block, centre: Array, factors: Array) -> Array:
+    """Return the sum of the rows of Z - centre, each times its entry of `factors`."""
+    if jit.kernels_for(block):
+        return sums_by(block, centre, np.zeros(block.n_rows, dtype=np.int64), 1, factors)[0]
+    return make_tile(block._replace(weights=None), centre).transposed_times(factors[:, None])[:, 0]
 
 
 def grams_by(block: Block, centre: Array, codes: Array, n_groups: int) -> Array:

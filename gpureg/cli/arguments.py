@@ -29,6 +29,7 @@ def parser() -> argparse.ArgumentParser:
     )
     errors.add_argument("--lags", type=int, help="for --cov HAC")
 
+    fit.add_argument("--precision", choices=["double", "single"], help="for ols on a GPU")
     fit.add_argument("--by", metavar="COL", help="one least-squares fit for each group")
     likelihood = fit.add_argument_group("logit and poisson")
     likelihood.add_argument("--event", metavar="LABEL", help="the label to model")

@@ -40,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options = parser().parse_args(arguments)
         with warnings.catch_warnings():
             warnings.simplefilter("default", gr.FitWarning)
-            warnings.showwarning = lambda message, *_: _say("warning", message)  # type: ignore[assignment]
+            warnings.showwarning = lambda message, *_: _say("warning", message)
             commands = {
                 "fit": _fit,
                 "select": _select,
@@ -103,6 +103,7 @@ def _fit(options: Namespace) -> None:
             "cov",
             "cluster",
             "lags",
+            "precision",
             "by",
             "event",
             "firth",

@@ -46,7 +46,7 @@ class Chunk(NamedTuple):
         return self if found is None else self._replace(left_out=found.either(self.left_out))
 
     def block(self, rows: slice) -> Block:
-        if self.home is self.place:
+        if self.home == self.place:
             block = self._block_at_home(rows)
         else:
             with self.home.active():
@@ -104,7 +104,7 @@ class Chunk(NamedTuple):
         return xp.take(xp.concat([vector, self.home.full(1, np.nan)]), sources)
 
     def _fold(self, work: Callable[[slice], Any], job: Pass, advance: Advance) -> Any:
-        views = self.views and self.home is self.place
+        views = self.views and self.home == self.place
         size = block_size(
             job,
             self.place,

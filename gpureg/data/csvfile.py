@@ -64,8 +64,8 @@ def csv(
 ) -> CsvFile:
     """Say how to read a CSV file that is ambiguous, and pass the result as the data.
 
-    `decimal` is "." (the default) or ",". `skip` is the number of lines above the header. `na` lists further spellings of a missing
-    value, beside an empty cell, NA, NaN and ?.
+    `decimal` is "." (the default) or ",". `skip` is the number of lines above the header. `na`
+    lists further spellings of a missing value, beside an empty cell, NA, NaN and ?.
     """
     check_choice("decimal", decimal, (None, ".", ","))
     if sep is not None and not (isinstance(sep, str) and 1 <= len(sep.encode()) <= 4):
@@ -76,7 +76,7 @@ def csv(
         "".encode(encoding)
     except (LookupError, TypeError) as error:
         raise DataError(f"encoding must be the name of one, such as cp1252: {error}.") from None
-    spellings = [na] if np.isscalar(na) else na or ()
+    spellings = [] if na is None else np.atleast_1d(np.array(na, dtype=object)).tolist()
     return CsvFile(os.fspath(path), sep, decimal, skip, tuple(map(str, spellings)), encoding)
 
 
@@ -220,8 +220,8 @@ class CsvReader:
         import duckdb
 
         options = self._options
-        chosen = {"sep": options.sep, "skiprows": options.skip}
-        settings = {
+        chosen: dict[str, Any] = {"sep": options.sep, "skiprows": options.skip}
+        settings: dict[str, Any] = {
             "threads": thread_limit(),
             "autoinstall_known_extensions": False,
             "autoload_known_extensions": False,
@@ -257,7 +257,9 @@ class CsvReader:
         with suppress(OSError, EOFError, CsvError, TypeError):
             lines = self._lines()
             rows = csv_rows(lines, delimiter=self._separator(lines))
-            widths = {rows.line_num + (self._options.skip or 0): len(row) for row in rows if row}
+            widths = {}
+            for row in filter(None, rows):
+                widths[rows.line_num + (self._options.skip or 0)] = len(row)
             usual = Counter(widths.values()).most_common(1)[0][0] if widths else 1
             start = next((line for line, width in widths.items() if width == usual), 0)
             for line, width in widths.items():
@@ -323,5 +325,6 @@ def _explained(error: Exception) -> str:
     )
     return (
         f"{reason.rstrip('. ')}. Every row must have as many cells as the header. Name the "
-        "separator and the lines above the header with gr.csv(path, sep=, skip=), or --sep and --skip."
+        "separator and the lines above the header with gr.csv(path, sep=, skip=), or --sep "
+        "and --skip."
     )

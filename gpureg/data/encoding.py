@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
 
@@ -157,8 +157,10 @@ class Encoding:
             )
             if unseen.any():
                 raise DataError(
-                    f"{factor.text} has the level {excerpt(repr(column.levels[unseen.argmax()]))}, which "
-                    f"the model does not. Its levels are {listed([excerpt(repr(x)) for x in levels])}."
+                    f"{factor.text} has the level "
+                    f"{excerpt(repr(column.levels[unseen.argmax()]))}, which "
+                    "the model does not. Its levels are "
+                    f"{listed([excerpt(repr(x)) for x in levels])}."
                 )
             unknown = RowMask.of(positions[HOST.put(column.codes)] < 0)
             table = table._replace(
@@ -209,7 +211,7 @@ class _Reader:
         self._computed = [f for f in (*numeric, response) if f and f.tree.operation != "column"]
         self._dense: list[Callable[[TableRows], Array]] = []
         self._coded = [self._coded_piece(piece) for piece in encoding.pieces if _is_coded(piece)]
-        self.views = table.place is HOST and not self._coded
+        self.views = (table.place is HOST or table.place.is_cupy) and not self._coded
         for plain, pieces in groupby((p for p in encoding.pieces if not _is_coded(p)), _is_plain):
             if not plain:
                 self._dense += map(self._dense_piece, pieces)
@@ -217,7 +219,7 @@ class _Reader:
                 continue
             vectors = [numbers_in(table, piece[0].factor.tree.value).values for piece in pieces]
             for matrix in _side_by_side(vectors):
-                self._dense.append(lambda scope, matrix=matrix: matrix[scope.rows, :])  # type: ignore[misc]
+                self._dense.append(partial(_rows_of, matrix))
                 self.views = self.views and matrix.dtype.char in "df"
 
     def read(self, rows: slice) -> Block:
@@ -293,6 +295,10 @@ class _Reader:
             return Coded(codes, math.prod(values[1:], start=values[0]) if values else None)
 
         return coded
+
+
+def _rows_of(matrix: Array, scope: TableRows) -> Array:
+    return matrix[scope.rows, :]
 
 
 def _side_by_side(vectors: list[Array]) -> list[Array]:

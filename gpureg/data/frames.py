@@ -64,7 +64,7 @@ def as_column(value: Any, name: str, as_labels: bool = False) -> Column:
         return value
     value = value.compute() if is_lazy(value) else value
     if is_frame(value) and len((table := frame_input(value)).names) == 1:
-        request = Request(*(((), table.names) if as_labels else (table.names, ())), {})
+        request = Request(table.names * (not as_labels), table.names * as_labels, {})
         (read,) = table.open(request).each(lambda part: part.labels if as_labels else part.columns)
         return read[table.names[0]]
     if is_series(value):
@@ -115,7 +115,8 @@ def _from_array(array: Any, name: str, as_labels: bool) -> Column:
 
 
 def _from_series(series: Any, name: str, as_labels: bool) -> Column:
-    # Wrapping each of hundreds of float columns in narwhals would take as long as a third of the fit.
+    # Wrapping each of hundreds of float columns in narwhals would take as long as a third of the
+    # fit.
     if (
         not hasattr(series, "iloc")
         and str(getattr(series, "dtype", None) or series.type) in _FLOAT_TYPES
@@ -230,7 +231,8 @@ def mapping_input(mapping: Mapping[Any, Any]) -> TableInput:
         if short := [name for name, length in lengths.items() if length != n_rows and used]:
             longest = max(lengths, key=lengths.__getitem__)
             raise DataError(
-                f"Column {short[0]!r} has {lengths[short[0]]:,} rows, but {longest!r} has {n_rows:,}."
+                f"Column {short[0]!r} has {lengths[short[0]]:,} rows, but {longest!r} has "
+                f"{n_rows:,}."
             )
 
         def read(name: str, as_labels: bool) -> Column:
@@ -310,9 +312,8 @@ def streamed(request: Request, parts: Any, place: Place = HOST) -> Stream:
     """Return the tables of `parts(request)` with their rows numbered and the extras beside them."""
     single = {key for key, value in request.extras.items() if np.isscalar(value)}
     extras = aligned(request, None, None).extras
-    own = Request(
-        *(tuple(name for name in names if name not in extras) for names in request[:2]), {}
-    )
+    columns, labels = (tuple(name for name in names if name not in extras) for names in request[:2])
+    own = Request(columns, labels, {})
 
     def check_length(n_rows: int, *, final: bool) -> None:
         for key in extras.keys() - single:

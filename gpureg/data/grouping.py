@@ -98,11 +98,16 @@ def of_group(design: Design, code: int, n_rows: int) -> Design:
                         n_rows=len(rows), read=block.sliced, left_out=left_out, group_codes=()
                     )
                 ]
-            columns, labels = (
-                {k: type(c)(home.xp.take(c[0], home.put(rows)), *c[1:]) for k, c in each.items()}
-                for each in chunk.table[:2]
+            positions = home.put(rows)
+
+            def taken(columns: Any) -> dict[str, Any]:
+                return {
+                    k: type(c)(home.xp.take(c[0], positions), *c[1:]) for k, c in columns.items()
+                }
+
+            table = Table(
+                taken(chunk.table.columns), taken(chunk.table.labels), len(rows), home, 0, left_out
             )
-            table = Table(columns, labels, len(rows), home, 0, left_out)
             return [encoding.chunk(table, chunk.keys, chunk.place, fitting=True)]
 
     def parts() -> Iterator[Chunk]:

@@ -61,7 +61,8 @@ class GrowingEncoding:
                 positions = positions_in(declared, labels)[:-1]
                 if -1 in positions:
                     raise DataError(
-                        f"{factor.text} has the level {labels[positions.argmin()]!r}, which levels= does not list."
+                        f"{factor.text} has the level {labels[positions.argmin()]!r}, which "
+                        "levels= does not list."
                     )
                 found[factor] = Seen({declared[at] for at in positions}, declared, loose=False)
         encoding, seen_here = _encoding(formula, found, dated_columns(first)), tuple(found.values())
@@ -140,7 +141,8 @@ def joined(
 
     if outline(first) != outline(second):
         raise DataError(
-            f"The model had {listed(outline(first))}, and these rows give {listed(outline(second))}."
+            f"The model had {listed(outline(first))}, and these rows give "
+            f"{listed(outline(second))}."
         )
     others = {factor.text: seen for factor, seen in zip(second.levels, second_seen, strict=True)}
     found = {}
@@ -158,7 +160,9 @@ def joined(
 
 
 def recoding(old: Encoding, new: Encoding) -> Array:
-    """Return the M for which the `new` design of rows that the `old` one covers is theirs times M."""
+    """Return the M for which the `new` design of rows that the `old` one covers is theirs
+    times M.
+    """
 
     def viewpoint(factor: Expression) -> tuple[Array, Array]:
         levels = old.levels[factor]

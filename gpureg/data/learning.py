@@ -26,7 +26,7 @@ def categorical_factors(formula: Formula, first: Table) -> list[Expression]:
     def is_text(tree: Node) -> bool:
         return tree.operation == "column" and isinstance(first.columns.get(tree.value), Labels)
 
-    every = [*formula.factors, *filter(None, [formula.labelled and formula.response])]
+    every = [*formula.factors, *filter(None, [formula.response] * formula.labelled)]
     return [factor for factor in every if factor.coding or is_text(factor.tree)]
 
 

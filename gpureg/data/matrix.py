@@ -40,7 +40,9 @@ def matrix_design(predictors: Any, response: Any, options: RowOptions, start: in
     place = choose_place(options.device, home, n_rows, width)
     if place is HOST:
         jit.note_job(n_rows * layout.n_dense)
-    chunk = MatrixRows(label, names, layout, matrix, *vectors.values(), start).chunk(place)
+    chunk = MatrixRows(
+        label, names, layout, matrix, vectors["y"], vectors["weights"], vectors["offset"], start
+    ).chunk(place)
     if options.groups:
         with home.active():
             chunk = _with_groups(chunk, options, vectors["weights"])
@@ -83,7 +85,11 @@ class MatrixRows(NamedTuple):
 
     def chunk(self, place: Place) -> Chunk:
         home, n_rows = place_of(self.matrix), self.matrix.shape[0]
-        views = home is HOST and self.matrix.dtype.char in "df" and self.matrix.dtype.isnative
+        views = (
+            (home is HOST or home.is_cupy)
+            and self.matrix.dtype.char in "df"
+            and self.matrix.dtype.isnative
+        )
         return Chunk(n_rows, self.layout, home, place, self.read, self.inputs, views, self.start)
 
     def read(self, rows: slice) -> Block:

@@ -159,7 +159,7 @@ def array_design(matrix: Any, response: Any, options: RowOptions) -> Design:
         own = bare._replace(
             weights=weights, offset=offset, groups=tuple(zip(kinds, groups, strict=True))
         )
-        chunk = matrix_design(rows, y, own, start).chunks.part  # type: ignore[attr-defined]
+        (chunk,) = matrix_design(rows, y, own, start).chunks.each(lambda part: part)
         return chunk.screened(missing) if y is None else chunk
 
     def reopen(groups: Any) -> Design:
@@ -174,9 +174,13 @@ def array_design(matrix: Any, response: Any, options: RowOptions) -> Design:
     arguments = list(zip(_starts(lengths), matrix.to_delayed().ravel(), *vectors, strict=True))
     chunks = Partitions(arguments, make, lengths, home.zeros(0))
     return outline._replace(
-        chunks=chunks, n_rows=matrix.shape[0], place=place, missing=None if response is None else missing, reopen=reopen,
-        response_levels=(False, True) * (y_type == bool),
-    )  # fmt: skip
+        chunks=chunks,
+        n_rows=matrix.shape[0],
+        place=place,
+        missing=None if response is None else missing,
+        reopen=reopen,
+        response_levels=(False, True) * (np.dtype(y_type).kind == "b"),
+    )
 
 
 def frame_input(frame: Any) -> TableInput:
@@ -203,7 +207,7 @@ def frame_input(frame: Any) -> TableInput:
             source = frames.frame_input(rows).open(
                 bare._replace(extras=dict(zip(beside, values, strict=True)))
             )
-            return source.part._replace(start=start)  # type: ignore[attr-defined]
+            return next(source.each(lambda table: table._replace(start=start)))
 
         arguments = list(zip(_starts(lengths), own.to_delayed(), *vectors, strict=True))
         return Partitions(arguments, make, lengths, outline.place.zeros(0))

@@ -60,7 +60,7 @@ def rows_of(array: Array, rows: slice) -> Array:
     """Return a view of some rows or, of a masked array, a copy with NaN under the mask."""
     view = array[rows, ...]
     if type(view) is not np.ndarray and isinstance(view, np.ndarray):
-        return view.astype(np.float64).filled(np.nan)  # type: ignore[attr-defined]
+        return np.ma.filled(view.astype(np.float64), np.nan)
     return view
 
 

@@ -19,14 +19,14 @@ _PERIOD = 65_521
 class Split(NamedTuple):
     """`codes` gives the fold of each of a block's rows, on the host."""
 
-    count: int
+    n_folds: int
     codes: Callable[[Block], Array]
 
     def blocks(self, block: Block) -> list[Block]:
         """Return the rows of each fold."""
-        codes = self.codes(block).astype(np.min_scalar_type(self.count))
+        codes = self.codes(block).astype(np.min_scalar_type(self.n_folds))
         order = block.place.put(np.argsort(codes, kind="stable"))
-        stops = np.cumsum(np.bincount(codes, minlength=self.count)[: self.count]).tolist()
+        stops = np.cumsum(np.bincount(codes, minlength=self.n_folds)[: self.n_folds]).tolist()
         return [
             block.take(order[start:stop]) for start, stop in zip([0, *stops], stops, strict=False)
         ]
@@ -36,14 +36,16 @@ class Split(NamedTuple):
         return job._replace(
             work=lambda block: [job.work(part) for part in self.blocks(block)],
             combine=lambda first, second: list(map(job.combine, first, second)),
-            result_cells=job.result_cells * self.count,
+            result_cells=job.result_cells * self.n_folds,
         )
 
 
 class FoldChoice(NamedTuple):
-    """The `cv` and `seed` options: a number of random folds, or labels as in `RowOptions.groups`."""
+    """The `cv` and `seed` options: a number of random folds, or labels as in
+    `RowOptions.groups`.
+    """
 
-    count: int = 0
+    n_folds: int = 0
     seed: int = 0
     groups: tuple[tuple[str, Any], ...] = ()
 
@@ -53,7 +55,7 @@ class FoldChoice(NamedTuple):
             return design, Split(len(levels[-1]), lambda block: to_host(block.groups[-1]))
         # Each run of `count` rows has every fold once, in a random order. So folds are of equal
         # size, and a row's fold depends on its number alone, however the rows are chunked.
-        count = min(self.count, design.n_rows or self.count)
+        count = min(self.n_folds, design.n_rows or self.n_folds)
         runs = -(-min(design.n_rows or _PERIOD, _PERIOD) // count)
         pattern = np.random.default_rng(self.seed).random((runs, count)).argsort(axis=1).ravel()
 

@@ -16,13 +16,13 @@ _MARKS = 1024
 
 
 class Recurrence(NamedTuple):
-    """The orthonormal polynomials of `count` values, as a three-term recurrence.
+    """The orthonormal polynomials of `n_values` values, as a three-term recurrence.
 
     steps[j] p[j+1] = (x - centres[j]) p[j] - steps[j-1] p[j-1]. So centres[0] is the mean and
     steps[0] the standard deviation with divisor n. It ends early if there are few distinct values.
     """
 
-    count: int
+    n_values: int
     centres: tuple[float, ...]
     steps: tuple[float, ...]
 
@@ -35,7 +35,7 @@ def recurrence(fold: Fold, degree: int) -> Recurrence:
         nodes, weights = np.concatenate([_gauss_rule(r, origin) for r in (first, second)], axis=1)
         merged = _stieltjes(nodes, np.sqrt(weights / weights.sum()), degree)
         centres = tuple(origin + centre for centre in merged.centres)
-        return Recurrence(first.count + second.count, centres, merged.steps)
+        return Recurrence(first.n_values + second.n_values, centres, merged.steps)
 
     def of_part(values: Array) -> Recurrence:
         count = values.shape[0]
@@ -66,7 +66,7 @@ def _stieltjes(values: Array, start: Array, degree: int) -> Recurrence:
 
 def _gauss_rule(rule: Recurrence, origin: float) -> Array:
     nodes, vectors = eigh_tridiagonal(np.array(rule.centres) - origin, np.array(rule.steps))
-    return np.stack([nodes, rule.count * vectors[0] ** 2])
+    return np.stack([nodes, rule.n_values * vectors[0] ** 2])
 
 
 def value_range(fold: Fold) -> tuple[float, float]:
@@ -113,7 +113,7 @@ def quantiles(fold: Fold, shares: Array, low: float, high: float) -> Array:
     starts = marks[np.maximum(np.searchsorted(at_least, positions - doubt) - 1, 0)]
     stops = marks[np.minimum(np.searchsorted(at_least, positions + 2), len(marks) - 1)]
 
-    def count_part(values: Array) -> list[list[tuple[int, Array, Array]]]:
+    def count_part(values: Array) -> list[Any]:
         xp, found = namespace(values), []
         for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
             below = int(xp.count_nonzero((values >= low) & (values < start)))

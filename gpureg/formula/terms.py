@@ -135,7 +135,8 @@ class _Expander:
             if symbol == "+":
                 return self.expand(node.args[0])
             raise FormulaError(
-                f"The formula has a 0 or a {symbol} with nothing before it. Put it outside brackets."
+                f"The formula has a 0 or a {symbol} with nothing before it. Put it outside "
+                "brackets."
             )
         if node.kind.name == "VALUE":
             if node.token == "1":

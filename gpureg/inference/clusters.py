@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,7 +50,7 @@ def clustered(rows: FittedRows, given: list[Any]) -> Covariance:
     if min(counts) < 2:
         raise DataError("Clustered errors need at least two clusters.")
     middle = sum(
-        _between(rows, lambda block, way=way: block.groups[way], count) * count / (count - 1)  # type: ignore[misc]
+        _between(rows, partial(_codes_of_way, way), count) * count / (count - 1)
         for way, count in enumerate(counts)
     )
     if len(counts) == 2:
@@ -71,6 +72,10 @@ def clustered(rows: FittedRows, given: list[Any]) -> Covariance:
         )
         return covariance._replace(notes=(note,))
     return covariance
+
+
+def _codes_of_way(way: int, block: Block) -> Array:
+    return block.groups[way]
 
 
 class _Scores(NamedTuple):

@@ -19,7 +19,7 @@ class Covariance(NamedTuple):
     name: str = "classical"
     description: str = "classical standard errors"
     middle: Array | None = None
-    unknown: Array | None = None
+    unknown: Array = None
     df: int | None = None
     notes: tuple[str, ...] = ()
 
@@ -43,7 +43,7 @@ class Covariance(NamedTuple):
         return result if self.unknown is None else xp.where(self.touches(rows), xp.nan, result)
 
     def touches(self, rows: Array) -> Array:
-        along = rows @ self.unknown.mT  # type: ignore[union-attr]
+        along = rows @ self.unknown.mT
         return row_dots(along, along) > 1e-14 * row_dots(rows, rows)
 
 

@@ -1,5 +1,6 @@
 """Linear restrictions on the coefficients, read from text such as "Age = 2 * Price, Region"."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -133,7 +134,7 @@ class _Parser:
         sides = [self._sum(0)]
         while self._take("="):
             sides.append(self._sum(0))
-        return [_plus(dict(a), b, -1) for a, b in zip(sides, sides[1:], strict=False)] or sides
+        return [_plus(dict(a), b, -1) for a, b in itertools.pairwise(sides)] or sides
 
     def _sum(self, depth: int) -> Linear:
         total = self._product(depth)

@@ -62,7 +62,9 @@ def fit_likelihood(
 def _null_fit(
     design: Design, response: Response, totals: Totals, has_offset: bool
 ) -> tuple[float, float]:
-    """Return the intercept of the model without predictors, or 0 if it has none, and its deviance."""
+    """Return the intercept of the model without predictors, or 0 if it has none, and its
+    deviance.
+    """
     family, intercept, place = response.family, design.columns.intercept, working_place(design)
     constant = (
         family.link(totals.y / totals.weight) - totals.offset / totals.weight if intercept else 0.0

@@ -55,15 +55,15 @@ def margins(rows: FittedRows, family: Family) -> Iterator[Margin]:
             [factor for factor in encoding.formula.factors if name in factor.tree.variables],
             sample[name],
         )
-        plain = next((factor for factor in factors if factor.tree.operation == "column"), None)
+        plain: Any = next((factor for factor in factors if factor.tree.operation == "column"), None)
         shown = plain.text if plain else name
         if isinstance(column, Labels) or column.kind == "boolean":
-            levels: Any = encoding.levels.get(plain, getattr(column, "levels", (False, True)))  # type: ignore[arg-type]
+            levels: Any = encoding.levels.get(plain, getattr(column, "levels", (False, True)))
             base = (
                 encoding.baselines[plain]
                 if plain in encoding.levels and plain.coding != "sum"
                 else 0
-            )  # type: ignore[union-attr, index]
+            )
             at_base = average(partial(_set, name, levels[base]))
             for level in (*levels[:base], *levels[base + 1 :]):
                 change = average(partial(_set, name, level)) - at_base
@@ -90,12 +90,6 @@ def _has_jumps(factor: Expression) -> bool:
     )
 
 
-def _totals(block: Block, centre: Array, factors: Array) -> Array:
-    xp = block.place.xp
-    codes = xp.zeros(block.n_rows, dtype=xp.int32, device=block.place.device)
-    return products.sums_by(block, centre, codes, 1, factors)[0, :-1]
-
-
 def _prior(block: Block) -> Array:
     return (
         block.place.full(block.n_rows, 1.0)
@@ -110,7 +104,11 @@ def _average_slope(rows: FittedRows, family: Family) -> tuple[float, Array]:
 
     def work(part: Rows) -> tuple[Array, ...]:
         bends = part.weighted(family.bend(family.mean(xp.minimum(part.linear, 700.0))))
-        return xp.sum(_prior(part.block)), xp.sum(part.weights), _totals(part.block, centre, bends)
+        return (
+            xp.sum(_prior(part.block)),
+            xp.sum(part.weights),
+            products.column_sums(part.block, centre, bends)[:-1],
+        )
 
     weight, slope, bends = map(to_host, rows.reduce(work))
     return float(slope / weight), bends / weight
@@ -129,7 +127,11 @@ def _average(
             block, products.times(block, centre, matrix), 0.0
         ) * place.float64(prior > 0)
         slopes = prior * family.local(0 * linear, linear).variance
-        return xp.sum(prior), _totals(block, centre, slopes), prior @ family.mean(linear)
+        return (
+            xp.sum(prior),
+            products.column_sums(block, centre, slopes)[:-1],
+            prior @ family.mean(linear),
+        )
 
     weight, gradient, mean = map(to_host, with_table(design, change).reduce(Pass(work)))
     return np.append(gradient, mean) / weight

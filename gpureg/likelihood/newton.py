@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -167,10 +167,10 @@ def _moved(point: Point, step: Array) -> Point:
     return Point(point.centre, point.coef + step, step)
 
 
-def _trial(design: Design, response: Response, point: Point, **options: object) -> _Trial:
+def _trial(design: Design, response: Response, point: Point, **options: Any) -> _Trial:
     working, moments = first_pass(
         working_design(design._replace(relearn=None), response, point, **options)
-    )  # type: ignore[arg-type]
+    )
     deviance, moves = moments.totals
     towards, away = (
         np.max([to_host(each) for each in moves], axis=0).tolist() if moves else (0.0, 0.0)
@@ -230,8 +230,8 @@ def _with_old_hessian(
     centre = place.put(solution.factor.centre)
 
     def gradient(block: Block) -> Array:
-        codes = place.xp.zeros(block.n_rows, dtype=place.xp.int32, device=place.device)
-        return products.sums_by(block, centre, codes, 1, block.weights * block.response)[0, :-1]
+        assert block.weights is not None
+        return products.column_sums(block, centre, block.weights * block.response)[:-1]
 
     while size > enough:
         whitened = (

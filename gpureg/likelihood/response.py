@@ -71,7 +71,8 @@ def read_response(design: Design, family: Family, event: Any) -> tuple[Design, R
     labels = [_label(design, mark) for mark in marks.tolist()]
     if len(labels) != 2:
         raise DataError(
-            f"Logistic regression needs a response with two labels, and {name} has {listed([*map(repr, labels)], 3)}."
+            f"Logistic regression needs a response with two labels, and {name} has "
+            f"{listed([*map(repr, labels)], 3)}."
         )
     chosen = labels.index(max(labels)) if event is None else int(positions_in(labels, [event])[0])
     if chosen < 0:

@@ -1,4 +1,6 @@
-"""A generalised model at given coefficients, as a weighted least-squares design for its next step."""
+"""A generalised model at given coefficients, as a weighted least-squares design for its
+next step.
+"""
 
 from typing import Any, NamedTuple
 
@@ -19,7 +21,7 @@ class Point(NamedTuple):
 
     centre: Array
     coef: Array
-    step: Array | None = None
+    step: Array = None
 
 
 def working_design(
@@ -59,7 +61,8 @@ def working_design(
         if firth is not None:
             whitened = products.times(block, own_centre, whitening)
             spread = products.row_dots(whitened, whitened)
-            # Firth's score adds h bend / 2. Counting h as further trials keeps steps from overshooting.
+            # Firth's score adds h bend / 2. Counting h as further trials keeps steps from
+            # overshooting.
             trials = 1 + variance * spread * float(family.name == "binomial")
             residuals = (residuals + spread * family.bend(y - gap) / 2) / trials
             weights = weights * trials

@@ -1,4 +1,6 @@
-"""Factors for many small fits at once: by Cholesky, and by Householder QR for those that need it."""
+"""Factors for many small fits at once: by Cholesky, and by Householder QR for those that
+need it.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -34,16 +34,18 @@ class Moments(NamedTuple):
     totals: Any = None
 
 
-def first_pass(design: Design, folds: FoldChoice | None = None) -> tuple[Design, Moments]:
+def first_pass(
+    design: Design, folds: FoldChoice | None = None, *, single: bool = False
+) -> tuple[Design, Moments]:
     """Return the moments, and the design without the missing rows that they brought to light."""
     design, split = folds.apply(design) if folds else (design, None)
-    check_size(design.columns.layout.n_columns, split.count if split else 0)
-    design, moments = _moments(design, split)
+    check_size(design.columns.layout.n_columns, split.n_folds if split else 0)
+    design, moments = _moments(design, split, single)
     if moments is None:
-        design, moments = _moments(design.screened(), split)
+        design, moments = _moments(design.screened(), split, single)
         assert moments is not None
     if design.relearn and design.n_complete != moments.n_kept:
-        return first_pass(design.relearn(), folds)
+        return first_pass(design.relearn(), folds, single=single)
     if not moments.nobs:
         raise NoRowsError(design.n_rows or 0, (design.n_rows or 0) - moments.n_kept)
     return design, moments
@@ -100,7 +102,7 @@ def sample_means(block: Block) -> Array:
     return centre
 
 
-def _moments(design: Design, split: Split | None) -> tuple[Design, Moments | None]:
+def _moments(design: Design, split: Split | None, single: bool) -> tuple[Design, Moments | None]:
     """Return no moments as soon as a NaN shows that the design has to be screened."""
     layout, place = design.columns.layout, working_place(design)
     centre = rough_centre(design)
@@ -112,7 +114,7 @@ def _moments(design: Design, split: Split | None) -> tuple[Design, Moments | Non
 
     def work(block: Block) -> tuple[Any, ...]:
         return (
-            products.gram(block, centre),
+            products.gram(block, centre, single=single),
             block.n_rows,
             products.weight_totals(block),
             block.totals,

@@ -28,7 +28,9 @@ _SAMPLE_ROWS = 32
 
 
 class Projections(NamedTuple):
-    """For each response, in its own `scale` and about its `centre`: its effects and residual norm."""
+    """For each response, in its own `scale` and about its `centre`: its effects and
+    residual norm.
+    """
 
     effects: Array
     residual: Array
@@ -43,9 +45,13 @@ class Responses(NamedTuple):
     matrix: Array
 
     def reduce(
-        self, prepare: Callable[[Block], Any], work: Callable[..., tuple[Array, ...]], chosen: Array | None = None,
-        cells_each: int = 1, combine: Any = None,
-    ) -> tuple[Array, ...]:  # fmt: skip
+        self,
+        prepare: Callable[[Block], Any],
+        work: Callable[..., tuple[Array, ...]],
+        chosen: Array | None = None,
+        cells_each: int = 1,
+        combine: Any = None,
+    ) -> tuple[Array, ...]:
         """Run `work(prepared, values, positions)` on each block, a slab of responses at a time.
 
         `positions` is the slab's slice of the `chosen` responses, and the results, which have a
@@ -232,7 +238,8 @@ def own_factors(responses: Responses, chosen: Array, centre: Array, centres: Arr
     grams, tallies, infinite = responses.reduce(prepare, cross_products, chosen)
     if bool(xp.any(infinite > 0)):
         raise DataError(
-            f"Y has an infinite value in column {chosen[to_host(infinite).argmax()]} (counting from 0)."
+            f"Y has an infinite value in column {chosen[to_host(infinite).argmax()]} "
+            "(counting from 0)."
         )
     whole = xp.concat([xp.broadcast_to(centre[:-1], (len(chosen), size)), own[:, None]], axis=1)
     return FactorBatch(*factor_each(grams, whole, layout.intercept, accurate), *to_host(tallies).T)

@@ -87,7 +87,8 @@ class Accumulator(Saved, kind="accumulator"):
         """Take in `(X, y)` or, with a formula, a table."""
         if (self._formula is None) == (y is None):
             raise DataError(
-                "Call update(table) on an accumulator with a formula, and update(X, y) on one without."
+                "Call update(table) on an accumulator with a formula, and update(X, y) on "
+                "one without."
             )
         state = self._state
         growing = GrowingEncoding(
@@ -95,8 +96,10 @@ class Accumulator(Saved, kind="accumulator"):
         )
         options = self._options._replace(weights=weights, offset=offset, learner=growing)
         try:
-            design = open_design(
-                *((X, y) if self._formula is None else (self._formula, X)), options
+            design = (
+                open_design(X, y, options)
+                if self._formula is None
+                else open_design(self._formula, X, options)
             )
             with design.active():
                 design, moments = first_pass(design)
@@ -139,7 +142,8 @@ class Accumulator(Saved, kind="accumulator"):
         a, b = old.origin, new.origin
         if a.columns.names != b.columns.names or bool(a.encoding) != bool(b.encoding):
             raise DataError(
-                f"The columns were {listed(a.columns.names)}, and are now {listed(b.columns.names)}."
+                f"The columns were {listed(a.columns.names)}, and are now "
+                f"{listed(b.columns.names)}."
             )
         roundoff = tuple(map(max, a.columns.roundoff, b.columns.roundoff))
         origin = a._replace(

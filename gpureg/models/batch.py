@@ -92,9 +92,8 @@ class FitBatch(Result, kind="batch"):
             each[number].item() for each in self._counts
         )
         if position >= 0 and self._own:
-            factor = Factor(
-                *(each[int(position), ...] for each in self._own[:3]), columns.intercept
-            )  # type: ignore[call-arg, arg-type]
+            r, scale, centre = (each[int(position), ...] for each in self._own[:3])
+            factor = Factor(r, scale, centre, columns.intercept)
             estimate = Estimate(solve(factor, columns.roundoff), "qr" if by_qr else "cholesky")
         elif self._shared:
             own = (each[number, ...] for each in self._shared.projections)
@@ -206,7 +205,8 @@ class FitBatch(Result, kind="batch"):
         reasons = self._reasons()
         return [
             f"{reason.capitalize()} in {(reasons == reason).sum():,} of {len(self):,} fits, which "
-            f"leaves NaN in {listed([str(self._keys[i]) for i in np.flatnonzero(reasons == reason)[:100]], 5)}."
+            "leaves NaN in "
+            f"{listed([str(self._keys[i]) for i in np.flatnonzero(reasons == reason)[:100]], 5)}."
             for reason in np.unique(reasons[reasons != ""]).tolist()
         ]
 
@@ -261,7 +261,8 @@ class FitBatch(Result, kind="batch"):
             else f"of {self._origin.columns.response}, one for each group"
         )
         about = [
-            f"{self._counts.nobs.min():,.0f} to {self._counts.nobs.max():,.0f} rows each. table() has every fit."
+            f"{self._counts.nobs.min():,.0f} to {self._counts.nobs.max():,.0f} rows each. "
+            "table() has every fit."
         ]
         dropped = self._row_notes(self._origin.n_rows - self._origin.n_dropped)
         return Summary(

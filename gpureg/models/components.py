@@ -62,7 +62,8 @@ def pcr(
         variances = problem.spectrum[0] ** 2
         if wanted > len(variances):
             raise DataError(
-                f"n_components is {wanted}, but the predictors have only {len(variances)} components."
+                f"n_components is {wanted}, but the predictors have only {len(variances)} "
+                "components."
             )
 
         def models(own: Standardised) -> Array:

@@ -77,9 +77,19 @@ def glm(
             design, FAMILIES[family], event, firth=firth, has_offset=offset is not None
         )
         fit = GeneralisedFit(
-            Origin.of(optimum.design, options, optimum.n_kept), solution_at(optimum), optimum.nobs, CLASSICAL,
-            response, optimum.deviance, null_deviance, saturated, bool(firth), optimum.solver, optimum.passes, optimum.unbounded,
-        )  # fmt: skip
+            Origin.of(optimum.design, options, optimum.n_kept),
+            solution_at(optimum),
+            optimum.nobs,
+            CLASSICAL,
+            response,
+            optimum.deviance,
+            null_deviance,
+            saturated,
+            bool(firth),
+            optimum.solver,
+            optimum.passes,
+            optimum.unbounded,
+        )
         fit = fit._under(choice, reopen=False)
         for message in fit._warnings():
             warn(message)
@@ -105,9 +115,21 @@ def logit(
 ) -> "GeneralisedFit":
     """Do as `glm` with the binomial family."""
     return glm(
-        X, y, event=event, firth=firth, weights=weights, offset=offset, intercept=intercept, names=names,
-        missing=missing, device=device, progress=progress, cov=cov, cluster=cluster, lags=lags,
-    )  # fmt: skip
+        X,
+        y,
+        event=event,
+        firth=firth,
+        weights=weights,
+        offset=offset,
+        intercept=intercept,
+        names=names,
+        missing=missing,
+        device=device,
+        progress=progress,
+        cov=cov,
+        cluster=cluster,
+        lags=lags,
+    )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -171,7 +193,9 @@ class GeneralisedFit(WaldFit, kind="glm"):
     @property
     @on_device
     def separated(self) -> list[str]:
-        """The columns whose coefficients grow without bound, because they predict rows perfectly."""
+        """The columns whose coefficients grow without bound, because they predict rows
+        perfectly.
+        """
         if self._unbounded is None:
             return []
         flags = to_host(Covariance(unknown=self._unbounded).touches(self._solution.root))
@@ -336,7 +360,8 @@ class GeneralisedFit(WaldFit, kind="glm"):
                 2,
                 (
                     "Likelihood ratio",
-                    f"{fixed(test.statistic)} on {self.df_model:,} degrees of freedom, {numbers.p_equals(test.pvalue)}",
+                    f"{fixed(test.statistic)} on {self.df_model:,} degrees of freedom, "
+                    f"{numbers.p_equals(test.pvalue)}",
                 ),
             )
         if (
@@ -345,7 +370,8 @@ class GeneralisedFit(WaldFit, kind="glm"):
             and self.deviance > 1.5 * self.df_resid + 5 * self.df_resid**0.5 + 1
         ):
             notes.append(
-                'The deviance is far above its degrees of freedom, so these errors are probably too small. Use cov="HC3".'
+                "The deviance is far above its degrees of freedom, so these errors are "
+                'probably too small. Use cov="HC3".'
             )
         return Summary(
             title, self._about(), self.names, self._summary_table(level, "z"), facts, notes
@@ -357,7 +383,8 @@ class GeneralisedFit(WaldFit, kind="glm"):
         return [
             *self._aliased_notes(),
             f"Separation: some rows are predicted perfectly, so there is no finite estimate for "
-            f"{listed(self.separated)}. The values shown are only where the search stopped, and have "
+            f"{listed(self.separated)}. The values shown are only where the search stopped, "
+            "and have "
             "no standard errors or Wald tests. Pass firth=True for finite estimates.",
         ]
 

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 from gpureg.backend.block import Block
-from gpureg.backend.place import Array, place_of, to_host
+from gpureg.backend.place import HOST, Array, place_of, to_host
 from gpureg.data.inputs import open_design
 from gpureg.data.options import RowOptions
 from gpureg.errors import check_choice, warn
@@ -19,6 +19,7 @@ from gpureg.inference.residuals import FittedRows
 from gpureg.inference.sandwich import choose_covariance
 from gpureg.linalg.climb import SOLVERS, Estimate, least_squares
 from gpureg.linalg.moments import first_pass
+from gpureg.linalg.single import from_single
 from gpureg.models.result import Origin, on_device
 from gpureg.models.wald import WaldFit
 from gpureg.report import numbers
@@ -33,6 +34,10 @@ _EXACT = (
     "The fit is exact: the residuals are zero to within rounding. Standard errors are 0, and "
     "t, p and F are undefined."
 )
+_PRECISIONS = {
+    "single": "Cross-products were formed in single precision, so errors have about 5 digits.",
+    "double": "This ran in double precision: single would have lost digits, or gained no time.",
+}
 
 
 def ols(
@@ -47,33 +52,46 @@ def ols(
     device: str | None = None,
     progress: bool | None = None,
     solver: str = "auto",
+    precision: str = "double",
     cov: str = "classical",
     cluster: Any = None,
     lags: int | None = None,
 ) -> "LinearFit":
     """Fit y = offset + X b + e, where row i of e has variance sigma^2 / weights[i].
 
-    Pass `(X, y)`, with shapes (n, p) and (n,), or `(formula, data)`. The work runs where X lives unless `device` says
-    otherwise, and the result's arrays are in X's library and on its device. `solver` is "auto",
-    "cholesky" (normal equations, which raise where they would lose accuracy) or "qr". `cov`,
-    `cluster` and `lags` choose the covariance, as in `LinearFit.with_cov`.
+    Pass `(X, y)`, with shapes (n, p) and (n,), or `(formula, data)`. The work runs where X lives
+    unless `device` says otherwise, and the result's arrays are in X's library and on its device.
+    `solver` is "auto", "cholesky" (normal equations, which raise where they would lose accuracy) or
+    "qr". `cov`, `cluster` and `lags` choose the covariance, as in `LinearFit.with_cov`.
+
+    `precision="single"` forms the cross-products in float32 on a device, where that leaves the
+    standard errors at least 5 digits. The coefficients keep their accuracy.
 
     >>> fit = ols([0, 1, 2, 3], [1.1, 2.9, 4.9, 7.1])
     >>> fit.coef.round(3), fit.se.round(3)
     (array([1., 2.]), array([0.118, 0.063]))
     """
     check_choice("solver", solver, SOLVERS)
+    if precision != "double":
+        check_choice("precision", precision, ("double", "single"))
     choice = choose_covariance(cov, cluster, lags)
     options = RowOptions(
         weights, offset, intercept, names, missing, device, progress, choice.groups
     )
     design = open_design(X, y, options)
     with design.active():
-        design, moments = first_pass(design)
-        origin = Origin.of(design, options, moments.n_kept)
+        estimate = None
+        if precision == "single" and solver != "qr" and design.place is not HOST:
+            design, moments = first_pass(design, single=True)
+            estimate = from_single(design, moments)
+        if estimate is None:
+            design, moments = first_pass(design)
+            estimate = least_squares(design, moments, solver)
         fit = LinearFit.of(
-            origin, least_squares(design, moments, solver), moments.nobs, moments.log_weights
+            Origin.of(design, options, moments.n_kept), estimate, moments.nobs, moments.log_weights
         )
+        if precision == "single":
+            fit = replace(fit, _remarks=(_PRECISIONS[fit.precision],))
         for message in fit._warnings():
             warn(message)
     return fit if choice.name == "classical" else fit._under(choice, reopen=False)
@@ -109,6 +127,11 @@ class LinearFit(WaldFit, kind="ols"):
             field(record, "refined", bool),
         )
         return cls(*cls._read_shared(record), *own, items(record, "remarks", str))
+
+    @property
+    def precision(self) -> str:
+        """The precision in which the cross-products were formed: "single" or "double"."""
+        return "single" if self.solver == "cholesky-single" else "double"
 
     @property
     def _sigma(self) -> Array:

@@ -16,6 +16,7 @@ from gpureg.data.screening import Input, rows_of, screen
 from gpureg.errors import DataError, warn
 from gpureg.linalg.batches import group_factors
 from gpureg.linalg.climb import factorise
+from gpureg.linalg.factor import Factor
 from gpureg.linalg.moments import check_enough_rows, first_pass
 from gpureg.linalg.responses import Responses, own_factors, project
 from gpureg.linalg.solve import Solution
@@ -100,9 +101,8 @@ def _beside_rows(solution: Solution, design: Design) -> Solution:
             else design.place.put(np.asarray(each) if np.isscalar(each) else each)
         )
 
-    factor = solution.factor._replace(
-        **{name: put(getattr(solution.factor, name)) for name in ("r", "scale", "centre")}
-    )
+    old = solution.factor
+    factor = Factor(put(old.r), put(old.scale), put(old.centre), old.intercept)
     return Solution(factor, solution.roundoff, *map(put, solution[2:]))
 
 

@@ -115,7 +115,8 @@ def select(
         chosen = int(np.argmin(np.where(np.array(allowed, dtype=bool), scores, np.inf)))
         if full is None and not folds and models[chosen].df > candidates.most_df / 2:
             warn(
-                f'With more columns than rows, {_LABELS[criterion]} tends to choose far too many. Use criterion="cv".'
+                f"With more columns than rows, {_LABELS[criterion]} tends to choose far too "
+                'many. Use criterion="cv".'
             )
         fit = _fit_terms(study, models[chosen].terms, options)
     named = tuple(
@@ -146,7 +147,8 @@ def _rules(design: Design, keep: Sequence[str], max_terms: int | None) -> Rules:
     for name in [keep] if isinstance(keep, str) else keep:
         if name not in numbers:
             raise DataError(
-                f"For keep: {unknown_name(str(name), numbers, 'the model').replace('column', 'term')}"
+                "For keep: "
+                f"{unknown_name(str(name), numbers, 'the model').replace('column', 'term')}"
             )
         kept |= {numbers[name], *needs.get(numbers[name], ())}
     most = len(terms) if max_terms is None else check_count("max_terms", max_terms, len(kept))
@@ -205,7 +207,8 @@ class _Search(NamedTuple):
                 if not carry_on(1):
                     break
         if self.method != "mixed":
-            # Of models with the same df, which differ by aliased terms, the smallest is written last.
+            # Of models with the same df, which differ by aliased terms, the smallest is written
+            # last.
             allowed = (
                 m
                 for m in models
@@ -217,7 +220,8 @@ class _Search(NamedTuple):
             models = [stepwise.trimmed(candidates, by_df[df]) for df in sorted(by_df)]
         if not models:
             raise DataError(
-                f"{candidates.data.nobs:,} rows are too few for the terms that must be in the model."
+                f"{candidates.data.nobs:,} rows are too few for the terms that must be in "
+                "the model."
             )
         return models
 

@@ -164,7 +164,8 @@ def _penalised(
     ):
         warn(
             f"The best penalty, {penalties[best]:g}, is at the edge of those given, so a "
-            f"{'smaller' if best else 'larger'} one may be better. Extend them, or pass penalty=None."
+            f"{'smaller' if best else 'larger'} one may be better. Extend them, or pass "
+            "penalty=None."
         )
     return PenalisedFit(*shared, penalties, float(l1_ratio))
 
@@ -204,7 +205,8 @@ def _penalty_factors(given: Any, columns: Columns) -> Array:
         values = to_host(as_array(given, "penalty_factor"))
         if values.shape != (len(factors) - first,):
             raise DataError(
-                f"penalty_factor needs an entry for each of the {len(factors) - first} columns, without the intercept."
+                f"penalty_factor needs an entry for each of the {len(factors) - first} "
+                "columns, without the intercept."
             )
         factors[first:] = values
     if not (factors >= 0).all():

@@ -246,7 +246,9 @@ class WaldFit(Result):
         return plots.diagnostics(points, self.nobs, self.rank, response, linear=self.kind == "ols")
 
     def plot_coef(self, names: list[str] | None = None, level: float = 0.95) -> Any:
-        """Return a figure of coefficients with their intervals, by default all but the intercept."""
+        """Return a figure of coefficients with their intervals, by default all but the
+        intercept.
+        """
         every = {name: j for j, name in enumerate(self.names)}
         names = [names] if isinstance(names, str) else names
         names = names or self.names[self._origin.columns.intercept :] or self.names

@@ -87,7 +87,7 @@ def _trend(x: Array, y: Array) -> tuple[Array, Array]:
     x, y = x[np.isfinite(y)], y[np.isfinite(y)]
     if len(x) < 10 or not np.ptp(x):
         return x[:0], y[:0]
-    grid = np.linspace(*np.quantile(x, [0.002, 0.998]), 50)
+    grid = np.linspace(np.quantile(x, 0.002), np.quantile(x, 0.998), 50)
     distance = (x - grid[:, None]) / np.ptp(x)
     reach = np.quantile(np.abs(distance), 0.5, axis=1, keepdims=True) + 0.01
     weights = np.exp(-2 * (distance / reach) ** 2)
@@ -140,7 +140,7 @@ def coefficients(names: Sequence[str], coef: Array, limits: Array, level: float)
     axes.axvline(0, color=GREY, lw=0.8, ls=":")
     axes.hlines(heights, *limits[kept].T, color=BLUE, lw=2)
     axes.plot(coef[kept], heights, "o", color=BLUE)
-    axes.set_yticks(heights, [plain(names[j]) for j in kept])
+    axes.set_yticks(heights, [plain(names[j]) for j in kept.tolist()])
     axes.set_ylim(len(kept) - 0.4, -0.6)
     finish(axes, title, "Estimate", "")
     return figure

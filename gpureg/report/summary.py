@@ -1,7 +1,7 @@
 """A report that prints as text and renders as HTML."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 
@@ -23,7 +23,7 @@ class Summary:
     title: str
     about: Sequence[str]
     labels: Sequence[str]
-    table: dict[str, Sequence[str]]
+    table: Mapping[str, Sequence[str]]
     facts: Sequence[tuple[str, str]] = ()
     notes: Sequence[str] = ()
     following: "Summary | None" = None

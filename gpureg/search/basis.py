@@ -1,4 +1,6 @@
-"""A least-squares fit that columns enter and leave by reflections, each in one pass over its rows."""
+"""A least-squares fit that columns enter and leave by reflections, each in one pass over
+its rows.
+"""
 
 from collections.abc import Iterable
 from copy import copy
@@ -44,7 +46,7 @@ class Basis:
         carried = (
             self.inverse @ self.rows[: len(self.members), columns] * self.noise[self.members, None]
         )
-        return self.noise[columns] ** 2 + np.vecdot(carried, carried, axis=0)
+        return self.noise[columns] ** 2 + np.vecdot(carried.T, carried.T)
 
     def add(self, columns: Iterable[int]) -> None:
         held = self.held()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpureg.backend.decompose import invert_upper, singular_values
+from gpureg.backend.decompose import invert_upper, qr_upper, singular_values
 from gpureg.backend.place import Array
 from gpureg.errors import DataError
 from gpureg.search.candidates import Candidates, Model
@@ -67,7 +67,7 @@ def best_subsets(
         [term for term in range(len(rules.columns)) if term not in rules.kept],
     )
     columns = [j for term in free for j in rules.columns[term]]
-    rest = np.linalg.qr(stepper.basis.rows[base.df :, [*columns, -1]], mode="r")
+    rest = qr_upper(stepper.basis.rows[base.df :, [*columns, -1]])
     problem = _problem(candidates, free, rest[:-1, :-1] if full_rank and columns else None)
 
     # Depth 0 is a stand-in whose only child is the root: it drops the term without columns.
@@ -96,7 +96,9 @@ def best_subsets(
 
 
 def _problem(candidates: Candidates, free: list[int], r: Array | None) -> _Problem:
-    """`r` is the factor of the free columns if they have full rank, so that no subset is aliased."""
+    """`r` is the factor of the free columns if they have full rank, so that no subset is
+    aliased.
+    """
     rules, noise = candidates.rules, candidates.noise[:-1]
     widths = np.array([*(len(rules.columns[term]) for term in free), 0])
     bits = {term: 1 << number for number, term in enumerate(free)}

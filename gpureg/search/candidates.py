@@ -26,7 +26,9 @@ class Model(NamedTuple):
 
 
 class Rules(NamedTuple):
-    """Each term's columns and the terms that it needs, those that must be in, and the most terms."""
+    """Each term's columns and the terms that it needs, those that must be in, and the
+    most terms.
+    """
 
     columns: Sequence[range]
     needs: dict[int, frozenset[int]]
@@ -73,8 +75,8 @@ class Candidates:
             )
         return {
             "rss": share * total**2,
-            "rsquared": 1 - share,
-            "rsquared_adj": 1 - share * (self.most_df + 1) / (n - rank),
+            "rsquared": (1 - share) * (df > 0),
+            "rsquared_adj": (1 - share * (self.most_df + 1) / (n - rank)) * (df > 0),
             "cp": share / variance - n + 2 * rank,
             "aic": 2 * (rank + 1) - 2 * loglik,
             "bic": math.log(n) * (rank + 1) - 2 * loglik,

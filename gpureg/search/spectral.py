@@ -7,6 +7,7 @@ import numpy as np
 
 from gpureg.backend import products
 from gpureg.backend.block import Block
+from gpureg.backend.decompose import qr_upper
 from gpureg.backend.passes import Pass
 from gpureg.backend.place import Array, to_host
 from gpureg.data.design import Design
@@ -52,7 +53,7 @@ def leave_one_out(design: Design, problem: Standardised, penalties: Array) -> Cu
     fixed[0, 0] = problem.intercept
     if len(problem.free):
         inverse = np.linalg.pinv(data.as_modelled(problem.intercept)[:, problem.free] / root_weight)
-        fixed[problem.free + 1, 1:] = np.linalg.qr(inverse.T, mode="r").T
+        fixed[problem.free + 1, 1:] = qr_upper(inverse.T).T
     slopes = problem.models(ridge_path(problem, penalties))[:, 1:]
     residuals = np.vstack([np.zeros(len(penalties)), -slopes.T, np.ones(len(penalties))])
     shares = np.vstack(
