@@ -1,0 +1,20 @@
+# The cuda13 extra brings cuBLAS, cuSOLVER and NVRTC as wheels, so the base image is enough.
+FROM nvidia/cuda:13.0.2-base-ubuntu24.04
+
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends python3 python3-venv \
+    && rm -r /var/lib/apt/lists/*
+RUN python3 -m venv /opt/venv
+ENV PATH=/opt/venv/bin:$PATH
+
+COPY pyproject.toml README.md /src/
+COPY gpureg /src/gpureg
+RUN pip install --no-cache-dir "/src[cuda13,plot]" && rm -r /src
+
+RUN useradd --create-home gpureg
+USER gpureg
+# The installed package is not writable, so compiled kernels are kept here.
+ENV NUMBA_CACHE_DIR=/tmp/numba CUPY_CACHE_DIR=/tmp/cupy
+WORKDIR /data
+ENTRYPOINT ["gpureg"]
+CMD ["info"]
