@@ -312,3 +312,57 @@ def test_reports_and_saving(fitter, tmp_path):
 def test_bad_options(options, message):
     with pytest.raises(gr.DataError, match=message):
         gr.elastic_net(np.column_stack([x, z]), y, **options)
+
+
+@pytest.mark.parametrize("n_rows", [300, 4])
+@pytest.mark.parametrize("scale", [1e5, 1e13, 1e18])
+def test_unstandardised_ridge_keeps_small_columns_beside_a_huge_one(n_rows, scale):
+    import mpmath
+
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(n_rows, 6))
+    target = X @ [1, 2, 1, 0, 0, 1] + rng.normal(size=n_rows)
+    X[:, 2] *= scale
+    fit = gr.ridge(X, target, penalty=0.01, standardize=False, intercept=False)
+    with mpmath.workdps(80):
+        A = mpmath.matrix(X.tolist())
+        exact = mpmath.lu_solve(
+            A.T * A + 0.01 * n_rows * mpmath.eye(6), A.T * mpmath.matrix(target.tolist())
+        )
+    np.testing.assert_allclose(fit.coef, [float(each) for each in exact], rtol=1e-9)
+
+
+@pytest.mark.parametrize("fitter", [gr.ridge, gr.lasso, gr.elastic_net])
+def test_the_default_grid_reaches_weak_effects_beside_a_dominant_one(fitter):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(300, 5))
+    noise = 0.1 * rng.normal(size=300)
+    fit = fitter(X, X @ [1e4, 1, 1, 0, 0] + noise)
+    np.testing.assert_allclose(fit.coef[1:], [1e4, 1, 1, 0, 0], atol=0.05)
+    units = np.array([2e5, 0.5, 0.03, 1, 1])
+    fit = fitter(X * units, X @ [0.2, 1, 1, 0, 0] + noise, standardize=False)
+    np.testing.assert_allclose(fit.coef[1:] * units, [0.2, 1, 1, 0, 0], atol=0.05)
+
+
+def test_the_default_grid_goes_on_while_a_wide_fit_still_improves():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(60, 200))
+    fit = gr.lasso(X, X[:, :3] @ [1e3, 1, 1] + 0.05 * rng.normal(size=60))
+    np.testing.assert_allclose(fit.coef[1:4], [1e3, 1, 1], atol=0.1)
+
+
+def test_a_list_of_frames_takes_the_route_of_one_frame():
+    rng = np.random.default_rng(0)
+    wide = pd.DataFrame(rng.normal(size=(40, 1500))).add_prefix("c")
+    tracemalloc.start()
+    parts = gr.ridge("c0 ~ .", [wide[:20], wide[20:]])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4 * 8 * 1500**2
+    assert_close(parts.cv_mean, gr.ridge("c0 ~ .", wide).cv_mean, 1e-10)
+    whole, parts = (
+        gr.ridge("c0 ~ c1 + c2", each, cv="loo") for each in (wide, [wide[:20], wide[20:]])
+    )
+    assert_close(parts.cv_mean, whole.cv_mean, 1e-10)
+    with pytest.raises(gr.DataError, match="not a list of splits"):
+        gr.ridge("c0 ~ c1", wide, cv=[(range(30), range(30, 40))])

@@ -88,6 +88,18 @@ class Design(NamedTuple):
         self._check_length(n_rows)
         return self._replace(n_rows=n_rows) if self.n_rows is None else self, total
 
+    def counted_up_to(self, limit: int) -> "Design":
+        """Return the design with its number of rows if that is at most `limit`, and read
+        no more.
+        """
+        if self.n_rows is not None:
+            return self
+        n_rows = 0
+        for length in self.chunks.each(lambda chunk: chunk.n_rows):
+            if (n_rows := n_rows + length) > limit:
+                return self
+        return self._replace(n_rows=n_rows)
+
     def map_rows(self, job: Pass, n_outputs: int) -> tuple[tuple[Array, ...], Any]:
         """Return `job`'s vectors, with an entry for every input row, and its combined total.
 

@@ -10,7 +10,7 @@ from gpureg.backend.passes import Pass
 from gpureg.backend.place import Array, to_host
 from gpureg.data.design import Design
 from gpureg.data.grouping import grouped
-from gpureg.errors import check_count
+from gpureg.errors import DataError, check_count
 
 # Random folds repeat after about this many rows.
 _PERIOD = 65_521
@@ -67,6 +67,8 @@ class FoldChoice(NamedTuple):
 
 
 def choose_folds(cv: Any, seed: int) -> FoldChoice:
+    if hasattr(cv, "get_n_splits") or (isinstance(cv, list) and cv and isinstance(cv[0], tuple)):
+        raise DataError("cv is a number of folds or a label for each row, not a list of splits.")
     if getattr(cv, "ndim", hasattr(cv, "__len__")):
         return FoldChoice(groups=(("cv", cv),))
     return FoldChoice(

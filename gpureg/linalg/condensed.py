@@ -27,6 +27,9 @@ from gpureg.linalg.factor import Factor, column_norms, stacked_qr
 from gpureg.linalg.moments import Moments, first_pass
 from gpureg.linalg.solve import noise_norms
 
+# Up to this many columns, a factor costs less than a look at whether the rows are fewer.
+_CHEAP_WIDTH = 100
+
 
 class Condensed(NamedTuple):
     """`rows` has the cross-products of the weighted [X, y] about its `means`, without the ones.
@@ -75,6 +78,8 @@ def is_wide(design: Design) -> bool:
 
 def condense(design: Design, choice: FoldChoice | None) -> Study:
     """Read the rows once, or more if they are badly conditioned."""
+    if (width := design.columns.layout.n_columns) > _CHEAP_WIDTH:
+        design = design.counted_up_to(width)
     study = (
         _from_rows(with_ones(design), choice)
         if is_wide(design)

@@ -1,7 +1,7 @@
 """Ridge, the lasso and the elastic net."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -20,14 +20,15 @@ from gpureg.linalg.condensed import Condensed, condense
 from gpureg.models.path_fit import PathFit
 from gpureg.report import numbers
 from gpureg.report.summary import Summary
-from gpureg.search import sparse, spectral
-from gpureg.search.crossvalidation import RULES, cross_validate
+from gpureg.search import grids, sparse, spectral
+from gpureg.search.crossvalidation import RULES, Curve, cross_validate
 from gpureg.search.standardised import Standardised, standardise
 from gpureg.storage.archive import Record, array, field
 
-GRID_SIZE = 100
+_Path = tuple[Array, Array, Curve | None]
 # Up to this many cells, leaving one out rescales the columns for each row as other folds do.
 _REFITTED_CELLS = 12_000
+_REFITTED_ROWS = 1000
 
 
 def elastic_net(
@@ -123,9 +124,10 @@ def _penalised(
         )
     folds = choose_folds(cv, seed) if validated and not one_out else None
     design = open_design(X, y, options._replace(groups=folds.groups if folds else ()))
-    if one_out and _is_small(design) and (standardize or options.weights is not None):
-        folds = FoldChoice(max(design.n_rows or 0, 2))
     with design.active():
+        if one_out and (standardize or options.weights is not None):
+            design = design.counted_up_to(_REFITTED_ROWS)
+            folds = FoldChoice(max(design.n_rows or 0, 2)) if _is_small(design) else None
         study = condense(design, folds)
         columns = study.design.columns
         factors = _penalty_factors(penalty_factor, columns)
@@ -134,26 +136,33 @@ def _penalised(
             return standardise(data, columns.intercept, standardize, factors)
 
         problem = standardised(study.whole)
-        penalties = _grid(problem, l1_ratio) if given is None else np.unique(given)[::-1].copy()
 
-        def path(problem: Standardised, stop: threading.Event | None = None) -> Array:
-            if not l1_ratio:
-                return spectral.ridge_path(problem, penalties)
-            return sparse.sparse_path(problem, penalties, l1_ratio, stop)
+        def fitted(penalties: Array) -> _Path:
+            def path(problem: Standardised, stop: threading.Event | None = None) -> Array:
+                if not l1_ratio:
+                    return spectral.ridge_path(problem, penalties)
+                return sparse.sparse_path(problem, penalties, l1_ratio, stop)
 
-        def models_of(training: Condensed, stop: threading.Event) -> Array:
-            own = standardised(training)
-            return own.models(path(own, stop))
+            def models_of(training: Condensed, stop: threading.Event) -> Array:
+                own = standardised(training)
+                return own.models(path(own, stop))
 
-        solutions, curve = path(problem), None
-        if l1_ratio and study.estimate and study.estimate.solver != "cholesky":
-            solutions = sparse.polished(problem, penalties, l1_ratio, solutions)
-        if validated:
-            curve = (
-                cross_validate(study, models_of)
-                if folds
-                else spectral.leave_one_out(study.design, problem, penalties)
-            )
+            solutions = path(problem)
+            if l1_ratio and study.estimate and study.estimate.solver != "cholesky":
+                solutions = sparse.polished(problem, penalties, l1_ratio, solutions)
+            if one_out and not folds:
+                return (
+                    penalties,
+                    solutions,
+                    spectral.leave_one_out(study.design, problem, penalties),
+                )
+            return penalties, solutions, cross_validate(study, models_of) if folds else None
+
+        penalties, solutions, curve = (
+            _on_default_grid(problem, l1_ratio, fitted)
+            if given is None
+            else fitted(np.unique(given)[::-1].copy())
+        )
         shared = PathFit._shared(study, options, problem.models(solutions), curve, rule)
     if (
         curve
@@ -170,11 +179,28 @@ def _penalised(
     return PenalisedFit(*shared, penalties, float(l1_ratio))
 
 
+def _on_default_grid(
+    problem: Standardised, l1_ratio: float, fitted: Callable[[Array], _Path]
+) -> _Path:
+    candidates = grids.default_grids(problem, l1_ratio)
+    penalties, solutions, curve = fitted(next(candidates))
+    while curve and grids.stops_short(problem, solutions[-1], curve):
+        try:
+            penalties, solutions, curve = fitted(next(candidates))
+        except (DataError, StopIteration):
+            warn(
+                f"A penalty below {penalties[-1]:g}, the smallest that was tried, may be better. "
+                "The predictors are nearly collinear, or on very different scales."
+            )
+            break
+    return penalties, solutions, curve
+
+
 def _is_small(design: Design) -> bool:
     return (
         design.n_rows is not None
         and design.n_rows * len(design.columns.names) <= _REFITTED_CELLS
-        and design.n_rows <= 1000
+        and design.n_rows <= _REFITTED_ROWS
     )
 
 
@@ -212,13 +238,6 @@ def _penalty_factors(given: Any, columns: Columns) -> Array:
     if not (factors >= 0).all():
         raise DataError("penalty_factor must be 0 or more for every column.")
     return factors[first:]
-
-
-def _grid(problem: Standardised, l1_ratio: float) -> Array:
-    if not l1_ratio:
-        return spectral.ridge_grid(problem, GRID_SIZE)
-    lowest = 1e-4 if problem.data.nobs > problem.a.shape[1] else 1e-2
-    return sparse.largest_penalty(problem, l1_ratio) * np.geomspace(1, lowest, GRID_SIZE)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -21,11 +21,10 @@ def ridge_path(problem: Standardised, penalties: Array) -> Array:
     return response * values / (values**2 + penalties[:, None]) @ right
 
 
-def ridge_grid(problem: Standardised, count: int) -> Array:
-    """Run from nearly all shrinkage of the first component to nearly none of the last."""
+def ridge_range(problem: Standardised) -> tuple[float, float]:
+    """Return penalties for nearly all shrinkage of the first component, and little of the last."""
     squares = problem.spectrum[0] ** 2 if len(problem.spectrum[0]) else np.ones(1)
-    share = min(1e-3, 0.01 * len(squares) / problem.data.nobs)
-    return np.geomspace(1e3 * squares[0], share * max(squares[-1], 1e-8 * squares[0]), count)
+    return 1e3 * squares[0], min(1e-3, 0.01 * len(squares) / problem.data.nobs) * squares[-1]
 
 
 def component_path(problem: Standardised, count: int) -> Array:

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy.linalg.lapack import dgejsv
 
 from gpureg.backend.place import Array
+from gpureg.errors import DataError
 from gpureg.linalg.condensed import Condensed
 from gpureg.linalg.factor import column_norms
 
@@ -62,10 +64,25 @@ class Standardised:
             values, vectors = np.sqrt(squares[kept]), vectors[:, kept]
             right = (vectors / values).T @ a if wide else vectors.T
             return values, right @ (self.b @ a) / values, right
-        left, values, right = np.linalg.svd(a, full_matrices=False)
+        left, values, right = _svd(a)
         noise = self.data.noise[self.penalised] / (math.sqrt(self.data.weight) * self.units)
-        kept = values > np.sqrt(right**2 @ noise**2) + 1e-15 * values[0]
+        kept = values > np.sqrt(right**2 @ noise**2)
         return values[kept], self.b @ left[:, kept], right[kept]
+
+
+def _svd(a: Array) -> tuple[Array, Array, Array]:
+    """Return the thin SVD, by Jacobi's method if a large column would drown the small ones."""
+    norms = column_norms(a)
+    if norms.max() <= 1e3 * norms[norms > 0].min(initial=np.inf):
+        return np.linalg.svd(a, full_matrices=False)
+    # LAPACK wants a tall matrix, and is accurate for graded rows if they descend.
+    order, wide = np.argsort(-norms), a.shape[0] < a.shape[1]
+    ordered = a[:, order]
+    values, left, right, work, _, info = dgejsv(ordered.T if wide else ordered, joba=0, jobr=0)
+    if info:
+        raise DataError("The columns' scales are too far apart. Pass standardize=True.")
+    left, right = (right, left) if wide else (left, right)
+    return left, values * (work[0] / work[1]), right[np.argsort(order)].T
 
 
 def standardise(
