@@ -182,3 +182,50 @@ def test_saving(stores, xp, tmp_path):
         for other in gr.load(tmp_path / "batch"), pickle.loads(pickle.dumps(batch)):
             pd.testing.assert_frame_equal(other.table(), batch.table(), rtol=1e-8)
             assert (str(other), str(other[key])) == (str(batch), str(batch[key]))
+
+
+def factor_table():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(
+        {
+            "x": rng.normal(size=300),
+            "g": rng.choice(list("abc"), 300),
+            "s": rng.choice(["p", "q"], 300),
+        }
+    )
+    return data.assign(y=data.x + rng.normal(size=300), z=rng.normal(size=300))
+
+
+@pytest.mark.parametrize(("level", "unknown"), [("a", [0, 2, 3]), ("c", [3])])
+def test_a_fit_that_lacks_a_level_reports_no_other_contrast_under_its_name(level, unknown):
+    data = factor_table()
+    lacking = (data.s == "q") & (data.g == level)
+    by = gr.ols_by("y ~ x + g", data[~lacking], by="s")
+    many = gr.ols_many("y + z ~ x + g", data.assign(z=data.z.where(data.g != level)))
+    for batch in (by, many):
+        assert not np.isnan(batch.coef[0]).any()
+        assert np.flatnonzero(np.isnan(batch.coef[1])).tolist() == unknown
+        assert np.flatnonzero(np.isnan(batch.pvalues[1])).tolist() == unknown
+    alone = gr.ols("y ~ x + g", data[~lacking & (data.s == "q")])
+    assert_close(by.coef[1, 1], alone.coef[1], 1e-9)
+
+
+def test_an_undefined_response_is_refused_and_a_missing_one_dropped():
+    data = factor_table()
+    with pytest.raises(gr.DataError, match=r"log\(y\) is undefined in row"):
+        gr.ols_many("log(y) + z ~ x", data)
+    batch = gr.ols_many("log(y) + z ~ x", data.assign(y=data.y.where(data.y > 0)))
+    assert batch.nobs.tolist() == [(data.y > 0).sum(), 300]
+
+
+def test_keys_as_people_write_them():
+    data = factor_table().assign(t=pd.to_datetime(["2020-01-01", "2020-01-02"] * 150))
+    batch = gr.ols_by("y ~ scale(x)", data, by=["t"])
+    day = pd.Timestamp("2020-01-02")
+    for key in (day, day.to_pydatetime(), day.to_datetime64(), day.date()):
+        assert_close(batch[key].coef, batch.coef[1], 1e-12)
+    assert "together set scale(x)" in str(batch.summary())
+    with pytest.raises(KeyError, match="no fit for 'other'"):
+        batch["other"]
+    with pytest.raises(gr.DataError, match="by takes one column"):
+        gr.ols_by("y ~ x", data, by=["s", "g"])

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpureg.backend.block import Block
-from gpureg.backend.place import Array, namespace, place_of
+from gpureg.backend.place import Array, namespace, place_of, to_host
 from gpureg.data import frames
 from gpureg.data.arrays import as_matrix, is_lazy
 from gpureg.data.chunk import Chunk
@@ -15,7 +15,7 @@ from gpureg.data.inputs import open_design, reserved, table_input
 from gpureg.data.options import RowOptions
 from gpureg.data.scope import TableRows
 from gpureg.data.screening import Input, rows_of
-from gpureg.data.table import RESPONSE, Request, Table, TableInput
+from gpureg.data.table import RESPONSE, Labels, Request, Table, TableInput
 from gpureg.data.tabular import fitted_design
 from gpureg.errors import DataError, FormulaError
 from gpureg.formula.expression import Expression, Node, column
@@ -74,13 +74,28 @@ def _stacked(data: TableInput, responses: list[Expression]) -> Array:
     names = tuple(dict.fromkeys(name for response in responses for name in response.tree.variables))
 
     def of_table(table: Table) -> list[Array]:
-        scope = TableRows(table, slice(0, table.n_rows))
-        with table.place.active():
-            return [
-                table.place.xp.stack(
-                    [table.place.float64(scope.values(r.tree)) for r in responses]
-                ).mT
-            ]
+        scope, place = TableRows(table, slice(0, table.n_rows)), table.place
+
+        def values_of(response: Expression) -> Array:
+            values = place.float64(scope.values(response.tree))
+            if response.tree.operation != "column":
+                undefined = values != values
+                for name in response.tree.variables:
+                    given = table.columns[name]
+                    undefined &= (
+                        given[0] != len(given.levels)
+                        if isinstance(given, Labels)
+                        else given[0] == given[0]
+                    )
+                if len(rows := np.flatnonzero(to_host(undefined))):
+                    raise DataError(
+                        f"{response.text} is undefined in row {table.start + rows[0]:,}, whose "
+                        "values are not missing. Leave such rows out, or change the transform."
+                    )
+            return values
+
+        with place.active():
+            return [place.xp.stack(list(map(values_of, responses))).mT]
 
     parts = data.open(Request(names, (), {})).fold(of_table, list.__add__)
     return parts[0] if len(parts) == 1 else namespace(parts[0]).concat(parts)

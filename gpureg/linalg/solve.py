@@ -37,6 +37,19 @@ class Solution(NamedTuple):
         return namespace(self.inverse).linalg.diagonal(self.inverse) == 0
 
     @property
+    def involved(self) -> Array:
+        """Which columns take part in a dependency, so that their coefficients are arbitrary."""
+        xp, offsets = namespace(self.coef), self.factor.offsets[..., None, :-1]
+        assert self.dependence is not None
+        flags = xp.abs(self.dependence) > 1e-8
+        if self.factor.intercept:
+            constant = self.dependence[..., :1, :] - offsets @ self.dependence
+            flags[..., :1, :] = xp.abs(constant) > 1e-8 * (
+                1 + xp.abs(offsets) @ xp.abs(self.dependence)
+            )
+        return xp.any(flags, axis=-1)
+
+    @property
     def noise(self) -> Array:
         """How far each column may be from the one that was meant."""
         return _noise_levels(self.factor, self.roundoff)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from datetime import date
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -10,6 +11,7 @@ import numpy as np
 from gpureg.backend import tails
 from gpureg.backend.place import Array, place_of, to_host
 from gpureg.data.design import Design
+from gpureg.data.frames import as_column
 from gpureg.errors import DataError, listed
 from gpureg.inference import coefficients, multiplicity
 from gpureg.inference.goodness import goodness, residual_error
@@ -84,10 +86,20 @@ class FitBatch(Result, kind="batch"):
     def _numbers(self) -> dict[Any, int]:
         return {key: number for number, key in enumerate(self._keys)}
 
+    def _number(self, key: Any) -> int:
+        if isinstance(key, date | np.datetime64):
+            # Dates are kept as the text that labels them.
+            labels: Any = as_column([key], "key", as_labels=True)
+            key = labels.levels[0]
+        if key not in self._numbers:
+            known = listed([repr(each) for each in self._keys[:100]], 5)
+            raise KeyError(f"There is no fit for {key!r}. The keys begin {known}.")
+        return self._numbers[key]
+
     @on_device
     def __getitem__(self, key: Any) -> LinearFit:
         """Return one fit, with all that a `LinearFit` has."""
-        number, columns = self._numbers[key], self._origin.columns
+        number, columns = self._number(key), self._origin.columns
         n_rows, n_kept, nobs, log_weights, by_qr, position = (
             each[number].item() for each in self._counts
         )
@@ -121,9 +133,17 @@ class FitBatch(Result, kind="batch"):
                 )
             )
         if self._own:
-            parts.append(
-                _figures_of(solve(self._own, self._origin.columns.roundoff), counts.nobs[own])
+            solution, encoding = (
+                solve(self._own, self._origin.columns.roundoff),
+                self._origin.encoding,
             )
+            figures = _figures_of(solution, counts.nobs[own])
+            if encoding and encoding.levels and solution.dependence is not None:
+                # Without its baseline level, a fit's dummies would be contrasts with another level.
+                xp, involved = place_of(figures.coef).xp, solution.involved
+                coef, se = (xp.where(involved, xp.nan, each) for each in figures[:2])
+                figures = figures._replace(coef=coef, se=se)
+            parts.append(figures)
         if len(parts) == 1:
             return parts[0]
         place = place_of(parts[0].coef)
@@ -264,14 +284,23 @@ class FitBatch(Result, kind="batch"):
             f"{self._counts.nobs.min():,.0f} to {self._counts.nobs.max():,.0f} rows each. "
             "table() has every fit."
         ]
-        dropped = self._row_notes(self._origin.n_rows - self._origin.n_dropped)
+        notes, encoding = (
+            self._row_notes(self._origin.n_rows - self._origin.n_dropped),
+            self._origin.encoding,
+        )
+        factors = encoding.formula.factors if encoding else ()
+        if learned := [factor.text for factor in factors if factor.tree.states()]:
+            notes.append(
+                f"All the fits' rows together set {listed(learned)}, so that every fit has "
+                "the same columns."
+            )
         return Summary(
             f"{len(self):,} linear regressions, {what}",
             about,
             self.names,
             table,
             (),
-            dropped + self._warnings(),
+            notes + self._warnings(),
         )
 
     def _record(self) -> Record:

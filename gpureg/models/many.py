@@ -9,11 +9,11 @@ import numpy as np
 from gpureg.backend.place import Array, place_of, roundoff, to_host
 from gpureg.data.design import Design
 from gpureg.data.grouping import group_sizes, grouped, of_group
-from gpureg.data.inputs import open_design
+from gpureg.data.inputs import open_design, table_input
 from gpureg.data.options import RowOptions
 from gpureg.data.responses import open_responses, with_response
 from gpureg.data.screening import Input, rows_of, screen
-from gpureg.errors import DataError, warn
+from gpureg.errors import DataError, listed, warn
 from gpureg.linalg.batches import group_factors
 from gpureg.linalg.climb import factorise
 from gpureg.linalg.factor import Factor
@@ -126,6 +126,12 @@ def ols_by(
     """
     if by is None:
         raise DataError("by must be a column name, or a label for each row.")
+    if isinstance(X, str) and isinstance(by, list | tuple) and 0 < len(by) < 10:
+        columns = table_input(y).names
+        if all(isinstance(name, str) and name in columns for name in by):
+            if len(by) > 1:
+                raise DataError(f"by takes one column. Join {listed(by)} into one label first.")
+            (by,) = by
     options = RowOptions(
         weights, offset, intercept, names, missing, device, progress, (("by", by),)
     )
