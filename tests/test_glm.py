@@ -138,11 +138,14 @@ def test_inference_beyond_the_table(family, table, xp):
     )
     for ours, theirs in [
         ({"cov": "HC0"}, {"cov_type": "HC0"}),
-        ({"cluster": "firm"}, {"cov_type": "cluster", "cov_kwds": {"groups": table.firm}}),
+        (
+            {"cluster": "firm"},
+            {"cov_type": "cluster", "cov_kwds": {"groups": table.firm}, "use_t": True},
+        ),
     ]:
         robust = statsmodels_fit(formula, table, family, theirs)
         assert_close(xp.host(fit.with_cov(**ours).pvalues), robust.pvalues, 1e-7)
-        assert_close(fit.with_cov(**ours).anova()["chi2"]["x"], robust.tvalues["x"] ** 2, RTOL)
+        assert_close(fit.with_cov(**ours).anova().loc["x"].iloc[2], robust.tvalues["x"] ** 2, RTOL)
     wald = other.wald_test("a[T.q] = 0, a[T.r] = x", scalar=True)
     test = fit.test("a[T.q] = 0, a[T.r] = x")
     assert_close([test.statistic, test.pvalue], [wald.statistic, wald.pvalue], RTOL)
@@ -419,3 +422,41 @@ def test_reports_and_saving(tmp_path):
     )
     for figure in fit.plot(), fit.plot_coef(), fit.plot_effect("body_mass_g"):
         assert figure._repr_png_()
+
+
+def binary_table():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(
+        {
+            "x": rng.normal(size=300),
+            "g": rng.choice(list("abc"), 300),
+            "s": rng.choice(["p", "q"], 300),
+        }
+    )
+    return data.assign(b=rng.random(300) < 0.5 + 0.3 * np.tanh(data.x))
+
+
+@pytest.mark.parametrize("terms", ["g * s", "g:s"])
+def test_an_empty_cell_leaves_only_the_estimable_marginal_effects(terms):
+    data = binary_table().query("not (g == 'c' and s == 'q')")
+    with pytest.warns(gr.FitWarning, match="aliased"):
+        effects = gr.logit(f"b ~ x + {terms}", data).marginal_effects()["effect"]
+    assert effects.index[effects.isna()].tolist() == ["g[T.c]", "s[T.q]"]
+    cells = gr.logit("b ~ x + cell", data.assign(cell=data.g + data.s))
+    assert_close(effects["x"], cells.marginal_effects()["effect"]["x"], 1e-8)
+
+
+def test_the_marginal_effect_through_the_logarithm_of_a_skewed_input():
+    data = binary_table().assign(price=lambda d: np.exp(2.5 * d.x + 10))
+    fit = gr.logit("b ~ log(price)", data)
+    exact = np.mean(fit.fitted * (1 - fit.fitted) * fit.coef[1] / data.price)
+    assert fit.marginal_effects()["effect"]["price"] == pytest.approx(exact, rel=1e-8)
+
+
+def test_clustered_tests_use_t_with_one_less_than_the_clusters():
+    from scipy import stats
+
+    fit = gr.logit("b ~ x", binary_table(), cluster="g")
+    assert_close(fit.pvalues, 2 * stats.t.sf(np.abs(fit.tvalues), 2), 1e-10)
+    assert fit.anova().loc["x", "F"] == pytest.approx(fit.tvalues[1] ** 2)
+    assert "t with 2 degrees of freedom" in str(fit.summary())

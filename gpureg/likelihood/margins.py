@@ -11,6 +11,7 @@ from gpureg.backend import products
 from gpureg.backend.block import Block
 from gpureg.backend.passes import Pass
 from gpureg.backend.place import Array, to_host
+from gpureg.data.chunk import Chunk
 from gpureg.data.design import Design
 from gpureg.data.reshaping import with_table
 from gpureg.data.sampling import raw_sample
@@ -20,7 +21,8 @@ from gpureg.inference.prediction import Predictor, for_rows, linear_predictor
 from gpureg.inference.residuals import FittedRows, Rows
 from gpureg.likelihood.families import Family
 
-_STEPS = {"floor", "ceil", "round", "trunc", "sign", "//", "%"}
+_STEP = "\0step"
+_JUMPS = {"floor", "ceil", "round", "trunc", "sign", "//", "%"}
 
 
 class Margin(NamedTuple):
@@ -77,16 +79,14 @@ def margins(rows: FittedRows, family: Family) -> Iterator[Margin]:
         elif any(map(_has_jumps, factors)):
             yield Margin(shown, np.nan, coef * np.nan)
         else:
-            step = 2.0 ** np.round(np.log2(1e-5 * (np.std(column.values) or 1.0)))
-            change = (
-                average(partial(_shift, name, step)) - average(partial(_shift, name, -step))
-            ) / (2 * step)
+            shift = partial(_shift, name, *_step_limits(column.values))
+            change = (average(partial(shift, 1)) - average(partial(shift, -1))) / 2
             yield Margin(shown, change[-1], change[:-1])
 
 
 def _has_jumps(factor: Expression) -> bool:
     return bool(factor.coding) or any(
-        node.is_logical or node.operation in _STEPS for node in factor.tree.walk()
+        node.is_logical or node.operation in _JUMPS for node in factor.tree.walk()
     )
 
 
@@ -117,7 +117,7 @@ def _average_slope(rows: FittedRows, family: Family) -> tuple[float, Array]:
 def _average(
     design: Design, predictor: Predictor, family: Family, change: Callable[[Table], Table]
 ) -> Array:
-    """Return the gradient of the average prediction on changed rows, and then that average."""
+    """Return the gradient of the changed rows' average prediction per step, then that average."""
     place, xp = design.place, design.place.xp
     centre, matrix = place.put(predictor.centre), for_rows(predictor.matrix(), place)
 
@@ -126,21 +126,30 @@ def _average(
         linear = linear_predictor(
             block, products.times(block, centre, matrix), 0.0
         ) * place.float64(prior > 0)
-        slopes = prior * family.local(0 * linear, linear).variance
+        shares = prior / block.response
+        slopes = shares * family.local(0 * linear, linear).variance
         return (
             xp.sum(prior),
             products.column_sums(block, centre, slopes)[:-1],
-            prior @ family.mean(linear),
+            shares @ family.mean(linear),
         )
 
-    weight, gradient, mean = map(to_host, with_table(design, change).reduce(Pass(work)))
+    def with_steps(chunk: Chunk) -> Chunk:
+        # The response is not needed here, so its place carries each row's step.
+        assert chunk.table is not None
+        steps = chunk.table.columns[_STEP][0]
+        return chunk._replace(read=lambda rows: chunk.read(rows)._replace(response=steps[rows]))
+
+    changed = with_table(design, change)
+    changed = changed._replace(chunks=changed.chunks.map(with_steps))
+    weight, gradient, mean = map(to_host, changed.reduce(Pass(work)))
     return np.append(gradient, mean) / weight
 
 
 def _set(name: str, level: Any, table: Table) -> Table:
     place, groups = table.place, dict(table.labels)
     same = Labels(place.xp.zeros(table.n_rows, dtype=place.xp.int32, device=place.device), (level,))
-    columns = dict(table.columns)
+    columns = {**table.columns, _STEP: Numbers(place.full(table.n_rows, 1.0))}
     if name in groups:
         groups[name] = same
     if name in columns:
@@ -149,7 +158,16 @@ def _set(name: str, level: Any, table: Table) -> Table:
     return table._replace(columns=columns, labels=groups)
 
 
-def _shift(name: str, step: float, table: Table) -> Table:
+def _step_limits(sample: Array) -> tuple[float, float]:
+    sizes, spread = np.abs(sample[sample != 0]), float(np.std(sample)) or 1.0
+    return float(max(sizes.min(), 1e-6 * np.median(sizes))) if len(sizes) else spread, spread
+
+
+def _shift(name: str, least: float, most: float, sign: int, table: Table) -> Table:
+    """Move each value by a small share of itself, so that a logarithm or a root stays defined."""
     column: Any = table.columns[name]
-    moved = column._replace(values=table.place.float64(column.values) + float(step))
-    return table._replace(columns={**table.columns, name: moved})
+    xp, values = table.place.xp, table.place.float64(column.values)
+    sizes = xp.where(xp.abs(values) + least < most, xp.abs(values) + least, most)
+    steps = 2.0 ** xp.round(xp.log2(1e-5 * sizes))
+    moved = {name: column._replace(values=values + sign * steps), _STEP: Numbers(steps)}
+    return table._replace(columns={**table.columns, **moved})

@@ -134,7 +134,7 @@ def logit(
 
 @dataclass(frozen=True, eq=False, repr=False)
 class GeneralisedFit(WaldFit, kind="glm"):
-    """The result of `glm` and `logit`. `tvalues` holds z, and tests are chi-squared."""
+    """The result of `glm` and `logit`. Tests use z and chi-squared, or t and F if clustered."""
 
     _response: Response
     deviance: float
@@ -156,7 +156,7 @@ class GeneralisedFit(WaldFit, kind="glm"):
 
     @property
     def _df_tests(self) -> float:
-        return math.inf
+        return self._covariance.df or math.inf
 
     def _with(self, covariance: Covariance) -> Self:
         if self._unbounded is not None:
@@ -283,17 +283,26 @@ class GeneralisedFit(WaldFit, kind="glm"):
     def marginal_effects(self, level: float = 0.95) -> "pd.DataFrame":
         """Return each input's average effect on the probability or the mean, with its error."""
         critical, basis = self._critical(level), prediction.whitening(self._solution)
-        aliased, rows = set(self.aliased), {}
+        solution, rows = self._solution, {}
+        scale = to_host(solution.factor.scale)[:-1]
+        broken = (
+            np.zeros((len(scale), 0))
+            if solution.dependence is None
+            else to_host(solution.dependence)
+        )
         for name, effect, gradient in margins(self._rows(), self._response.family):
             whitened = place_of(basis).put(gradient)[None, :] @ basis
             se = np.sqrt(float(self._covariance.variances(whitened)[0]))
-            effect, se = (math.nan, math.nan) if name in aliased else (effect, se)
+            # An effect that moves along a dependency among the columns cannot be estimated.
+            noise = 1e-6 * np.linalg.norm(gradient / scale) * np.linalg.norm(broken, axis=0)
+            if (np.abs(gradient / scale @ broken) > noise).any():
+                effect, se = math.nan, math.nan
             z = np.float64(effect) / se
             rows[name] = (
                 effect,
                 se,
                 z,
-                float(tails.t_two_sided(z, math.inf)),
+                float(tails.t_two_sided(z, self._df_tests)),
                 effect - critical * se,
                 effect + critical * se,
             )
@@ -333,7 +342,8 @@ class GeneralisedFit(WaldFit, kind="glm"):
             rows.append((df, drop, test.statistic, test.pvalue))
         rows.append((self.df_resid, self.deviance, math.nan, math.nan))
         names = [*(term.name for term in self._origin.columns.terms), "Residuals"]
-        return frame_of_rows(rows, ("df", "deviance", "chi2", "p"), names)
+        statistic = "F" if self._covariance.df else "chi2"
+        return frame_of_rows(rows, ("df", "deviance", statistic, "p"), names)
 
     def summary(self, level: float = 0.95) -> Summary:
         name, fixed = self._origin.columns.response, numbers.fixed
@@ -374,7 +384,12 @@ class GeneralisedFit(WaldFit, kind="glm"):
                 'probably too small. Use cov="HC3".'
             )
         return Summary(
-            title, self._about(), self.names, self._summary_table(level, "z"), facts, notes
+            title,
+            self._about(),
+            self.names,
+            self._summary_table(level, "t" if self._covariance.df else "z"),
+            facts,
+            notes,
         )
 
     def _warnings(self) -> list[str]:
