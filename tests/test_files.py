@@ -220,3 +220,10 @@ def test_a_ragged_line_is_named(sep, write):
 def test_a_stored_index_can_be_named(tmp_path):
     pd.DataFrame(TABLE).set_index("g").to_parquet(tmp_path / "data.parquet")
     assert gr.ols("y ~ .", tmp_path / "data.parquet", cluster="g").names == ["Intercept", "x"]
+
+
+def test_a_file_of_thousands_of_columns(tmp_path):
+    wide = pd.DataFrame(np.random.default_rng(0).normal(size=(30, 2500))).add_prefix("c")
+    wide.to_csv(tmp_path / "wide.csv", index=False)
+    fits = [gr.ridge("c0 ~ .", data, penalty=1) for data in (tmp_path / "wide.csv", wide)]
+    np.testing.assert_allclose(fits[0].coef, fits[1].coef, rtol=1e-9)

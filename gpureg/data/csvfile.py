@@ -6,7 +6,6 @@ DuckDB's own types come from a sample, and it would round a later 1.5 into an in
 import codecs
 import glob
 import gzip
-import operator
 import os
 import re
 import shutil
@@ -18,7 +17,6 @@ from contextlib import contextmanager, suppress
 from csv import Error as CsvError
 from csv import reader as csv_rows
 from dataclasses import dataclass
-from functools import reduce
 from itertools import islice
 from typing import Any
 
@@ -125,42 +123,33 @@ class CsvReader:
 
         Rows whose cells are all empty are left out, unless `every_row` is wanted.
         """
-        import duckdb
         import pyarrow as pa
+        import pyarrow.compute as pc
 
-        missing = [
-            duckdb.ConstantExpression(text)
-            for text in (
-                "",
-                *MISSING,
-                *self._options.na,
-                *(f"{text}.0" for text in self._options.na),
-            )
-        ]
-        blank = duckdb.ConstantExpression(" \t\r\xa0")
+        extra = self._options.na
+        missing = pa.array(["", *MISSING, *extra, *(f"{text}.0" for text in extra)])
+
+        # DuckDB could do this too, but would take minutes to plan it for thousands of columns.
+        def cleaned(text: Any) -> Any:
+            text = pc.utf8_trim(text, " \t\r\xa0")
+            absent = pc.is_in(text, missing)
+            return pc.if_else(absent, None, text) if absent.true_count else text
+
         with self._cells() as cells:
+            # These are DuckDB's own names, column0 and so on.
+            own = cells.columns
             if not every_row:
-                # These are DuckDB's own names, column0 and so on.
-                trimmed = ", ".join(f"nullif(trim({name}), '')" for name in cells.columns)
-                cells = cells.filter(f"coalesce({trimmed}) IS NOT NULL")
-
-            def cleaned(position: int) -> Any:
-                cell = duckdb.FunctionExpression(
-                    "trim", duckdb.ColumnExpression(cells.columns[position]), blank
+                joined = f"concat({', '.join(own)})"
+                cells = cells.filter(
+                    f"CASE WHEN trim({own[0]}) <> '' THEN true ELSE trim({joined}) <> '' END"
                 )
-                # DuckDB would turn IN with a list into a join, which returns rows out of order.
-                present = reduce(operator.and_, (cell != text for text in missing))
-                return duckdb.CaseExpression(present, cell).alias(f"c{position}")
-
-            chosen = cells.project(
-                *(cleaned(self._positions[name]) for name in names or self.names[:1])
+            chosen = [own[self._positions[name]] for name in names or self.names[:1]]
+            reader = cells.project(", ".join(chosen)).to_arrow_reader(
+                max(_BATCH_CELLS // len(chosen), 2048)
             )
-            reader = chosen.to_arrow_reader(max(_BATCH_CELLS // len(chosen.columns), 2048))
             above = (self._header_row if every_row else self._filled_above) + 1
             for batch in reader:
-                table = pa.table(
-                    batch.columns[: len(names)] or batch.columns, names=list(names or ["-"])
-                )
+                table = pa.table(list(map(cleaned, batch.columns)), names=list(names or ["-"]))
                 yield table.slice(min(above, len(table)))
                 above = max(above - len(table), 0)
 
