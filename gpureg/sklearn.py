@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 import gpureg as gr
 from gpureg.backend.place import Array, namespace, place_of, to_host
-from gpureg.data.arrays import as_matrix, as_vector
+from gpureg.data.arrays import as_matrix, as_vector, is_lazy
 from gpureg.errors import TooFewRowsError
 
 __all__ = [
@@ -263,6 +263,7 @@ class LogisticRegression(ClassifierMixin, _Estimator):
         return tags
 
     def _fit(self, X: Array, y: Array, options: dict[str, Any]) -> Any:
+        y = y.compute() if is_lazy(y) else y
         xp = namespace(y) if _is_foreign(y) else np
         if xp is np:
             check_classification_targets(y := np.asarray(y))

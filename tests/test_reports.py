@@ -68,7 +68,7 @@ def test_compare(xp):
     assert_close(table.loc["x"], [2, large.coef[2]], 1e-13)
     assert_close(table.loc["z (se)"], [np.nan, large.se[1]], 0)
     assert_close(table.loc["AIC"], [small.aic, large.aic], 0)
-    with pytest.raises(gr.DataError, match="by name"):
+    with pytest.raises(gr.DataError, match="a is of type int"):
         gr.compare({"a": 1})
 
 

@@ -312,3 +312,55 @@ def test_a_refused_update_changes_nothing(table):
         with pytest.raises((gr.DataError, gr.FormulaError)):
             attempt()
     assert (pickle.dumps(tables), pickle.dumps(arrays)) == before
+
+
+def plain_table():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(
+        {
+            "x": rng.normal(size=300),
+            "g": rng.choice(list("abc"), 300),
+            "s": rng.choice(["p", "q"], 300),
+        }
+    )
+    return data.assign(y=data.x + rng.normal(size=300))
+
+
+@pytest.mark.parametrize("n_partitions", [1, 3, 11])
+def test_a_series_in_other_partitions_is_recut_and_its_index_checked(n_partitions):
+    data = plain_table()
+    lazy = dd.from_pandas(data[["x"]], npartitions=4)
+    fit = gr.ols(lazy, dd.from_pandas(data.y, npartitions=n_partitions))
+    assert_close(fit.coef, gr.ols("y ~ x", data).coef, 1e-10)
+    with pytest.raises(gr.DataError, match="different indexes"):
+        gr.ols(lazy, dd.from_pandas(data.y[::-1], npartitions=n_partitions, sort=False))
+
+
+@pytest.mark.parametrize("formula", ["y ~ x + g", "y ~ x"])
+def test_a_categorised_dask_frame(formula):
+    data = plain_table()
+    fit = gr.ols(
+        formula,
+        dd.from_pandas(data.sort_values("g", ignore_index=True), npartitions=4).categorize(["g"]),
+    )
+    assert_close(fit.coef, gr.ols(formula, data).coef, 1e-10)
+
+
+def test_labels_in_a_dask_array():
+    from gpureg.sklearn import LogisticRegression
+
+    data = plain_table()
+    X, labels = data[["x"]].to_numpy(), np.where(data.y > 0, "Yes", "No")
+    lazy = da.from_array(X, chunks=100), da.from_array(labels, chunks=70)
+    expected = gr.logit(X, labels).coef
+    assert_close(gr.logit(*lazy).coef, expected, 1e-10)
+    assert_close(LogisticRegression().fit(*lazy).coef_[0], expected[1:], 1e-10)
+
+
+def test_an_empty_accumulator_refuses_another_model():
+    data = plain_table()
+    with pytest.raises(gr.DataError, match="different formulas"):
+        gr.Accumulator("y ~ x + g").merge(gr.Accumulator("y ~ x").update(data))
+    with pytest.raises(gr.DataError, match="intercepts"):
+        gr.Accumulator().merge(gr.Accumulator(intercept=False).update(data.x, data.y))
+    assert gr.Accumulator("y~x").merge(gr.Accumulator("y ~ x").update(data)).nobs == 300

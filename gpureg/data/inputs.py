@@ -48,6 +48,10 @@ def table_input(data: Any) -> TableInput:
     if isinstance(data, str | os.PathLike | CsvFile):
         return file_input(data)
     if isinstance(data, list | tuple):
+        if any(isinstance(each, str | os.PathLike) for each in data):
+            raise DataError(
+                'A list must hold frames. For several files, pass a glob such as "*.csv".'
+            )
         return frames.list_input(data)
     return frames.one_input(data)
 
@@ -120,7 +124,11 @@ def _frame_design(predictors: Any, response: Any, options: RowOptions) -> Design
 
 def _labelled_design(predictors: Any, response: Any, options: RowOptions) -> Design:
     """Return the design of a matrix and a response that may hold text or truth values."""
-    if is_lazy(predictors) and is_lazy(response):
+    if (
+        is_lazy(predictors)
+        and is_lazy(response)
+        and getattr(response, "dtype", np.dtype(float)).kind in "fiub"
+    ):
         return _matrix_design(predictors, response, options)
     column = frames.as_column(response, RESPONSE)
     index = frames.shared_index(

@@ -3,6 +3,7 @@ is active, and only the small results travel.
 """
 
 import copy
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -91,13 +92,12 @@ def _aligned(value: Any, name: str, lengths: Sequence[float], like: Any) -> list
     """Cut a vector that comes beside the rows into the same partitions."""
     if value is None or np.isscalar(value):
         return [value] * len(lengths)
-    if (
-        hasattr(value, "divisions")
-        and hasattr(like, "divisions")
-        and value.npartitions == like.npartitions
-    ):
+    indexed = hasattr(value, "divisions") and hasattr(like, "divisions")
+    if indexed and value.npartitions == like.npartitions:
         return value.to_delayed()
     lengths = _lengths(like) if np.isnan(lengths).any() else lengths
+    if indexed and sum(own := _lengths(value)) == sum(lengths):
+        return _recut(value, own, lengths)
     if is_lazy(value):
         value = _with_known_chunks(value)
     else:
@@ -120,6 +120,23 @@ def _aligned(value: Any, name: str, lengths: Sequence[float], like: Any) -> list
         dask.delayed(getitem(rows, slice(stop - n, stop)), traverse=False)
         for stop, n in zip(stops, lengths, strict=True)
     ]
+
+
+def _recut(series: Any, old: Sequence[float], new: Sequence[float]) -> list[Any]:
+    """Cut a series into partitions of other lengths. It keeps its index, so that is checked."""
+    from dask.dataframe.dispatch import concat
+
+    parts, starts = series.to_delayed(), _starts(old)
+
+    def rows(start: int, stop: int) -> Any:
+        first = bisect_right(starts, start) - 1
+        last = max(bisect_left(starts, stop), first + 1)
+        pieces = [
+            parts[i].iloc[max(start - starts[i], 0) : stop - starts[i]] for i in range(first, last)
+        ]
+        return dask.delayed(concat)(pieces)
+
+    return [rows(start, start + int(n)) for start, n in zip(_starts(new), new, strict=True)]
 
 
 def _with_known_chunks(value: Any) -> Any:
@@ -188,6 +205,9 @@ def frame_input(frame: Any) -> TableInput:
     frame = frame.to_frame() if frame.ndim == 1 else frame
     outline = frames.frame_input(frame._meta)
     keys = dict(zip(outline.names, frame.columns, strict=True))
+    if any(frame[key].cat.known for key, kind in frame.dtypes.items() if kind == "category"):
+        # Dask's optimiser fails when it pushes a choice of columns through categorize().
+        frame = frame.map_partitions(lambda part: part, meta=frame._meta)
 
     def open_tables(request: Request) -> Partitions:
         names = [

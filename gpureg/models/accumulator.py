@@ -121,6 +121,8 @@ class Accumulator(Saved, kind="accumulator"):
             raise DataError(f"merge takes another Accumulator; got {type(other).__name__}.")
         if (self._formula is None) != (other._formula is None) or self._levels != other._levels:
             raise DataError("The accumulators have different formulas or levels.")
+        if other._state and not self._state and self._model() != other._model():
+            raise DataError("The accumulators have different formulas, intercepts or names.")
         if other._state:
             self._absorb(other._state)
         self._n_unused = (
@@ -128,6 +130,11 @@ class Accumulator(Saved, kind="accumulator"):
             self._n_unused[1] + other._n_unused[1],
         )
         return self
+
+    def _model(self) -> tuple[Any, ...]:
+        """All that is known of the model before any rows have come."""
+        formula = self._formula and "".join(self._formula.split())
+        return formula, bool(self._options.intercept), self._options.names
 
     def _absorb(self, new: _State) -> None:
         if (old := self._state) is None:

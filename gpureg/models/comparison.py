@@ -150,15 +150,13 @@ def compare(fits: Mapping[str, Any] | Sequence[Any]) -> "pd.DataFrame":
     """Return a column for each fit: coefficients, their standard errors, and statistics."""
     if isinstance(fits, list | tuple):
         fits = {f"({number})": fit for number, fit in enumerate(fits, 1)}
-    if (
-        not isinstance(fits, Mapping)
-        or not fits
-        or not all(
-            np.ndim(getattr(fit, "names", 0)) == 1 and hasattr(fit, "predict")
-            for fit in fits.values()
-        )
-    ):
+    if not isinstance(fits, Mapping) or not fits:
         raise DataError('compare takes fits by name, as in compare({"small": a, "large": b}).')
+    for name, fit in fits.items():
+        if np.ndim(getattr(fit, "names", 0)) != 1 or not hasattr(fit, "predict"):
+            raise DataError(
+                f"compare takes fits of one model each, and {name} is of type {type(fit).__name__}."
+            )
     names = list(dict.fromkeys(name for fit in fits.values() for name in fit.names))
     members = [
         member for member in ("coef", "se") if any(hasattr(fit, member) for fit in fits.values())

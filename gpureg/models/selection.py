@@ -144,7 +144,7 @@ def _rules(design: Design, keep: Sequence[str], max_terms: int | None) -> Rules:
                 needs[number] = frozenset(direct.union(*(needs.get(other, ()) for other in direct)))
     numbers = {term.name: number for number, term in enumerate(terms)}
     kept: set[int] = set()
-    for name in [keep] if isinstance(keep, str) else keep:
+    for name in [keep] if isinstance(keep, str) else () if keep is None else keep:
         if name not in numbers:
             raise DataError(
                 "For keep: "
@@ -177,8 +177,10 @@ class _Search(NamedTuple):
             or (self.method == "mixed" and self.from_full)
         ):
             raise DataError(
-                "The model of all terms needs more rows than columns, and Cp and searches that "
-                'start from it need that model. Use method="forward" with another criterion.'
+                f"The model of all terms needs more rows than columns, and here (or in a training "
+                f"fold) there are {candidates.data.nobs:,} rows. Cp and searches that start "
+                "from it need "
+                'that model. Use method="forward" with another criterion.'
             )
         return None
 
