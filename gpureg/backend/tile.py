@@ -1,6 +1,5 @@
 """A block in float64, centred and weighted, and the portable products with it."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -90,7 +89,6 @@ def dense_rows(layout: Layout, array: Array, place: Place) -> Array:
 def make_tile(block: Block, centre: Array | None) -> Tile:
     """Convert, centre and weight a block. `centre` has an entry for each column of Z."""
     place = block.place
-    pack: Callable[[Block], Array] = _pack_in_place if place is HOST or place.is_cupy else _pack
     dense = pack(block)
     if centre is not None:
         dense -= dense_rows(block.layout, centre, place)
@@ -107,15 +105,18 @@ def make_tile(block: Block, centre: Array | None) -> Tile:
     return Tile(place, block.layout, dense, coded)
 
 
-def _pack(block: Block) -> Array:
+def pack(block: Block) -> Array:
+    """Return the dense columns of Z as one new float64 matrix."""
     place = block.place
+    if place is HOST or place.is_cupy:
+        return _pack_in_place(block)
     ones = [place.full((block.n_rows, 1), 1.0)] if block.layout.intercept else []
     pieces = [*ones, *block.dense_pieces(), block.target()[:, None]]
     return place.xp.concat([place.float64(piece) for piece in pieces], axis=1)
 
 
 def _pack_in_place(block: Block) -> Array:
-    """Do as `_pack` with one copy instead of two, in the memory order that is fastest."""
+    """Do as `pack` with one copy instead of two, in the memory order that is fastest."""
     width = block.layout.n_dense
     by_row = width > _NARROW and any(
         piece.shape[1] > _NARROW and abs(piece.strides[0]) > abs(piece.strides[1])

@@ -12,7 +12,7 @@ from gpureg.data.arrow import from_arrow
 from gpureg.data.table import Column, Request, Table, read_table
 from gpureg.errors import DataError
 
-_BATCH_CELLS = 1 << 21
+_BATCH_CELLS = 1 << 22
 
 
 class ParquetReader:

@@ -9,7 +9,7 @@ from gpureg.backend import products
 from gpureg.backend.block import Block
 from gpureg.backend.passes import Pass, add
 from gpureg.backend.place import Array, Place, factor_place
-from gpureg.backend.tile import make_tile
+from gpureg.backend.tile import pack
 from gpureg.data.columns import check_width
 from gpureg.data.design import Design
 from gpureg.data.splits import FoldChoice, Split
@@ -87,7 +87,7 @@ def rough_centre(design: Design) -> Array:
 
 def sample_means(block: Block) -> Array:
     place, layout = block.place, block.layout
-    dense = make_tile(block._replace(weights=None, coded=()), None).dense
+    dense = pack(block)
     totals = (dense[:, 0] if block.weights is None else place.float64(block.weights)) @ dense
     if not totals[0]:
         # No sampled row counts. The later steps make up for a poor centre.
