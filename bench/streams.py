@@ -14,47 +14,40 @@ import gpureg as gr
 
 _IN_NEW_PROCESS = """
 import glob, sys, time, pyarrow.parquet as pq, gpureg as gr
-pattern, start = sys.argv[1], time.perf_counter()
-if sys.argv[2] == "fit":
-    gr.ols("y ~ .", pattern).pvalues
-else:
-    for path in glob.glob(pattern):
-        for _ in pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20).iter_batches(100_000):
-            pass
-took = time.perf_counter() - start
-peak = next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM"))
-print(took, int(peak) / 1024)
+for _ in range(2):
+    start = time.perf_counter()
+    if sys.argv[2] == "fit":
+        gr.ols("y ~ .", sys.argv[1]).pvalues
+    else:
+        for path in glob.glob(sys.argv[1]):
+            file = pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 16)
+            for _ in file.iter_batches(100_000):
+                pass
+    print(time.perf_counter() - start)
+print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
 """
 
 
+def in_new_process(pattern, job):
+    """Return the medians of the first call's time, the second's, and the process's peak in kB."""
+    command = [sys.executable, "-c", _IN_NEW_PROCESS, pattern, job]
+    runs = [list(map(float, subprocess.check_output(command).split())) for _ in range(3)]
+    return np.median(runs, axis=0)
+
+
 def parquet(bench):
-    """Each figure is from a new process, so that its peak memory is that of the whole process."""
     X, y = linear_data(bench.rows(2_400_000), 20)
     table = pa.table({"y": y, **{f"x{j}": X[:, j] for j in range(20)}})
     with tempfile.TemporaryDirectory() as folder:
         for number in range(10):
             pq.write_table(table, Path(folder) / f"{number}.parquet")
         size = (Path(folder) / "0.parquet").stat().st_size / 1e9
-        print(f"\nParquet files of 21 columns\n  {'':34}{'ms':>10}{'ratio':>8}{'process MB':>12}")
+        print(f"\n{'Parquet files of 21 columns':36}  first ms second ms  process MB")
         for count, pattern in (1, f"{folder}/0*"), (10, f"{folder}/*"):
-            runs = {
-                name: min(
-                    tuple(
-                        map(
-                            float,
-                            subprocess.check_output(
-                                [sys.executable, "-c", _IN_NEW_PROCESS, pattern, job]
-                            ).split(),
-                        )
-                    )
-                    for _ in range(2)
-                )
-                for name, job in {"PyArrow, reading alone": "read", "gpureg": "fit"}.items()
-            }
-            for name, (seconds, peak) in runs.items():
-                ratio = seconds / runs["PyArrow, reading alone"][0]
+            for name, job in {"PyArrow, reading alone": "read", "gpureg": "fit"}.items():
+                first, second, peak = in_new_process(pattern, job)
                 label = f"{count * size:.1f} GB, {name}"
-                print(f"  {label:34}{seconds * 1e3:10.0f}{ratio:8.2f}{peak:12.0f}", flush=True)
+                print(f"  {label:34}{first * 1e3:10.0f}{second * 1e3:10.0f}{peak / 1024:12.0f}")
 
 
 def cluster(bench):

@@ -60,6 +60,6 @@ class ParquetReader:
         try:
             # By default PyArrow buffers whole row groups, several at a time.
             with pa.OSFile(self.path) as source:
-                yield pq.ParquetFile(source, pre_buffer=False, buffer_size=1 << 20, **options)
+                yield pq.ParquetFile(source, pre_buffer=False, buffer_size=1 << 16, **options)
         except (pa.ArrowException, OSError) as error:
             raise DataError(f"Cannot read {self.path} as Parquet: {error}") from error
