@@ -48,8 +48,14 @@ class _Estimator(BaseEstimator):
             validate_data(self, X, y, skip_check_array=True)
         else:
             numeric = not isinstance(self, ClassifierMixin)
+            # The fit finds values that are not finite, and a check here would read X once more.
             X, y = validate_data(
-                self, X, y, y_numeric=numeric, ensure_min_samples=self._fewest_rows
+                self,
+                X,
+                y,
+                y_numeric=numeric,
+                ensure_min_samples=self._fewest_rows,
+                ensure_all_finite=False,
             )
         if sample_weight is not None:
             sample_weight = as_vector(sample_weight, "sample_weight", X.shape[0], place_of(X))
