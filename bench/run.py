@@ -3,6 +3,7 @@
 import argparse
 import sys
 
+import awkward
 import batches
 import inference
 import least_squares
@@ -16,6 +17,7 @@ from gpureg.backend import devices, jit
 
 SUITES = {
     **least_squares.SUITES,
+    **awkward.SUITES,
     **tables.SUITES,
     **inference.SUITES,
     **searches.SUITES,
