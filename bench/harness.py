@@ -16,6 +16,8 @@ from gpureg.backend.place import to_host
 
 _SECONDS_PER_ENTRY = 1.0
 _FEWEST_RUNS = 3
+# Work that takes this long is run only once.
+SLOW_SECONDS = 8.0
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,16 @@ def median_time(run, synchronise, budget=_SECONDS_PER_ENTRY):
         answer = run()
         synchronise()
         times.append(time.perf_counter() - start)
+        if times[0] > SLOW_SECONDS:
+            return times[0], answer
         if len(times) > 1 and (min(times) > _SECONDS_PER_ENTRY or len(times) > 3000):
             break
     return float(np.median(times[1:])), answer
+
+
+def disagreement(answer, expected):
+    answer, expected = (np.ravel(each).astype(float) for each in (answer, expected))
+    return np.nanmax(np.abs(answer - expected)) / np.nanmax(np.abs(expected))
 
 
 def peak_bytes(run, on_gpu):
@@ -86,10 +95,16 @@ def peak_bytes(run, on_gpu):
 class Bench:
     """Prints a table for each comparison, and remembers whether all answers agreed."""
 
-    def __init__(self, *, on_gpu, scale, only_gpureg):
+    def __init__(self, *, on_gpu, scale, only_gpureg, cells=()):
         self.on_gpu, self.scale, self.only_gpureg = on_gpu, scale, only_gpureg
         self.device = "cuda" if on_gpu else None
-        self.agreed = True
+        self.agreed, self.cells = True, set(cells)
+        # The fastest peer's time over gpureg's, for each cell of the grid.
+        self.ratios = {}
+
+    def wants(self, name, among):
+        """Say whether to time one of the grid's features or interfaces."""
+        return name in self.cells or not self.cells.intersection(among)
 
     def rows(self, count):
         return max(int(count * self.scale), min(count, 3000))
@@ -114,9 +129,9 @@ class Bench:
             first_time = first_time or seconds
             note = ""
             if answer is not None:
-                answer = np.ravel(to_host(answer)).astype(float)
+                answer = to_host(answer)
                 first_answer = answer if first_answer is None else first_answer
-                gap = np.nanmax(np.abs(answer - first_answer)) / np.nanmax(np.abs(first_answer))
+                gap = disagreement(answer, first_answer)
                 self.agreed &= bool(gap <= entry.tolerance)
                 note = f"{gap:12.0e}" + ("" if gap <= entry.tolerance else "  DISAGREES")
             memory = peak_bytes(entry.run, self.on_gpu) / 1e6 if seconds < 6 else np.nan

@@ -1,10 +1,12 @@
 """Time gpureg beside the peers that are installed, and check that the answers agree."""
 
 import argparse
+import compileall
 import sys
 
 import awkward
 import batches
+import grid
 import inference
 import least_squares
 import likelihood
@@ -13,6 +15,7 @@ import streams
 import tables
 from harness import Bench, describe_machine
 
+import gpureg
 from gpureg.backend import devices, jit
 
 SUITES = {
@@ -24,6 +27,7 @@ SUITES = {
     **likelihood.SUITES,
     **batches.SUITES,
     **streams.SUITES,
+    **grid.SUITES,
 }
 
 
@@ -33,12 +37,17 @@ def main():
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: a GPU if there is one")
     parser.add_argument("--scale", type=float, default=1, help="multiply the row counts by this")
     parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--only", nargs="+", default=(), help="features and interfaces of the grid")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
     on_gpu = options.device == "cuda" or (options.device is None and devices.has_gpu())
-    bench = Bench(on_gpu=on_gpu, scale=options.scale, only_gpureg=options.no_peers)
+    bench = Bench(
+        on_gpu=on_gpu, scale=options.scale, only_gpureg=options.no_peers, cells=options.only
+    )
     print(describe_machine(), "with a GPU" if on_gpu else "")
+    # As pip does at installation, so that no new process has to.
+    compileall.compile_dir(gpureg.__path__[0], quiet=1)
     # The figures are for a warm process. The "cold" suite times a new one.
     jit.load()
     for name in options.suites or SUITES:
