@@ -1,7 +1,7 @@
 """Multiple linear regression with full inference, on NumPy and CuPy."""
 
 from gpureg import datasets
-from gpureg.data.csvfile import csv
+from gpureg.data.csv_options import csv
 from gpureg.errors import DataError, DeviceError, FitWarning, FormulaError
 from gpureg.models.accumulator import Accumulator
 from gpureg.models.batch import FitBatch

@@ -8,7 +8,7 @@ import pytest
 from helpers import assert_close
 
 import gpureg as gr
-from gpureg.data import csvfile, files
+from gpureg.data import csv_reader, files
 
 CLEAN = """y,x,g
 1.1,0.5,a
@@ -32,7 +32,7 @@ EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
 def write(request, tmp_path, monkeypatch):
     if request.param == "streamed":
         monkeypatch.setattr(files, "KEEP_BYTES", 0)
-        monkeypatch.setattr(csvfile, "_BATCH_CELLS", 1)
+        monkeypatch.setattr(csv_reader, "_BATCH_CELLS", 1)
 
     def write(content, name="data.csv"):
         path = tmp_path / name
@@ -62,6 +62,14 @@ SAVED = {
     "title": "Results of the trial\n\n" + CLEAN,
     "padded title": "Results,,\n,,\n" + CLEAN,
     "trailing separators": CLEAN.replace("\n", ",\n"),
+    "trailing separators below the header": CLEAN.replace("a\n", "a,\n").replace("b\n", "b,\n"),
+    "trailing separator in the header": CLEAN.replace("g\n", "g,\n"),
+    "R's row names": "".join(f"{i},{row}\n" for i, row in enumerate(CLEAN.split()))[2:],
+    "mixed line ends": CLEAN.replace("a\n", "a\r\n").replace("3,b\n", "3,b\r"),
+    "a line of spaces": CLEAN.replace("3,b\n", "3,b\n  \n"),
+    "quotes after spaces": CLEAN.replace(",a", ', "a"').replace(",g", ', "g"'),
+    "Excel's separator line": "sep=;\n" + CLEAN.replace(",", ";"),
+    "no last line end": CLEAN.rstrip(),
     "row names": "".join(f"{i or ''},{row}\n" for i, row in enumerate(CLEAN.split())),
     **{f"missing as {gap!r}": CLEAN.replace("NA", gap) for gap in ("", "?", "NaN", " NA ")},
 }
@@ -227,3 +235,36 @@ def test_a_file_of_thousands_of_columns(tmp_path):
     wide.to_csv(tmp_path / "wide.csv", index=False)
     fits = [gr.ridge("c0 ~ .", data, penalty=1) for data in (tmp_path / "wide.csv", wide)]
     np.testing.assert_allclose(fits[0].coef, fits[1].coef, rtol=1e-9)
+
+
+NOTES = CLEAN.replace("g\n", "g,note\n").replace("a\n", "a,ok\n").replace("b\n", "b,ok\n")
+
+
+@pytest.mark.parametrize("note", ['"two\nlines, ""quoted"""', '5" disk', '"Big" Joe'])
+def test_quotes_in_a_column_that_is_not_used(note, write):
+    fit = gr.ols("y ~ x + g", write(NOTES.replace("3,b,ok", f"3,b,{note}")))
+    assert_close(fit.coef, gr.ols("y ~ x + g", TABLE).coef, 1e-13)
+
+
+@pytest.mark.parametrize("other", ["ok", '"ok"'])
+def test_an_open_quote_does_not_swallow_rows(other, write):
+    content = NOTES.replace("3,b,ok", '3,b,"oops').replace("ok", other)
+    with pytest.raises(gr.DataError, match=r"Line 5 .* opens a quote"):
+        gr.ols("y ~ x", write(content))
+
+
+@pytest.mark.parametrize("late", [" NA ,1,a\n", ",,\n", "   \n", "NA,1.5,a\n"])
+def test_an_odd_line_after_many_clean_blocks(late, write, monkeypatch, rng):
+    monkeypatch.setattr(csv_reader, "_BLOCK_BYTES", 1000)
+    table = pd.DataFrame({"y": rng.normal(size=900), "x": np.arange(900), "g": list("abc") * 300})
+    lines = table.to_csv(index=False).splitlines(keepends=True)
+    fit = gr.ols("y ~ .", write("".join([*lines[:700], late, *lines[700:]])))
+    assert (fit.nobs, fit.n_dropped) == (900, "NA" in late)
+    assert_close(fit.coef, gr.ols("y ~ .", table).coef, 1e-10)
+
+
+def test_accents_that_are_composed_in_two_ways(write):
+    content = (
+        CLEAN.replace("5,a", "5,\u00e9", 1).replace("5,a", "5,e\u0301").replace("4,a", "4,\u00e9")
+    )
+    assert gr.ols("y ~ g", write(content)).names == ["Intercept", "g[T.\u00e9]"]

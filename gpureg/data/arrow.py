@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gpureg.data.table import Column, Labels, Numbers, shown
 from gpureg.errors import DataError
@@ -36,15 +35,16 @@ def from_arrow(array: Any, name: str, as_labels: bool, *, declared: bool = False
     if types.is_dictionary(kind):
         return _labels(array, declared or kind.ordered)
     if types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):
-        return _labels(pc.dictionary_encode(array))
+        return _labels(array.dictionary_encode())
     if as_labels and (types.is_integer(kind) or types.is_temporal(kind) or types.is_decimal(kind)):
-        return _labels(pc.dictionary_encode(array))
+        return _labels(array.dictionary_encode())
     if types.is_temporal(kind) and not types.is_interval(kind):
         return Numbers(_days(array), "days")
     if types.is_integer(kind):
         return Numbers(_to_numpy(array), "integer")
     if types.is_boolean(kind):
-        return Numbers(_to_numpy(array.cast(pa.int8()) if array.null_count else array), "boolean")
+        values = _to_numpy(array.cast(pa.int8()))
+        return Numbers(values if array.null_count else values.view(bool), "boolean")
     if types.is_floating(kind):
         return Numbers(_to_numpy(array))
     if types.is_decimal(kind):
@@ -55,8 +55,20 @@ def from_arrow(array: Any, name: str, as_labels: bool, *, declared: bool = False
     raise DataError(f"{shown(name)} holds {kind}, which is neither numbers, text nor dates.")
 
 
-def _to_numpy(array: Any) -> Any:
-    return array.to_numpy(zero_copy_only=False)
+def _to_numpy(array: Any, missing: float = np.nan) -> Any:
+    """Return numbers as a NumPy array. Arrow's own method would take 0.15 s to import pandas."""
+    if isinstance(array, pa.ChunkedArray):
+        array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+    kind, (valid, data) = array.type, array.buffers()
+    letter = "f" if pa.types.is_floating(kind) else "i" if pa.types.is_signed_integer(kind) else "u"
+    stop = array.offset + len(array)
+    values = np.frombuffer(data or b"", f"{letter}{kind.byte_width}", stop * bool(len(array)))[
+        array.offset :
+    ]
+    if not array.null_count:
+        return values
+    present = np.unpackbits(np.frombuffer(valid, np.uint8), count=stop, bitorder="little")
+    return np.where(present[array.offset :], values, missing)
 
 
 def _days(array: Any) -> Any:
@@ -71,7 +83,10 @@ def _labels(array: Any, declared: bool = False) -> Labels:
     if isinstance(array, pa.ChunkedArray):
         array = array.combine_chunks()
     levels = array.dictionary.to_pylist()
-    codes = _to_numpy(array.indices.cast(pa.int32()).fill_null(len(levels)))
+    indices = (
+        array.indices if array.type.index_type == pa.int32() else array.indices.cast(pa.int32())
+    )
+    codes = _to_numpy(indices, len(levels))
     text = array.type.value_type in (pa.string(), pa.large_string(), pa.string_view())
     if text and not array.dictionary.null_count:
         return Labels(codes, tuple(levels), declared)

@@ -2,18 +2,18 @@
 
 import glob
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any
 
-from gpureg.data.csvfile import ADVICE, CsvFile, CsvReader
+from gpureg.data.csv_options import ADVICE, CsvFile
 from gpureg.data.frames import streamed
 from gpureg.data.levels import refuse_text
-from gpureg.data.sources import InMemory, Source, read_ahead
+from gpureg.data.sources import InMemory, Source, Stream, read_ahead
 from gpureg.data.table import Labels, Request, Table, TableInput, is_blank, shown
 from gpureg.errors import DataError, listed
 
-# A file whose columns take less memory than this is kept, so that later passes are quick.
-KEEP_BYTES = 96 << 20
+# Files whose columns take less memory than this are kept, so that later passes are quick.
+KEEP_BYTES = 160 << 20
 
 _PARQUET = (".parquet", ".pq", ".parq")
 _OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".zip", ".json", ".feather", ".dta", ".sav", ".rds")
@@ -44,29 +44,31 @@ def file_input(data: str | os.PathLike[str] | CsvFile) -> TableInput:
                 raise DataError(f"{path} has changed since it was first read. Fit again.")
 
     def open_tables(request: Request) -> Source:
-        def names(own: Request) -> list[str]:
-            return list(dict.fromkeys(own.columns + own.labels))
+        kept = sum(reader.memory_needed(len(request.names)) for reader in readers) <= KEEP_BYTES
 
         def each_batch(own: Request) -> Generator[Table, None, None]:
             check_unchanged()
             for reader in readers:
-                for batch in reader.batches(names(own), request.every_row):
-                    yield _like_earlier(reader.table(batch, own), is_text, reader.path)
+                for batch in reader.batches(own, whole=kept):
+                    table = reader.table(batch, own)
+                    yield (
+                        table
+                        if kept and len(readers) == 1
+                        else _like_earlier(table, is_text, reader.path)
+                    )
             check_unchanged()
 
-        def whole(own: Request) -> list[Table]:
-            import pyarrow as pa
+        if not kept:
+            return streamed(request, lambda own: read_ahead(each_batch(own)))
+        tables = list(streamed(request, each_batch).parts())
 
-            return [
-                first.table(pa.concat_tables(first.batches(names(own), request.every_row)), own)
-            ]
+        def again() -> Iterator[Table]:
+            check_unchanged()
+            return iter(tables)
 
-        if len(readers) == 1 and first.memory_needed(len(names(request))) <= KEEP_BYTES:
-            (table,) = streamed(request, whole).parts()
-            return InMemory(table, check_unchanged)
-        return streamed(request, lambda own: read_ahead(each_batch(own)))
+        return InMemory(tables[0], check_unchanged) if len(tables) == 1 else Stream(again)
 
-    is_csv = any(isinstance(reader, CsvReader) for reader in readers)
+    is_csv = not all(path.lower().endswith(_PARQUET) for path in paths)
     n_rows = None if is_csv else sum(reader.n_rows for reader in readers)
     return TableInput(
         first.names,
@@ -127,4 +129,6 @@ def _reader(path: str, options: CsvFile, kinds: dict[str, str]) -> Any:
         from gpureg.data.parquet import ParquetReader
 
         return ParquetReader(path)
+    from gpureg.data.csv_reader import CsvReader
+
     return CsvReader(path, options, kinds)

@@ -200,11 +200,7 @@ def frame_input(frame: Any) -> TableInput:
     every = tuple(wrapped.collect_schema().names())
 
     def collect(request: Request) -> Source:
-        names = [
-            name
-            for name in dict.fromkeys(request.columns + request.labels)
-            if name not in request.extras
-        ]
+        names = list(request.names)
         return frame_input(wrapped.select(names or every[:1]).collect().to_native()).open(request)
 
     return TableInput(every, collect, None)
@@ -313,7 +309,7 @@ def streamed(request: Request, parts: Any, place: Place = HOST) -> Stream:
     single = {key for key, value in request.extras.items() if np.isscalar(value)}
     extras = aligned(request, None, None).extras
     columns, labels = (tuple(name for name in names if name not in extras) for names in request[:2])
-    own = Request(columns, labels, {})
+    own = Request(columns, labels, {}, request.every_row)
 
     def check_length(n_rows: int, *, final: bool) -> None:
         for key in extras.keys() - single:

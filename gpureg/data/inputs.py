@@ -10,7 +10,7 @@ import numpy as np
 from gpureg.data import frames
 from gpureg.data.arrays import as_matrix, as_rows, is_lazy
 from gpureg.data.columns import Columns
-from gpureg.data.csvfile import CsvFile
+from gpureg.data.csv_options import CsvFile
 from gpureg.data.design import Design
 from gpureg.data.encoding import Encoding
 from gpureg.data.files import file_input

@@ -1,6 +1,6 @@
 """Parquet files."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,6 +13,7 @@ from gpureg.data.table import Column, Request, Table, read_table
 from gpureg.errors import DataError
 
 _BATCH_CELLS = 1 << 22
+_THREADED_ROWS = 10_000
 
 
 class ParquetReader:
@@ -40,14 +41,15 @@ class ParquetReader:
     def memory_needed(self, n_columns: int) -> int:
         return 8 * n_columns * self.n_rows
 
-    def batches(self, names: Sequence[str], every_row: bool) -> Iterator[Any]:
-        names = list(names or self.names[:1])
+    def batches(self, request: Request, *, whole: bool = False) -> Iterator[Any]:
+        names = list(request.names or self.names[:1])
+        how = {"columns": names, "use_threads": self.n_rows > _THREADED_ROWS and thread_limit() > 1}
         with self._opened(read_dictionary=[name for name in names if name in self._text]) as file:
-            size = max(_BATCH_CELLS // len(names), 2048)
-            for batch in file.iter_batches(size, columns=names, use_threads=thread_limit() > 1):
+            if whole or not self.n_rows:
+                yield file.read(**how)
+                return
+            for batch in file.iter_batches(max(_BATCH_CELLS // len(names), 2048), **how):
                 yield pa.Table.from_batches([batch])
-            if not self.n_rows:
-                yield file.read(names)
 
     def table(self, batch: Any, request: Request) -> Table:
         def read(name: str, as_labels: bool) -> Column:

@@ -210,12 +210,7 @@ def frame_input(frame: Any) -> TableInput:
         frame = frame.map_partitions(lambda part: part, meta=frame._meta)
 
     def open_tables(request: Request) -> Partitions:
-        names = [
-            name
-            for name in dict.fromkeys(request.columns + request.labels)
-            if name not in request.extras
-        ]
-        own = frame[[keys[name] for name in names or outline.names[:1]]]
+        own = frame[[keys[name] for name in request.names or outline.names[:1]]]
         # Counting rows is a pass of its own, which a lazy prediction must not make.
         lengths = (np.nan,) * own.npartitions if request.every_row else _lengths(own.iloc[:, :1])
         vectors = [

@@ -64,6 +64,11 @@ class Request(NamedTuple):
     # A prediction must line up with every row of a file, even one that is empty.
     every_row: bool = False
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The columns that must come from the table itself."""
+        return tuple(n for n in dict.fromkeys(self.columns + self.labels) if n not in self.extras)
+
 
 class TableInput(NamedTuple):
     """A user's table before any of it is read. `n_rows` is None if only reading can tell.
