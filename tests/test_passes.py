@@ -137,7 +137,7 @@ def test_a_first_fit_loads_nothing_heavy():
         "import sys, numpy as np, gpureg as gr\n"
         "data = np.random.default_rng(0).normal(size=(200, 4))\n"
         "str(gr.ols(data[:, 1:], data[:, 0]))\n"
-        "heavy = {'pandas', 'numba', 'cupy', 'scipy.stats', 'tqdm', 'formulaic', 'pyarrow'}\n"
+        "heavy = {'pandas', 'numba', 'cupy', 'scipy.stats', 'tqdm', 'pyarrow'}\n"
         "heavy &= set(sys.modules)\n"
         "assert not heavy, heavy"
     )

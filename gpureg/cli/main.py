@@ -25,7 +25,6 @@ _LIBRARIES = (
     "numba",
     "pandas",
     "pyarrow",
-    "formulaic",
     "matplotlib",
     "dask",
 )

@@ -3,13 +3,13 @@
 import difflib
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
-from typing import Any
+from functools import cached_property, lru_cache
 
 from gpureg.errors import FormulaError, listed
 from gpureg.formula.evaluate import column_labels
 from gpureg.formula.expression import Expression, column, parse_expression
-from gpureg.formula.text import ODD_NAMES, Protected, excerpt, protect
+from gpureg.formula.text import Protected, excerpt, protect
+from gpureg.formula.tokens import tokenise, unreadable
 
 MOST_TERMS = 20_000
 _MOST_PAIRS = 400_000
@@ -56,18 +56,16 @@ def parse_sides(
     text: str, names: tuple[str, ...], reserved: tuple[str, ...]
 ) -> tuple[list[Expression], Formula]:
     """Return all the responses, and the formula of the first."""
-    protected = protect(text)
-    tree = _syntax_tree(protected)
-    if getattr(getattr(tree, "operator", None), "symbol", "") != "~" or len(tree.args) != 2:
+    parser = _Parser(protect(text), names)
+    if [token.kind for token in parser.tokens].count("~") != 1 or parser.tokens[-1].kind == "~":
         raise FormulaError(f'A formula looks like "y ~ x + z"; got {excerpt(text)!r}.')
-    known = frozenset(names)
-    left = _Expander(protected, names, known, ()).expand(tree.args[0]).values()
+    left = parser.side({}, (), "~").values()
     if not left or any(len(term) != 1 or column_labels(term[0].tree) for term in left):
         raise FormulaError(_ONE_RESPONSE)
     responses = [term[0] for term in left]
     taken = {*reserved, *(name for response in responses for name in response.tree.variables)}
     rest = tuple(name for name in names if name not in taken)
-    right = _Expander(protected, names, known, rest).expand(tree.args[1])
+    right = parser.side(dict(_INTERCEPT), rest, "")
     terms, trees = (
         [term for term in right.values() if term],
         {response.tree for response in responses},
@@ -87,89 +85,89 @@ def unknown_name(name: str, names: Collection[str], where: str = "The data") -> 
     return f"{where} has no column {excerpt(name)!r}. {hint or f'Its columns are {columns}.'}"
 
 
-@cache
-def _parser() -> Any:
-    from formulaic.parser import DefaultFormulaParser
+class _Parser:
+    """Expands the operators as it reads them. From the loosest, they are + -, * / %in%, :
+    and **.
+    """
 
-    return DefaultFormulaParser(feature_flags={"twosided"})
+    def __init__(self, protected: Protected, names: Sequence[str]) -> None:
+        self.tokens = tokenise(protected)[::-1]
+        self._protected, self._names, self._known = protected, names, frozenset(names)
+        self._rest: Sequence[str] = ()
 
+    def side(self, terms: Terms, rest: Sequence[str], end: str) -> Terms:
+        """Read one side of the ~, starting from `terms`. A dot stands for `rest`."""
+        self._rest = rest
+        return self._sum(terms, end)
 
-def _syntax_tree(protected: Protected) -> Any:
-    parser = _parser()
-    try:
-        return parser.get_ast(protected.text)
-    # The parser lets through whatever Python's own raises on the code within a factor.
-    except Exception as error:
-        reason = protected.restore(str(getattr(error, "msg", error)).partition("\n")[0])
-        if isinstance(error, RecursionError | MemoryError):
-            reason = "a factor has too many operations in a row"
-        shown = excerpt(protected.restore(protected.text))
-        raise FormulaError(
-            f"Cannot read the formula {shown!r}: {excerpt(reason)} {ODD_NAMES}"
-        ) from None
+    def _take(self, *kinds: str) -> str | None:
+        return self.tokens.pop().text if self.tokens[-1].kind in kinds else None
 
+    def _unexpected(self, wanted: str) -> FormulaError:
+        found = self.tokens[-1].text
+        where = f"before {excerpt(found)!r}" if found else "at the end"
+        return unreadable(self._protected, f"{wanted} is missing {where}")
 
-@dataclass(frozen=True)
-class _Expander:
-    protected: Protected
-    names: Sequence[str]
-    known: frozenset[str]
-    rest: Sequence[str]
-
-    def expand(self, node: Any) -> Terms:
-        # A sum of thousands of terms is as deep as it is long, so its spine is walked in a loop.
-        spine = []
-        while len(getattr(node, "args", ())) == 2:
-            spine.append(node)
-            node = node.args[0]
-        terms = self.leaf(node)
-        for step in reversed(spine):
-            terms = self.apply(step.operator.symbol, terms, step.args[1])
+    def _sum(self, terms: Terms, end: str) -> Terms:
+        sign, first = self._take("+", "-") or "+", not terms
+        while sign:
+            zero = self.tokens[-1] == ("number", "0") and self._take("number")
+            more, adding = _INTERCEPT if zero else self._product(), (sign == "+") != bool(zero)
+            if first and not adding:
+                raise FormulaError(
+                    "The formula has a 0 or a - with nothing before it. Put it outside brackets."
+                )
+            if adding:
+                _join(terms, more.values())
+            else:
+                for key in more:
+                    terms.pop(key, None)
+            sign, first = self._take("+", "-") or "", False
+        if self._take(end) is None:
+            raise self._unexpected("an operator" if self.tokens[-1].kind else "a closing bracket")
         return terms
 
-    def leaf(self, node: Any) -> Terms:
-        if hasattr(node, "operator"):
-            symbol = node.operator.symbol
-            if symbol == ".":
-                return {frozenset([factor]): (factor,) for factor in map(column, self.rest)}
-            if symbol == "+":
-                return self.expand(node.args[0])
-            raise FormulaError(
-                f"The formula has a 0 or a {symbol} with nothing before it. Put it outside "
-                "brackets."
-            )
-        if node.kind.name == "VALUE":
-            if node.token == "1":
-                return dict(_INTERCEPT)
-            raise FormulaError(f"{excerpt(node.token)} is not a term. Put arithmetic in I().")
-        if node.kind.name == "NAME":
-            factor = column(self.protected.names.get(node.token, node.token))
-        else:
-            factor = parse_expression(self.protected.restore(node.token))
-        for name in factor.tree.variables:
-            if name not in self.known:
-                raise FormulaError(unknown_name(name, self.names))
-        return {frozenset([factor]): (factor,)}
+    def _product(self) -> Terms:
+        left = self._interaction()
+        while symbol := self._take("*", "/", "%in%"):
+            right = self._interaction()
+            if symbol == "*":
+                left = _join(dict(left), [*right.values(), *_cross(left, right).values()])
+            else:
+                outer, inner = (left, right) if symbol == "/" else (right, left)
+                together = tuple(dict.fromkeys(f for term in outer.values() for f in term))
+                left = _join(outer, _cross(_join({}, [together]), inner).values())
+        return left
 
-    def apply(self, symbol: str, left: Terms, node: Any) -> Terms:
-        if symbol == "**":
-            return _power(left, node)
-        right = self.expand(node)
-        if symbol == "+":
-            return _join(left, right.values())
-        if symbol == "-":
-            for key in right:
-                left.pop(key, None)
-            return left
-        if symbol == ":":
-            return _cross(left, right)
-        if symbol == "*":
-            return _join(dict(left), [*right.values(), *_cross(left, right).values()])
-        if symbol in ("/", "in"):
-            outer, inner = (left, right) if symbol == "/" else (right, left)
-            together = _join({}, [tuple(dict.fromkeys(f for term in outer.values() for f in term))])
-            return _join(outer, _cross(together, inner).values())
-        raise FormulaError(f"The operator {symbol} is not allowed there.")
+    def _interaction(self) -> Terms:
+        terms = self._power()
+        while self._take(":"):
+            terms = _cross(terms, self._power())
+        return terms
+
+    def _power(self) -> Terms:
+        base = self._atom()
+        return _power(base, self._take("number") or "") if self._take("**") else base
+
+    def _atom(self) -> Terms:
+        if self._take("("):
+            return self._sum({}, ")")
+        if self._take("."):
+            return {frozenset([factor]): (factor,) for factor in map(column, self._rest)}
+        if number := self._take("number"):
+            if number != "1":
+                raise FormulaError(f"{excerpt(number)} is not a term. Put arithmetic in I().")
+            return dict(_INTERCEPT)
+        if (name := self._take("name")) is not None:
+            factor = column(name)
+        elif code := self._take("code"):
+            factor = parse_expression(code)
+        else:
+            raise self._unexpected("a term")
+        for name in factor.tree.variables:
+            if name not in self._known:
+                raise FormulaError(unknown_name(name, self._names))
+        return {frozenset([factor]): (factor,)}
 
 
 def _join(terms: Terms, more: Iterable[tuple[Expression, ...]]) -> Terms:
@@ -190,8 +188,7 @@ def _cross(left: Terms, right: Terms) -> Terms:
     raise FormulaError(f"The interactions make too many terms: the limit is {MOST_TERMS:,}.")
 
 
-def _power(base: Terms, node: Any) -> Terms:
-    token = getattr(node, "token", "")
+def _power(base: Terms, token: str) -> Terms:
     if not (token.isascii() and token.isdigit() and len(token) < 6 and int(token) > 0):
         raise FormulaError(
             "The right of ** must be a positive whole number. Put arithmetic in I()."

@@ -8,9 +8,10 @@ from gpureg.errors import FormulaError
 
 MOST_CHARACTERS = 100_000
 MOST_NESTING = 50
-ODD_NAMES = "(A name such as `x.1` or `class` needs backticks.)"
+ODD_NAMES = "(A name such as `a b` or `class` needs backticks.)"
 
-_TOKENS = re.compile(r"""`([^`]*)`|'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[][(){}^`]|\w+""")
+QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_TOKENS = re.compile(rf"`([^`]*)`|{QUOTED}|[][(){{}}^`]|\w+")
 
 
 class Protected(NamedTuple):
