@@ -17,30 +17,33 @@ from gpureg.formula.terms import unknown_name
 _PLAIN = (np.ndarray, list, tuple, str, int, float, type(None))
 # As polars and PyArrow name them.
 _FLOAT_TYPES = ("Float64", "Float32", "double", "float")
+_INTEGER_TYPES = ("Int64", "Int32", "int64", "int32")
+_kinds: dict[type, str] = {}
 
 
 def is_frame(value: Any) -> bool:
-    if isinstance(value, _PLAIN):
-        return False
-    from narwhals import dependencies
-
-    return bool(
-        dependencies.is_into_dataframe(value)
-        or dependencies.is_polars_lazyframe(value)
-        or (is_lazy(value) and hasattr(value, "columns") and value.ndim == 2)
-    )
+    return _kind(value) == "frame"
 
 
 def is_series(value: Any) -> bool:
-    if isinstance(value, _PLAIN):
-        return False
-    from narwhals import dependencies
+    return _kind(value) == "series"
 
-    return bool(dependencies.is_into_series(value))
+
+def _kind(value: Any) -> str:
+    """The answer is kept for each type, since narwhals takes as long over it as a small fit."""
+    if isinstance(value, _PLAIN):
+        return ""
+    if type(value) not in _kinds:
+        from narwhals import dependencies as known
+
+        lazy = is_lazy(value) and hasattr(value, "columns") and value.ndim == 2
+        frame = lazy or known.is_into_dataframe(value) or known.is_polars_lazyframe(value)
+        _kinds[type(value)] = "frame" if frame else "series" if known.is_into_series(value) else ""
+    return _kinds[type(value)]
 
 
 def _is_pandas(value: Any) -> bool:
-    return hasattr(value, "iloc") and not hasattr(value, "to_cupy")
+    return hasattr(type(value), "iloc") and not hasattr(type(value), "to_cupy")
 
 
 def shared_index(values: Mapping[str, Any], index: Any = None) -> Any:
@@ -91,6 +94,8 @@ def as_column(value: Any, name: str, as_labels: bool = False) -> Column:
 
 
 def _from_array(array: Any, name: str, as_labels: bool) -> Column:
+    if type(array) is np.ndarray and array.dtype.kind == "f":
+        return Numbers(array)
     masked = isinstance(array, np.ndarray) and hasattr(array, "filled")
     if masked or (isinstance(array, np.ndarray) and array.dtype.kind in "OUSTMm"):
         import pyarrow as pa
@@ -115,15 +120,16 @@ def _from_array(array: Any, name: str, as_labels: bool) -> Column:
 
 
 def _from_series(series: Any, name: str, as_labels: bool) -> Column:
-    # Wrapping each of hundreds of float columns in narwhals would take as long as a third of the
-    # fit.
-    if (
-        not hasattr(series, "iloc")
-        and str(getattr(series, "dtype", None) or series.type) in _FLOAT_TYPES
-    ):
-        return Numbers(series.to_numpy())
-    if _is_pandas(series) and isinstance(series.dtype, np.dtype):
-        return _from_array(series.to_numpy(), name, as_labels)
+    # Wrapping each of hundreds of plain columns in narwhals would take a third as long as the fit.
+    if _is_pandas(series):
+        if isinstance(series.dtype, np.dtype):
+            return _from_array(series.values, name, as_labels)
+    elif not hasattr(series, "iloc"):
+        kind = str(getattr(series, "dtype", None) or series.type)
+        if kind in _FLOAT_TYPES:
+            return Numbers(series.to_numpy())
+        if kind in _INTEGER_TYPES and not as_labels:
+            return Numbers(series.to_numpy(), "integer")
     if _is_pandas(series) and hasattr(series.dtype, "fill_value"):
         return _from_array(np.asarray(series), name, as_labels)
     if _is_pandas(series) and series.dtype.name.startswith("period"):

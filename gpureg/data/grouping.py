@@ -8,6 +8,7 @@ import numpy as np
 from gpureg.backend.place import to_host
 from gpureg.data.chunk import Chunk
 from gpureg.data.design import Design
+from gpureg.data.encoded import encoded
 from gpureg.data.levels import Seen, counts_of, positions_in, seen_in
 from gpureg.data.scope import used_rows
 from gpureg.data.screening import RowMask
@@ -108,7 +109,7 @@ def of_group(design: Design, code: int, n_rows: int) -> Design:
             table = Table(
                 taken(chunk.table.columns), taken(chunk.table.labels), len(rows), home, 0, left_out
             )
-            return [encoding.chunk(table, chunk.keys, chunk.place, fitting=True)]
+            return [encoded(encoding, table, chunk.keys, chunk.place, fitting=True)]
 
     def parts() -> Iterator[Chunk]:
         return (part for found in chunks.each(own_rows) for part in found)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from gpureg.backend.passes import add
@@ -32,10 +33,7 @@ def categorical_factors(formula: Formula, first: Table) -> list[Expression]:
 
 def learned_factors(formula: Formula, first: Table) -> list[Expression]:
     """Return the factors that need a scan."""
-    every = [*formula.factors, *filter(None, [formula.response])]
-    return categorical_factors(formula, first) + [
-        factor for factor in every if factor.tree.states()
-    ]
+    return categorical_factors(formula, first) + formula.stateful
 
 
 def learn_encoding(
@@ -43,12 +41,18 @@ def learn_encoding(
 ) -> tuple[Encoding, int | None]:
     """Learn from the used rows of screened `tables`. Also return how many rows are complete."""
     if not learned_factors(formula, first):
-        return Encoding(formula, {}, dated_columns(first)), None
+        return _plain_encoding(formula, dated_columns(first)), None
     formula = _with_states(formula, tables, weights)
     found, n_used, n_complete = scan_levels(categorical_factors(formula, first), tables, weights)
     check_levels(found, n_used, formula)
     levels = {factor: factor.levels or seen.ordered() for factor, seen in found.items()}
     return Encoding(formula, levels, dated_columns(first)), n_complete
+
+
+@lru_cache(maxsize=16)
+def _plain_encoding(formula: Formula, dated: frozenset[str]) -> Encoding:
+    """The cache serves loops of small fits, in which laying out the columns would take a third."""
+    return Encoding(formula, {}, dated)
 
 
 def dated_columns(table: Table) -> frozenset[str]:
@@ -121,8 +125,7 @@ def _with_states(formula: Formula, tables: Source, weights: str | None) -> Formu
         except DataError as error:
             raise DataError(f"In {excerpt(factor.text)}: {error}") from None
 
-    every = [*formula.factors, *filter(None, [formula.response])]
-    new = {factor: learned(factor) for factor in every if factor.tree.states()}
+    new = {factor: learned(factor) for factor in formula.stateful}
     if not new:
         return formula
     terms = tuple(tuple(new.get(factor, factor) for factor in term) for term in formula.terms)

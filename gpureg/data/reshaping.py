@@ -10,6 +10,7 @@ from gpureg.backend.place import UNIT_ROUNDOFF, Array
 from gpureg.data.chunk import Chunk
 from gpureg.data.columns import INTERCEPT, Columns, Term
 from gpureg.data.design import Design
+from gpureg.data.encoded import encoded
 from gpureg.data.screening import Input
 from gpureg.data.sources import InMemory
 from gpureg.data.table import Table
@@ -137,7 +138,7 @@ def with_table(design: Design, change: Callable[[Table], Table]) -> Design:
         assert encoding is not None and chunk.table is not None
         with chunk.home.active():
             table = change(chunk.table._replace(left_out=chunk.left_out))
-        return encoding.chunk(table, chunk.keys, chunk.place, fitting=True)
+        return encoded(encoding, table, chunk.keys, chunk.place, fitting=True)
 
     return design._replace(chunks=design.chunks.map(changed))
 

@@ -8,6 +8,7 @@ from gpureg.backend import jit
 from gpureg.backend.devices import choose_place
 from gpureg.backend.place import HOST
 from gpureg.data.design import Design
+from gpureg.data.encoded import encoded
 from gpureg.data.encoding import Encoding
 from gpureg.data.learning import learn_encoding, learned_factors
 from gpureg.data.options import RowOptions
@@ -222,7 +223,7 @@ def _design(
         jit.note_job(
             (n_rows or first.n_rows) * columns.layout.n_dense, streamed=isinstance(tables, Stream)
         )
-    chunks = tables.map(lambda table: encoding.chunk(table, keys, place, fitting=fitting))
+    chunks = tables.map(lambda table: encoded(encoding, table, keys, place, fitting=fitting))
     missing, progress = options.missing or "drop", Progress(options.progress)
     home = HOST if data.outline else data.place
     return Design(columns, chunks, n_rows, place, home, missing, progress, encoding, data.index)

@@ -40,6 +40,11 @@ class Formula:
     def factors(self) -> list[Expression]:
         return list(dict.fromkeys(factor for term in self.terms for factor in term))
 
+    @cached_property
+    def stateful(self) -> list[Expression]:
+        """The factors, and the response, that have something to learn from the rows."""
+        return [f for f in (*self.factors, self.response) if f and f.tree.states()]
+
 
 @lru_cache(maxsize=64)
 def parse_formula(text: str, names: tuple[str, ...], reserved: tuple[str, ...] = ()) -> Formula:

@@ -16,7 +16,7 @@ from gpureg.inference.prediction import whitening
 from gpureg.likelihood.response import Response
 from gpureg.likelihood.working import Point, working_design
 from gpureg.linalg.climb import SMALL_CELLS, factorise
-from gpureg.linalg.moments import Moments, first_pass
+from gpureg.linalg.moments import Moments, first_pass, predictor_means
 from gpureg.linalg.solve import Solution
 
 MOST_PASSES = 120
@@ -68,9 +68,9 @@ def maximise(
     stops as soon as the next step would be small, and gives up soon.
     """
     point, best, previous, length = start, None, math.inf, 1.0
-    objective = math.inf
+    objective, centre = math.inf, None
     for passes in range(1, (12 if rough else _MOST_FIRTH_PASSES if firth else MOST_PASSES) + 1):
-        trial = _trial(design, response, point)
+        trial = _trial(design, response, point, centre)
         if trial.working.missing != design.missing:
             design = design.screened()
         if design.relearn and design.n_complete != trial.moments.n_kept:
@@ -102,12 +102,13 @@ def maximise(
                 columns=replace(design.columns, roundoff=(UNIT_ROUNDOFF,) * len(solution.roundoff))
             )
         objective, moments = value, trial.moments
+        centre = predictor_means(moments, design.columns.layout)
         best = Optimum(
             design, point, trial.deviance, solution, solver, moments.n_kept, moments.nobs, passes
         )
         if firth:
             information = solution.factor.centre, whitening(solution)
-            solution = _factorised(_trial(design, response, point, firth=information))[0]
+            solution = _factorised(_trial(design, response, point, centre, information))[0]
         step, size = _step(solution, point), _step_size(solution)
         weight = (
             float(moments.gram[0, 0])
@@ -167,10 +168,11 @@ def _moved(point: Point, step: Array) -> Point:
     return Point(point.centre, point.coef + step, step)
 
 
-def _trial(design: Design, response: Response, point: Point, **options: Any) -> _Trial:
-    working, moments = first_pass(
-        working_design(design._replace(relearn=None), response, point, **options)
-    )
+def _trial(
+    design: Design, response: Response, point: Point, centre: Array, firth: Any = None
+) -> _Trial:
+    working = working_design(design._replace(relearn=None), response, point, firth=firth)
+    working, moments = first_pass(working, centre=centre)
     deviance, moves = moments.totals
     towards, away = (
         np.max([to_host(each) for each in moves], axis=0).tolist() if moves else (0.0, 0.0)

@@ -6,7 +6,7 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from gpureg.backend import products
-from gpureg.backend.block import Block
+from gpureg.backend.block import Block, Layout
 from gpureg.backend.passes import Pass, add
 from gpureg.backend.place import Array, Place, factor_place
 from gpureg.backend.tile import pack
@@ -35,14 +35,17 @@ class Moments(NamedTuple):
 
 
 def first_pass(
-    design: Design, folds: FoldChoice | None = None, *, single: bool = False
+    design: Design, folds: FoldChoice | None = None, *, single: bool = False, centre: Array = None
 ) -> tuple[Design, Moments]:
-    """Return the moments, and the design without the missing rows that they brought to light."""
+    """Return the moments, and the design without the missing rows that they brought to light.
+
+    `centre` is a rough one, if that is known already.
+    """
     design, split = folds.apply(design) if folds else (design, None)
     check_size(design.columns.layout.n_columns, split.n_folds if split else 0)
-    design, moments = _moments(design, split, single)
+    design, moments = _moments(design, split, single, centre)
     if moments is None:
-        design, moments = _moments(design.screened(), split, single)
+        design, moments = _moments(design.screened(), split, single, centre)
         assert moments is not None
     if design.relearn and design.n_complete != moments.n_kept:
         return first_pass(design.relearn(), folds, single=single)
@@ -85,6 +88,14 @@ def rough_centre(design: Design) -> Array:
     return design.place.put(design.on_sample(sample_means, _SAMPLE_ROWS))
 
 
+def predictor_means(moments: Moments, layout: Layout) -> Array:
+    """Return a centre for the same design under similar weights, and a response near 0."""
+    means = moments.centre + moments.gram[0, :] / moments.gram[0, 0] * float(layout.intercept)
+    for part in (slice(0, 1), *layout.coded, slice(layout.n_columns, None)):
+        means[part] = 0.0
+    return means
+
+
 def sample_means(block: Block) -> Array:
     place, layout = block.place, block.layout
     dense = pack(block)
@@ -102,10 +113,12 @@ def sample_means(block: Block) -> Array:
     return centre
 
 
-def _moments(design: Design, split: Split | None, single: bool) -> tuple[Design, Moments | None]:
+def _moments(
+    design: Design, split: Split | None, single: bool, centre: Array
+) -> tuple[Design, Moments | None]:
     """Return no moments as soon as a NaN shows that the design has to be screened."""
     layout, place = design.columns.layout, working_place(design)
-    centre = rough_centre(design)
+    centre = rough_centre(design) if centre is None else design.place.put(centre)
     unscreened = design.missing is not None
     if not math.isfinite(float(centre @ centre)):
         if unscreened:

@@ -250,7 +250,7 @@ def _recoded(state: _State, encoding: Encoding) -> _State:
     roundoff = (np.array(columns.roundoff[:-1])[:, None] * (matrix != 0)).max(
         axis=0, initial=UNIT_ROUNDOFF
     )
-    names, terms = encoding.named()
+    names, terms = encoding.named
     columns = Columns(
         names, encoding.layout, (*roundoff.tolist(), columns.roundoff[-1]), columns.response, terms
     )
