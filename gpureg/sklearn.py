@@ -74,14 +74,11 @@ class _Estimator(BaseEstimator):
         self.result_ = self._fit(X, y, options)
         return self
 
-    def _checked(self, X: Any) -> Array:
+    def _checked(self, X: Any, *, finite: bool = True) -> Array:
         check_is_fitted(self)
-        return validate_data(
-            self,
-            as_matrix(X, "X") if _is_foreign(X) else X,
-            reset=False,
-            skip_check_array=_is_foreign(X),
-        )
+        if _is_foreign(X):
+            return validate_data(self, as_matrix(X, "X"), reset=False, skip_check_array=True)
+        return validate_data(self, X, reset=False, ensure_all_finite=finite)
 
     def _parts(self) -> tuple[Array, Array]:
         """Return the intercept and the slopes. An aliased column has 0, as scikit-learn expects."""
@@ -94,9 +91,14 @@ class _Estimator(BaseEstimator):
         return coef[:1] * first, coef[first:]
 
     def _linear(self, X: Any, **options: Any) -> Array:
-        X = self._checked(X)
+        check_is_fitted(self)
         if not getattr(self.result_, "aliased", None):
-            return self.result_.predict(X, **options)
+            # Values that are not finite show in the predictions, and a check would read X again.
+            linear = self.result_.predict(self._checked(X, finite=False), **options)
+            if not _is_foreign(linear) and np.isnan(linear.sum()):
+                self._checked(X)
+            return linear
+        X = self._checked(X)
         # A pipeline needs a number even for a row that breaks the dependency, which gpureg refuses.
         place, (intercept, slopes) = place_of(X), self._parts()
         return place.float64(X) @ place.put(slopes) + place.put(intercept)

@@ -37,10 +37,23 @@ def test_kernels_match_the_portable_functions(n_rows, width, storage, rng):
         picks = (np.flatnonzero(rng.random(n_rows) < share) for share in (0, 0.7))
         for each in (block, *map(block.take, picks)):
             assert_close(fused.gram(each, centre), products.gram(each, centre).dense, 1e-12, 1e-10)
-            for part in (matrix, matrix[:, -1:]):
+            for part in (matrix, matrix[:, -1:], matrix[:, -2:]):
                 assert_close(
                     fused.times(each, centre, part), products.times(each, centre, part), 0, 1e-11
                 )
+            vectors = rng.normal(size=(each.n_rows, 3))
+            found, expected = (k.transposed_times(each, centre, vectors) for k in (fused, products))
+            assert_close(found, expected, 0, 1e-10)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_thin_products_centre_before_they_sum(order, rng):
+    """A compiler that is free to reorder could take the centre away last, and lose the digits."""
+    small, centre = rng.integers(-9, 9, (5000, 40)) / 8, np.append(np.full(40, 2.0**45), 0)
+    block = Block(HOST, Layout(40, False), 5000, (np.asarray(small + 2.0**45, order=order),))
+    right, left = rng.normal(size=(41, 1)), rng.normal(size=(5000, 1))
+    assert_close(fused.times(block, centre, right), small @ right[:-1], 0, 1e-12)
+    assert_close(fused.transposed_times(block, centre, left)[:-1], small.T @ left, 0, 1e-11)
 
 
 @pytest.mark.parametrize("size", [1, 1e-200, 1e200])

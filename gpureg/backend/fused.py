@@ -11,11 +11,20 @@ from typing import Any
 import numpy as np
 from numba import njit
 
+from gpureg.backend import thin
 from gpureg.backend.block import Block
 from gpureg.backend.place import Array
-from gpureg.backend.simd import LANES, LONG, SHORT, add_dots, combine_columns, prefetch, read
+from gpureg.backend.simd import LANES, LONG, SHORT, add_dots, centred, combine_columns, prefetch
 
-__all__ = ["LANES", "gram", "group_grams", "group_sums", "times", "weight_totals"]
+__all__ = [
+    "LANES",
+    "gram",
+    "group_grams",
+    "group_sums",
+    "times",
+    "transposed_times",
+    "weight_totals",
+]
 
 _LINE = 64
 # The rows that one call of `combine_columns` writes. A tile's height is a multiple of it.
@@ -24,6 +33,8 @@ _STRIP = LONG * LANES
 _PANEL = 144
 # Tiles whose products are summed before they join the total.
 _RUN = 24
+# A product with up to this many columns is quicker without a tile.
+_THIN = 2
 _DIRECT = (np.dtype(np.float64), np.dtype(np.float32))
 _NO_WEIGHTS = np.empty(0)
 _EVERY_ROW = np.empty(0, np.int64)
@@ -43,9 +54,20 @@ def gram(block: Block, centre: Array | None) -> Array:
 def times(block: Block, centre: Array | None, matrix: Array) -> Array:
     n_outputs = matrix.shape[1]
     _pieces, arguments = _describe(block, centre)
+    if n_outputs <= _THIN:
+        out = np.empty((n_outputs, block.n_rows))
+        thin.multiply(*arguments, np.array(matrix.T, dtype=np.float64, order="C"), out, False)
+        return out.T
     out = np.empty((n_outputs + -n_outputs % SHORT, block.n_rows + -block.n_rows % _STRIP + 8))
     _times(*arguments, _plain(matrix), out)
     return out[:n_outputs, : block.n_rows].T
+
+
+def transposed_times(block: Block, centre: Array, matrix: Array) -> Array:
+    _pieces, arguments = _describe(block, centre)
+    out = np.zeros((matrix.shape[1], block.layout.n_dense))
+    thin.multiply(*arguments, out, _plain(matrix.T), True)
+    return out.T
 
 
 def group_sums(block: Block, centre: Array, codes: Array, n_groups: int, factors: Array) -> Array:
@@ -157,14 +179,14 @@ def _copy_piece(
         top, middle, target = address + column * across, centre[column], tile[column]
         if len(pick):
             for row in range(n_rows):
-                target[row] = (read(top + pick[row] * down, like) - middle) * roots[row]
+                target[row] = centred(top + pick[row] * down, like, middle) * roots[row]
         elif down == size:
             # The next loop again, with a stride that the compiler knows.
             for row in range(n_rows):
-                target[row] = (read(top + row * size, like) - middle) * roots[row]
+                target[row] = centred(top + row * size, like, middle) * roots[row]
         else:
             for row in range(n_rows):
-                target[row] = (read(top + row * down, like) - middle) * roots[row]
+                target[row] = centred(top + row * down, like, middle) * roots[row]
 
 
 @njit(**_OPTIONS)

@@ -54,7 +54,8 @@ class Pass(NamedTuple):
     `row_cells` is the widest array that `work` makes, in cells per row, if that is wider than
     the dense columns. `result_cells` is the size of its result. `streaming` says that `work`
     makes no copy of the block when the fused kernels run. A `serial` pass combines each
-    result straight into the total, for totals too large to keep one for each thread.
+    result straight into the total, for totals too large to keep one for each thread. `products`
+    says that most of the work is in that module's functions, which do well on larger blocks.
     """
 
     work: Callable[[Block], Any]
@@ -63,6 +64,7 @@ class Pass(NamedTuple):
     result_cells: int = 0
     streaming: bool = False
     serial: bool = False
+    products: bool = False
 
 
 def block_size(
@@ -77,6 +79,10 @@ def block_size(
         return max(n_rows, 1), 1
     fused = job.streaming and views and jit.takes(place, layout)
     cells = _HOST_CELLS if place is HOST else _DEVICE_CELLS
+    copies = 1
+    if job.products and not fused and jit.takes(place, layout):
+        # The kernels do their own tiling, and between calls the threads wait for Python's lock.
+        cells, copies = 3 * _HOST_CELLS, 2
     if job.streaming and views and cuda_fused.takes(place, layout):
         # No tile is made, so only the vectors with an entry for each row take memory.
         cells = _DEVICE_CELLS * width
@@ -90,7 +96,7 @@ def block_size(
         # Equal blocks in an even number keep the last threads from idling.
         n_blocks += n_blocks % 2
     rows = -(-n_rows // n_blocks)
-    return rows, 8 * ((256 if fused else rows) * width + job.result_cells)
+    return rows, 8 * ((256 if fused else copies * rows) * width + job.result_cells)
 
 
 def fold_spans(

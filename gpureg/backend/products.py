@@ -12,6 +12,7 @@ from gpureg.backend.place import HOST, Array, place_of
 from gpureg.backend.tile import make_tile
 
 _RUN_ROWS = 256
+_FEW_COLUMNS = 8
 
 
 class Gram(NamedTuple):
@@ -130,11 +131,17 @@ def sums_by(block: Block, centre: Array, codes: Array, n_groups: int, factors: A
     return make_tile(block._replace(weights=None), centre).group_sums(codes, n_groups, factors)
 
 
+def transposed_times(block: Block, centre: Array, matrix: Array) -> Array:
+    """Return (Z - centre)' `matrix`, without the weights."""
+    kernels = jit.kernels_for(block)
+    if kernels and matrix.shape[1] <= _FEW_COLUMNS:
+        return kernels.transposed_times(block, centre, matrix)
+    return make_tile(block._replace(weights=None), centre).transposed_times(matrix)
+
+
 def column_sums(block: Block, centre: Array, factors: Array) -> Array:
     """Return the sum of the rows of Z - centre, each times its entry of `factors`."""
-    if jit.kernels_for(block):
-        return sums_by(block, centre, np.zeros(block.n_rows, dtype=np.int64), 1, factors)[0]
-    return make_tile(block._replace(weights=None), centre).transposed_times(factors[:, None])[:, 0]
+    return transposed_times(block, centre, factors[:, None])[:, 0]
 
 
 def grams_by(block: Block, centre: Array, codes: Array, n_groups: int) -> Array:

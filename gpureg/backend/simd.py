@@ -148,11 +148,16 @@ def prefetch(_context: Any, address: Any) -> Any:
 
 
 @intrinsic
-def read(_context: Any, address: Any, like: Any) -> Any:
-    """Return as float64 the number at `address`, which has the type of `like`."""
+def centred(_context: Any, address: Any, like: Any, centre: Any) -> Any:
+    """Return the number at `address`, which has the type of `like`, less `centre`.
+
+    The subtraction is made here so that a caller's freedom to reorder sums does not reach it.
+    """
 
     def codegen(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         value = builder.load(_at(builder, context.get_value_type(like), arguments[0]), align=1)
-        return context.cast(builder, value, like, types.float64)
+        value = context.cast(builder, value, like, types.float64)
+        # Numba adds the caller's flags only to an operation that has none.
+        return builder.fsub(value, arguments[2], flags=["contract"])
 
-    return types.float64(types.int64, like), codegen
+    return types.float64(types.int64, like, types.float64), codegen

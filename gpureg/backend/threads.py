@@ -101,8 +101,8 @@ def in_order(
         limit = thread_limit() if threaded and stack.enter_context(holding_cores()) else 1
         affordable = SCRATCH_BYTES // scratch_bytes
         workers = min(limit, len(tasks), affordable)
-        # With blocks too large for one on every other core, BLAS's own threads do better.
-        if workers < 2 or 2 * affordable < limit:
+        # With blocks so large that most cores would idle, BLAS's own threads do better.
+        if workers < 2 or affordable < min(limit / 2, 8):
             if limit > 1:
                 stack.enter_context(_blas().limit(limits=limit))
             yield (work(task, stop) for task in tasks)

@@ -112,17 +112,14 @@ def _suspect_rows(each: Input, place: Place) -> Array | None:
         and math.isfinite(values @ values)
     ):
         return None
-    finite = xp.isfinite(values)
     if values.ndim == 1:
-        return ~finite
-    if place is not HOST:
-        return ~xp.all(finite, axis=1)
-    # NumPy reduces along short rows slowly, and bad values are few.
-    by_column = finite.flags.f_contiguous
-    cells = np.flatnonzero(~finite.ravel("K"))
-    flags = np.zeros(len(values), dtype=bool)
-    flags[cells % max(len(values), 1) if by_column else cells // values.shape[1]] = True
-    return flags
+        return ~xp.isfinite(values)
+    if place is HOST and values.dtype.char in "df":
+        # NumPy reduces along short rows slowly. This mean cannot overflow.
+        return ~np.isfinite(
+            values @ np.full(values.shape[1], 0.5 / max(values.shape[1], 1), values.dtype)
+        )
+    return ~xp.all(xp.isfinite(values), axis=1)
 
 
 def _refuse_invalid(

@@ -121,4 +121,4 @@ def _job(design: Design, predictor: Predictor, finish: Any) -> Pass:
         return finish(block, prediction, se), (total, n_broken)
 
     width = max(matrix.shape[1], 0 if dependence is None else dependence.shape[1])
-    return Pass(work, row_cells=width, streaming=width == 1 and dependence is None)
+    return Pass(work, row_cells=width, streaming=width == 1 and dependence is None, products=True)

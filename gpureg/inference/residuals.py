@@ -109,7 +109,7 @@ class FittedRows:
             rows = rows._replace(whitened=product[:, :-1]) if width > 1 else rows
             return work(rows), (misfit, block.n_rows)
 
-        return Pass(checked, combine, row_cells=width, streaming=width == 1)
+        return Pass(checked, combine, row_cells=width, streaming=width == 1, products=True)
 
     def _under_fit(self) -> Callable[[Block, Array], tuple[Rows, Array]]:
         """Return the function that gives a block's rows, and its part of the measure of misfit."""

@@ -8,7 +8,6 @@ from gpureg.backend.passes import Pass
 from gpureg.backend.place import Array, place_of
 from gpureg.data.design import Design
 from gpureg.data.reshaping import projected, thinned, with_terms
-from gpureg.data.sources import InMemory
 from gpureg.errors import DataError
 from gpureg.inference.prediction import whitening
 from gpureg.likelihood.families import Family
@@ -91,7 +90,7 @@ def _sample_start(design: Design, response: Response, null: Point) -> Point:
     count = min(
         n_rows // 10, _SAMPLE_ROWS, max(_SAMPLE_CELLS // layout.n_dense, 20 * layout.n_columns)
     )
-    if isinstance(design.chunks, InMemory) and count >= max(20 * layout.n_columns, 2000):
+    if count >= max(20 * layout.n_columns, 2000):
         with suppress(DataError):
             optimum = maximise(thinned(design, count), response, null, rough=True)
             if optimum.unbounded is None:

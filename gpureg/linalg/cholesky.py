@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gpureg.backend import products
-from gpureg.backend.block import Block, Layout
+from gpureg.backend.block import Block
 from gpureg.backend.decompose import cholesky, diagonal, invert_upper
 from gpureg.backend.passes import Pass
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, namespace, place_of
@@ -104,26 +104,27 @@ def _whitened_gram(design: Design, first: FirstStep, weak: Array) -> Array:
         def alone(block: Block) -> Array:
             return products.matrix_gram(products.times(block, centre, matrix), block.weights)
 
-        return place.put(design.reduce(Pass(alone, row_cells=size, result_cells=size**2)))
+        return place.put(
+            design.reduce(Pass(alone, row_cells=size, result_cells=size**2, products=True))
+        )
 
-    # The weak columns of Z T go between the design and the response, as further dense columns.
-    layout = design.columns.layout
-    wider = Layout(layout.n_columns + count, layout.intercept, layout.coded)
-    padding = design.place.zeros(count)
-    wider_centre = design.place.xp.concat([centre[:-1], padding, centre[-1:]])
+    def with_all(block: Block) -> tuple[Array, Array]:
+        own = products.times(block, centre, matrix)
+        weighted = (
+            own if block.weights is None else own * block.place.float64(block.weights)[:, None]
+        )
+        return products.transposed_times(block, centre, weighted), own.mT @ weighted
 
-    def beside(block: Block) -> products.Gram:
-        dense = (*block.dense_pieces(), products.times(block, centre, matrix))
-        return products.gram(block._replace(layout=wider, dense=dense, pick=None), wider_centre)
-
-    job = Pass(beside, row_cells=wider.n_dense, result_cells=wider.gram_cells)
-    new = place.put(products.assemble(design.reduce(job), wider))[:, size - 1 : -1]
-    cross = t.mT @ (xp.concat([new[: size - 1, :], new[-1:, :]]) / scale[:, None])
+    job = Pass(
+        with_all, row_cells=count, result_cells=size * count, streaming=count <= 2, products=True
+    )
+    cross, among = map(place.put, design.reduce(job))
+    cross = t.mT @ (cross / scale[:, None])
     select = xp.take(place.eye(size), chosen, axis=1)
     strong = place.float64(~weak)
     mixed = (cross * strong[:, None]) @ select.mT
     known = place.eye(size) - first.shift * (t.mT @ t) if first.shift else place.eye(size)
-    fresh = select @ new[size - 1 : -1, :] @ select.mT
+    fresh = select @ among @ select.mT
     return known * strong * strong[:, None] + mixed + mixed.mT + fresh
 
 

@@ -50,6 +50,9 @@ def least_squares(design: Design, moments: Moments, solver: str = "auto") -> Est
     predictors, whole = (UNIT_ROUNDOFF * value for value in kept_conditions(solution))
     if not small and whole <= TOLERANCE:
         return estimate
+    if solution.dependence is not None and whole * whole / UNIT_ROUNDOFF <= SMALL_TOLERANCE:
+        # Without their aliased columns, these rows would have stopped at the first step.
+        return estimate
     if small and predictors > SMALL_TOLERANCE / 10:
         solution = refine_root(design, solution)
     target = UNIT_ROUNDOFF / 16 if small else TOLERANCE / 100
