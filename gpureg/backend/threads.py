@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, TypeVar
@@ -94,7 +94,9 @@ def in_order(
 
     def in_worker(task: Task) -> Result:
         # MKL and OpenMP builds keep a count for each thread; NumPy does so for its error state.
-        with _blas().limit(limits=1), np.errstate(all="ignore"):
+        # A shared count is left alone: after Ctrl-C, a late worker would put back the 1.
+        own_count = _blas().limit(limits=1) if max(blas_limits(), default=1) > 1 else nullcontext()
+        with own_count, np.errstate(all="ignore"):
             return work(task, stop)
 
     with ExitStack() as stack:

@@ -24,7 +24,7 @@ from gpureg.linalg.solve import solve
 from gpureg.models.linear import LinearFit
 from gpureg.models.result import Origin, Result
 from gpureg.report import paths
-from gpureg.report.export import summary_of
+from gpureg.report.export import cell
 from gpureg.report.summary import Summary
 from gpureg.report.tables import frame
 from gpureg.search import best, stepwise
@@ -288,7 +288,11 @@ class Selection(Result, kind="select"):
         """The models that were compared, by degrees of freedom or, for "mixed", by step."""
         columns = {"terms": list(self._terms), **self._columns}
         index = np.asarray(columns.pop("index")).astype(int)
-        return frame(columns, index, "step" if self.method == "mixed" else "df")
+        return frame(columns, index, self._along)
+
+    @property
+    def _along(self) -> str:
+        return "step" if self.method == "mixed" else "df"
 
     def table(self) -> "pd.DataFrame":
         return self.path
@@ -310,8 +314,10 @@ class Selection(Result, kind="select"):
 
     def summary(self) -> Summary:
         """Return the path, with what changes from each model to the next, and the chosen fit."""
-        path = self.path
-        shown = summary_of(path[list(dict.fromkeys(["rsquared", "aic", "bic", self.criterion]))])
+        shown = {
+            name: [cell(value, name) for value in self._columns[name].tolist()]
+            for name in ("rsquared", "aic", "bic", self.criterion)
+        }
         changes = [
             listed(
                 [f"+ {t}" for t in after if t not in before]
@@ -320,15 +326,15 @@ class Selection(Result, kind="select"):
             )
             for before, after in zip(((), *self._terms), self._terms, strict=False)
         ]
-        marks = ["chosen" if number == self._chosen else "" for number in range(len(path))]
+        marks = ["chosen" if number == self._chosen else "" for number in range(len(self._terms))]
         title = f"{METHODS[self.method]} selection by {_LABELS[self.criterion]}"
         about = [f"Chosen: {listed(self.terms, 30) or 'no terms'}"]
-        labels = [f"{path.index.name} {label}" for label in shown.labels]
+        labels = [f"{self._along} {label:.0f}" for label in self._columns["index"]]
         return Summary(
             title,
             about,
             labels,
-            {**shown.table, "": marks, "change": changes},
+            {**shown, "": marks, "change": changes},
             following=self.fit.summary(),
         )
 

@@ -23,31 +23,23 @@ _LATEX = {
 }  # fmt: skip
 
 
-def summary_of(table: "pd.DataFrame", title: str = "") -> Summary:
-    """Format a table's cells for reading. A missing value is left blank."""
+def cell(value: Any, heading: str) -> str:
+    """Format a value for reading. A missing one is left blank."""
+    if isinstance(value, tuple):
+        return ", ".join(map(str, value))
+    if not isinstance(value, float):
+        return str(value)
+    if math.isnan(value):
+        return ""
+    if heading == "p":
+        return numbers.probability(value)
+    return str(int(value)) if value.is_integer() and abs(value) < 1e15 else numbers.number(value)
 
-    def cell(value: Any, heading: str) -> str:
-        if isinstance(value, tuple):
-            return ", ".join(map(str, value))
-        if not isinstance(value, float):
-            return str(value)
-        if math.isnan(value):
-            return ""
-        if heading == "p":
-            return numbers.probability(value)
-        return (
-            str(int(value)) if value.is_integer() and abs(value) < 1e15 else numbers.number(value)
-        )
 
-    cells = {
-        str(name): [cell(value, name) for value in column.tolist()]
-        for name, column in table.items()
-    }
-    labels = [
-        ": ".join(map(str, label)) if isinstance(label, tuple) else str(label)
-        for label in table.index
-    ]
-    return Summary(title, (), labels, cells)
+def summary_of(table: "pd.DataFrame") -> Summary:
+    cells = {str(name): [cell(x, name) for x in column.tolist()] for name, column in table.items()}
+    labels = [": ".join(map(str, x)) if isinstance(x, tuple) else str(x) for x in table.index]
+    return Summary("", (), labels, cells)
 
 
 def markdown(summary: Summary) -> str:
@@ -115,7 +107,7 @@ def _flat(table: "pd.DataFrame") -> "pd.DataFrame":
 def as_csv(table: "pd.DataFrame") -> str:
     """Return every digit. Text that a spreadsheet would run as a formula gets a leading quote."""
 
-    def cell(value: Any) -> Any:
+    def inert(value: Any) -> Any:
         value = " + ".join(map(str, value)) if isinstance(value, tuple) else value
         if isinstance(value, str) and value.lstrip(" ").startswith(
             ("=", "+", "-", "@", "\t", "\r", "\n")
@@ -125,7 +117,7 @@ def as_csv(table: "pd.DataFrame") -> str:
 
     flat, text = _flat(table), io.StringIO()
     rows = [flat.columns, *flat.itertuples(index=False, name=None)]
-    csv.writer(text, lineterminator="\n").writerows([cell(value) for value in row] for row in rows)
+    csv.writer(text, lineterminator="\n").writerows(list(map(inert, row)) for row in rows)
     return text.getvalue()
 
 
