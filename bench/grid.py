@@ -127,15 +127,16 @@ def make_arrays(n_rows, width):
     return Arrays(X.round(6), y.round(6), won, rng.integers(0, max(n_rows // 500, 5), n_rows))
 
 
-def interfaces(arrays, folder):
-    def to_polars():
-        columns = {f"x{j}": column for j, column in enumerate(arrays.X.T, 1)}
-        return pl.DataFrame(columns | dict(zip(grid_peers.OTHERS, arrays[1:], strict=True)))
+def as_polars(arrays):
+    columns = {f"x{j}": column for j, column in enumerate(arrays.X.T, 1)}
+    return pl.DataFrame(columns | dict(zip(grid_peers.OTHERS, arrays[1:], strict=True)))
 
+
+def interfaces(arrays, folder):
     def through_polars(read):
         return {"polars": read, "arrays": lambda: as_arrays(read())}
 
-    polars, csv, parquet = to_polars(), folder / "data.csv", folder / "data.parquet"
+    polars, csv, parquet = as_polars(arrays), folder / "data.csv", folder / "data.parquet"
     pandas = polars.to_pandas()
     polars.write_csv(csv)
     polars.write_parquet(parquet)
@@ -149,7 +150,9 @@ def interfaces(arrays, folder):
         return {"polars": lambda: pl.from_pandas(read()), "arrays": lambda: as_arrays(read())}
 
     saving = {"path": lambda: folder / "peer.pickle"}
-    plain = Interface(arrays, {"arrays": lambda: arrays, "polars": to_polars} | saving)
+    plain = Interface(
+        arrays, {"arrays": lambda: arrays, "polars": partial(as_polars, arrays)} | saving
+    )
     return {
         "arrays": (plain, with_functions),
         "pandas": (Interface(pandas, through_pandas(lambda: pandas) | saving), with_functions),

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import psutil
+import pyarrow as pa
 
 from gpureg.backend.place import to_host
 
@@ -65,7 +66,10 @@ def disagreement(answer, expected):
 
 
 def peak_bytes(run, on_gpu):
-    """Return the most memory that one run adds: the greater of traced and resident growth."""
+    """Return the most memory that one run adds: the greater of traced and resident growth.
+
+    What Arrow allocates counts as traced.
+    """
     if on_gpu:
         pool = importlib.import_module("cupy").get_default_memory_pool()
         pool.free_all_blocks()
@@ -74,18 +78,20 @@ def peak_bytes(run, on_gpu):
         return pool.total_bytes() - before
     process, done = psutil.Process(), threading.Event()
     gc.collect()
-    resident = [process.memory_info().rss]
+    resident, arrow = [process.memory_info().rss], [pa.total_allocated_bytes()]
 
     def watch():
         while not done.wait(0.002):
             resident.append(process.memory_info().rss)
+            arrow.append(pa.total_allocated_bytes())
 
     watcher = threading.Thread(target=watch)
     watcher.start()
     tracemalloc.start()
     try:
         run()
-        return max(tracemalloc.get_traced_memory()[1], max(resident) - resident[0])
+        traced = tracemalloc.get_traced_memory()[1] + max(arrow) - arrow[0]
+        return max(traced, max(resident) - resident[0])
     finally:
         tracemalloc.stop()
         done.set()

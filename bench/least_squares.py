@@ -92,21 +92,32 @@ def small(bench):
 
 _FIRST_CALLS = """
 import time, numpy as np
-from harness import linear_data
-X, y = linear_data({}, {})
-import gpureg as gr
+rng = np.random.default_rng(0)
+X = rng.standard_normal(({n_rows}, {width})) + 5
+y = X.sum(axis=1) + {width} ** 0.5 * rng.standard_normal(len(X))
 for _ in range(3):
-    start = time.perf_counter(); gr.ols(X, y).pvalues
-    print(f"{{(time.perf_counter() - start) * 1e3:10.1f}}", end="")
+    start = time.perf_counter()
+    {call}
+    print(time.perf_counter() - start)
 """
+_COLD = {
+    "gpureg": "import gpureg; gpureg.ols(X, y).pvalues",
+    "sklearnex": "import sklearnex.linear_model as m; m.LinearRegression().fit(X, y)",
+    "polars_ds": "import polars as pl, polars_ds as ds; t = pl.DataFrame(X); "
+    "t.select(ds.lin_reg_report(*t.columns, target=pl.lit(pl.Series('y', y)), add_bias=True))",
+}
 
 
 def cold(bench):
-    print(f"\nThe first three fits of a new process, in ms\n{'':24}{1:10}{2:10}{3:10}")
+    print(f"\nThe first three fits of a new process, with the imports\n{'':36}{1:10}{2:10}{3:10}")
     for n_rows, width in [(200, 3), *SHAPES]:
-        code = _FIRST_CALLS.format(bench.rows(n_rows), width)
-        times = subprocess.check_output([sys.executable, "-c", code], cwd=sys.path[0], text=True)
-        print(f"  {f'{bench.rows(n_rows):,} x {width}':22}{times}", flush=True)
+        for name, call in _COLD.items():
+            if name == "gpureg" or (not bench.only_gpureg and optional(name)):
+                code = _FIRST_CALLS.format(n_rows=bench.rows(n_rows), width=width, call=call)
+                runs = [subprocess.check_output([sys.executable, "-c", code]) for _ in range(3)]
+                times = np.median([list(map(float, run.split())) for run in runs], axis=0) * 1e3
+                label = f"{bench.rows(n_rows):,} x {width}, {name}"
+                print(f"  {label:34}", *(f"{each:9.1f}" for each in times), flush=True)
 
 
 SUITES = {"tall": tall, "ill-conditioned": ill_conditioned, "small": small, "cold": cold}

@@ -6,10 +6,12 @@ import sys
 
 import awkward
 import batches
+import chart
 import grid
 import inference
 import least_squares
 import likelihood
+import scaling
 import searches
 import streams
 import tables
@@ -28,6 +30,7 @@ SUITES = {
     **batches.SUITES,
     **streams.SUITES,
     **grid.SUITES,
+    **scaling.SUITES,
 }
 
 
@@ -38,6 +41,7 @@ def main():
     parser.add_argument("--scale", type=float, default=1, help="multiply the row counts by this")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--only", nargs="+", default=(), help="features and interfaces of the grid")
+    parser.add_argument("--chart", metavar="FILE", help="draw the grid's ratios, as .svg or .png")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
@@ -52,6 +56,8 @@ def main():
     jit.load()
     for name in options.suites or SUITES:
         SUITES[name](bench)
+    if options.chart and bench.ratios:
+        chart.draw(bench.ratios, grid.SHAPES, options.chart)
     return 0 if bench.agreed else "Some answers disagree."
 
 

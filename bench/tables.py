@@ -1,8 +1,5 @@
 """Formulas, data frames and files."""
 
-import tempfile
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 from harness import Entry, linear_data, optional
@@ -85,18 +82,4 @@ def small_formula(bench):
     bench.compare(f"200 rows: {formula}", entries)
 
 
-def csv_file(bench):
-    table, formula = mixed_table(bench.rows(10**6), 50), "y ~ x0 * kind + x1 + x2 + x3 + g"
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "data.csv"
-        table.round(6).to_csv(path, index=False)
-        entries = [
-            Entry("gpureg, from the path", lambda: gr.ols(formula, path).se),
-            Entry("pandas.read_csv alone", lambda: (pd.read_csv(path), None)[1]),
-        ]
-        bench.compare(
-            f"{len(table):,} rows in a CSV file of {path.stat().st_size / 1e6:.0f} MB", entries
-        )
-
-
-SUITES = {"factors": factors, "frames": frames, "small-formula": small_formula, "csv": csv_file}
+SUITES = {"factors": factors, "frames": frames, "small-formula": small_formula}

@@ -55,6 +55,14 @@ def from_arrow(array: Any, name: str, as_labels: bool, *, declared: bool = False
     raise DataError(f"{shown(name)} holds {kind}, which is neither numbers, text nor dates.")
 
 
+def hashed(values: Any) -> Labels:
+    """Return NumPy numbers as labels, in the order in which they first appear."""
+    is_odd_float = values.dtype.kind == "f" and values.dtype.char not in "df"
+    values = np.ascontiguousarray(values, "d" if is_odd_float else values.dtype.newbyteorder("="))
+    kind, buffers = pa.from_numpy_dtype(values.dtype), [None, pa.py_buffer(values)]
+    return _labels(pa.Array.from_buffers(kind, len(values), buffers).dictionary_encode())
+
+
 def _to_numpy(array: Any, missing: float = np.nan) -> Any:
     """Return numbers as a NumPy array. Arrow's own method would take 0.15 s to import pandas."""
     if isinstance(array, pa.ChunkedArray):
@@ -82,13 +90,15 @@ def _days(array: Any) -> Any:
 def _labels(array: Any, declared: bool = False) -> Labels:
     if isinstance(array, pa.ChunkedArray):
         array = array.combine_chunks()
-    levels = array.dictionary.to_pylist()
+    kind = array.type.value_type
+    is_whole = pa.types.is_integer(kind) and not array.dictionary.null_count
+    levels = _to_numpy(array.dictionary).tolist() if is_whole else array.dictionary.to_pylist()
     indices = (
         array.indices if array.type.index_type == pa.int32() else array.indices.cast(pa.int32())
     )
     codes = _to_numpy(indices, len(levels))
-    text = array.type.value_type in (pa.string(), pa.large_string(), pa.string_view())
-    if text and not array.dictionary.null_count:
+    text = kind in (pa.string(), pa.large_string(), pa.string_view())
+    if is_whole or (text and not array.dictionary.null_count):
         return Labels(codes, tuple(levels), declared)
     # Levels are saved and compared as plain values, and null or NaN among them means missing.
     plain = [None if level is None or level != level else _plain(level) for level in levels]

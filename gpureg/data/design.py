@@ -84,7 +84,7 @@ class Design(NamedTuple):
         def work(chunk: Chunk, advance: Advance) -> tuple[Any, int]:
             return chunk.reduce(job, advance), chunk.n_rows
 
-        total, n_rows = self._run(self.chunks.fold, work, job)
+        total, n_rows = self._run(work, job)
         self._check_length(n_rows)
         return self._replace(n_rows=n_rows) if self.n_rows is None else self, total
 
@@ -109,17 +109,31 @@ class Design(NamedTuple):
         if not isinstance(chunks, InMemory | Stream):
             return chunks.gather(lambda chunk: chunk.map_rows(job, n_outputs)[0], n_outputs), None
 
-        def work(chunk: Chunk, advance: Advance) -> tuple[Any, tuple[Any, int]]:
+        home, known = self.home, None if isinstance(chunks, InMemory) else self.n_rows
+        with home.active():
+            outputs = [[] if known is None else [home.zeros(known)] for _ in range(n_outputs)]
+        filled = 0
+
+        def work(chunk: Chunk, advance: Advance) -> tuple[Any, int]:
+            nonlocal filled
             vectors, total = chunk.map_rows(job, n_outputs, advance)
-            return vectors, (total, chunk.n_rows)
+            rows, filled = slice(filled, filled + chunk.n_rows), filled + chunk.n_rows
+            for parts, vector in zip(outputs, map(home.put, vectors), strict=True):
+                if known is None:
+                    parts.append(vector)
+                elif filled <= known:
+                    parts[0][rows] = vector
+            return total, chunk.n_rows
 
-        vectors, (total, n_rows) = self._run(chunks.gather, work, job)
+        total, n_rows = self._run(work, job)
         self._check_length(n_rows)
-        return tuple(map(self.home.put, vectors)), total
+        # Each vector's parts are let go before the next is joined.
+        each = (outputs.pop(0) for _ in range(n_outputs))
+        return tuple(
+            parts[0] if len(parts) == 1 else home.xp.concat(parts) for parts in each
+        ), total
 
-    def _run(
-        self, over: Callable[..., Any], work: Callable[[Chunk, Advance], Any], job: Pass
-    ) -> Any:
+    def _run(self, work: Callable[[Chunk, Advance], Any], job: Pass) -> Any:
         def combine(first: Any, second: Any) -> tuple[Any, int]:
             return job.combine(first[0], second[0]), first[1] + second[1]
 
@@ -129,9 +143,9 @@ class Design(NamedTuple):
         )
         # Dask has progress displays of its own.
         if (small and not self.progress.wanted) or not isinstance(self.chunks, InMemory | Stream):
-            return over(lambda chunk: work(chunk, None), combine)
+            return self.chunks.fold(lambda chunk: work(chunk, None), combine)
         with self.progress.stage(self.n_rows) as stage:
-            return over(lambda chunk: work(chunk, stage.advance), combine)
+            return self.chunks.fold(lambda chunk: work(chunk, stage.advance), combine)
 
     def _check_length(self, n_rows: int) -> None:
         if self.n_rows not in (None, n_rows):

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any, Protocol
 
-from gpureg.backend.place import Array, namespace
-
 
 class Source(Protocol):
     """The parts may be tables or chunks. A source may be read any number of times."""
@@ -41,8 +39,6 @@ class InMemory:
     def each(self, work: Callable[[Any], Any]) -> Iterator[Any]:
         yield work(self.part)
 
-    gather = fold
-
 
 @dataclass(frozen=True)
 class Stream:
@@ -58,16 +54,6 @@ class Stream:
 
     def each(self, work: Callable[[Any], Any]) -> Iterator[Any]:
         return map(work, self.parts())
-
-    def gather(
-        self,
-        work: Callable[[Any], tuple[tuple[Array, ...], Any]],
-        combine: Callable[[Any, Any], Any],
-    ) -> tuple[tuple[Array, ...], Any]:
-        """Join the vectors that `work` gives for each part, and combine its totals."""
-        vectors, totals = zip(*map(work, self.parts()), strict=True)
-        joined = tuple(namespace(each[0]).concat(each) for each in zip(*vectors, strict=True))
-        return joined, reduce(combine, totals)
 
 
 def read_ahead(parts: Generator[Any, None, None]) -> Iterator[Any]:

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
 from gpureg.backend.place import HOST, Array, Place, place_of, to_host
 from gpureg.data.screening import RowMask
 from gpureg.data.sources import Source
@@ -131,16 +129,14 @@ def labels_of(column: Numbers) -> Labels:
     xp, values = place.xp, column.values
     if xp.isdtype(values.dtype, "bool"):
         return Labels(xp.astype(values, xp.int32), (False, True))
+    convert = {"integer": int, "boolean": bool}.get(column.kind, float)
     if place is HOST and len(values) > 1000:
-        import pandas as pd
+        from gpureg.data.arrow import hashed
 
         # Hashing is several times faster than the sort below.
-        codes, distinct = pd.factorize(values.astype(values.dtype.newbyteorder("="), copy=False))
-        codes = np.where(codes < 0, len(distinct), codes).astype(np.int32)
-    else:
-        present = values[values == values]
-        distinct = xp.sort(xp.unique_values(present))
-        codes = xp.searchsorted(distinct, xp.asarray(values, copy=True))
-        codes = xp.astype(xp.where(values == values, codes, distinct.shape[0]), xp.int32)
-    convert = {"integer": int, "boolean": bool}.get(column.kind, float)
-    return Labels(codes, tuple(convert(level) for level in to_host(distinct).tolist()))
+        codes, distinct, *_ = hashed(values)
+        return Labels(codes, tuple(map(convert, distinct)))
+    distinct = xp.sort(xp.unique_values(values[values == values]))
+    codes = xp.searchsorted(distinct, xp.asarray(values, copy=True))
+    codes = xp.astype(xp.where(values == values, codes, distinct.shape[0]), xp.int32)
+    return Labels(codes, tuple(map(convert, to_host(distinct).tolist())))
