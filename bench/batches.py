@@ -26,10 +26,8 @@ def responses(bench):
 
 def groups(bench):
     X, y = linear_data(bench.rows(4 * 10**6), 5)
-    names, labels = (
-        [f"x{j}" for j in range(5)],
-        np.random.default_rng(1).integers(0, len(y) // 200, len(y)),
-    )
+    names = [f"x{j}" for j in range(5)]
+    labels = np.random.default_rng(1).integers(0, len(y) // 200, len(y))
     columns = {
         "y": y,
         "g": labels,

@@ -140,7 +140,7 @@ PEERS = {
     "influence": {
         "statsmodels": Peer(
             "arrays", lambda data: statsmodels(data).get_influence().cooks_distance[0]
-        ),
+        )
     },
     "prediction": {"intelex": predicting("sklearnex"), "scikit-learn": predicting("sklearn")},
     "intervals": {"statsmodels": Peer("arrays", statsmodels_intervals, prepare=statsmodels)},

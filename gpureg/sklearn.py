@@ -84,10 +84,8 @@ class _Estimator(BaseEstimator):
         """Return the intercept and the slopes. An aliased column has 0, as scikit-learn expects."""
         check_is_fitted(self)
         coef = (self._least_norm or self.result_).coef
-        coef, first = (
-            namespace(coef).where(coef == coef, coef, 0.0),
-            int(self.result_._origin.columns.intercept),
-        )
+        coef = namespace(coef).where(coef == coef, coef, 0.0)
+        first = int(self.result_._origin.columns.intercept)
         return coef[:1] * first, coef[first:]
 
     def _linear(self, X: Any, **options: Any) -> Array:
@@ -160,12 +158,10 @@ class Ridge(_Regressor):
         standardize: bool = False,
         device: str | None = None,
     ) -> None:
-        self.alpha, self.fit_intercept, self.standardize, self.device = (
-            alpha,
-            fit_intercept,
-            standardize,
-            device,
-        )
+        self.alpha = alpha
+        self.fit_intercept = fit_intercept
+        self.standardize = standardize
+        self.device = device
 
     def _fit(self, X: Array, y: Array, options: dict[str, Any]) -> Any:
         weights = options["weights"]
@@ -214,12 +210,10 @@ class Lasso(_Regressor):
         standardize: bool = False,
         device: str | None = None,
     ) -> None:
-        self.alpha, self.fit_intercept, self.standardize, self.device = (
-            alpha,
-            fit_intercept,
-            standardize,
-            device,
-        )
+        self.alpha = alpha
+        self.fit_intercept = fit_intercept
+        self.standardize = standardize
+        self.device = device
 
     def _fit(self, X: Array, y: Array, options: dict[str, Any]) -> Any:
         return gr.lasso(X, y, penalty=float(self.alpha), standardize=self.standardize, **options)
@@ -238,12 +232,10 @@ class PCR(_Regressor):
         standardize: bool = True,
         device: str | None = None,
     ) -> None:
-        self.n_components, self.fit_intercept, self.standardize, self.device = (
-            n_components,
-            fit_intercept,
-            standardize,
-            device,
-        )
+        self.n_components = n_components
+        self.fit_intercept = fit_intercept
+        self.standardize = standardize
+        self.device = device
 
     def _fit(self, X: Array, y: Array, options: dict[str, Any]) -> Any:
         fit = gr.pcr(
@@ -337,13 +329,11 @@ class SubsetSelector(SelectorMixin, _Estimator):
         fit_intercept: bool = True,
         device: str | None = None,
     ) -> None:
-        self.method, self.criterion, self.max_terms, self.cv, self.seed = (
-            method,
-            criterion,
-            max_terms,
-            cv,
-            seed,
-        )
+        self.method = method
+        self.criterion = criterion
+        self.max_terms = max_terms
+        self.cv = cv
+        self.seed = seed
         self.fit_intercept, self.device = fit_intercept, device
 
     def __sklearn_tags__(self) -> Any:

@@ -84,10 +84,8 @@ def place(request, monkeypatch):
 @pytest.mark.parametrize(("width", "intercept"), [(1, False), (9, True), (22, True), (45, False)])
 def test_the_kernels_match_the_portable_functions(width, intercept, storage, place, rng):
     n_rows, size = 700, width + intercept + 1
-    dense, weights = (
-        STORAGE[storage](rng.normal(3, 1, size=(n_rows, width))),
-        rng.uniform(size=n_rows),
-    )
+    dense = STORAGE[storage](rng.normal(3, 1, size=(n_rows, width)))
+    weights = rng.uniform(size=n_rows)
     block = Block(
         HOST,
         Layout(size - 1, intercept),
@@ -97,10 +95,8 @@ def test_the_kernels_match_the_portable_functions(width, intercept, storage, pla
         rng.normal(size=n_rows),
         weights if intercept else None,
     )
-    centre, matrix = (
-        rng.normal(size=size) * (np.arange(size) >= intercept),
-        rng.normal(size=(size, 3)),
-    )
+    centre = rng.normal(size=size) * (np.arange(size) >= intercept)
+    matrix = rng.normal(size=(size, 3))
     for each in block, block.take(np.flatnonzero(weights < 0.7)), block.take(np.arange(0)):
         moved = each.moved(place), place.put(centre)
         found, expected = to_host(cuda_fused.gram(*moved)), products.gram(each, centre).dense

@@ -101,10 +101,8 @@ def test_random_formulas_match_formulaic(seed, small_blocks):
 
 @pytest.mark.parametrize("factor", [*FACTORS, "ns(u, 3)"])
 def test_every_factor_on_every_backend(factor, xp, rng, small_blocks, monkeypatch):
-    table, formula = (
-        random_table(rng).drop(columns="o").assign(o="S"),
-        f"y ~ {factor} + {factor}:C(k)",
-    )
+    table = random_table(rng).drop(columns="o").assign(o="S")
+    formula = f"y ~ {factor} + {factor}:C(k)"
     table.loc[::3, "o"] = "M"
     expected = design_matrix(formula, table)
     # State that is learned in parts must be that of the whole.
@@ -187,10 +185,8 @@ def test_state_comes_from_the_used_rows(term):
         {"x": [*x, np.nan, 50, 99], "y": [*y + z, 1, np.nan, 3], "w": [1] * 10 + [0]},
         index=[0] * 11,
     )
-    fit, clean = (
-        gr.ols(f"y ~ {term}", table, weights="w"),
-        gr.ols(f"y ~ {term}", {"x": x, "y": y + z}),
-    )
+    fit = gr.ols(f"y ~ {term}", table, weights="w")
+    clean = gr.ols(f"y ~ {term}", {"x": x, "y": y + z})
     assert fit.n_dropped == 2
     assert_close(fit.coef, clean.coef, 1e-12)
     assert_close(fit.predict({"x": [2, 3]}), clean.fitted[2:4], 1e-12)

@@ -132,10 +132,8 @@ def test_weights_offsets_and_rows(right, family, table, xp, small_blocks):
 @both_families
 def test_inference_beyond_the_table(family, table, xp):
     formula = f"{family} ~ a + x + z"
-    fit, other = (
-        gr.glm(formula, on_backend(table, xp), family=family),
-        statsmodels_fit(formula, table, family),
-    )
+    fit = gr.glm(formula, on_backend(table, xp), family=family)
+    other = statsmodels_fit(formula, table, family)
     for ours, theirs in [
         ({"cov": "HC0"}, {"cov_type": "HC0"}),
         (
@@ -340,10 +338,8 @@ def test_strong_but_finite_effects_raise_no_alarm(case, rng):
 
 @both_families
 def test_firth_maximises_the_penalised_likelihood(family, xp):
-    Z, response = (
-        np.column_stack([np.ones(8), x, z]),
-        (x > 3) * (1.0 if family == "binomial" else z),
-    )
+    Z = np.column_stack([np.ones(8), x, z])
+    response = (x > 3) * (1.0 if family == "binomial" else z)
     inverse = special.expit if family == "binomial" else np.exp
 
     def penalised(coef):

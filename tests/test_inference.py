@@ -273,10 +273,8 @@ def test_robust_errors_and_leverage_on_a_badly_conditioned_design(xp, rng):
     X, response = conditioned(rng, 60, 4, 1e8)
     labels = np.arange(60) % 12
     with mpmath.workdps(60):
-        Z, v = (
-            mpmath.matrix(np.column_stack([np.ones(60), X]).tolist()),
-            mpmath.matrix(response.tolist()),
-        )
+        Z = mpmath.matrix(np.column_stack([np.ones(60), X]).tolist())
+        v = mpmath.matrix(response.tolist())
         pull = (Z.T * Z) ** -1 * Z.T
         hat = np.array([(Z[i, :] * pull[:, i])[0] for i in range(60)], dtype=float)
         moves = np.array(pull.tolist(), dtype=float) * np.array(
@@ -388,12 +386,10 @@ def test_summary_notes(table, rng):
 
 
 def test_intervals_cover_and_tests_hold_their_level(rng):
-    X, weights, new, trials = (
-        rng.normal(size=(12, 3)),
-        rng.uniform(0.5, 2, 12),
-        [[1.0, -2, 0.5]],
-        2000,
-    )
+    X = rng.normal(size=(12, 3))
+    weights = rng.uniform(0.5, 2, 12)
+    new = [[1.0, -2, 0.5]]
+    trials = 2000
     hits = []
     for _ in range(trials):
         fit = gr.ols(X, 1 + 2 * X[:, 0] + rng.normal(size=12) / np.sqrt(weights), weights=weights)

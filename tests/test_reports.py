@@ -60,10 +60,8 @@ def test_csv_and_json_keep_every_digit(tmp_path):
 
 
 def test_compare(xp):
-    small, large = (
-        gr.ols(xp(x), xp(y), names=["x"]),
-        gr.ols(np.column_stack([z, x]), y, names=["z", "x"]),
-    )
+    small = gr.ols(xp(x), xp(y), names=["x"])
+    large = gr.ols(np.column_stack([z, x]), y, names=["z", "x"])
     table = gr.compare({"small": small, "large": large})
     assert_close(table.loc["x"], [2, large.coef[2]], 1e-13)
     assert_close(table.loc["z (se)"], [np.nan, large.se[1]], 0)

@@ -101,11 +101,9 @@ def test_best_subset_is_that_of_brute_force(seed, pruned, monkeypatch):
     formula = f"y ~ {' + '.join(terms)}"
     result = gr.select(formula, table, criterion=criterion, keep=keep, max_terms=most, weights="w")
 
-    design, roots, n = (
-        formulaic.model_matrix(formula, table).rhs,
-        np.sqrt(table.w.to_numpy()),
-        len(table),
-    )
+    design = formulaic.model_matrix(formula, table).rhs
+    roots = np.sqrt(table.w.to_numpy())
+    n = len(table)
     slices = dict(zip(["1", *terms], design.model_spec.term_indices.values(), strict=True))
 
     def fit(chosen):
@@ -125,10 +123,8 @@ def test_best_subset_is_that_of_brute_force(seed, pruned, monkeypatch):
             "rsquared_adj": rss / (n - rank),
         }[criterion]
 
-    full, subsets = (
-        fit(terms),
-        (set(c) for size in range(most + 1) for c in itertools.combinations(terms, size)),
-    )
+    full = fit(terms)
+    subsets = (set(c) for size in range(most + 1) for c in itertools.combinations(terms, size))
     fits = [
         fit(each)
         for each in subsets

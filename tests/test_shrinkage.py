@@ -60,11 +60,9 @@ def test_ridge_matches_r(case, xp):
 @cases("cv_glmnet")
 def test_cross_validation_matches_glmnet(case, xp):
     (X, response, *_), options, values = matrices(case), case["options"], case["values"]
-    folds, ratio, penalties = (
-        np.array(options["foldid"]),
-        options["alpha"],
-        np.array(options["lambda"], dtype=float),
-    )
+    folds = np.array(options["foldid"])
+    ratio = options["alpha"]
+    penalties = np.array(options["lambda"], dtype=float)
     if ratio == 1:
         fit = gr.lasso(xp(X), xp(response), penalty=penalties, cv=xp(folds, None), rule="1se")
         assert_close(
@@ -192,10 +190,8 @@ def test_folds_are_fitted_on_their_training_rows_alone(model, shape, xp, rng, sm
         if shape != "wide"
         else (rng.normal(size=(24, 50)), rng.normal(size=24))
     )
-    weights, folds = (
-        rng.uniform(size=len(X)) * (np.arange(len(X)) != 5),
-        np.arange(len(X)) * 4 // len(X),
-    )
+    weights = rng.uniform(size=len(X)) * (np.arange(len(X)) != 5)
+    folds = np.arange(len(X)) * 4 // len(X)
     X[:, 0] = (np.arange(len(X)) < 3) if shape == "rare dummy" else X[:, 0] + 3 * folds
     fitter, options = getattr(gr, model), {} if model == "pcr" else {"penalty": [1, 0.1, 0.001]}
     fit = fitter(xp(X), xp(response), weights=xp(weights), cv=folds, **options)

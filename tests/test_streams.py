@@ -148,10 +148,8 @@ def test_dask_arrays(condition, chunks, rng):
     X[3, 1], weights, labels = np.nan, rng.uniform(size=500), np.arange(500) % 30
     options, bound = {"missing": "drop", "weights": weights}, max(1e-10, 100 * U * condition)
     lazy = da.from_array(X, chunks), da.from_array(response, 77)
-    fit, expected = (
-        gr.ols(*lazy, cluster=da.from_array(labels), **options),
-        gr.ols(X, response, cluster=labels, **options),
-    )
+    fit = gr.ols(*lazy, cluster=da.from_array(labels), **options)
+    expected = gr.ols(X, response, cluster=labels, **options)
     assert coefficient_error(fit.coef, expected.coef, expected.se) < 1e-10
     assert_close(fit.se, expected.se, bound)
     assert_close(fit.residuals.compute(), expected.residuals, 0, 1e-7)

@@ -81,10 +81,8 @@ def group_grams(block: Block, centre: Array, codes: Array, n_groups: int) -> Arr
     _pieces, arguments = _describe(block, centre)
     width = block.layout.n_dense
     rows, columns = np.triu_indices(width)
-    sums, weights = (
-        np.zeros((n_groups, len(rows))),
-        _NO_WEIGHTS if block.weights is None else _plain(block.weights),
-    )
+    sums = np.zeros((n_groups, len(rows)))
+    weights = _NO_WEIGHTS if block.weights is None else _plain(block.weights)
     _group_grams(*arguments, np.array(codes, dtype=np.int64), weights, sums)
     cells = np.empty((width, width), dtype=np.intp)
     cells[rows, columns] = cells[columns, rows] = np.arange(len(rows))

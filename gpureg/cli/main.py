@@ -19,15 +19,7 @@ from gpureg.cli.arguments import parser
 from gpureg.data.files import matching_paths
 from gpureg.storage.files import replacing
 
-_LIBRARIES = (
-    "numpy",
-    "scipy",
-    "numba",
-    "pandas",
-    "pyarrow",
-    "matplotlib",
-    "dask",
-)
+_LIBRARIES = ("numpy", "scipy", "numba", "pandas", "pyarrow", "matplotlib", "dask")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -98,10 +98,7 @@ def _frame_design(predictors: Any, response: Any, options: RowOptions) -> Design
         raise DataError(
             f'y must hold the values. To name a column, use a formula: "{response} ~ .".'
         )
-    beside = {
-        *reserved(options),
-        *(value for _, value in options.groups if isinstance(value, str)),
-    }
+    beside = {*reserved(options), *(value for _, value in options.groups if isinstance(value, str))}
     names = [name for name in data.names if name not in beside]
     factors = list(map(column, names))
     if options.names is not None:

@@ -93,9 +93,9 @@ def with_terms(design: Design, chosen: Sequence[int]) -> Design:
             if factor
             for name in factor.tree.variables
         }
-        full, smaller = (
-            encoding,
-            replace(encoding, formula=formula, levels=levels, dated=encoding.dated & variables),
+        full = encoding
+        smaller = replace(
+            encoding, formula=formula, levels=levels, dated=encoding.dated & variables
         )
         chunks = with_table(
             design._replace(encoding=replace(smaller, dated=full.dated)), lambda table: table

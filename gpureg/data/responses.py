@@ -50,11 +50,9 @@ def open_responses(
     elif hasattr(second, "iloc") and all(
         isinstance(kind, np.dtype) and kind.kind in "fiub" for kind in second.dtypes
     ):
-        matrix, keys = (
-            second.to_numpy(),
-            tuple(
-                key if isinstance(key, int | str) else str(key) for key in second.columns.tolist()
-            ),
+        matrix = second.to_numpy()
+        keys = tuple(
+            key if isinstance(key, int | str) else str(key) for key in second.columns.tolist()
         )
     else:
         data = frames.one_input(second)

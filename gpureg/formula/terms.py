@@ -71,10 +71,8 @@ def parse_sides(
     taken = {*reserved, *(name for response in responses for name in response.tree.variables)}
     rest = tuple(name for name in names if name not in taken)
     right = parser.side(dict(_INTERCEPT), rest, "")
-    terms, trees = (
-        [term for term in right.values() if term],
-        {response.tree for response in responses},
-    )
+    terms = [term for term in right.values() if term]
+    trees = {response.tree for response in responses}
     kept = [term for term in terms if not any(factor.tree in trees for factor in term)]
     return responses, Formula(
         responses[0], tuple(sorted(kept, key=len)), frozenset() in right, len(kept) < len(terms)

@@ -43,15 +43,11 @@ def residual_tests(rows: FittedRows) -> list[Outcome]:
         q, scaled = part.whitened, part.residuals / sigma
         if part.weights is not None:
             # A row without weight may hold anything, and its powers must not overflow.
-            q, scaled = (
-                xp.where(part.weights[:, None] > 0, q, 0.0),
-                xp.where(part.weights > 0, scaled, 0.0),
-            )
+            q = xp.where(part.weights[:, None] > 0, q, 0.0)
+            scaled = xp.where(part.weights > 0, scaled, 0.0)
         errors, fitted = part.standardised(scaled), q @ towards_fit
-        squares, counted = (
-            errors * errors,
-            None if part.weights is None else place.float64(part.weights > 0),
-        )
+        squares = errors * errors
+        counted = None if part.weights is None else place.float64(part.weights > 0)
 
         def beside(*vectors: Array) -> Array:
             return xp.concat([q.mT, xp.stack(vectors)]).mT

@@ -31,10 +31,8 @@ class WindowSum(NamedTuple):
         return Windows(add(add(first.total, second.total), across), *ends)
 
     def _ends(self, start: Array, end: Array) -> tuple[Array, Array]:
-        head, tail = (
-            start[: min(self.reach, start.shape[0]), :],
-            end[max(end.shape[0] - self.reach, 0) :, :],
-        )
+        head = start[: min(self.reach, start.shape[0]), :]
+        tail = end[max(end.shape[0] - self.reach, 0) :, :]
         return namespace(head).asarray(head, copy=True), namespace(tail).asarray(tail, copy=True)
 
 

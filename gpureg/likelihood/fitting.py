@@ -114,10 +114,8 @@ def solution_at(optimum: Optimum) -> Solution:
     r = xp.concat(
         [old.r[:, :-1], (column + place.eye(column.shape[0])[-1, :])[:, None] / norm], axis=1
     )
-    scale, centre = (
-        xp.concat([old.scale[:-1], norm[None]]),
-        xp.concat([old.centre[:-1], place.zeros(1)]),
-    )
+    scale = xp.concat([old.scale[:-1], norm[None]])
+    centre = xp.concat([old.centre[:-1], place.zeros(1)])
     return solution._replace(
         factor=Factor(r, scale, centre, old.intercept),
         effects=solution.coordinates(column[:, None])[:, 0] / norm,

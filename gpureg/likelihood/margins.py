@@ -53,10 +53,8 @@ def margins(rows: FittedRows, family: Family) -> Iterator[Margin]:
     uses = Counter(name for term in terms for factor in term for name in factor.tree.variables)
     average = partial(_average, design, rows.predictor, family)
     for name, count in uses.items():
-        factors, column = (
-            [factor for factor in encoding.formula.factors if name in factor.tree.variables],
-            sample[name],
-        )
+        factors = [factor for factor in encoding.formula.factors if name in factor.tree.variables]
+        column = sample[name]
         plain: Any = next((factor for factor in factors if factor.tree.operation == "column"), None)
         shown = plain.text if plain else name
         if isinstance(column, Labels) or column.kind == "boolean":

@@ -256,9 +256,9 @@ def _unbounded(design: Design, response: Response, best: Optimum, *, certain: bo
     such directions, the effects are merely strong.
     """
     solution, place = best.solution, place_of(best.solution.coef)
-    xp, working = (
-        place.xp,
-        working_design(design._replace(relearn=None), response, best.point, drop_below=_PERFECT),
+    xp = place.xp
+    working = working_design(
+        design._replace(relearn=None), response, best.point, drop_below=_PERFECT
     )
     if not int(working.reduce(Pass(lambda block: products.weight_totals(block)[0]))):
         return place.eye(solution.factor.n_columns)

@@ -35,10 +35,8 @@ def working_design(
     """
     place, xp, family = design.place, design.place.xp, response.family
     columns = [point.coef] if point.step is None else [point.step, point.coef]
-    centre, matrix = (
-        place.put(point.centre),
-        for_rows(xp.stack([*map(place.put, columns)], axis=1), place),
-    )
+    centre = place.put(point.centre)
+    matrix = for_rows(xp.stack([*map(place.put, columns)], axis=1), place)
     if firth is not None:
         own_centre, whitening = place.put(firth[0]), for_rows(firth[1], place)
 

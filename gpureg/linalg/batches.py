@@ -100,10 +100,8 @@ def _qr_by(rows: Array, codes: Array, count: int) -> Array:
     place = place_of(rows)
     xp, (n_rows, size) = place.xp, rows.shape
     order, lengths = np.argsort(codes, kind="stable"), np.bincount(codes, minlength=count)
-    starts, heights = (
-        np.cumsum(lengths) - lengths,
-        2 ** np.ceil(np.log2(np.maximum(lengths, size))).astype(int),
-    )
+    starts = np.cumsum(lengths) - lengths
+    heights = 2 ** np.ceil(np.log2(np.maximum(lengths, size))).astype(int)
     padded, order = xp.concat([rows, place.zeros((1, size))]), np.append(order, n_rows)
     uppers, members = [], []
     for height in np.unique(heights).tolist():

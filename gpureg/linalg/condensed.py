@@ -111,10 +111,8 @@ def _of_factor(factor: Factor, nobs: int, roundoff: Array) -> Condensed:
 
 def _all_but_each(parts: Sequence[Any], combine: Callable[[Any, Any], Any]) -> list[Any]:
     """Combine all parts but one, for each in turn. Nothing is ever subtracted."""
-    before, after = (
-        list(accumulate(parts[:-1], combine)),
-        list(accumulate(parts[:0:-1], combine))[::-1],
-    )
+    before = list(accumulate(parts[:-1], combine))
+    after = list(accumulate(parts[:0:-1], combine))[::-1]
     return [after[0], *map(combine, before, after[1:]), before[-1]]
 
 

@@ -69,10 +69,8 @@ class Responses(NamedTuple):
             width = max(cells // max(block.n_rows * cells_each, 1), 1 if cells_each > 1 else 32)
 
             def of_slab(start: int, _: object) -> tuple[Array, ...]:
-                positions, rows = (
-                    slice(start, min(start + width, count)),
-                    slice(block.start, block.start + span),
-                )
+                positions = slice(start, min(start + width, count))
+                rows = slice(block.start, block.start + span)
                 if chosen is None:
                     values = rows_of(matrix[:, positions], rows)
                 elif home is HOST:
@@ -110,10 +108,8 @@ class Responses(NamedTuple):
             rows = rows if block.weights is None else rows[to_host(block.weights) > 0]
             return block.start + rows[:: max(len(rows) // _SAMPLE_ROWS, 1)]
 
-        home, parts = (
-            place_of(self.matrix),
-            self.design.reduce(Pass(lambda block: [used(block)], streaming=True)),
-        )
+        home = place_of(self.matrix)
+        parts = self.design.reduce(Pass(lambda block: [used(block)], streaming=True))
         rows = np.concatenate(parts)
         rows = rows[:: max(len(rows) // _SAMPLE_ROWS, 1)]
         sample = (

@@ -49,10 +49,8 @@ def _corrected(design: Design, solution: Solution) -> tuple[Solution, float]:
     """Take one step of refinement, and return its size in the factor's units."""
     factor, place, rows_place = solution.factor, place_of(solution.coef), design.place
     xp, scale, coef = place.xp, factor.scale, solution.centred_coef
-    centre, vector = (
-        rows_place.put(factor.centre),
-        rows_place.put(xp.concat([-coef, place.full(1, 1.0)])),
-    )
+    centre = rows_place.put(factor.centre)
+    vector = rows_place.put(xp.concat([-coef, place.full(1, 1.0)]))
 
     def work(block: Block) -> tuple[Any, Array]:
         residuals = products.times(block, centre, vector[:, None])[:, 0]

@@ -133,10 +133,8 @@ class FitBatch(Result, kind="batch"):
                 )
             )
         if self._own:
-            solution, encoding = (
-                solve(self._own, self._origin.columns.roundoff),
-                self._origin.encoding,
-            )
+            solution = solve(self._own, self._origin.columns.roundoff)
+            encoding = self._origin.encoding
             figures = _figures_of(solution, counts.nobs[own])
             if encoding and encoding.levels and solution.dependence is not None:
                 # Without its baseline level, a fit's dummies would be contrasts with another level.
@@ -259,10 +257,8 @@ class FitBatch(Result, kind="batch"):
 
     def summary(self) -> Summary:
         """Return each coefficient's quartiles over the fits, and in how many it is significant."""
-        coef, adjusted = (
-            to_host(self._figures.coef),
-            multiplicity.benjamini_hochberg(to_host(self._tests[1])),
-        )
+        coef = to_host(self._figures.coef)
+        adjusted = multiplicity.benjamini_hochberg(to_host(self._tests[1]))
         known = [each[~np.isnan(each)] for each in coef.T]
         table = {
             label: [
@@ -284,10 +280,8 @@ class FitBatch(Result, kind="batch"):
             f"{self._counts.nobs.min():,.0f} to {self._counts.nobs.max():,.0f} rows each. "
             "table() has every fit."
         ]
-        notes, encoding = (
-            self._row_notes(self._origin.n_rows - self._origin.n_dropped),
-            self._origin.encoding,
-        )
+        notes = self._row_notes(self._origin.n_rows - self._origin.n_dropped)
+        encoding = self._origin.encoding
         factors = encoding.formula.factors if encoding else ()
         if learned := [factor.text for factor in factors if factor.tree.states()]:
             notes.append(

@@ -116,10 +116,8 @@ class PathFit(Result):
     @staticmethod
     def _read_shared(record: Record) -> Shared:
         origin = Origin.read(record["design"])
-        path, chosen = (
-            array(record, "path", None, len(origin.columns.names)),
-            count(record, "chosen"),
-        )
+        path = array(record, "path", None, len(origin.columns.names))
+        chosen = count(record, "chosen")
         if chosen >= len(path) or record["rule"] not in RULES:
             raise ValueError("its choice is not on its path.")
         mean = optional_array(record, "cv_mean", len(path))

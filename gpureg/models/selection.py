@@ -365,15 +365,11 @@ class Selection(Result, kind="select"):
 
     @classmethod
     def _read(cls, record: Record) -> Self:
-        fit, terms = (
-            LinearFit._read(record["fit"]),
-            tuple(items(each, "terms", str) for each in record["path"]),
-        )
-        method, criterion, chosen = (
-            field(record, "method", str),
-            field(record, "criterion", str),
-            count(record, "chosen"),
-        )
+        fit = LinearFit._read(record["fit"])
+        terms = tuple(items(each, "terms", str) for each in record["path"])
+        method = field(record, "method", str)
+        criterion = field(record, "criterion", str)
+        chosen = count(record, "chosen")
         if method not in METHODS or criterion not in _LABELS or chosen >= len(terms):
             raise ValueError("its search is not one that select makes.")
         names = [

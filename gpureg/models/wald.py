@@ -214,10 +214,8 @@ class WaldFit(Result):
     def vif(self) -> "pd.DataFrame":
         """Return each term's generalised variance inflation factor, and gvif^(1 / (2 df))."""
         terms = self._origin.columns.terms
-        logs, df = (
-            inflation(self._solution, self._origin.columns),
-            np.array([len(t.columns) for t in terms]),
-        )
+        logs = inflation(self._solution, self._origin.columns)
+        df = np.array([len(t.columns) for t in terms])
         columns = {"gvif": np.exp(logs), "df": df, "gvif_adj": np.exp(logs / (2 * df))}
         return frame(columns, [term.name for term in terms])
 

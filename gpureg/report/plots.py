@@ -102,10 +102,8 @@ def _quantile_panel(axes: Any, points: Points, nobs: int) -> None:
     body = np.sort(points.standard[known & (points.sampled > 0)])
     dots(axes, normal_quantiles((np.arange(len(body)) + 0.5) / max(len(body), 1)), body)
     if nobs > SAMPLE_ROWS and known.sum() > EXTREME_ROWS:
-        every, tail = (
-            np.sort(points.standard[known]),
-            normal_quantiles((np.arange(EXTREME_ROWS) + 0.5) / nobs),
-        )
+        every = np.sort(points.standard[known])
+        tail = normal_quantiles((np.arange(EXTREME_ROWS) + 0.5) / nobs)
         dots(
             axes,
             np.r_[tail, -tail],

@@ -62,10 +62,8 @@ def best_subsets(
     from gpureg.search import branch
 
     rules, stepper = candidates.rules, Stepper(candidates, full=False)
-    base, free = (
-        stepper.model,
-        [term for term in range(len(rules.columns)) if term not in rules.kept],
-    )
+    base = stepper.model
+    free = [term for term in range(len(rules.columns)) if term not in rules.kept]
     columns = [j for term in free for j in rules.columns[term]]
     rest = qr_upper(stepper.basis.rows[base.df :, [*columns, -1]])
     problem = _problem(candidates, free, rest[:-1, :-1] if full_rank and columns else None)

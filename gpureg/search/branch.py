@@ -149,11 +149,9 @@ def search(stack: Any, depth: int, problem: Any, best: Array, best_sets: Array, 
     size = matrices.shape[1]
     scratch, inverse, coefs = np.empty_like(matrices[0]), np.empty(size), np.empty(size)
     positions, own_terms, losses = np.empty(66, np.int64), np.empty(66, np.int64), np.empty(66)
-    own_starts, own_ranks, records = (
-        np.empty(67, np.int64),
-        np.empty(67, np.int64),
-        np.empty(size + 1),
-    )
+    own_starts = np.empty(67, np.int64)
+    own_ranks = np.empty(67, np.int64)
+    records = np.empty(size + 1)
     improved = True
     while depth >= 0 and budget > 0:
         if improved:
@@ -226,16 +224,14 @@ def search(stack: Any, depth: int, problem: Any, best: Array, best_sets: Array, 
             bounds[depth, i], losses[pick] = rss + losses[pick] * (1 - 1e-9), -1.0
         for i in range(count - 1, -1, -1):
             for column in range(widths[terms[depth, i]]):
-                rise, at = (
+                rise = (
                     stiffness[terms[depth, i], column]
-                    * coefs[own_starts[positions[i]] + column] ** 2,
-                    width,
+                    * coefs[own_starts[positions[i]] + column] ** 2
                 )
+                at = width
                 while at and rises[depth, at - 1] > rise:
-                    rises[depth, at], owners[depth, at] = (
-                        rises[depth, at - 1],
-                        owners[depth, at - 1],
-                    )
+                    rises[depth, at] = rises[depth, at - 1]
+                    owners[depth, at] = owners[depth, at - 1]
                     at -= 1
                 rises[depth, at], owners[depth, at], width = rise, i, width + 1
         matrix, child = matrices[depth], nodes[depth]

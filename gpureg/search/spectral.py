@@ -58,10 +58,8 @@ def leave_one_out(design: Design, problem: Standardised, penalties: Array) -> Cu
     shares = np.vstack(
         [1 / (values[:, None] ** 2 + penalties), np.ones((fixed.shape[1], len(penalties)))]
     )
-    matrix, shares = (
-        place.put(np.hstack([shrinking, fixed, residuals])),
-        place.put(shares / data.weight),
-    )
+    matrix = place.put(np.hstack([shrinking, fixed, residuals]))
+    shares = place.put(shares / data.weight)
     centre = place.put(np.append(0.0, data.means * problem.intercept))
 
     def work(block: Block) -> tuple[Any, Any]:
