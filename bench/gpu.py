@@ -1,5 +1,7 @@
-"""Everything that needs a GPU, in about eight minutes: tests, the card's limits, kernel variants
-and the benchmark. `--scale 0.01` rehearses it quickly.
+"""Everything that needs a GPU, in about eight minutes.
+
+That is the tests, the card's limits, kernel variants and the benchmark. `--scale 0.01` rehearses
+it quickly.
 """
 
 import argparse

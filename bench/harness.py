@@ -44,9 +44,7 @@ def optional(module):
 
 
 def median_time(run, synchronise, budget=_SECONDS_PER_ENTRY):
-    """Return the median time of runs in a row, after a first that is not counted, and the
-    answer.
-    """
+    """Return the median time of runs after a first that is not counted, and the answer."""
     times = []
     while len(times) < _FEWEST_RUNS or sum(times[1:]) < budget:
         start = time.perf_counter()

@@ -6,6 +6,8 @@ from numbers import Integral
 from types import FrameType
 from typing import Any
 
+NO_USABLE_ROWS = "There are no rows to fit: every row has a missing value or the weight 0."
+
 
 class DataError(ValueError):
     """The data, or an option that describes it, cannot give the result that was asked for."""
@@ -33,8 +35,16 @@ class TooFewRowsError(DataError):
     """There are no more rows than independent columns."""
 
 
+class LabelCountError(DataError):
+    """A binary response does not have two labels."""
+
+
 class FormulaError(ValueError):
     """A formula or a restriction cannot be understood."""
+
+
+class UnknownColumnError(FormulaError):
+    """A formula names a column that the data lacks."""
 
 
 class DeviceError(RuntimeError):

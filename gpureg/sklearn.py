@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 import gpureg as gr
 from gpureg.backend.place import Array, namespace, place_of, to_host
 from gpureg.data.arrays import as_matrix, as_vector, is_lazy
-from gpureg.errors import TooFewRowsError
+from gpureg.errors import LabelCountError, TooFewRowsError
 
 __all__ = [
     "PCR",
@@ -275,9 +275,7 @@ class LogisticRegression(ClassifierMixin, _Estimator):
         self.classes_ = classes
         try:
             return gr.logit(X, y == classes[1], firth=self.firth, cov=self.cov, **options)
-        except gr.DataError as error:
-            if "two labels" not in str(error):
-                raise
+        except LabelCountError as error:
             raise gr.DataError("Only one class has any weight, and two are needed.") from error
 
     @property

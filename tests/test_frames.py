@@ -280,3 +280,11 @@ def test_a_frame_under_other_names():
     for new in table, {"dose": x, "arm": GROUPS}, pa.RecordBatch.from_pandas(table):
         assert_close(fit.predict(new), fit.fitted, 1e-13)
     assert gr.ols("y ~ 1", {"y": y}).predict(pl.LazyFrame({"x": x})).shape == (8,)
+
+
+@pytest.mark.parametrize("twin", ["NORTH", "north.", "north ", "\uff4eorth"])
+def test_levels_that_differ_only_in_their_typing(twin):
+    data = {"y": y, "g": ["north", "south", twin, "south"] * 2}
+    with pytest.warns(gr.FitWarning, match="count as different levels"):
+        assert gr.ols("y ~ g", data).rank == 3
+    assert gr.ols("y ~ C(g)", data).rank == 3

@@ -124,6 +124,17 @@ class Block(NamedTuple):
             return self.pick + self.start
         return self.place.xp.arange(self.start, self.start + self.n_rows, device=self.place.device)
 
+    def row_weights(self) -> Array:
+        """Return the weights in float64, or ones if there are none."""
+        if self.weights is None:
+            return self.place.full(self.n_rows, 1.0)
+        return self.place.float64(self.weights)
+
+    def weight_tallies(self) -> list[Array]:
+        """Return what each row adds to the number with a weight, and to the sum of their logs."""
+        xp, weights = self.place.xp, self.row_weights()
+        return [self.place.float64(weights > 0), xp.log(xp.where(weights > 0, weights, 1.0))]
+
     def target(self) -> Array:
         """Return the last column of Z: the response less the offset, or zeros for new rows."""
         if self.response is None:

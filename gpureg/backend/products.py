@@ -177,9 +177,8 @@ def weight_totals(block: Block) -> tuple[Array, Array]:
     kernels = jit.kernels_for(block)
     if kernels:
         return kernels.weight_totals(block.weights)
-    xp, weights = block.place.xp, block.place.float64(block.weights)
-    positive = weights > 0
-    return xp.count_nonzero(positive), xp.sum(xp.log(xp.where(positive, weights, 1.0)))
+    counted, logs = map(block.place.xp.sum, block.weight_tallies())
+    return counted, logs
 
 
 def row_dots(first: Array, second: Array) -> Array:

@@ -20,6 +20,10 @@ from gpureg.data.files import matching_paths
 from gpureg.storage.files import replacing
 
 _LIBRARIES = ("numpy", "scipy", "numba", "pandas", "pyarrow", "matplotlib", "dask")
+_MODEL_FLAGS = (
+    "cov", "cluster", "lags", "precision", "by", "event", "firth", "penalty", "l1_ratio",
+    "n_components", "rule", "cv", "seed",
+)  # fmt: skip
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -87,24 +91,7 @@ def _fit(options: Namespace) -> None:
         "elastic-net": gr.elastic_net, "pcr": gr.pcr,
     }  # fmt: skip
     fitter = fitters[options.model]
-    own = _given(
-        options,
-        *[
-            "cov",
-            "cluster",
-            "lags",
-            "precision",
-            "by",
-            "event",
-            "firth",
-            "penalty",
-            "l1_ratio",
-            "n_components",
-            "rule",
-            "cv",
-            "seed",
-        ],
-    )
+    own = _given(options, *_MODEL_FLAGS)
     for name in sorted(own.keys() - inspect.signature(fitter).parameters.keys()):
         model = f"--model {options.model}" + " with --by" * (fitter is gr.ols_by)
         raise gr.DataError(f"--{name.replace('_', '-')} does not apply to {model}.")

@@ -64,9 +64,7 @@ def find_layout(path: str, options: CsvFile) -> CsvLayout:
 
 
 class _Split(NamedTuple):
-    """The rows that are not blank, each after the number of its last line, and their
-    usual width.
-    """
+    """The rows that are not blank, each with its last line's number, and their usual width."""
 
     separator: str
     rows: list[tuple[int, list[str]]]

@@ -89,9 +89,7 @@ class Design(NamedTuple):
         return self._replace(n_rows=n_rows) if self.n_rows is None else self, total
 
     def counted_up_to(self, limit: int) -> "Design":
-        """Return the design with its number of rows if that is at most `limit`, and read
-        no more.
-        """
+        """Return the design with its number of rows, unless that is found to exceed `limit`."""
         if self.n_rows is not None:
             return self
         n_rows = 0

@@ -6,9 +6,9 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from gpureg.data.csv_options import ADVICE, CsvFile
-from gpureg.data.frames import streamed
-from gpureg.data.levels import refuse_text
 from gpureg.data.sources import InMemory, Source, Stream, read_ahead
+from gpureg.data.stacking import streamed
+from gpureg.data.suspect_text import refuse_text
 from gpureg.data.table import Labels, Request, Table, TableInput, is_blank, shown
 from gpureg.errors import DataError, listed
 

@@ -9,8 +9,9 @@ import numpy as np
 from gpureg.backend.place import Array
 from gpureg.data.encoding import Encoding
 from gpureg.data.learning import categorical_factors, check_levels, dated_columns, scan_levels
-from gpureg.data.levels import Seen, check_is_factor, positions_in
+from gpureg.data.levels import Seen, positions_in
 from gpureg.data.sources import Source
+from gpureg.data.suspect_text import check_is_factor
 from gpureg.data.table import Table
 from gpureg.errors import DataError, FormulaError, listed
 from gpureg.formula.evaluate import learn
@@ -160,9 +161,7 @@ def joined(
 
 
 def recoding(old: Encoding, new: Encoding) -> Array:
-    """Return the M for which the `new` design of rows that the `old` one covers is theirs
-    times M.
-    """
+    """Return the M for which the `new` design is the `old` one times M, on the old rows."""
 
     def viewpoint(factor: Expression) -> tuple[Array, Array]:
         levels = old.levels[factor]

@@ -8,17 +8,16 @@ from typing import Any
 from gpureg.backend.passes import add
 from gpureg.data.columns import MOST_COLUMNS, check_width
 from gpureg.data.encoding import Encoding, baseline
-from gpureg.data.levels import Seen, check_is_factor, seen_in
+from gpureg.data.levels import Seen, seen_in
 from gpureg.data.scope import fold_all, labels_in, skipping_none, used_rows, used_values
 from gpureg.data.sources import Source
+from gpureg.data.suspect_text import check_is_factor, warn_of_near_twins
 from gpureg.data.table import Labels, Table
-from gpureg.errors import DataError, NoRowsError
+from gpureg.errors import NO_USABLE_ROWS, DataError, NoRowsError
 from gpureg.formula.evaluate import learn
 from gpureg.formula.expression import Expression, Node
 from gpureg.formula.terms import Formula
 from gpureg.formula.text import excerpt
-
-_NO_ROWS = "There are no rows to fit: every row has a missing value or the weight 0."
 
 
 def categorical_factors(formula: Formula, first: Table) -> list[Expression]:
@@ -93,6 +92,8 @@ def check_levels(found: Mapping[Expression, Seen], n_used: int, formula: Formula
         if factor == formula.response:
             continue
         _check_kind(factor, seen, n_used)
+        if factor.coding is None:
+            warn_of_near_twins(factor.text, seen)
         levels = factor.levels or seen.ordered()
         if len(levels) < 2:
             raise DataError(
@@ -116,7 +117,7 @@ def _with_states(formula: Formula, tables: Source, weights: str | None) -> Formu
 
         result = tables.fold(of_table, skipping_none(combine))
         if result is None:
-            raise DataError(_NO_ROWS)
+            raise DataError(NO_USABLE_ROWS)
         return result
 
     def learned(factor: Expression) -> Expression:

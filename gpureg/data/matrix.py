@@ -11,14 +11,13 @@ from gpureg.data.arrays import as_matrix, as_vector, result_place
 from gpureg.data.chunk import Chunk
 from gpureg.data.columns import INTERCEPT, Columns
 from gpureg.data.design import Design
-from gpureg.data.frames import aligned
 from gpureg.data.options import RowOptions
 from gpureg.data.progress import Progress
 from gpureg.data.scope import screened
 from gpureg.data.screening import Input, rows_of
+from gpureg.data.series import aligned
 from gpureg.data.sources import InMemory
-from gpureg.data.table import WEIGHTS, Keys, Request, read_table, shown
-from gpureg.errors import DataError
+from gpureg.data.table import WEIGHTS, Keys, Request, read_table
 
 
 def matrix_design(predictors: Any, response: Any, options: RowOptions, start: int = 0) -> Design:
@@ -27,10 +26,9 @@ def matrix_design(predictors: Any, response: Any, options: RowOptions, start: in
     matrix = as_matrix(predictors, label)
     n_rows, width = matrix.shape
     home = place_of(matrix)
+    options.check_for_array(response)
     vectors = {"y": response, "weights": options.weights, "offset": options.offset}
     for name, value in vectors.items():
-        if isinstance(value, str):
-            raise DataError(f"{name}={value!r} names a column, but {label} is a plain array.")
         if value is not None:
             vectors[name] = as_vector(value, name, n_rows, home)
     given = None if options.names is None else options.given_names(width)
@@ -61,9 +59,6 @@ def _with_groups(chunk: Chunk, options: RowOptions, weights: Array | None) -> Ch
     """Put the labels of `options.groups` beside a matrix's rows."""
     keys = Keys(None if weights is None else WEIGHTS, None, tuple(options.group_keys()))
     extras = dict(zip(keys.groups, (value for _, value in options.groups), strict=True))
-    for key, value in extras.items():
-        if isinstance(value, str):
-            raise DataError(f"{shown(key)}={value!r} names a column, but X is a plain array.")
     beside = {} if weights is None else {WEIGHTS: weights}
     request = Request(tuple(beside), keys.groups, extras | beside)
     table = read_table(aligned(request, chunk.n_rows, None), None, chunk.n_rows, chunk.home)

@@ -34,6 +34,17 @@ class RowOptions(NamedTuple):
                 "intercept= and names= are for (X, y). In a formula, write 0 + for no intercept."
             )
 
+    def check_for_array(self, response: Any) -> None:
+        for name, value in (
+            ("y", response),
+            ("weights", self.weights),
+            ("offset", self.offset),
+            *self.groups,
+        ):
+            if isinstance(value, str):
+                label = "new" if response is None else "X"
+                raise DataError(f"{name}={value!r} names a column, but {label} is a plain array.")
+
     def group_keys(self) -> list[str]:
         """Return a table key for each of `groups`, which shows as the option's name."""
         return ["\0" * (i + 1) + name for i, (name, _) in enumerate(self.groups)]

@@ -1,5 +1,7 @@
-"""Dask collections as sources. Each partition is reduced where it lives, by whichever scheduler
-is active, and only the small results travel.
+"""Dask collections as sources.
+
+Each partition is reduced where it lives, by whichever scheduler is active, and only the small
+results travel.
 """
 
 import copy
@@ -153,15 +155,13 @@ def _starts(lengths: Sequence[float]) -> list[int]:
     return np.nan_to_num(np.cumsum(lengths) - lengths).astype(int).tolist()
 
 
-def array_design(matrix: Any, response: Any, options: RowOptions) -> Design:
+def lazy_design(matrix: Any, response: Any, options: RowOptions) -> Design:
     """Return the design of a Dask array. `response` is None for new rows."""
     matrix = _with_known_chunks(matrix[:, None] if matrix.ndim == 1 else matrix)
     matrix = matrix.rechunk({1: -1}) if matrix.ndim == 2 else matrix
     lengths, meta = matrix.chunks[0], matrix._meta
     beside = {"y": response, "weights": options.weights, "offset": options.offset}
-    for name, value in [*beside.items(), *options.groups]:
-        if isinstance(value, str):
-            raise DataError(f"{name}={value!r} names a column, but X is a plain array.")
+    options.check_for_array(response)
     vectors = [
         _aligned(value, name, lengths, matrix) for name, value in [*beside.items(), *options.groups]
     ]
@@ -180,7 +180,7 @@ def array_design(matrix: Any, response: Any, options: RowOptions) -> Design:
         return chunk.screened(missing) if y is None else chunk
 
     def reopen(groups: Any) -> Design:
-        return array_design(matrix, response, options._replace(groups=(*groups, *options.groups)))
+        return lazy_design(matrix, response, options._replace(groups=(*groups, *options.groups)))
 
     y_type = getattr(response, "dtype", np.float64)
     outline = matrix_design(

@@ -161,9 +161,7 @@ def projected(design: Design, centre: Array, matrix: Array) -> Design:
 
 
 def thinned(design: Design, count: int) -> Design:
-    """Return a design of about `count` rows, which are copied so that passes over them
-    are quick.
-    """
+    """Return a design of about `count` rows, copied so that passes over them are quick."""
     place = design.place
     sample = design.on_sample(lambda block: block, count)
     dense = tuple(place.xp.asarray(piece, copy=True) for piece in sample.dense_pieces())

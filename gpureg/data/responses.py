@@ -15,6 +15,7 @@ from gpureg.data.inputs import open_design, reserved, table_input
 from gpureg.data.options import RowOptions
 from gpureg.data.scope import TableRows
 from gpureg.data.screening import Input, rows_of
+from gpureg.data.series import is_frame, is_series, shared_index
 from gpureg.data.table import RESPONSE, Labels, Request, Table, TableInput
 from gpureg.data.tabular import fitted_design
 from gpureg.errors import DataError, FormulaError
@@ -42,9 +43,9 @@ def open_responses(
             _stacked(data, responses),
             tuple(r.text for r in responses),
         )
-    if frames.is_series(second):
+    if is_series(second):
         second = second.to_frame()
-    if not (frames.is_frame(second) or isinstance(second, dict)):
+    if not (is_frame(second) or isinstance(second, dict)):
         matrix = as_matrix(second, "Y")
         keys: tuple[Any, ...] = tuple(range(matrix.shape[1]))
     elif hasattr(second, "iloc") and all(
@@ -59,7 +60,7 @@ def open_responses(
         matrix, keys = _stacked(data, list(map(column, data.names))), data.names
     if not keys or len(set(keys)) < len(keys):
         raise DataError("Y must have at least one column, and no two with the same name.")
-    index = frames.shared_index(
+    index = shared_index(
         {"X": first, "Y": second, "weights": options.weights, "offset": options.offset}
     )
     if hasattr(first, "shape") and first.shape[:1] != matrix.shape[:1]:

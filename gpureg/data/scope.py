@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpureg.backend.place import Array, Place
-from gpureg.data.levels import positions_in, refuse_text
+from gpureg.data.levels import positions_in
 from gpureg.data.screening import Input, screen
+from gpureg.data.suspect_text import refuse_text
 from gpureg.data.table import Labels, Numbers, Table, labels_of, shown
 from gpureg.errors import DataError
 from gpureg.formula.evaluate import evaluate

@@ -41,9 +41,7 @@ class Split(NamedTuple):
 
 
 class FoldChoice(NamedTuple):
-    """The `cv` and `seed` options: a number of random folds, or labels as in
-    `RowOptions.groups`.
-    """
+    """The `cv` and `seed` options: so many random folds, or labels as in `RowOptions.groups`."""
 
     n_folds: int = 0
     seed: int = 0

@@ -1,7 +1,7 @@
 """Named columns in memory, whatever they were read from."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from gpureg.backend.place import HOST, Array, Place, place_of, to_host
 from gpureg.data.screening import RowMask
@@ -86,10 +86,6 @@ class TableInput(NamedTuple):
     outline: "TableInput | None" = None
 
 
-class Reader(Protocol):
-    def __call__(self, name: str, as_labels: bool) -> Column: ...
-
-
 def shown(key: str) -> str:
     """Say what a column's key refers to, for a message."""
     return key.strip("\0") if key.startswith("\0") else f"Column {key!r}"
@@ -104,7 +100,11 @@ def is_blank(column: Column) -> bool:
 
 
 def read_table(
-    request: Request, read: Reader | None, n_rows: int, place: Place = HOST, start: int = 0
+    request: Request,
+    read: Callable[[str, bool], Column] | None,
+    n_rows: int,
+    place: Place = HOST,
+    start: int = 0,
 ) -> Table:
     """Read the columns of `request`, whose extras are already columns of the whole input."""
 

@@ -103,9 +103,7 @@ def code_terms(
 def coding_needs(
     terms: Sequence[tuple[Expression, ...]], intercept: bool, levels: Mapping[Expression, Any]
 ) -> list[set[int]]:
-    """Return, for each term, the earlier ones that span a part of it, which its coding
-    relies on.
-    """
+    """Return, for each term, the earlier ones that its coding relies on to span a part of it."""
     owners = {frozenset[Expression](): -1} if intercept else {}
     return [
         {owners.setdefault(subset, number) for subset in _subspaces(term, levels)} - {number, -1}

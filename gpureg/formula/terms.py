@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from gpureg.errors import FormulaError, listed
+from gpureg.errors import FormulaError, UnknownColumnError, listed
 from gpureg.formula.evaluate import column_labels
 from gpureg.formula.expression import Expression, column, parse_expression
 from gpureg.formula.text import Protected, excerpt, protect
@@ -89,9 +89,7 @@ def unknown_name(name: str, names: Collection[str], where: str = "The data") -> 
 
 
 class _Parser:
-    """Expands the operators as it reads them. From the loosest, they are + -, * / %in%, :
-    and **.
-    """
+    """Expands operators as it reads them. From the loosest: + -, then * / %in%, :, and **."""
 
     def __init__(self, protected: Protected, names: Sequence[str]) -> None:
         self.tokens = tokenise(protected)[::-1]
@@ -169,7 +167,7 @@ class _Parser:
             raise self._unexpected("a term")
         for name in factor.tree.variables:
             if name not in self._known:
-                raise FormulaError(unknown_name(name, self._names))
+                raise UnknownColumnError(unknown_name(name, self._names))
         return {frozenset([factor]): (factor,)}
 
 

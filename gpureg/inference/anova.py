@@ -80,9 +80,7 @@ def spanned(solution: Solution, columns: Sequence[int]) -> Array:
 
 
 def without(larger: Array, directions: Array) -> Array:
-    """Return the part of the span of `larger` that is orthogonal to `directions`, which
-    lie in it.
-    """
+    """Return the part of the span of `larger` that is orthogonal to `directions` within it."""
     xp = place_of(larger).xp
     return (
         larger @ xp.linalg.qr(larger.mT @ directions, mode="complete")[0][:, directions.shape[1] :]

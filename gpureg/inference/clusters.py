@@ -13,8 +13,8 @@ from gpureg.backend.passes import Pass
 from gpureg.backend.place import Array, to_host
 from gpureg.backend.products import matrix_gram, sums_by
 from gpureg.backend.tile import make_tile
-from gpureg.data.frames import is_frame
 from gpureg.data.grouping import grouped
+from gpureg.data.series import is_frame
 from gpureg.errors import DataError
 from gpureg.inference.coefficients import Covariance
 from gpureg.inference.prediction import for_rows, whitening

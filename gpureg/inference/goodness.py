@@ -34,15 +34,16 @@ def goodness(solution: Solution, nobs: Array, rank: Array, log_weights: Array) -
     norm = solution.residual * solution.factor.scale[..., -1]
     loglik = log_likelihood(norm, nobs, log_weights)
     loglik = xp.where(solution.exact, xp.nan, loglik)
+    # The error variance counts as a parameter.
+    aic, bic = information_criteria(loglik, rank + 1, xp.log(nobs))
     return Goodness(
         rss=norm**2,
         rsquared=explained / total,
         rsquared_adj=1 - unexplained / total * (nobs - first) / df_resid,
         fvalue=xp.where(undefined, xp.nan, explained / unexplained * df_resid / df_model),
         loglik=loglik,
-        # The error variance counts as a parameter.
-        aic=2 * (rank + 1) - 2 * loglik,
-        bic=xp.log(nobs) * (rank + 1) - 2 * loglik,
+        aic=aic,
+        bic=bic,
     )
 
 
@@ -51,3 +52,10 @@ def log_likelihood(residual_norm: Array, nobs: Array, log_weights: Array) -> Arr
     xp = namespace(residual_norm)
     log_variance = 2 * xp.log(residual_norm) - xp.log(nobs)
     return (log_weights - nobs * (math.log(2 * math.pi) + 1 + log_variance)) / 2
+
+
+def information_criteria(
+    loglik: Array, n_parameters: Array, log_nobs: Array
+) -> tuple[Array, Array]:
+    """Return AIC and BIC."""
+    return 2 * n_parameters - 2 * loglik, log_nobs * n_parameters - 2 * loglik

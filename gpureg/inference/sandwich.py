@@ -101,9 +101,7 @@ def _heteroskedastic(rows: FittedRows, name: str) -> Covariance:
 
 
 def _newey_west(rows: FittedRows, lags: int | None) -> Covariance:
-    """Bartlett's weights are the autocorrelations of a moving sum, so one product gives
-    all lags.
-    """
+    """Bartlett's weights are a moving sum's autocorrelations, so one product gives all lags."""
     reach = int(4 * (rows.nobs / 100) ** (2 / 9)) if lags is None else lags
     if reach >= rows.nobs:
         raise DataError(f"lags must be less than the {rows.nobs:,} rows; got {reach:,}.")

@@ -4,7 +4,6 @@ import math
 from contextlib import suppress
 from typing import NamedTuple
 
-from gpureg.backend.passes import Pass
 from gpureg.backend.place import Array, place_of
 from gpureg.data.design import Design
 from gpureg.data.reshaping import projected, thinned, with_terms
@@ -13,7 +12,7 @@ from gpureg.inference.prediction import whitening
 from gpureg.likelihood.families import Family
 from gpureg.likelihood.newton import Optimum, RelearnError, maximise
 from gpureg.likelihood.response import Response, Totals, read_response
-from gpureg.likelihood.working import Point, working_design
+from gpureg.likelihood.working import Point, deviance_at
 from gpureg.linalg.factor import Factor
 from gpureg.linalg.moments import check_size, rough_centre, working_place
 from gpureg.linalg.solve import Solution
@@ -61,9 +60,7 @@ def fit_likelihood(
 def _null_fit(
     design: Design, response: Response, totals: Totals, has_offset: bool
 ) -> tuple[float, float]:
-    """Return the intercept of the model without predictors, or 0 if it has none, and its
-    deviance.
-    """
+    """Return the intercept (or 0) and the deviance of the model without predictors."""
     family, intercept, place = response.family, design.columns.intercept, working_place(design)
     constant = (
         family.link(totals.y / totals.weight) - totals.offset / totals.weight if intercept else 0.0
@@ -74,10 +71,9 @@ def _null_fit(
         )
     if not intercept:
         size = design.columns.layout.n_columns
-        at_zero = working_design(
+        return 0.0, deviance_at(
             design.screened(), response, Point(place.zeros(size + 1), place.zeros(size))
         )
-        return 0.0, float(at_zero.reduce(Pass(lambda block: block.totals[0])))
     alone = with_terms(design, [])
     small = working_place(alone)
     optimum = maximise(alone, response, Point(small.zeros(2), small.full(1, constant)))
@@ -134,10 +130,7 @@ def deviance_within(
     place, factor = place_of(directions), solution.factor
     size = directions.shape[1]
     if not size:
-        zero = Point(factor.centre, 0 * solution.coef)
-        return float(
-            working_design(design, response, zero).reduce(Pass(lambda block: block.totals[0]))
-        )
+        return deviance_at(design, response, Point(factor.centre, 0 * solution.coef))
     within = projected(design, factor.centre, whitening(solution) @ directions)
     start = (
         directions[0, :] * (null * factor.scale[0] / solution.inverse[0, 0])

@@ -34,8 +34,9 @@ class Margin(NamedTuple):
 
 
 def margins(rows: FittedRows, family: Family) -> Iterator[Margin]:
-    """Yield the average slope for each number, and the average change from the baseline for each
-    level of a factor. An input's interactions and powers move with it.
+    """Yield the average slope for each number, and the average change for each level of a factor.
+
+    Changes are from the baseline. An input's interactions and powers move with it.
     """
     design, encoding = rows.design, rows.design.encoding
     coef = to_host(rows.predictor.coef)
@@ -88,14 +89,6 @@ def _has_jumps(factor: Expression) -> bool:
     )
 
 
-def _prior(block: Block) -> Array:
-    return (
-        block.place.full(block.n_rows, 1.0)
-        if block.weights is None
-        else block.place.float64(block.weights)
-    )
-
-
 def _average_slope(rows: FittedRows, family: Family) -> tuple[float, Array]:
     """Return the average derivative of the mean in the linear predictor, and its gradient."""
     centre, xp = rows.design.place.put(rows.predictor.centre), rows.design.place.xp
@@ -103,7 +96,7 @@ def _average_slope(rows: FittedRows, family: Family) -> tuple[float, Array]:
     def work(part: Rows) -> tuple[Array, ...]:
         bends = part.weighted(family.bend(family.mean(xp.minimum(part.linear, 700.0))))
         return (
-            xp.sum(_prior(part.block)),
+            xp.sum(part.block.row_weights()),
             xp.sum(part.weights),
             products.column_sums(part.block, centre, bends)[:-1],
         )
@@ -120,7 +113,7 @@ def _average(
     centre, matrix = place.put(predictor.centre), for_rows(predictor.matrix(), place)
 
     def work(block: Block) -> tuple[Array, ...]:
-        prior = _prior(block)
+        prior = block.row_weights()
         linear = linear_predictor(
             block, products.times(block, centre, matrix), 0.0
         ) * place.float64(prior > 0)

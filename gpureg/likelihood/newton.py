@@ -15,7 +15,7 @@ from gpureg.errors import DataError
 from gpureg.inference.prediction import whitening
 from gpureg.likelihood.response import Response
 from gpureg.likelihood.working import Point, working_design
-from gpureg.linalg.climb import SMALL_CELLS, factorise
+from gpureg.linalg.climb import factorise, is_small
 from gpureg.linalg.moments import Moments, first_pass, predictor_means
 from gpureg.linalg.solve import Solution
 
@@ -181,7 +181,7 @@ def _trial(
 
 
 def _factorised(trial: _Trial) -> tuple[Solution, str]:
-    small = trial.moments.n_kept * trial.working.columns.layout.n_columns <= SMALL_CELLS
+    small = is_small(trial.working, trial.moments)
     return factorise(trial.working, trial.moments, "auto", small=small)[:2]
 
 

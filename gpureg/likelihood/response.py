@@ -11,7 +11,7 @@ from gpureg.backend.passes import Pass
 from gpureg.backend.place import Array, to_host
 from gpureg.data.design import Design
 from gpureg.data.levels import positions_in
-from gpureg.errors import DataError, listed
+from gpureg.errors import NO_USABLE_ROWS, DataError, LabelCountError, listed
 from gpureg.likelihood.families import Family
 
 
@@ -58,7 +58,7 @@ def read_response(design: Design, family: Family, event: Any) -> tuple[Design, R
     if suspect and design.missing is not None:
         return read_response(design.screened(), family, event)
     if not len(marks):
-        raise DataError("There are no rows to fit: every row has a missing value or the weight 0.")
+        raise DataError(NO_USABLE_ROWS)
     name = design.columns.response
     if not is_binary:
         if marks[0] < 0:
@@ -70,7 +70,7 @@ def read_response(design: Design, family: Family, event: Any) -> tuple[Design, R
         return design, Response(family), Totals(*sums)
     labels = [_label(design, mark) for mark in marks.tolist()]
     if len(labels) != 2:
-        raise DataError(
+        raise LabelCountError(
             f"Logistic regression needs a response with two labels, and {name} has "
             f"{listed([*map(repr, labels)], 3)}."
         )

@@ -1,11 +1,10 @@
-"""A generalised model at given coefficients, as a weighted least-squares design for its
-next step.
-"""
+"""A generalised model at given coefficients, as the weighted design of its next step."""
 
 from typing import Any, NamedTuple
 
 from gpureg.backend import products
 from gpureg.backend.block import Block
+from gpureg.backend.passes import Pass
 from gpureg.backend.place import Array
 from gpureg.data.design import Design
 from gpureg.data.reshaping import with_blocks
@@ -72,3 +71,9 @@ def working_design(
         )
 
     return with_blocks(design, change)
+
+
+def deviance_at(design: Design, response: Response, point: Point) -> float:
+    return float(
+        working_design(design, response, point).reduce(Pass(lambda block: block.totals[0]))
+    )

@@ -1,6 +1,4 @@
-"""Factors for many small fits at once: by Cholesky, and by Householder QR for those that
-need it.
-"""
+"""Factors for many small fits at once: by Cholesky or, where needed, by Householder QR."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -59,14 +57,8 @@ def group_factors(design: Design, count: int) -> tuple[Design, FactorBatch]:
     centre = rough_centre(design)
 
     def work(block: Block) -> tuple[Any, ...]:
-        codes, ones = block.groups[-1], place.full(block.n_rows, 1.0)
-        tallies = [ones]
-        if block.weights is not None:
-            positive = place.float64(block.weights) > 0
-            tallies += [
-                place.float64(positive),
-                xp.log(xp.where(positive, place.float64(block.weights), 1.0)),
-            ]
+        codes, tallies = block.groups[-1], [place.full(block.n_rows, 1.0)]
+        tallies += [] if block.weights is None else block.weight_tallies()
         sums = tuple(group_sums(codes, count, each[:, None])[:, 0] for each in tallies)
         return products.grams_by(block, centre, codes, count), sums
 

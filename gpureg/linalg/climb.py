@@ -37,9 +37,13 @@ class Estimate(NamedTuple):
     refined: bool = False
 
 
+def is_small(design: Design, moments: Moments) -> bool:
+    return moments.n_kept * design.columns.layout.n_columns <= SMALL_CELLS
+
+
 def least_squares(design: Design, moments: Moments, solver: str = "auto") -> Estimate:
     """Solve a design whose first pass has been made, reading its rows again only if need be."""
-    small = moments.n_kept * design.columns.layout.n_columns <= SMALL_CELLS
+    small = is_small(design, moments)
     if moments.nobs <= design.columns.layout.n_columns:
         check_enough_rows(moments.nobs, _leading_rank(moments))
     estimate = factorise(design, moments, solver, small=small)

@@ -19,7 +19,7 @@ from gpureg.data.columns import MOST_COLUMNS, check_width
 from gpureg.data.design import Design
 from gpureg.data.reshaping import with_ones, without_ones
 from gpureg.data.splits import FoldChoice, Split
-from gpureg.errors import DataError
+from gpureg.errors import NO_USABLE_ROWS, DataError
 from gpureg.linalg.cholesky import first_step
 from gpureg.linalg.climb import TOLERANCE, Estimate, factorise, householder_pass
 from gpureg.linalg.condition import squared_condition
@@ -173,16 +173,8 @@ def _from_rows(design: Design, choice: FoldChoice | None) -> Study:
     width = design.columns.layout.n_columns
 
     def work(block: Block) -> list[tuple[Array, ...]]:
-        weights = (
-            np.ones(block.n_rows) if block.weights is None else to_host(block.weights).astype(float)
-        )
-        return [
-            (
-                to_host(make_tile(block._replace(weights=None), None).expanded()),
-                weights,
-                split.codes(block),
-            )
-        ]
+        rows = make_tile(block._replace(weights=None), None).expanded()
+        return [(to_host(rows), to_host(block.row_weights()), split.codes(block))]
 
     def combine(first: list[Any], second: list[Any]) -> list[Any]:
         if sum(len(part[1]) for part in first + second) > width:
@@ -197,7 +189,7 @@ def _from_rows(design: Design, choice: FoldChoice | None) -> Study:
         return _from_rows(design.relearn(), choice)
     used, roundoff = weights > 0, np.array(design.columns.roundoff[1:])
     if not used.any():
-        raise DataError("There are no rows to fit: every row has a missing value or the weight 0.")
+        raise DataError(NO_USABLE_ROWS)
 
     def condensed(chosen: Array) -> Condensed:
         own, values = weights[chosen], rows[chosen, 1:]

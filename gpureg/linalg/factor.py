@@ -94,9 +94,7 @@ def subset(factor: Factor, columns: Sequence[int]) -> Factor:
 
 
 def recoded(factor: Factor, matrix: Array) -> Factor:
-    """Return the factor of the design times `matrix`, which keeps any intercept first. On
-    the host.
-    """
+    """Return the factor of the design times `matrix`, on the host. An intercept stays first."""
     whole = np.pad(matrix, (0, 1))
     whole[-1, -1] = 1
     # Sums of dummies that cancel leave rounding noise, which must not pass for a column.

@@ -28,9 +28,7 @@ _SAMPLE_ROWS = 32
 
 
 class Projections(NamedTuple):
-    """For each response, in its own `scale` and about its `centre`: its effects and
-    residual norm.
-    """
+    """Each response's effects and residual norm, in its `scale` and about its `centre`."""
 
     effects: Array
     residual: Array
@@ -189,17 +187,10 @@ def own_factors(responses: Responses, chosen: Array, centre: Array, centres: Arr
     own = xp.take(centres, place.put(chosen))
 
     def prepare(block: Block) -> tuple[Array, ...]:
-        weights = (
-            place.full(block.n_rows, 1.0) if block.weights is None else place.float64(block.weights)
-        )
-        tallies = [
-            place.full(block.n_rows, 1.0),
-            place.float64(weights > 0),
-            xp.log(xp.where(weights > 0, weights, 1.0)),
-        ]
+        tallies = [place.full(block.n_rows, 1.0), *block.weight_tallies()]
         return (
             make_tile(block, centre).expanded()[:, :-1],
-            xp.sqrt(weights)[:, None],
+            xp.sqrt(block.row_weights())[:, None],
             xp.stack(tallies, axis=1),
         )
 

@@ -14,7 +14,7 @@ from gpureg.data.inputs import open_design
 from gpureg.data.levels import Seen
 from gpureg.data.options import RowOptions
 from gpureg.errors import DataError, FormulaError, NoRowsError, listed, warn
-from gpureg.linalg.climb import SMALL_CELLS, Estimate, factorise, warn_of_lost_digits
+from gpureg.linalg.climb import Estimate, factorise, is_small, warn_of_lost_digits
 from gpureg.linalg.condition import kept_conditions
 from gpureg.linalg.factor import Factor, merge, recoded
 from gpureg.linalg.moments import check_enough_rows, first_pass
@@ -103,7 +103,7 @@ class Accumulator(Saved, kind="accumulator"):
             )
             with design.active():
                 design, moments = first_pass(design)
-                small = moments.n_kept * len(design.columns.names) <= SMALL_CELLS
+                small = is_small(design, moments)
                 factor = factorise(design, moments, "auto", small=small).solution.factor
         except NoRowsError as empty:
             self._n_unused = (self._n_unused[0] + empty.n_rows, self._n_unused[1] + empty.n_dropped)

@@ -130,16 +130,9 @@ def _check_nested(small: Any, large: Any) -> None:
 
 def _by_row(fit: WaldFit) -> list[Array]:
     def vectors(rows: Rows) -> tuple[Array, ...]:
-        place, block = rows.block.place, rows.block
-        ones = place.full(block.n_rows, 1.0)
-        prior = ones if block.weights is None else place.float64(block.weights)
-        return (
-            place.float64(block.response),
-            prior,
-            rows.linear,
-            rows.residuals,
-            rows.weighted(ones),
-        )
+        block, weights = rows.block, rows.weighted(rows.block.place.full(rows.block.n_rows, 1.0))
+        response = block.place.float64(block.response)
+        return response, block.row_weights(), rows.linear, rows.residuals, weights
 
     with fit._origin.active():
         found = [np.asarray(to_host(vector)) for vector in fit._rows().map_rows(vectors, 5)]

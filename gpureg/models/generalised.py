@@ -15,6 +15,7 @@ from gpureg.data.options import RowOptions
 from gpureg.errors import DataError, check_choice, listed, warn
 from gpureg.inference import anova, hypotheses, prediction
 from gpureg.inference.coefficients import CLASSICAL, Covariance
+from gpureg.inference.goodness import information_criteria
 from gpureg.inference.residuals import Rows
 from gpureg.inference.sandwich import choose_covariance
 from gpureg.likelihood.families import FAMILIES
@@ -193,9 +194,7 @@ class GeneralisedFit(WaldFit, kind="glm"):
     @property
     @on_device
     def separated(self) -> list[str]:
-        """The columns whose coefficients grow without bound, because they predict rows
-        perfectly.
-        """
+        """The columns that predict rows perfectly, so that their coefficients are unbounded."""
         if self._unbounded is None:
             return []
         flags = to_host(Covariance(unknown=self._unbounded).touches(self._solution.root))
@@ -211,11 +210,11 @@ class GeneralisedFit(WaldFit, kind="glm"):
 
     @property
     def aic(self) -> float:
-        return 2 * self.rank - 2 * self.loglik
+        return information_criteria(self.loglik, self.rank, math.log(self.nobs))[0]
 
     @property
     def bic(self) -> float:
-        return math.log(self.nobs) * self.rank - 2 * self.loglik
+        return information_criteria(self.loglik, self.rank, math.log(self.nobs))[1]
 
     @on_device
     def _by_row(self, work: Callable[[Rows], Array]) -> Array:
@@ -251,9 +250,8 @@ class GeneralisedFit(WaldFit, kind="glm"):
         def finish(_: Block, linear: Array, se: None) -> tuple[Array]:
             return (mean(linear) if scale == "response" else linear,)
 
-        return prediction.predict(self._origin.new_design(new, offset), self._predictor, finish, 1)[
-            0
-        ]
+        design = self._origin.new_design(new, offset)
+        return prediction.predict(design, self._predictor, finish, 1)[0]
 
     @on_device
     def predict_interval(

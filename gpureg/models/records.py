@@ -147,17 +147,17 @@ def solution_record(solution: Solution) -> Record:
     return factor_record(solution.factor) | {name: host(getattr(solution, name)) for name in names}
 
 
-def read_solution(record: Record, columns: Columns, *batch: int) -> Solution:
+def read_solution(record: Record, columns: Columns) -> Solution:
     size = len(columns.names)
     return Solution(
-        read_factor(record, columns, *batch),
+        read_factor(record, columns),
         columns.roundoff,
-        array(record, "inverse", *batch, size, size),
-        array(record, "root", *batch, size, size),
-        array(record, "effects", *batch, size),
-        array(record, "residual", *batch)[()],
-        array(record, "coef", *batch, size),
-        optional_array(record, "dependence", *batch, size, size),
+        array(record, "inverse", size, size),
+        array(record, "root", size, size),
+        array(record, "effects", size),
+        array(record, "residual")[()],
+        array(record, "coef", size),
+        optional_array(record, "dependence", size, size),
     )
 
 

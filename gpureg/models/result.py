@@ -11,7 +11,7 @@ from gpureg.backend.place import HOST, Array, Place
 from gpureg.data.columns import Columns
 from gpureg.data.design import Design
 from gpureg.data.encoding import Encoding
-from gpureg.data.inputs import open_new
+from gpureg.data.new_rows import open_new
 from gpureg.data.options import RowOptions
 from gpureg.errors import DataError, listed
 from gpureg.models import records

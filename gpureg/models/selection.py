@@ -1,23 +1,19 @@
 """Choosing terms: the best subset, or forward, backward and mixed steps."""
 
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from gpureg.backend.place import Array
-from gpureg.data.design import Design
 from gpureg.data.inputs import open_design
 from gpureg.data.options import RowOptions
 from gpureg.data.reshaping import with_terms
 from gpureg.data.splits import choose_folds
-from gpureg.errors import DataError, check_choice, check_count, listed, warn
-from gpureg.formula.coding import coding_needs
-from gpureg.formula.terms import unknown_name
+from gpureg.errors import DataError, check_choice, listed, warn
 from gpureg.linalg.climb import Estimate, least_squares
-from gpureg.linalg.condensed import Condensed, Study, condense
+from gpureg.linalg.condensed import Study, condense
 from gpureg.linalg.factor import subset
 from gpureg.linalg.moments import first_pass
 from gpureg.linalg.solve import solve
@@ -27,9 +23,9 @@ from gpureg.report import paths
 from gpureg.report.export import cell
 from gpureg.report.summary import Summary
 from gpureg.report.tables import frame
-from gpureg.search import best, stepwise
-from gpureg.search.candidates import CRITERIA, Candidates, Model, Rules
-from gpureg.search.crossvalidation import cross_validate
+from gpureg.search import best
+from gpureg.search.candidates import CRITERIA, Candidates
+from gpureg.search.terms import Search, rules_of
 from gpureg.storage.archive import Record, array, count, field, items
 
 if TYPE_CHECKING:
@@ -83,13 +79,13 @@ def select(
     design = open_design(X, y, options)
     if method == "best":
         best.check_terms(len(design.columns.terms))
-    _rules(design, keep, max_terms)
+    rules_of(design, keep, max_terms)
     with design.active():
         study = condense(design, folds)
         candidates = Candidates(
-            study.whole, _rules(study.design, keep, max_terms), study.log_weights
+            study.whole, rules_of(study.design, keep, max_terms), study.log_weights
         )
-        search = _Search(method, "bic" if folds else criterion, start == "full")
+        search = Search(method, "bic" if folds else criterion, start == "full")
         full = search.full_model(candidates)
         with design.progress.stage(None, " models") as stage:
 
@@ -126,124 +122,6 @@ def select(
     return Selection(
         fit._origin, fit, method, criterion, chosen, named, {"index": index, **columns}
     )
-
-
-def _rules(design: Design, keep: Sequence[str], max_terms: int | None) -> Rules:
-    terms, first = design.columns.terms, int(design.columns.intercept)
-    needs: dict[int, frozenset[int]] = {}
-    if encoding := design.encoding:
-        coded = coding_needs(encoding.formula.terms, encoding.formula.intercept, encoding.levels)
-        for number, term in enumerate(terms):
-            within = (
-                [i for i, other in enumerate(terms) if other.is_within(term)]
-                if len(term.factors) > 1
-                else []
-            )
-            direct = {*within, *coded[number]}
-            if direct:
-                needs[number] = frozenset(direct.union(*(needs.get(other, ()) for other in direct)))
-    numbers = {term.name: number for number, term in enumerate(terms)}
-    kept: set[int] = set()
-    for name in [keep] if isinstance(keep, str) else () if keep is None else keep:
-        if name not in numbers:
-            raise DataError(
-                "For keep: "
-                f"{unknown_name(str(name), numbers, 'the model').replace('column', 'term')}"
-            )
-        kept |= {numbers[name], *needs.get(numbers[name], ())}
-    most = len(terms) if max_terms is None else check_count("max_terms", max_terms, len(kept))
-    columns = [range(term.columns.start - first, term.columns.stop - first) for term in terms]
-    return Rules(columns, needs, frozenset(kept), most, bool(first))
-
-
-class _Search(NamedTuple):
-    method: str
-    criterion: str
-    from_full: bool
-
-    def full_model(self, candidates: Candidates) -> Model | None:
-        """Return the model of all terms, or None if it leaves no degree of freedom."""
-        n_rows, width = candidates.data.rows.shape
-        full = (
-            stepwise.Stepper(candidates, full=True).model
-            if width <= 2 * n_rows + best.MOST_TERMS
-            else None
-        )
-        if full is not None and full.df <= candidates.most_df:
-            return full
-        if (
-            self.criterion == "cp"
-            or self.method == "backward"
-            or (self.method == "mixed" and self.from_full)
-        ):
-            raise DataError(
-                f"The model of all terms needs more rows than columns, and here (or in a training "
-                f"fold) there are {candidates.data.nobs:,} rows. Cp and searches that start "
-                "from it need "
-                'that model. Use method="forward" with another criterion.'
-            )
-        return None
-
-    def run(
-        self, candidates: Candidates, full: Model | None, carry_on: Callable[[int], bool]
-    ) -> list[Model]:
-        """Return the path: one model for each df or, for the mixed search, for each step."""
-
-        def score(df: Array, shares: Array) -> Array:
-            return candidates.scores(self.criterion, df, shares, full)
-
-        models = []
-        if self.method == "best":
-            models = best.best_subsets(
-                candidates,
-                full is not None and full.df == candidates.data.rows.shape[1] - 1,
-                carry_on,
-            )
-        else:
-            if self.method == "mixed":
-                steps = stepwise.both_ways(candidates, score, full=self.from_full)
-            else:
-                steps = stepwise.one_way(candidates, score, forward=self.method == "forward")
-            for model in steps:
-                models.append(model)
-                if not carry_on(1):
-                    break
-        if self.method != "mixed":
-            # Of models with the same df, which differ by aliased terms, the smallest is written
-            # last.
-            allowed = (
-                m
-                for m in models
-                if len(m.terms) <= candidates.rules.most and m.df <= candidates.most_df
-            )
-            by_df = {
-                model.df: model for model in sorted(allowed, key=lambda model: -len(model.terms))
-            }
-            models = [stepwise.trimmed(candidates, by_df[df]) for df in sorted(by_df)]
-        if not models:
-            raise DataError(
-                f"{candidates.data.nobs:,} rows are too few for the terms that must be in "
-                "the model."
-            )
-        return models
-
-    def cross_validated(
-        self, study: Study, candidates: Candidates, sizes: Array
-    ) -> tuple[Array, Array]:
-        """Repeat the search in each fold, and test its models of up to each of `sizes` or steps."""
-
-        def models_of(training: Condensed, stop: threading.Event) -> Array:
-            own = Candidates(training, candidates.rules)
-            models = self.run(own, self.full_model(own), lambda _: not stop.is_set())
-            if self.method == "mixed":
-                positions = np.minimum(np.arange(len(sizes)), len(models) - 1)
-            else:
-                positions = np.maximum(
-                    np.searchsorted([model.df for model in models], sizes, "right") - 1, 0
-                )
-            return own.coefficients(models)[positions]
-
-        return cross_validate(study, models_of)
 
 
 def _fit_terms(study: Study, terms: Sequence[int], options: RowOptions) -> LinearFit:

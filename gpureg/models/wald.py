@@ -9,7 +9,7 @@ import numpy as np
 from gpureg.backend import tails
 from gpureg.backend.passes import Pass
 from gpureg.backend.place import Array, namespace, to_host
-from gpureg.data.frames import shared_index
+from gpureg.data.series import shared_index
 from gpureg.errors import DataError, check_choice, listed, warn
 from gpureg.formula.terms import unknown_name
 from gpureg.inference import anova, coefficients, hypotheses, prediction
@@ -244,9 +244,7 @@ class WaldFit(Result):
         return plots.diagnostics(points, self.nobs, self.rank, response, linear=self.kind == "ols")
 
     def plot_coef(self, names: list[str] | None = None, level: float = 0.95) -> Any:
-        """Return a figure of coefficients with their intervals, by default all but the
-        intercept.
-        """
+        """Return a figure of coefficients and their intervals, by default of the slopes."""
         every = {name: j for j, name in enumerate(self.names)}
         names = [names] if isinstance(names, str) else names
         names = names or self.names[self._origin.columns.intercept :] or self.names

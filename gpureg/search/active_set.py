@@ -155,9 +155,7 @@ def _settle(
 
 @njit("i8(f8[:, ::1], f8[::1], f8[:, ::1], f8[:, ::1], f8[::1], f8[:, ::1])", **_OPTIONS)
 def solve_path(gram: Array, cross: Array, l1: Array, l2: Array, v: Array, path: Array) -> int:
-    """Fill a row of `path` for each row of penalties, starting from `v`. Return how many
-    settled.
-    """
+    """Fill a row of `path` for each row of penalties, from `v` on. Return how many settled."""
     size = len(v)
     lower, support, work = np.empty((size, size + 1)), np.empty(size, np.int64), np.empty((6, size))
     count = -1

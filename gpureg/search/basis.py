@@ -1,6 +1,4 @@
-"""A least-squares fit that columns enter and leave by reflections, each in one pass over
-its rows.
-"""
+"""A least-squares fit that columns enter and leave by reflections of its rows."""
 
 from collections.abc import Iterable
 from copy import copy

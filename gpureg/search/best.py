@@ -94,9 +94,7 @@ def best_subsets(
 
 
 def _problem(candidates: Candidates, free: list[int], r: Array | None) -> _Problem:
-    """`r` is the factor of the free columns if they have full rank, so that no subset is
-    aliased.
-    """
+    """`r` is the factor of the free columns if they have full rank, and otherwise None."""
     rules, noise = candidates.rules, candidates.noise[:-1]
     widths = np.array([*(len(rules.columns[term]) for term in free), 0])
     bits = {term: 1 << number for number, term in enumerate(free)}

@@ -53,9 +53,7 @@ def _triangularise(
     starts: Array,
     ranks: Array,
 ) -> float:
-    """Reflect into echelon form, and return the RSS. Note each term's first column and
-    first row.
-    """
+    """Reflect into echelon form, note each term's first column and row, and return the RSS."""
     starts[0] = ranks[0] = rank = 0
     for i in range(len(terms)):
         starts[i + 1] = starts[i] + widths[terms[i]]
@@ -124,9 +122,7 @@ def _may_improve(
     df: int,
     least_df: int,
 ) -> bool:
-    """Say whether a child may beat a record. `rises` are ascending, and `owners` are
-    their terms.
-    """
+    """Say whether a child may beat a record. `rises` ascend, and `owners` are their terms."""
     for i in range(len(rises)):
         if owners[i] == child:
             rss, df = rss + rises[i], df - 1

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpureg.backend.place import Array
-from gpureg.inference.goodness import log_likelihood
+from gpureg.inference.goodness import information_criteria, log_likelihood
 from gpureg.linalg.condensed import Condensed
 from gpureg.linalg.factor import column_norms
 from gpureg.search.basis import Basis
@@ -26,9 +26,7 @@ class Model(NamedTuple):
 
 
 class Rules(NamedTuple):
-    """Each term's columns and the terms that it needs, those that must be in, and the
-    most terms.
-    """
+    """Each term's columns and the terms it needs, those that must be in, and the most terms."""
 
     columns: Sequence[range]
     needs: dict[int, frozenset[int]]
@@ -65,21 +63,20 @@ class Candidates:
         """Return the columns of a path. Mallows' Cp needs the `full` model."""
         n, total = self.data.nobs, self.norms[-1]
         # Below the response's rounding all fits are exact alike, and the smallest should win.
-        share = np.maximum(share, 100 * min(self.noise[-1], 0.01) ** 2)
-        rank = df + self.rules.intercept
+        least = 100 * min(self.noise[-1], 0.01) ** 2
+        share, rank = np.maximum(share, least), df + self.rules.intercept
         loglik = log_likelihood(np.sqrt(share) * total, np.float64(n), self.log_weights)
+        aic, bic = information_criteria(loglik, rank + 1, math.log(n))
         variance = math.nan
         if full is not None and full.df <= self.most_df:
-            variance = max(full.share, 100 * min(self.noise[-1], 0.01) ** 2) / (
-                self.most_df + 1 - full.df
-            )
+            variance = max(full.share, least) / (self.most_df + 1 - full.df)
         return {
             "rss": share * total**2,
             "rsquared": (1 - share) * (df > 0),
             "rsquared_adj": (1 - share * (self.most_df + 1) / (n - rank)) * (df > 0),
             "cp": share / variance - n + 2 * rank,
-            "aic": 2 * (rank + 1) - 2 * loglik,
-            "bic": math.log(n) * (rank + 1) - 2 * loglik,
+            "aic": aic,
+            "bic": bic,
         }
 
     def scores(self, criterion: str, df: Array, share: Array, full: Model | None) -> Array:

@@ -65,9 +65,7 @@ def leave_one_out(design: Design, problem: Standardised, penalties: Array) -> Cu
     def work(block: Block) -> tuple[Any, Any]:
         product = products.times(block, centre, matrix)
         scores, errors = product[:, : shares.shape[0]], product[:, shares.shape[0] :]
-        weights = (
-            place.full(block.n_rows, 1.0) if block.weights is None else place.float64(block.weights)
-        )
+        weights = block.row_weights()
         squares = (errors / (1 - weights[:, None] * ((scores * scores) @ shares))) ** 2
         return weights @ squares, weights @ (squares * squares)
 

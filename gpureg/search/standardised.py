@@ -1,6 +1,4 @@
-"""The penalised problem in the form that every solver takes, and the way back to the
-data's units.
-"""
+"""The penalised problem in the form that every solver takes, and the way back from it."""
 
 import math
 from dataclasses import dataclass
@@ -45,9 +43,7 @@ class Standardised:
 
     @cached_property
     def spectrum(self) -> tuple[Array, Array, Array]:
-        """The non-zero singular values of A, b along the left vectors, and the right ones
-        as rows.
-        """
+        """A's non-zero singular values, b along its left vectors, and its right ones as rows."""
         a, wide = self.a, self.a.shape[0] < self.a.shape[1]
         if not a.size:
             return np.zeros(0), np.zeros(0), np.zeros((0, a.shape[1]))

@@ -73,9 +73,7 @@ class Stepper:
 
 
 def one_way(candidates: Candidates, score: Score, *, forward: bool) -> Iterator[Model]:
-    """Yield the models from the smallest to the largest, or back, taking the best step
-    each time.
-    """
+    """Yield the models from the smallest to the largest, or back, by the best step each time."""
     stepper = Stepper(candidates, full=not forward)
     while True:
         yield stepper.model

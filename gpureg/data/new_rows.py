@@ -1,0 +1,100 @@
+"""From new rows to a design like the fitted one."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from gpureg.data.arrays import as_matrix, as_rows, is_lazy
+from gpureg.data.columns import Columns
+from gpureg.data.csv_options import CsvFile
+from gpureg.data.design import Design
+from gpureg.data.encoding import Encoding
+from gpureg.data.inputs import array_design, reserved, table_input
+from gpureg.data.levels import as_value
+from gpureg.data.options import RowOptions
+from gpureg.data.reshaping import with_terms
+from gpureg.data.series import is_frame, is_series
+from gpureg.data.tabular import new_design
+from gpureg.errors import DataError
+from gpureg.formula.expression import column
+from gpureg.formula.terms import Formula
+
+
+def _is_table(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and (is_frame(value[0]) or isinstance(value[0], Mapping))
+    structured = getattr(getattr(value, "dtype", None), "names", None)
+    return (
+        hasattr(value, "to_struct_array")
+        or isinstance(value, str | os.PathLike | CsvFile | Mapping)
+        or bool(structured)
+        or is_frame(value)
+    )
+
+
+def open_new(new: Any, columns: Columns, encoding: Encoding | None, options: RowOptions) -> Design:
+    """Return the design of new rows. They are matched by name when both sides have names."""
+    names = columns.names[columns.intercept :]
+    options = options._replace(intercept=columns.intercept, missing="drop")
+    if is_series(new) and getattr(new, "name", None) in names:
+        new = {new.name: new}
+    elif is_series(new) and hasattr(new, "iloc") and new.index.inferred_type == "string":
+        new = {name: [value] for name, value in new.items()}
+    if _is_table(new):
+        data = table_input(new)
+        if encoding is None:
+            if not columns.named and not set(names) <= set(data.names):
+                others = [name for name in data.names if name not in reserved(options)]
+                if (
+                    data.advice
+                    and others != list(map(str, range(len(others))))
+                    and None not in map(as_value, others)
+                ):
+                    raise DataError(
+                        "The file has no header: its first line holds numbers. Add one."
+                    )
+                names = tuple(others[j] for j in _positions(len(others), columns))
+            encoding = Encoding(
+                Formula(None, tuple((column(name),) for name in names), columns.intercept)
+            )
+        elif encoding.formula.from_frame:
+            encoding = _under_given_names(encoding, data.names)
+        return new_design(data, encoding, options)
+    if encoding is not None and not (encoding.formula.from_frame and not encoding.levels):
+        raise DataError(
+            "The model was fitted on named columns, so new must have names too: pass a data frame, "
+            "a mapping of names to values, or a path."
+        )
+    if not is_lazy(new):
+        new = as_rows(
+            new, {len(names), columns.chosen_from[0] if columns.chosen_from else len(names)}
+        )
+    matrix = (new[:, None] if new.ndim == 1 else new) if is_lazy(new) else as_matrix(new, "new")
+    positions = _positions(matrix.shape[1], columns)
+    design = array_design(new, None, options)
+    return design if len(positions) == matrix.shape[1] else with_terms(design, positions)
+
+
+def _under_given_names(encoding: Encoding, available: tuple[str, ...]) -> Encoding:
+    """Let new rows use the `names=` of a fit on a frame, in place of the frame's own."""
+    factors = encoding.formula.factors
+    if {factor.tree.value for factor in factors} <= set(available):
+        return encoding
+    new = {factor: column(factor.text) for factor in factors}
+    formula = replace(encoding.formula, terms=tuple((new[factor],) for factor in factors))
+    dated = frozenset(factor.text for factor in factors if factor.tree.value in encoding.dated)
+    return Encoding(
+        formula, {new[factor]: levels for factor, levels in encoding.levels.items()}, dated
+    )
+
+
+def _positions(found: int, columns: Columns) -> Sequence[int]:
+    """Return which of so many unnamed columns the model's are. A selection takes all candidates."""
+    expected = len(columns.names) - columns.intercept
+    if columns.chosen_from and found == columns.chosen_from[0]:
+        return columns.chosen_from[1]
+    if found != expected:
+        among = f", chosen from {columns.chosen_from[0]}" if columns.chosen_from else ""
+        raise DataError(f"new has {found} columns, but the model was fitted on {expected}{among}.")
+    return range(found)
