@@ -64,11 +64,13 @@ SAVED = {
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "trailing separators below the header": CLEAN.replace("a\n", "a,\n").replace("b\n", "b,\n"),
     "trailing separator in the header": CLEAN.replace("g\n", "g,\n"),
-    "R's row names": "".join(f"{i},{row}\n" for i, row in enumerate(CLEAN.split()))[2:],
     "mixed line ends": CLEAN.replace("a\n", "a\r\n").replace("3,b\n", "3,b\r"),
     "a line of spaces": CLEAN.replace("3,b\n", "3,b\n  \n"),
     "quotes after spaces": CLEAN.replace(",a", ', "a"').replace(",g", ', "g"'),
     "Excel's separator line": "sep=;\n" + CLEAN.replace(",", ";"),
+    "thin spaces": CLEAN.replace(",2.5", ",\u202f2.5"),
+    "many blank lines first": "\n" * 99 + CLEAN,
+    "a title of two cells": "Source,ONS\n" + CLEAN,
     "no last line end": CLEAN.rstrip(),
     "row names": "".join(f"{i or ''},{row}\n" for i, row in enumerate(CLEAN.split())),
     **{f"missing as {gap!r}": CLEAN.replace("NA", gap) for gap in ("", "?", "NaN", " NA ")},
@@ -240,7 +242,18 @@ def test_a_file_of_thousands_of_columns(tmp_path):
 NOTES = CLEAN.replace("g\n", "g,note\n").replace("a\n", "a,ok\n").replace("b\n", "b,ok\n")
 
 
-@pytest.mark.parametrize("note", ['"two\nlines, ""quoted"""', '5" disk', '"Big" Joe'])
+@pytest.mark.parametrize(
+    "note",
+    [
+        '"two\nlines, ""quoted"""',
+        '5" disk',
+        '"Big" Joe',
+        '"two\nlines" ',
+        '"a\nb, c, d, e"',
+        '"' + "long\n" * 30_000 + '"',
+    ],
+    ids=range(6),
+)
 def test_quotes_in_a_column_that_is_not_used(note, write):
     fit = gr.ols("y ~ x + g", write(NOTES.replace("3,b,ok", f"3,b,{note}")))
     assert_close(fit.coef, gr.ols("y ~ x + g", TABLE).coef, 1e-13)
@@ -268,3 +281,47 @@ def test_accents_that_are_composed_in_two_ways(write):
         CLEAN.replace("5,a", "5,\u00e9", 1).replace("5,a", "5,e\u0301").replace("4,a", "4,\u00e9")
     )
     assert gr.ols("y ~ g", write(content)).names == ["Intercept", "g[T.\u00e9]"]
+
+
+def test_a_partitioned_folder(write, tmp_path, rng):
+    table = pd.DataFrame({"y": rng.normal(size=90), "x": rng.normal(size=90)})
+    table["year"], table["shop"] = (
+        rng.integers(2020, 2023, 90),
+        rng.choice(["a/b", "c d", None], 90),
+    )
+    table.to_parquet(tmp_path / "sales", partition_cols=["year", "shop"], index=False)
+    (tmp_path / "sales" / "_SUCCESS").touch()
+    for formula in "y ~ .", "y ~ C(year) * x", "year ~ shop":
+        fit, expected = (gr.ols(formula, data) for data in (tmp_path / "sales", table))
+        assert (fit.names, fit.n_dropped) == (expected.names, expected.n_dropped)
+        assert_close(fit.coef, expected.coef, 1e-10)
+    assert gr.ols_by("y ~ x", tmp_path / "sales", by="year").keys == [2020, 2021, 2022]
+    table[["y", "x"]].to_parquet(tmp_path / "sales" / "stray.parquet")
+    with pytest.raises(gr.DataError, match="partitioned by"):
+        gr.ols("y ~ x", tmp_path / "sales")
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ("2,1,7,\n4,2,3,check\n6,3,9,\n8,4,1,\n", "Line 2 .* has 4 cell"),
+        ("1,1,200,5\n2,2,400,6\n3,3,600,7\n", "Line 2 .* has 4 cell"),
+        ('2, 1, "Li, A"\n4, 2, "Wu, B"\n6, 3, "Ng, C"\n', "no space comes before"),
+        ('2,1,a\n4,2,a\n7,3,"\n8,4,b\n9,5,"\n1,6,a\n', "Line 4 .* opens a quote"),
+        ('2,1,a\n4,2,a\n7,3","open\n8,4,b\n9,5,c\n', "Line 4 .* opens a quote"),
+    ],
+)
+def test_rows_are_never_shifted_or_merged(rows, message, write):
+    with pytest.raises(gr.DataError, match=message):
+        gr.ols("y ~ x", write("y,x,note\n" + rows))
+
+
+def test_a_late_line_in_another_encoding(write):
+    with pytest.raises(gr.DataError, match="encoding="):
+        gr.ols("y ~ x", write((CLEAN + CLEAN[6:] * 400 + "Quelle: Behörde\n").encode("cp1252")))
+
+
+def test_one_column_with_decimal_commas(write):
+    assert_close(
+        gr.ols("y ~ 1", gr.csv(write("y\n1,5\n2,5\n3,5\n"), decimal=",")).coef, [2.5], 1e-15
+    )

@@ -315,3 +315,35 @@ def test_polynomials_that_an_outlier_would_spoil_are_refused(rng):
 
 def test_a_name_that_python_would_respell():
     assert_close(gr.ols("y ~ I(2 * \u00b5g)", {"y": y, "\u00b5g": x}).coef, [1, 1], 1e-13)
+
+
+@pytest.mark.parametrize(
+    ("term", "options", "second"),
+    [
+        ("cut(u, 4)", {"bins": 4}, "(3, 5]"),
+        ("cut(u, c(0, 2.5, 6, 1000))", {"bins": [0, 2.5, 6, 1000]}, "(2.5, 6]"),
+        ("cut(u, [1, 3, 5, 10], right=False)", {"bins": [1, 3, 5, 10], "right": False}, "[3, 5)"),
+    ],
+)
+def test_cut_makes_the_steps_of_pandas(term, options, second, xp, rng, tmp_path):
+    table = pd.DataFrame({"u": np.arange(60) % 9 + 1.0, "y": rng.normal(size=60)})
+    fit = gr.ols(f"y ~ {term}", on_backend(table, xp))
+    means = table.y.groupby(pd.cut(table.u, **options), observed=True).transform("mean")
+    assert fit.names[1] == f"{term}[T.{second}]"
+    assert_close(xp.host(fit.fitted), means, 1e-12)
+    fit.save(tmp_path / "fit")
+    assert_close(gr.load(tmp_path / "fit").predict({"u": [4, None]}), [means[3], None], 1e-12)
+
+
+def test_values_beyond_the_breaks_of_cut_are_refused():
+    with pytest.raises(gr.DataError, match=r"cut.*row 0"):
+        gr.ols("y ~ cut(x, [0, 3, 7])", BASE)
+    with pytest.raises(gr.DataError, match=r"cut.*row 1"):
+        gr.ols("y ~ C(cut(x, 2), contr.sum)", BASE).predict({"x": [1, 99]})
+    with pytest.raises(gr.FormulaError, match="by itself"):
+        gr.ols("y ~ log(cut(x, 2))", BASE)
+
+
+def test_a_computed_factor_that_is_undefined_is_refused():
+    with pytest.raises(gr.DataError, match="undefined in row 0"):
+        gr.ols("y ~ C(floor(sqrt(x - 1)))", BASE)

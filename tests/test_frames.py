@@ -288,3 +288,10 @@ def test_levels_that_differ_only_in_their_typing(twin):
     with pytest.warns(gr.FitWarning, match="count as different levels"):
         assert gr.ols("y ~ g", data).rank == 3
     assert gr.ols("y ~ C(g)", data).rank == 3
+
+
+def test_measurements_that_are_held_as_text(rng):
+    table = pd.DataFrame({"y": rng.normal(size=120), "code": np.arange(120) % 12})
+    assert gr.ols("y ~ code", table.astype({"code": str})).rank == 12
+    with pytest.warns(gr.FitWarning, match="numbers as text"):
+        gr.ols("y ~ power", table.assign(power=(table.code * 7 + 46).astype(str)))

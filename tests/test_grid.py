@@ -1,19 +1,22 @@
-"""Every model on every kind of input, with gaps, weights and awkward columns, saved and loaded.
+"""Every model on every kind of input and device, with gaps and weights, saved and loaded.
 
 Each must give the answer of the complete, weighted rows in one pandas frame.
 """
 
 from functools import partial
 
+import array_api_strict as strict
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-from helpers import assert_close
+from helpers import assert_close, on_backend
 
 import gpureg as gr
+from gpureg.backend import cuda, devices
+from gpureg.backend.place import to_host
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpureg.FitWarning")
 
@@ -98,14 +101,40 @@ def test_grid(model, kind, awkward, tmp_path):
         with pytest.raises(gr.DataError, match="in memory"):
             fitter(formula, data, **options)
         return
-    complete = table.dropna().query("w > 0")
-    fit, expected = fitter(formula, data, **options), fitter(formula, complete, **options)
+    check(fitter, formula, data, table, options, tmp_path)
+
+
+@pytest.mark.parametrize("awkward", [False, True], ids=["plain", "awkward"])
+@pytest.mark.parametrize("model", MODELS)
+def test_arrays_on_every_backend(model, awkward, xp, tmp_path):
+    (response, fitter), table = MODELS[model], make_table(awkward)
+    options = {"weights": "w"} if awkward else {}
+    check(fitter, f"{response} ~ x + log(z) + g", on_backend(table, xp), table, options, tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["pandas", "list", "csv", "glob"])
+@pytest.mark.parametrize("model", MODELS)
+def test_host_data_sent_to_a_device(model, kind, tmp_path, monkeypatch):
+    (response, fitter), table = MODELS[model], make_table(awkward=True)
+    formula, data = f"{response} ~ x + log(z) + g", INPUTS[kind](table, tmp_path)
+    if not devices.has_gpu():
+        with pytest.raises(gr.DeviceError, match="CuPy"):
+            fitter(formula, data, device="cuda")
+        # A device that refuses to mix with NumPy stands in for the card.
+        monkeypatch.setattr(cuda, "open_device", lambda _: (strict, strict.Device("device1")))
+    check(fitter, formula, data, table, {"weights": "w"}, tmp_path, device="cuda")
+
+
+def check(fitter, formula, data, table, options, tmp_path, device=None):
+    expected = fitter(formula, table.dropna().query("w > 0"), **options)
+    fit = fitter(formula, data, device=device, **options)
     fit.save(tmp_path / "fit.gpureg")
     loaded = gr.load(tmp_path / "fit.gpureg")
     assert str(loaded.summary()) == str(fit.summary())
     assert fit.names == expected.names
     for member in filter(partial(hasattr, expected), ("coef", "se", "cv_mean")):
-        assert_close(getattr(fit, member), getattr(expected, member), 1e-8, 1e-12)
-        assert_close(getattr(loaded, member), getattr(fit, member), 1e-14)
+        found = to_host(getattr(fit, member))
+        assert_close(found, getattr(expected, member), 1e-8, 1e-12)
+        assert_close(getattr(loaded, member), found, 1e-14)
     if hasattr(fit, "predict"):
-        assert_close(np.asarray(loaded.predict(data)), expected.predict(table), 1e-8, 1e-12)
+        assert_close(to_host(loaded.predict(data)), expected.predict(table), 1e-8, 1e-12)

@@ -435,3 +435,8 @@ def test_rows_without_weight_may_hold_anything(table):
         gr.ols("y ~ x", table.drop(5), weights="w").residual_tests(),
         RTOL,
     )
+
+
+def test_a_factor_is_tested_by_the_name_of_its_column():
+    fit = gr.ols("body_mass_g ~ C(species, contr.sum) + sex", gr.datasets.penguins())
+    assert_close(fit.test("species").statistic, fit.anova()["f"].iloc[0], 1e-10)

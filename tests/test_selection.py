@@ -243,3 +243,20 @@ def test_pruning_loses_no_best_subset(seed, monkeypatch):
     pruned = gr.select(X, response).path
     monkeypatch.setattr(best, "_EXHAUSTIVE", 14)
     assert pruned["terms"].equals(gr.select(X, response).path["terms"])
+
+
+@pytest.mark.parametrize("method", ["best", "mixed"])
+def test_another_size_on_the_path(method, rng, tmp_path):
+    X = rng.normal(size=(80, 5))
+    y = X @ [2, 0, 1, 0, 0.6] + rng.normal(size=80)
+    found = gr.select(X, y, method=method)
+    for size, terms in found.path["terms"].items():
+        other, columns = found.with_size(size), [int(term[1:]) - 1 for term in terms]
+        ones = np.column_stack([np.ones(80), X[:, columns]])
+        assert other.terms == terms
+        assert_close(other.predict(X), ones @ np.linalg.lstsq(ones, y)[0], 1e-10)
+    with pytest.raises(gr.DataError, match="has no"):
+        found.with_size(6)
+    found.save(tmp_path / "found")
+    with pytest.raises(gr.DataError, match="no rows"):
+        gr.load(tmp_path / "found").with_size(1)

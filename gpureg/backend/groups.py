@@ -23,7 +23,8 @@ def _host_sums(codes: Array, n_groups: int, matrix: Array, factors: Array | None
     n_rows, width = matrix.shape
     if width == 1:
         values = matrix[:, 0] if factors is None else matrix[:, 0] * factors
-        return np.bincount(codes, weights=values, minlength=n_groups)[:, None]
+        # Without any rows, bincount gives integers.
+        return np.bincount(codes, values, n_groups).astype(np.float64, copy=False)[:, None]
     from scipy.sparse import csc_array
 
     values = np.ones(n_rows) if factors is None else factors

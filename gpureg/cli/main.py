@@ -16,7 +16,7 @@ from typing import Any
 import gpureg as gr
 from gpureg.backend import cuda, threads
 from gpureg.cli.arguments import parser
-from gpureg.data.files import matching_paths
+from gpureg.data.folders import matching_paths
 from gpureg.storage.files import replacing
 
 _LIBRARIES = ("numpy", "scipy", "numba", "pandas", "pyarrow", "matplotlib", "dask")

@@ -9,6 +9,7 @@ import numpy as np
 
 from gpureg.errors import DataError, check_choice
 
+MISSING = ("", "NA", "?", "NaN", "nan")
 ADVICE = (
     " If those are not the file's columns, say how it is laid out with gr.csv(path, sep=, skip=), "
     "or with --sep and --skip."

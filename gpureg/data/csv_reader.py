@@ -16,15 +16,13 @@ import pyarrow as pa
 import pyarrow.csv
 
 from gpureg.backend.threads import thread_limit
-from gpureg.data import csv_layout
+from gpureg.data import csv_checks, csv_layout
 from gpureg.data.arrow import from_arrow, relabelled
-from gpureg.data.csv_options import ADVICE, CsvFile
+from gpureg.data.csv_options import ADVICE, MISSING, CsvFile
 from gpureg.data.levels import as_value
 from gpureg.data.table import Column, Labels, Request, Table, read_table
 from gpureg.errors import DataError
 
-_MISSING = ("", "NA", "?", "NaN", "nan")
-_SPACE = " \t\r\xa0"
 # A stream reads up to 32 blocks ahead. A whole file is quicker in larger ones.
 _BLOCK_BYTES = 1 << 20
 _WHOLE_BLOCK_BYTES = 1 << 24
@@ -44,7 +42,7 @@ class CsvReader:
     def __init__(self, path: str, options: CsvFile, kinds: dict[str, str]) -> None:
         self.path, self._options, self._kinds = path, options, kinds
         self._layout = csv_layout.find_layout(path, options)
-        self._missing = {*_MISSING, *options.na, *(f"{text}.0" for text in options.na)}
+        self._missing = {*MISSING, *options.na, *(f"{text}.0" for text in options.na)}
         self._unambiguous: set[str] = set()
         self._irregular: set[tuple[str, ...]] = set()
         self._positions: dict[str, int] = {}
@@ -118,7 +116,7 @@ class CsvReader:
         ragged = []
 
         def judge(row: Any) -> str:
-            ragged.extend([row] * bool(row.text.strip(_SPACE + self._layout.separator)))
+            ragged.extend([row] * bool(row.text.replace(self._layout.separator, "").strip()))
             return "error" if ragged else "skip"
 
         types = dict.fromkeys(self.names, pa.binary()) | dict.fromkeys(names, pa.string())
@@ -136,9 +134,7 @@ class CsvReader:
         except pa.ArrowInvalid as error:
             if ragged:
                 row = ragged[0].text, ragged[0].actual_columns
-                raise csv_layout.ragged_line(self.path, self._options, self._layout, *row) from None
-            if "UTF8" in str(error):
-                raise csv_layout.wrong_encoding(self.path, self._options) from None
+                raise csv_checks.ragged_line(self.path, self._options, self._layout, *row) from None
             raise DataError(f"Cannot read {self.path}: {str(error)[:300]}") from error
 
     def _read(
@@ -186,7 +182,7 @@ class CsvReader:
 
     @cached_property
     def _has_line_breaks(self) -> bool:
-        return csv_layout.has_line_breaks_in_cells(self.path, self._options, self._layout)
+        return csv_checks.has_line_breaks_in_cells(self.path, self._options, self._layout)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -229,7 +225,7 @@ class CsvReader:
         """Return text as the first type that every cell has, or None if there is none."""
         import pyarrow.compute as pc
 
-        text = pc.utf8_trim(cells.cast(pa.string()), _SPACE + '"')
+        text = pc.utf8_trim(pc.utf8_trim_whitespace(cells.cast(pa.string())), ' "')
         absent = pc.is_in(text, pa.array(list(self._missing)))
         numbers = text = pc.if_else(absent, None, text) if pc.any(absent).as_py() else text
         if self._options.decimal == ",":

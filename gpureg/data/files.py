@@ -1,21 +1,30 @@
 """A path, glob or folder of files as a table. A small one is read once, and a large one streams."""
 
-import glob
 import os
 from collections.abc import Generator, Iterator
 from typing import Any
 
 from gpureg.data.csv_options import ADVICE, CsvFile
+from gpureg.data.folders import PARQUET, folder_columns, matching_paths
+from gpureg.data.series import as_column, repeated
 from gpureg.data.sources import InMemory, Source, Stream, read_ahead
 from gpureg.data.stacking import streamed
 from gpureg.data.suspect_text import refuse_text
-from gpureg.data.table import Labels, Request, Table, TableInput, is_blank, shown
+from gpureg.data.table import (
+    Column,
+    Labels,
+    Request,
+    Table,
+    TableInput,
+    is_blank,
+    read_table,
+    shown,
+)
 from gpureg.errors import DataError, listed
 
 # Files whose columns take less memory than this are kept, so that later passes are quick.
 KEEP_BYTES = 160 << 20
 
-_PARQUET = (".parquet", ".pq", ".parq")
 _OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".zip", ".json", ".feather", ".dta", ".sav", ".rds")
 
 
@@ -37,6 +46,8 @@ def file_input(data: str | os.PathLike[str] | CsvFile) -> TableInput:
             )
 
     is_text: dict[str, bool] = {}
+    # Some writers keep the partitioning columns in the files too.
+    named = {k: v for k, v in folder_columns(options.path, paths).items() if k not in first.names}
 
     def check_unchanged() -> None:
         for path, stamp in zip(paths, stamps, strict=True):
@@ -48,14 +59,13 @@ def file_input(data: str | os.PathLike[str] | CsvFile) -> TableInput:
 
         def each_batch(own: Request) -> Generator[Table, None, None]:
             check_unchanged()
-            for reader in readers:
-                for batch in reader.batches(own, whole=kept):
-                    table = reader.table(batch, own)
-                    yield (
-                        table
-                        if kept and len(readers) == 1
-                        else _like_earlier(table, is_text, reader.path)
-                    )
+            columns, labels = (tuple(n for n in names if n not in named) for names in own[:2])
+            stored = own._replace(columns=columns, labels=labels)
+            for number, reader in enumerate(readers):
+                for batch in reader.batches(stored, whole=kept):
+                    table = _with_constants(reader.table(batch, stored), own, named, number)
+                    alone = kept and len(readers) == 1
+                    yield table if alone else _like_earlier(table, is_text, reader.path)
             check_unchanged()
 
         if not kept:
@@ -68,15 +78,30 @@ def file_input(data: str | os.PathLike[str] | CsvFile) -> TableInput:
 
         return InMemory(tables[0], check_unchanged) if len(tables) == 1 else Stream(again)
 
-    is_csv = not all(path.lower().endswith(_PARQUET) for path in paths)
+    is_csv = not all(path.lower().endswith(PARQUET) for path in paths)
     n_rows = None if is_csv else sum(reader.n_rows for reader in readers)
     return TableInput(
-        first.names,
+        (*first.names, *named),
         open_tables,
         n_rows,
         advice=ADVICE if is_csv else "",
         index_names=first.index_names,
     )
+
+
+def _with_constants(
+    table: Table, request: Request, named: dict[str, list[Any]], file: int
+) -> Table:
+    """Add the columns that have one value in each file."""
+    if not named:
+        return table
+
+    def read(name: str, as_labels: bool) -> Column:
+        if name in named:
+            return repeated(as_column([named[name][file]], name, as_labels), table.n_rows)
+        return table.labels[name] if as_labels else table.columns[name]
+
+    return read_table(request, read, table.n_rows)
 
 
 def _like_earlier(table: Table, is_text: dict[str, bool], path: str) -> Table:
@@ -94,24 +119,6 @@ def _like_earlier(table: Table, is_text: dict[str, bool], path: str) -> Table:
     return table
 
 
-def matching_paths(pattern: str) -> list[str]:
-    """Return absolute paths, so that a later change of directory does no harm."""
-    pattern = os.path.expanduser(pattern)
-    if os.path.isdir(pattern):
-        found = glob.glob(os.path.join(glob.escape(pattern), "*"))
-        paths = [path for path in found if path.lower().endswith((*_PARQUET, ".csv", ".csv.gz"))]
-    else:
-        paths = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
-    paths = sorted(os.path.abspath(path) for path in paths if os.path.isfile(path))
-    if not paths:
-        nested = (
-            " Folders within it, as of a partitioned data set, are not searched."
-            * os.path.isdir(pattern)
-        )
-        raise DataError(f"No file matches {pattern[:300]!r}.{nested}")
-    return paths
-
-
 def _stamp(path: str) -> tuple[int, int] | None:
     try:
         status = os.stat(path)
@@ -125,7 +132,7 @@ def _reader(path: str, options: CsvFile, kinds: dict[str, str]) -> Any:
         raise DataError(
             f"{path} is neither CSV nor Parquet. Save it as one, or load it as a data frame."
         )
-    if path.lower().endswith(_PARQUET):
+    if path.lower().endswith(PARQUET):
         from gpureg.data.parquet import ParquetReader
 
         return ParquetReader(path)

@@ -11,7 +11,7 @@ from gpureg.data.encoding import Encoding, baseline
 from gpureg.data.levels import Seen, seen_in
 from gpureg.data.scope import fold_all, labels_in, skipping_none, used_rows, used_values
 from gpureg.data.sources import Source
-from gpureg.data.suspect_text import check_is_factor, warn_of_near_twins
+from gpureg.data.suspect_text import check_is_factor, warn_of_doubtful_levels
 from gpureg.data.table import Labels, Table
 from gpureg.errors import NO_USABLE_ROWS, DataError, NoRowsError
 from gpureg.formula.evaluate import learn
@@ -93,7 +93,7 @@ def check_levels(found: Mapping[Expression, Seen], n_used: int, formula: Formula
             continue
         _check_kind(factor, seen, n_used)
         if factor.coding is None:
-            warn_of_near_twins(factor.text, seen)
+            warn_of_doubtful_levels(factor.text, seen)
         levels = factor.levels or seen.ordered()
         if len(levels) < 2:
             raise DataError(

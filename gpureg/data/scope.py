@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpureg.backend.place import Array, Place
+from gpureg.backend.place import Array, Place, to_host
 from gpureg.data.levels import positions_in
 from gpureg.data.screening import Input, screen
 from gpureg.data.suspect_text import refuse_text
@@ -14,6 +14,7 @@ from gpureg.data.table import Labels, Numbers, Table, labels_of, shown
 from gpureg.errors import DataError
 from gpureg.formula.evaluate import evaluate
 from gpureg.formula.expression import Expression, Node
+from gpureg.formula.transforms import interval_labels
 
 _STATISTIC_ROWS = 1 << 19
 
@@ -70,6 +71,18 @@ def labels_in(table: Table, factor: Expression) -> Labels:
         )
         return column if isinstance(column, Labels) else labels_of(column)
     values = evaluate(tree, TableRows(table, slice(0, table.n_rows)))
+    xp = table.place.xp
+    undefined = to_host(xp.isnan(values))
+    if table.left_out is not None:
+        undefined = undefined & ~table.left_out.within(slice(0, table.n_rows))
+    if undefined.any():
+        cause = "outside its breaks" if tree.operation == "cut" else "undefined"
+        row = table.start + int(undefined.argmax())
+        raise DataError(f"{factor.text} is {cause} in row {row} (counting from 0).")
+    if tree.operation == "cut" and tree.state:
+        names = interval_labels(dict(tree.options), tree.state)
+        codes = xp.astype(xp.where(xp.isnan(values), len(names), values), xp.int32)
+        return Labels(codes, names, declared=True)
     # Sums and quotients of integers are named as integers.
     whole = all(
         node.operation in ("+", "-", "*", "//", "%", "I", "abs")
@@ -80,7 +93,6 @@ def labels_in(table: Table, factor: Expression) -> Labels:
         )
         for node in tree.walk()
     )
-    xp = table.place.xp
     if whole and bool(xp.any(xp.isinf(values))):
         raise DataError(f"{factor.text} has an infinite value.")
     return labels_of(

@@ -64,9 +64,17 @@ class FoldChoice(NamedTuple):
         return design, Split(count, codes)
 
 
+def is_one_out(cv: Any) -> bool:
+    return isinstance(cv, str) and cv == "loo"
+
+
 def choose_folds(cv: Any, seed: int) -> FoldChoice:
     if hasattr(cv, "get_n_splits") or (isinstance(cv, list) and cv and isinstance(cv[0], tuple)):
-        raise DataError("cv is a number of folds or a label for each row, not a list of splits.")
+        raise DataError(
+            "cv is a number of folds or a label for each row, not a splitter or its splits."
+        )
+    if is_one_out(cv):
+        raise DataError('cv="loo" is for ridge and cross_validate. Here, pass the number of rows.')
     if getattr(cv, "ndim", hasattr(cv, "__len__")):
         return FoldChoice(groups=(("cv", cv),))
     return FoldChoice(

@@ -21,6 +21,7 @@ _MISSING_MARKS = {
     "#n/a", "#div/0!", "#value!", "#num!", "#ref!", "#null!",
 }  # fmt: skip
 _IDENTIFIER_SHARE = 0.8
+_FEWEST_MEASUREMENTS = 10
 
 
 def check_is_factor(name: str, seen: Seen, n_rows: float = math.inf) -> None:
@@ -61,7 +62,8 @@ def why_not_numbers(levels: Sequence[str]) -> str | None:
     if not formatted:
         stray = excerpt(min(words))
         return (
-            f"holds numbers and also the text {stray!r}. Correct it or, if it means missing in a "
+            f"holds numbers and also the text {stray!r}. Correct it and convert the column "
+            "or, if it means missing in a "
             f"file, pass gr.csv(path, na={stray!r}) or --na."
         )
     example = excerpt(min(formatted))
@@ -85,12 +87,20 @@ def refuse_text(label: str, column: Labels) -> DataError:
     return DataError(f"{label} {problem}")
 
 
-def warn_of_near_twins(name: str, seen: Seen) -> None:
-    """Point out levels that are probably one label, typed in two ways."""
+def warn_of_doubtful_levels(name: str, seen: Seen) -> None:
+    """Point out measurements that are held as text, and one label that was typed in two ways."""
+    levels = sorted(each for each in seen.levels if isinstance(each, str) and seen.order is None)
+    if len(levels) >= _FEWEST_MEASUREMENTS and all(map(NUMBER.fullmatch, levels)):
+        values = sorted(map(float, levels))
+        # Codes mostly run without gaps.
+        if values[-1] - values[0] >= 1.25 * len(values) or not all(map(float.is_integer, values)):
+            warn(
+                f"Column {name!r} holds numbers as text, so it is a factor with {len(levels):,} "
+                "levels. For a slope convert it, as pandas.to_numeric does. Otherwise "
+                f"write C({name})."
+            )
     first: dict[str, str] = {}
-    for level in sorted(
-        each for each in seen.levels if isinstance(each, str) and seen.order is None
-    ):
+    for level in levels:
         key = " ".join(unicodedata.normalize("NFKC", level).casefold().split()).removesuffix(".")
         if len(key) > 1 and first.setdefault(key, level) != level:
             warn(

@@ -22,7 +22,7 @@ _LOGICAL = {"&", "|", "<", "<=", ">", ">=", "==", "!=", "not", "is"}
 _SUM_CODING = {"contr.sum", "Sum"}
 _TREATMENT_CODING = {"contr.treatment", "Treatment"}
 _R_CONSTANTS = {"TRUE": True, "FALSE": False}
-_HINTS = {"factor": "Write C(x).", "as.factor": "Write C(x).", "offset": 'Pass offset="column".'}
+_HINTS = {"factor": "Write C(x).", "offset": 'Pass offset="column".'}
 # Deeper than the nesting limit, because a + b + c is two levels without any brackets.
 _MOST_DEPTH = 200
 
@@ -68,7 +68,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Expression:
-    """A factor. `coding` is "treatment" or "sum" if it was wrapped in C(), and otherwise None."""
+    """A factor. `coding` is "treatment" or "sum" if it is C() or cut(), and otherwise None."""
 
     text: str
     tree: Node
@@ -105,7 +105,12 @@ def parse_expression(text: str) -> Expression:
     if isinstance(syntax, ast.Call) and checker.name(syntax.func) == "C":
         expression = checker.categorical(text, syntax)
     else:
-        expression = Expression(text, checker.node(syntax, 0))
+        tree = checker.node(syntax, 0)
+        expression = Expression(text, tree, "treatment" if tree.operation == "cut" else None)
+    if any(
+        node.operation == "cut" and node is not expression.tree for node in expression.tree.walk()
+    ):
+        raise checker.refuse("cut() makes a factor, so it must stand by itself or in C().")
     if not expression.tree.variables:
         raise FormulaError(f"{excerpt(text)} uses no column of the data.")
     return expression

@@ -56,6 +56,8 @@ def _end_of_brackets(protected: Protected, start: int) -> int:
 
 def _code(protected: Protected, text: str) -> Token:
     """Space the code in one way, so that a factor is the same however it was typed."""
+    if text.startswith("as.factor("):
+        raise FormulaError(f"In {excerpt(protected.restore(text))}: write C(x) for a factor.")
     try:
         return Token("code", protected.restore(ast.unparse(ast.parse(text.strip(), mode="eval"))))
     except (SyntaxError, ValueError) as error:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpureg.backend.passes import add
-from gpureg.backend.place import Array, namespace, to_host
+from gpureg.backend.place import Array, namespace, place_of, to_host
 from gpureg.errors import DataError
 from gpureg.formula import splines, statistics
 from gpureg.formula.functions import powers
@@ -183,7 +184,47 @@ def _place_knots(fold: Fold, shares: Array, low: float, high: float, on_distinct
     return np.quantile(values, shares) if len(values) else shares * np.nan
 
 
+def _check_cut(options: Options) -> str | None:
+    breaks = options["breaks"]
+    if not isinstance(options["right"], bool):
+        return "right must be True or False."
+    if not isinstance(breaks, tuple):
+        return _outside(options, "breaks", 2, _MOST_KNOTS)
+    valid = all(map(_is_number, breaks)) and 3 <= len(set(breaks)) == len(breaks) <= _MOST_KNOTS
+    return None if valid else f"breaks must be a count, or 3 to {_MOST_KNOTS} different numbers."
+
+
+def _learn_cut(options: Options, fold: Fold) -> State:
+    if isinstance(options["breaks"], tuple):
+        return (tuple(sorted(map(float, options["breaks"]))),)
+    low, high = statistics.value_range(fold)
+    if low == high:
+        raise DataError("the values are all the same, so they cannot be cut.")
+    breaks = np.linspace(low, high, options["breaks"] + 1)
+    # As in R, the outer ends move out a little, so that the extremes are inside.
+    breaks[[0, -1]] += np.array([-1, 1]) * (high - low) / 1000
+    return (tuple(breaks.tolist()),)
+
+
+def _apply_cut(x: Array, options: Options, state: State) -> Array:
+    """Return the number of each value's interval, or NaN if it is in none."""
+    place, side = place_of(x), "left" if options["right"] else "right"
+    ends = place.xp.searchsorted(place.asarray(state[0]), place.xp.asarray(x, copy=True), side=side)
+    return place.xp.where((ends > 0) & (ends < len(state[0])), place.float64(ends) - 1, np.nan)
+
+
+def interval_labels(options: Options, state: State) -> tuple[str, ...]:
+    """Name the intervals of cut(), with the fewest digits from 3 that tell their ends apart."""
+    exact = isinstance(options["breaks"], tuple)
+    for digits in range(15 if exact else 3, 18):
+        ends = [f"{float(f'{end:.{digits}g}'):.{max(digits, 15)}g}" for end in state[0]]
+        if len(set(ends)) == len(ends):
+            break
+    return tuple(f"({a}, {b}]" if options["right"] else f"[{a}, {b})" for a, b in pairwise(ends))
+
+
 TRANSFORMS = {
+    "cut": Transform({"breaks": None, "right": True}, _check_cut, _learn_cut, _apply_cut),
     "center": Transform({}, _check_scale, _learn_scale, _apply_scale),
     "scale": Transform(
         {"center": True, "scale": True, "ddof": 1}, _check_scale, _learn_scale, _apply_scale

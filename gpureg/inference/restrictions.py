@@ -16,6 +16,7 @@ from gpureg.formula.text import MOST_NESTING, excerpt, protect
 
 _NUMBER = re.compile(r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?(?![\w.])", re.ASCII)
 _SYMBOL = re.compile(r"==?|[-+*/(),;]")
+_IN_C = re.compile(r"^C\((\w+)(?:,[^:]*)?\)$")
 _QUOTED = re.compile(r"`([^`]*)`")
 _WORD = re.compile(r"[^\s=+*/,;-]+|.", re.DOTALL)
 
@@ -68,10 +69,13 @@ class _Parser:
         self._names: dict[str, range] = {term.name: term.columns for term in columns.terms}
         self._names |= {name: range(j, j + 1) for j, name in enumerate(columns.names)}
         self._terms = set(self._names) - set(columns.names)
-        for name in list(self._names):
+        self._written = list(self._names)
+        for name in self._written:
             # A name may be typed as it was in the formula: without spaces, or in another order.
+            # A factor also goes by the name of its column.
             tight = name.replace(" ", "")
-            for spelling in (tight, tight.replace("**", "^"), ":".join(name.split(":")[::-1])):
+            swapped, bare = ":".join(name.split(":")[::-1]), _IN_C.sub(r"\1", tight)
+            for spelling in (tight, tight.replace("**", "^"), swapped, bare):
                 if spelling not in self._names:
                     self._names[spelling] = self._names[name]
                     self._terms |= {spelling} if name in self._terms else set()
@@ -109,7 +113,7 @@ class _Parser:
                 assert word is not None
                 kind, token, length = "name", word[word.lastindex or 0], len(word[0])
                 if token not in self._names:
-                    raise self._refuse(unknown_name(token, self._names, "the model"))
+                    raise self._refuse(unknown_name(token, self._written, "the model"))
             at += length
             yield kind, token
 

@@ -11,7 +11,7 @@ from gpureg.backend.passes import Pass
 from gpureg.backend.place import Array, to_host
 from gpureg.data.design import Design
 from gpureg.data.levels import positions_in
-from gpureg.errors import NO_USABLE_ROWS, DataError, LabelCountError, listed
+from gpureg.errors import NO_USABLE_ROWS, DataError, LabelCountError
 from gpureg.likelihood.families import Family
 
 
@@ -72,7 +72,7 @@ def read_response(design: Design, family: Family, event: Any) -> tuple[Design, R
     if len(labels) != 2:
         raise LabelCountError(
             f"Logistic regression needs a response with two labels, and {name} has "
-            f"{listed([*map(repr, labels)], 3)}."
+            f"{'more, such as' if len(labels) > 2 else 'only'} {', '.join(map(repr, labels[:3]))}."
         )
     chosen = labels.index(max(labels)) if event is None else int(positions_in(labels, [event])[0])
     if chosen < 0:

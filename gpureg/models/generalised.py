@@ -12,27 +12,32 @@ from gpureg.backend.block import Block
 from gpureg.backend.place import Array, place_of, to_host
 from gpureg.data.inputs import open_design
 from gpureg.data.options import RowOptions
+from gpureg.data.splits import FoldChoice
 from gpureg.errors import DataError, check_choice, listed, warn
 from gpureg.inference import anova, hypotheses, prediction
 from gpureg.inference.coefficients import CLASSICAL, Covariance
 from gpureg.inference.goodness import information_criteria
-from gpureg.inference.residuals import Rows
+from gpureg.inference.residuals import FittedRows, Rows
 from gpureg.inference.sandwich import choose_covariance
 from gpureg.likelihood.families import FAMILIES
 from gpureg.likelihood.fitting import deviance_within, fit_likelihood, solution_at
 from gpureg.likelihood.margins import margins
 from gpureg.likelihood.response import Response
 from gpureg.likelihood.rows import LikelihoodRows, deviance_residuals
-from gpureg.models import records
+from gpureg.likelihood.working import Point
+from gpureg.models import records, validation
 from gpureg.models.result import Origin, on_device
 from gpureg.models.wald import WaldFit
 from gpureg.report import numbers
 from gpureg.report.summary import Summary
 from gpureg.report.tables import Interval, frame, frame_of_rows
+from gpureg.search.crossvalidation import Curve
 from gpureg.storage.archive import Record, count, field, optional_array
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_MOST_REFITS = 10_000
 
 
 def glm(
@@ -241,6 +246,24 @@ class GeneralisedFit(WaldFit, kind="glm"):
     @property
     def pearson_residuals(self) -> Array:
         return self._by_row(lambda rows: rows.standardised(rows.residuals))
+
+    def _held_out_errors(
+        self, rows: FittedRows, folds: FoldChoice | None
+    ) -> tuple[list[str], Curve]:
+        if folds is None and self._origin.n_rows > _MOST_REFITS:
+            raise DataError(
+                f'cv="loo" refits this model for each row, and the limit is {_MOST_REFITS:,} rows. '
+                "Pass a number of folds."
+            )
+        start = Point(self._predictor.centre, self._predictor.coef * float(self._unbounded is None))
+        curve = validation.likelihood_errors(
+            rows.design,
+            folds or FoldChoice(self._origin.n_rows),
+            self._response,
+            start,
+            firth=self.firth,
+        )
+        return ["mse", "deviance", *["error_rate"] * (self.family == "binomial")], curve
 
     def predict(self, new: Any, scale: str = "response", *, offset: Any = None) -> Array:
         """Return probabilities or means or, for `scale="link"`, the linear predictor."""

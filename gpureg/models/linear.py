@@ -10,6 +10,7 @@ from gpureg.backend.block import Block
 from gpureg.backend.place import HOST, Array, place_of, to_host
 from gpureg.data.inputs import open_design
 from gpureg.data.options import RowOptions
+from gpureg.data.splits import FoldChoice
 from gpureg.errors import check_choice, warn
 from gpureg.inference import hypotheses, prediction, residual_tests
 from gpureg.inference.coefficients import CLASSICAL
@@ -20,11 +21,13 @@ from gpureg.inference.sandwich import choose_covariance
 from gpureg.linalg.climb import SOLVERS, Estimate, least_squares
 from gpureg.linalg.moments import first_pass
 from gpureg.linalg.single import from_single
+from gpureg.models import validation
 from gpureg.models.result import Origin, on_device
 from gpureg.models.wald import WaldFit
 from gpureg.report import numbers
 from gpureg.report.summary import Summary
 from gpureg.report.tables import Interval, frame_of_rows
+from gpureg.search.crossvalidation import Curve
 from gpureg.storage.archive import Record, field, items
 
 if TYPE_CHECKING:
@@ -212,6 +215,13 @@ class LinearFit(WaldFit, kind="ols"):
         return FittedRows(
             origin.rows(), self._solution, self._predictor, self.rse, self.nobs, origin.n_kept
         )
+
+    def _held_out_errors(
+        self, rows: FittedRows, folds: FoldChoice | None
+    ) -> tuple[list[str], Curve]:
+        if folds is None:
+            return ["mse"], validation.one_out_errors(rows)
+        return ["mse"], validation.least_squares_errors(rows.design, folds)
 
     def predict(self, new: Any, *, offset: Any = None) -> Array:
         """Return the mean response for each row of `new`, or NaN where a value is missing."""

@@ -1,6 +1,6 @@
 """Choosing terms: the best subset, or forward, backward and mixed steps."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -11,14 +11,14 @@ from gpureg.data.inputs import open_design
 from gpureg.data.options import RowOptions
 from gpureg.data.reshaping import with_terms
 from gpureg.data.splits import choose_folds
-from gpureg.errors import DataError, check_choice, listed, warn
+from gpureg.errors import DataError, check_choice, check_count, listed, warn
 from gpureg.linalg.climb import Estimate, least_squares
 from gpureg.linalg.condensed import Study, condense
 from gpureg.linalg.factor import subset
 from gpureg.linalg.moments import first_pass
 from gpureg.linalg.solve import solve
 from gpureg.models.linear import LinearFit
-from gpureg.models.result import Origin, Result
+from gpureg.models.result import Origin, Result, on_device
 from gpureg.report import paths
 from gpureg.report.export import cell
 from gpureg.report.summary import Summary
@@ -114,13 +114,19 @@ def select(
                 f"With more columns than rows, {_LABELS[criterion]} tends to choose far too "
                 'many. Use criterion="cv".'
             )
-        fit = _fit_terms(study, models[chosen].terms, options)
+        # The condensed rows of wide data are a copy of it, which the result must not keep.
+        study = study._replace(whole=study.whole._replace(rows=None), folds=[])
+
+        def fit_of(number: int) -> LinearFit:
+            return _fit_terms(study, models[number].terms, options)
+
+        fit = fit_of(chosen)
     named = tuple(
         tuple(study.design.columns.terms[term].name for term in model.terms) for model in models
     )
     index = np.arange(len(models)) if method == "mixed" else df
     return Selection(
-        fit._origin, fit, method, criterion, chosen, named, {"index": index, **columns}
+        fit._origin, fit, method, criterion, chosen, named, {"index": index, **columns}, fit_of
     )
 
 
@@ -150,6 +156,7 @@ class Selection(Result, kind="select"):
     _chosen: int
     _terms: tuple[tuple[str, ...], ...]
     _columns: dict[str, Array]
+    _fit_of: Callable[[int], LinearFit] | None = None
 
     _statistics = ("method", "criterion", "terms", "n_dropped")
 
@@ -174,6 +181,21 @@ class Selection(Result, kind="select"):
 
     def table(self) -> "pd.DataFrame":
         return self.path
+
+    @on_device
+    def with_size(self, size: int) -> Self:
+        """Return the same path with another model chosen, by its entry in the index of `path`."""
+        sizes = [int(each) for each in self._columns["index"]]
+        if check_count("size", size, 0) not in sizes:
+            raise DataError(
+                f"The path has no {self._along} {size}. It has {listed([*map(str, sizes)], 30)}."
+            )
+        self._origin.rows()
+        assert self._fit_of is not None
+        if not size and not self._terms[0] and not self._origin.columns.intercept:
+            raise DataError("That model has no columns: no terms, and no intercept.")
+        fit = self._fit_of(sizes.index(size))
+        return replace(self, _origin=fit._origin, fit=fit, _chosen=sizes.index(size))
 
     def predict(self, new: Any, *, offset: Any = None) -> Array:
         """Predict with the chosen fit. A matrix may have all candidate columns, or the chosen."""

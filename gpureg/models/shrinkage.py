@@ -13,7 +13,7 @@ from gpureg.data.columns import Columns
 from gpureg.data.design import Design
 from gpureg.data.inputs import open_design
 from gpureg.data.options import RowOptions
-from gpureg.data.splits import FoldChoice, choose_folds
+from gpureg.data.splits import FoldChoice, choose_folds, is_one_out
 from gpureg.errors import DataError, check_choice, warn
 from gpureg.formula.terms import unknown_name
 from gpureg.linalg.condensed import Condensed, condense
@@ -117,11 +117,7 @@ def _penalised(
         raise DataError(f"l1_ratio must be a number from 0 to 1; got {l1_ratio!r}.")
     given = None if penalty is None else _checked_penalties(penalty)
     validated = given is None or given.ndim > 0
-    one_out = validated and isinstance(cv, str) and cv == "loo"
-    if one_out and l1_ratio:
-        raise DataError(
-            'cv="loo" is for ridge. Pass the number of rows as cv to leave one out here.'
-        )
+    one_out = validated and not l1_ratio and is_one_out(cv)
     folds = choose_folds(cv, seed) if validated and not one_out else None
     design = open_design(X, y, options._replace(groups=folds.groups if folds else ()))
     with design.active():

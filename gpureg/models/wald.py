@@ -10,6 +10,7 @@ from gpureg.backend import tails
 from gpureg.backend.passes import Pass
 from gpureg.backend.place import Array, namespace, to_host
 from gpureg.data.series import shared_index
+from gpureg.data.splits import FoldChoice, choose_folds, is_one_out
 from gpureg.errors import DataError, check_choice, listed, warn
 from gpureg.formula.terms import unknown_name
 from gpureg.inference import anova, coefficients, hypotheses, prediction
@@ -28,6 +29,7 @@ from gpureg.models.effects import effect_of
 from gpureg.models.result import Origin, Result, on_device
 from gpureg.report import numbers, plots
 from gpureg.report.tables import Influence, frame
+from gpureg.search.crossvalidation import Curve
 from gpureg.storage.archive import Record, count
 
 if TYPE_CHECKING:
@@ -168,25 +170,50 @@ class WaldFit(Result):
     def _under(self, choice: CovarianceChoice, *, reopen: bool) -> Self:
         if choice.name == "classical":
             return self._with(coefficients.CLASSICAL)
-        rows = self._rows()
-        if choice.groups and reopen:
-            if rows.design.reopen is None:
-                raise DataError(
-                    "A member of a batch cannot be clustered. Fit it by itself with ols."
-                )
-            for option, labels in choice.groups:
-                shared_index({option: labels}, rows.design.index)
-            design = rows.design.reopen(choice.groups)
-            rows = replace(rows, design=design if rows.design.missing else design.screened())
-            if rows.design.reduce(Pass(lambda block: block.n_rows, streaming=True)) != rows.n_kept:
-                raise DataError(
-                    "cluster is missing in rows that were fitted, or the data has changed. Pass "
-                    "cluster= when fitting, so that rows without a label are dropped."
-                )
+        rows = self._rows_with(choice.groups if reopen else ())
         fit = self._with(estimate_covariance(rows, choice))
         for note in fit._covariance.notes:
             warn(note)
         return fit
+
+    def _rows_with(self, groups: tuple[tuple[str, Any], ...]) -> FittedRows:
+        """Return the fitted rows with labels beside them, given as in `RowOptions`."""
+        rows = self._rows()
+        if not groups:
+            return rows
+        option = groups[0][0]
+        if rows.design.reopen is None:
+            raise DataError(
+                f"A member of a batch takes no labels for {option}. Fit it by itself with ols."
+            )
+        for _, labels in groups:
+            shared_index({option: labels}, rows.design.index)
+        design = rows.design.reopen(groups)
+        rows = replace(rows, design=design if rows.design.missing else design.screened())
+        if rows.design.reduce(Pass(lambda block: block.n_rows, streaming=True)) != rows.n_kept:
+            remedy = " Pass cluster= when fitting, so that rows without a label are dropped."
+            raise DataError(
+                f"{option} is missing in rows that were fitted, or the data has changed."
+                + remedy * (option == "cluster")
+            )
+        return rows
+
+    @on_device
+    def cross_validate(self, cv: Any = 10, seed: int = 0) -> "pd.DataFrame":
+        """Return the mean error on rows that the model was not fitted to, and its standard error.
+
+        `cv` is a number of folds, a label for each row, a column name, or "loo" to leave one out.
+        """
+        folds = None if is_one_out(cv) else choose_folds(cv, seed)
+        rows = self._rows_with(folds.groups if folds else ())
+        rows.reduce(lambda _: None)
+        names, curve = self._held_out_errors(rows, folds)
+        return frame({"mean": curve.mean[: len(names)], "se": curve.se[: len(names)]}, names)
+
+    def _held_out_errors(
+        self, rows: FittedRows, folds: FoldChoice | None
+    ) -> tuple[list[str], Curve]:
+        raise NotImplementedError
 
     @on_device
     def test(self, hypothesis: Any, values: Any = None) -> Test:
@@ -271,7 +298,9 @@ class WaldFit(Result):
     @on_device
     def _notes(self) -> list[str]:
         origin = self._origin
-        collinear = collinearity_notes(self._solution, origin.columns, origin.encoding)
+        # Under separation, a few rows have all the weight and make any columns look collinear.
+        settled = not getattr(self, "separated", None)
+        collinear = collinearity_notes(self._solution, origin.columns, origin.encoding) * settled
         return [*self._row_notes(self.nobs), *self._warnings(), *self._covariance.notes, *collinear]
 
     def _warnings(self) -> list[str]:

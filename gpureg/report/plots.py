@@ -180,9 +180,9 @@ def effect(shown: Effect) -> Any:
     axes.plot(x, shown.fit, "o" if is_factor else "-", color=BLUE)
     if is_factor:
         step = -(-len(x) // 30)
-        axes.set_xticks(
-            x[::step], [plain(level) for level in shown.grid[::step]], rotation=90 * (len(x) > 8)
-        )
+        labels = [plain(level) for level in shown.grid[::step]]
+        crowded = len(labels) * max(map(len, labels)) > 60
+        axes.set_xticks(x[::step], labels, rotation=90 * crowded)
         axes.set_xlim(-0.6, len(x) - 0.4)
     figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=8, handleheight=2)
     finish(

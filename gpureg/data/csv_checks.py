@@ -1,0 +1,86 @@
+"""Faults in a CSV file that Arrow would pass over, or would not locate."""
+
+import re
+from itertools import islice
+
+import numpy as np
+
+from gpureg.data.csv_layout import CsvLayout, opened, text_of, wrong_encoding
+from gpureg.data.csv_options import ADVICE, MISSING, CsvFile
+from gpureg.data.levels import NUMBER
+from gpureg.errors import DataError
+
+
+def has_line_breaks_in_cells(path: str, options: CsvFile, layout: CsvLayout) -> bool:
+    """Also refuse bytes that are not UTF-8, and a stray quote, which would swallow later rows."""
+    with opened(path, "rb") as file:
+        while text := file.read(1 << 18) + file.readline(1 << 22):
+            if b'"' in text and not _quotes_are_plain(text, layout.separator):
+                break
+            if options.is_utf8 and not text.isascii():
+                try:
+                    text.decode()
+                except UnicodeDecodeError as error:
+                    # Without a line end, the piece may stop within a character.
+                    if error.end < len(text):
+                        raise wrong_encoding(path, options) from None
+        else:
+            return False
+    return _follow_quotes(path, options, layout)
+
+
+def _quotes_are_plain(text: bytes, separator: str) -> bool:
+    """Say whether every quote opens a cell or closes one on the same line."""
+    codes = np.frombuffer(b"\n" + text + b"\n", np.uint8)
+    quotes, ends = np.flatnonzero(codes == ord('"')), np.flatnonzero((codes == 10) | (codes == 13))
+    opens_cell = np.isin(codes[quotes[::2] - 1], list(f'{separator}\r\n"'.encode()))
+    return bool(opens_cell.all() and not (np.searchsorted(quotes, ends) % 2).any())
+
+
+def _follow_quotes(path: str, options: CsvFile, layout: CsvLayout) -> bool:
+    mark, width = re.escape(layout.separator), len(layout.header)
+    cell = rf'(?:"(?:[^"]++|"")*+"|(?!"))[^{mark}]*+'
+    closed = re.compile(rf"{cell}(?:{mark}{cell})*+").fullmatch
+    # The quote that would close the cell is one that opens another.
+    runs_on = re.compile(rf'(?:[^"]++|"")*+" *+[^{mark}\r\n]').match
+    first = next((row for row in layout.rows if len(row) == width), [])
+    numeric = [j for j, text in enumerate(first) if NUMBER.fullmatch(text)]
+
+    def looks_like_a_row(line: str) -> bool:
+        cells = line.split(layout.separator)
+        if len(cells) < width:
+            return False
+        present = [text for j in numeric if (text := cells[j].strip().strip('"')) not in MISSING]
+        return bool(present) and all(map(NUMBER.fullmatch, present))
+
+    found, opened_at, opening = False, 0, ""
+    with text_of(path, options) as file:
+        for number, line in islice(enumerate(file, 1), layout.n_lines_above, None):
+            if not opened_at:
+                if '"' in line and not closed(line):
+                    found, opened_at, opening = True, number, line
+            elif runs_on(line) or (looks_like_a_row(line) and looks_like_a_row(opening)):
+                break
+            elif closed(f'"{line}'):
+                opened_at = 0
+    if opened_at:
+        raise DataError(
+            f"Line {opened_at:,} of {path} opens a quote that runs over the rows after it. Close "
+            "it, or remove it."
+        )
+    return found
+
+
+def ragged_line(path: str, options: CsvFile, layout: CsvLayout, text: str, width: int) -> DataError:
+    """Return the error for a row of `width` cells, which is found by its `text`."""
+    wanted = text.splitlines()[0].strip()
+    with text_of(path, options) as file:
+        lines = islice(enumerate(file, 1), layout.n_lines_above, None)
+        where = next((f"Line {n:,}" for n, line in lines if line.strip() == wanted), "A line")
+    remedy = "Correct or remove it."
+    if f'{layout.separator} "' in text:
+        remedy = "Quotes hold a cell together only if no space comes before them."
+    return DataError(
+        f"{where} of {path} has {width} cell(s), and the header has {len(layout.header)}. "
+        f"{remedy}{ADVICE}"
+    )

@@ -1,0 +1,93 @@
+"""The cross-validated error of one least-squares or generalised model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gpureg.backend import products
+from gpureg.backend.block import Block
+from gpureg.backend.passes import Pass
+from gpureg.backend.place import Array, to_host
+from gpureg.data.design import Design
+from gpureg.data.reshaping import with_blocks
+from gpureg.data.splits import FoldChoice
+from gpureg.errors import DataError
+from gpureg.inference.prediction import for_rows, linear_predictor
+from gpureg.inference.residuals import FittedRows, Rows
+from gpureg.likelihood.newton import maximise
+from gpureg.likelihood.response import Response
+from gpureg.likelihood.working import Point
+from gpureg.linalg.condensed import Condensed, condense
+from gpureg.search.crossvalidation import Curve, cross_validate, curve_of
+from gpureg.search.spectral import ridge_path
+from gpureg.search.standardised import standardise
+
+
+def least_squares_errors(design: Design, folds: FoldChoice) -> Curve:
+    def model_of(training: Condensed, _: object) -> Array:
+        problem = standardise(
+            training, design.columns.intercept, True, np.ones(len(training.means) - 1)
+        )
+        return problem.models(ridge_path(problem, np.zeros(1)))
+
+    return cross_validate(condense(design, folds), model_of)
+
+
+def one_out_errors(rows: FittedRows) -> Curve:
+    """Without row i, its residual is e / (1 - h). That is undefined where h is 1."""
+    full = rows.full_leverage
+
+    def work(part: Rows) -> Array:
+        xp, hat, weights = part.block.place.xp, part.leverage(), part.block.row_weights()
+        squares = (part.residuals / xp.where(hat < full, 1 - hat, xp.nan)) ** 2
+        return xp.stack([weights @ squares, weights @ (squares * squares), xp.sum(weights)])
+
+    total, squares, weight = to_host(rows.whitened().reduce(work))[:, None]
+    return curve_of(total, squares, weight, rows.nobs)
+
+
+def likelihood_errors(
+    design: Design, folds: FoldChoice, response: Response, start: Point, *, firth: bool
+) -> Curve:
+    """Refit without each fold. Return the squared error, the deviance and the share
+    misclassified.
+    """
+    design, split = folds.apply(design)
+    if split.n_folds < 2:
+        raise DataError("Cross-validation needs at least two folds that have rows.")
+    place, xp, family = design.place, design.place.xp, response.family
+
+    def only(wanted: Callable[[Array], Array]) -> Design:
+        def change(block: Block) -> Block:
+            return block._replace(
+                weights=block.row_weights() * place.asarray(wanted(split.codes(block)))
+            )
+
+        return with_blocks(design, change)
+
+    def losses(fold: int) -> Any:
+        point = maximise(only(lambda codes: codes != fold), response, start, firth=firth).point
+        centre, matrix = place.put(point.centre), for_rows(point.coef[:, None], place)
+
+        def work(block: Block) -> Array:
+            weights = block.row_weights()
+            linear = linear_predictor(block, products.times(block, centre, matrix), 0.0)
+            gap, _, deviance = family.local(
+                response.values(block), xp.where(weights > 0, linear, 0.0)
+            )
+            each = (gap * gap, deviance, place.float64(xp.abs(gap) > 0.5))
+            return xp.stack([*(weights @ loss for loss in each), xp.sum(weights)])
+
+        return to_host(only(lambda codes: codes == fold).reduce(Pass(work)))
+
+    with design.progress.stage(split.n_folds, " folds") as stage:
+        sums = []
+        for fold in range(split.n_folds):
+            sums.append(losses(fold))
+            stage.advance(1)
+    found = np.array([each for each in sums if each[-1] > 0])
+    totals, weights = found[:, :-1], found[:, -1:]
+    return curve_of(
+        totals.sum(axis=0), (totals**2 / weights).sum(axis=0), weights.sum(), len(found)
+    )
