@@ -32,7 +32,7 @@ EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
 def write(request, tmp_path, monkeypatch):
     if request.param == "streamed":
         monkeypatch.setattr(files, "KEEP_BYTES", 0)
-        monkeypatch.setattr(csv_reader, "_BATCH_CELLS", 1)
+        monkeypatch.setattr(csv_reader, "_SLAB_BYTES", 1 << 16)
 
     def write(content, name="data.csv"):
         path = tmp_path / name
@@ -269,6 +269,7 @@ def test_an_open_quote_does_not_swallow_rows(other, write):
 @pytest.mark.parametrize("late", [" NA ,1,a\n", ",,\n", "   \n", "NA,1.5,a\n"])
 def test_an_odd_line_after_many_clean_blocks(late, write, monkeypatch, rng):
     monkeypatch.setattr(csv_reader, "_BLOCK_BYTES", 1000)
+    monkeypatch.setattr(csv_reader, "_SLAB_BYTES", 3000)
     table = pd.DataFrame({"y": rng.normal(size=900), "x": np.arange(900), "g": list("abc") * 300})
     lines = table.to_csv(index=False).splitlines(keepends=True)
     fit = gr.ols("y ~ .", write("".join([*lines[:700], late, *lines[700:]])))
@@ -325,3 +326,32 @@ def test_one_column_with_decimal_commas(write):
     assert_close(
         gr.ols("y ~ 1", gr.csv(write("y\n1,5\n2,5\n3,5\n"), decimal=",")).coef, [2.5], 1e-15
     )
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_files_equal_their_tables(seed, write, monkeypatch):
+    rng = np.random.default_rng(seed)
+    monkeypatch.setattr(csv_reader, "_BLOCK_BYTES", 700)
+    monkeypatch.setattr(csv_reader, "_SLAB_BYTES", int(rng.integers(700, 3000)))
+    end, notes = rng.choice(["\n", "\r\n", "\r"]), ["ok", "a, b", '5" nail', "two\nlines"]
+    table = pd.DataFrame({"y": rng.normal(size=300), "x": rng.integers(0, 50, 300).astype(object)})
+    table["g"], table["note"] = (
+        rng.choice(["a", "é", "c d"], 300),
+        rng.choice(notes[: 3 + (end == "\n" and seed % 2)], 300),
+    )
+    table.loc[rng.integers(600) :, "x"] = 0.5
+    table = table.mask(rng.random(table.shape) < rng.choice([0, 0.03]))[
+        rng.permutation(table.columns)
+    ]
+    encoding = rng.choice(["utf-8", "utf-8-sig", "utf-8", "cp1252", "utf-16"])
+    text = table.to_csv(
+        index=False, sep=rng.choice(list(",;\t|")), lineterminator=end, quoting=seed % 3
+    )
+    path = write(
+        (rng.choice(["", f"A title{end}{end}"]) + text[: -len(end) * (seed % 2) or None]).encode(
+            encoding
+        )
+    )
+    fit, expected = (gr.ols("y ~ x + g", each) for each in (gr.csv(path, encoding=encoding), table))
+    assert_close(fit.coef, expected.coef, 1e-10)
+    assert_close(fit.residuals, expected.residuals, 1e-9, 1e-12)

@@ -27,7 +27,8 @@ class CsvLayout(NamedTuple):
     n_lines_above: int
     header: list[str]
     rows: list[list[str]]
-    longest_line: int
+    # So many bytes hold all that is above the rows, and several of them.
+    least_block: int
     mean_line: float
     has_more: bool
 
@@ -35,7 +36,8 @@ class CsvLayout(NamedTuple):
 def find_layout(path: str, options: CsvFile) -> CsvLayout:
     skipped, lines, size, n_filled = options.skip or 0, [], 0, 0
     with text_of(path, options) as file:
-        for line in islice(file, skipped, None):
+        n_skipped = sum(map(len, islice(file, skipped)))
+        for line in file:
             lines.append(line)
             size, n_filled = size + len(line), n_filled + (not line.isspace())
             if n_filled >= _HEAD_LINES or (size > _HEAD_CHARACTERS and len(lines) > 5):
@@ -61,10 +63,9 @@ def find_layout(path: str, options: CsvFile) -> CsvLayout:
     elif len(header) == split.width + 1 and not header[-1]:
         header = header[:-1]
     lengths = [len(line) for line in lines[end:] or lines]
+    least = 4 * (n_skipped + sum(map(len, lines[:end]))) + 8 * max(lengths)
     mean = sum(lengths) / len(lengths)
-    return CsvLayout(
-        split.separator, skipped + end, header, rows, max(map(len, lines)), mean, n_lines > end
-    )
+    return CsvLayout(split.separator, skipped + end, header, rows, least, mean, n_lines > end)
 
 
 class _Split(NamedTuple):

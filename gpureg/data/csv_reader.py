@@ -9,6 +9,7 @@ import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -23,10 +24,9 @@ from gpureg.data.levels import as_value
 from gpureg.data.table import Column, Labels, Request, Table, read_table
 from gpureg.errors import DataError
 
-# A stream reads up to 32 blocks ahead. A whole file is quicker in larger ones.
+# Arrow gives a thread one block at a time, and its stream reads up to 32 of them ahead.
 _BLOCK_BYTES = 1 << 20
-_WHOLE_BLOCK_BYTES = 1 << 24
-_BATCH_CELLS = 1 << 21
+_SLAB_BYTES = 1 << 25
 _TEXT = pa.dictionary(pa.int32(), pa.string())
 _DECIMAL_COMMA = r"^([-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?([eE][-+]?\d+)?|[-+]?,\d+)$"
 _GROUPED_DIGITS = r"^[-+]?([1-9]\d{0,2}(\.\d{3})+|\d{1,3})$"
@@ -140,45 +140,45 @@ class CsvReader:
     def _read(
         self, types: dict[str, Any], *, whole: bool = False, judge: Any = None
     ) -> Iterator[Any]:
+        """Yield the columns in `types`. `judge` decides on rows with the wrong number of cells."""
         layout, options = self._layout, self._options
         if not layout.has_more:
             yield pa.schema(types).empty_table()
             return
-        how = {
-            "read_options": pyarrow.csv.ReadOptions(
-                use_threads=whole
-                and csv_layout.text_size(self.path) > _WHOLE_BLOCK_BYTES
-                and thread_limit() > 1,
-                block_size=max(
-                    _WHOLE_BLOCK_BYTES if whole else _BLOCK_BYTES, 8 * layout.longest_line
-                ),
-                skip_rows=layout.n_lines_above,
-                column_names=[name or f"\0{i}" for i, name in enumerate(layout.header)],
-                encoding="utf8" if options.is_utf8 else options.encoding,
-            ),
-            "parse_options": pyarrow.csv.ParseOptions(
-                delimiter=layout.separator,
-                newlines_in_values=self._has_line_breaks,
-                # In a file of one column, an empty line is a missing value.
-                ignore_empty_lines=len(layout.header) > 1,
-                invalid_row_handler=judge,
-            ),
-            "convert_options": pyarrow.csv.ConvertOptions(
-                column_types=types, include_columns=list(types), null_values=list(self._missing)
-            ),
-        }
+        size = csv_layout.text_size(self.path)
+        slab_bytes = max(min(_SLAB_BYTES, size + 1), layout.least_block)
+        block_bytes = min(_SLAB_BYTES // 2, size + 1) if whole else _BLOCK_BYTES
+        reading = pyarrow.csv.ReadOptions(
+            use_threads=not judge and size > _SLAB_BYTES // 4 and thread_limit() > 1,
+            block_size=max(block_bytes, layout.least_block),
+            skip_rows=layout.n_lines_above,
+            column_names=[name or f"\0{i}" for i, name in enumerate(layout.header)],
+            encoding="utf8" if options.is_utf8 else options.encoding,
+        )
+        parsing = pyarrow.csv.ParseOptions(
+            delimiter=layout.separator,
+            newlines_in_values=self._has_line_breaks,
+            # In a file of one column, an empty line is a missing value.
+            ignore_empty_lines=len(layout.header) > 1,
+            invalid_row_handler=judge,
+        )
+        converting = pyarrow.csv.ConvertOptions(
+            column_types=types, include_columns=list(types), null_values=list(self._missing)
+        )
         with self._explaining():
             if whole:
-                yield pyarrow.csv.read_csv(self.path, **how)
-                return
-            with pyarrow.csv.open_csv(self.path, **how) as stream:
-                blocks, n_rows = [], 0
-                for block in stream:
-                    blocks.append(block)
-                    if (n_rows := n_rows + len(block)) * len(types) >= _BATCH_CELLS:
+                yield pyarrow.csv.read_csv(self.path, reading, parsing, converting)
+            elif options.is_utf8 and not judge and not self._has_line_breaks:
+                # Arrow's own stream uses one thread.
+                for slab in _slabs(self.path, slab_bytes):
+                    yield pyarrow.csv.read_csv(pa.BufferReader(slab), reading, parsing, converting)
+                    reading.skip_rows = 0
+            else:
+                with pyarrow.csv.open_csv(self.path, reading, parsing, converting) as stream:
+                    step = max(_SLAB_BYTES // 2 // reading.block_size, 1)
+                    while blocks := list(islice(stream, step)):
                         yield pa.Table.from_batches(blocks)
-                        blocks, n_rows = [], 0
-                yield pa.Table.from_batches(blocks, stream.schema)
+                    yield pa.Table.from_batches([], stream.schema)
 
     @cached_property
     def _has_line_breaks(self) -> bool:
@@ -260,6 +260,23 @@ class CsvReader:
 
         values = typed.cast(pa.float64(), safe=False)
         return pc.if_else(pc.is_in(values, pa.array(list(map(float, sentinels)))), None, typed)
+
+
+def _slabs(path: str, size: int) -> Iterator[Any]:
+    """Yield a file's bytes in pieces that end at line ends."""
+    with csv_layout.opened(path, "rb") as file:
+        text, kept = bytearray(size), 0
+        while count := file.readinto(memoryview(text)[kept:]):
+            stop = kept + count
+            cut = (text.rfind(b"\n", 0, stop) + 1) or (text.rfind(b"\r", 0, stop) + 1)
+            if cut:
+                yield memoryview(text)[:cut]
+            elif stop == len(text):
+                text = text * 2
+            kept = stop - cut
+            text[:kept] = text[cut:stop]
+        if kept:
+            yield memoryview(text)[:kept]
 
 
 def _labels(cells: Any) -> Labels:
