@@ -66,6 +66,8 @@ def warn(message: str) -> None:
 
 def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
     """Raise unless the option called `name` is one of `choices`."""
+    if type(value) is str and value in choices:
+        return
     # A NumPy scalar counts as its value.
     value = value.item() if getattr(value, "ndim", 1) == 0 and hasattr(value, "item") else value
     if not any(isinstance(value, type(choice)) and value == choice for choice in choices):

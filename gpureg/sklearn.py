@@ -34,6 +34,12 @@ def _is_foreign(X: Any) -> bool:
     return not isinstance(X, np.ndarray) and compat.is_array_api_obj(X)
 
 
+def _needs_no_check(array: Any, ndim: int) -> bool:
+    """scikit-learn's check of a plain array changes nothing, and takes longer than a small fit."""
+    plain = type(array) is np.ndarray and array.ndim == ndim and array.dtype.char in "df"
+    return plain and len(array) > 1 and array.size > 0
+
+
 class _Estimator(BaseEstimator):
     fit_intercept: bool
     device: str | None
@@ -44,7 +50,7 @@ class _Estimator(BaseEstimator):
         raise NotImplementedError
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        if _is_foreign(X):
+        if _is_foreign(X) or (_needs_no_check(X, 2) and _needs_no_check(y, 1)):
             validate_data(self, X, y, skip_check_array=True)
         else:
             numeric = not isinstance(self, ClassifierMixin)
@@ -75,14 +81,13 @@ class _Estimator(BaseEstimator):
         return self
 
     def _checked(self, X: Any, *, finite: bool = True) -> Array:
-        check_is_fitted(self)
-        if _is_foreign(X):
+        if _is_foreign(X) or (not finite and _needs_no_check(X, 2)):
             return validate_data(self, as_matrix(X, "X"), reset=False, skip_check_array=True)
         return validate_data(self, X, reset=False, ensure_all_finite=finite)
 
     def _parts(self) -> tuple[Array, Array]:
         """Return the intercept and the slopes. An aliased column has 0, as scikit-learn expects."""
-        check_is_fitted(self)
+        check_is_fitted(self, "result_")
         coef = (self._least_norm or self.result_).coef
         coef = namespace(coef).where(coef == coef, coef, 0.0)
         first = int(self.result_._origin.columns.intercept)
@@ -358,5 +363,6 @@ class SubsetSelector(SelectorMixin, _Estimator):
     def transform(self, X: Any) -> Any:
         if not _is_foreign(X):
             return super().transform(X)
+        check_is_fitted(self)
         place = place_of(self._checked(X))
         return place.xp.take(X, place.put(self.get_support(indices=True)), axis=1)

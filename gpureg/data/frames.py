@@ -31,20 +31,18 @@ def _by_name(keys: Sequence[Any]) -> dict[str, Any]:
 
 def frame_input(frame: Any) -> TableInput:
     """Describe a pandas, polars, PyArrow or cuDF frame."""
-    import narwhals as nw
-
-    if hasattr(frame, "iloc"):
+    if hasattr(type(frame), "iloc"):
         keys = _by_name(frame.columns.tolist())
         place = HOST if is_pandas(frame) else current_gpu()
         return _in_memory(keys, frame.__getitem__, len(frame), place, frame.index)
-    try:
-        wrapped = nw.from_native(frame)
-    except nw.exceptions.DuplicateError as error:
-        raise DataError(f"The data has more than one column with the same name. {error}") from error
-    if isinstance(wrapped, nw.DataFrame):
-        keys = _by_name(wrapped.columns)
-        return _in_memory(keys, frame.__getitem__, len(wrapped), HOST, None)
+    if hasattr(type(frame), "__len__"):
+        keys = _by_name(
+            frame.column_names if hasattr(type(frame), "column_names") else frame.columns
+        )
+        return _in_memory(keys, frame.__getitem__, len(frame), HOST, None)
+    import narwhals as nw
 
+    wrapped = nw.from_native(frame)
     every = tuple(wrapped.collect_schema().names())
 
     def collect(request: Request) -> Source:

@@ -13,7 +13,7 @@ from gpureg.data.design import Design
 from gpureg.data.files import file_input
 from gpureg.data.matrix import matrix_design
 from gpureg.data.options import RowOptions
-from gpureg.data.series import as_column, is_frame, is_series, shared_index
+from gpureg.data.series import as_column, frame_kind, is_frame, is_series, shared_index
 from gpureg.data.stacking import list_input
 from gpureg.data.suspect_text import refuse_text
 from gpureg.data.table import RESPONSE, Labels, TableInput
@@ -129,10 +129,10 @@ def array_design(predictors: Any, response: Any, options: RowOptions) -> Design:
 
         return partitions.lazy_design(predictors, response, options)
     vectors = {"y": response, "weights": options.weights, "offset": options.offset}
-    series = {name: value for name, value in vectors.items() if is_series(value) or is_frame(value)}
-    index = shared_index(series | dict(options.groups)) if series else None
+    series = {name: value for name, value in vectors.items() if frame_kind(value)}
     if not series:
         return matrix_design(predictors, response, options)
+    index = shared_index(series | dict(options.groups))
     for name, value in series.items():
         read = as_column(value, f"\0{name}")
         if isinstance(read, Labels):

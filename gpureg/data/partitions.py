@@ -148,7 +148,7 @@ def _with_known_chunks(value: Any) -> Any:
 
 
 def _lengths(frame: Any) -> tuple[int, ...]:
-    return tuple(frame.map_partitions(len).compute().tolist())
+    return dask.compute(*map(dask.delayed(len), frame.to_delayed()))
 
 
 def _starts(lengths: Sequence[float]) -> list[int]:
@@ -212,7 +212,9 @@ def frame_input(frame: Any) -> TableInput:
     def open_tables(request: Request) -> Partitions:
         own = frame[[keys[name] for name in request.names or outline.names[:1]]]
         # Counting rows is a pass of its own, which a lazy prediction must not make.
-        lengths = (np.nan,) * own.npartitions if request.every_row else _lengths(own.iloc[:, :1])
+        lengths = (
+            (np.nan,) * own.npartitions if request.every_row else _lengths(own[own.columns[0]])
+        )
         vectors = [
             _aligned(value, shown(key), lengths, own) for key, value in request.extras.items()
         ]

@@ -19,15 +19,15 @@ _kinds: dict[type, str] = {}
 
 
 def is_frame(value: Any) -> bool:
-    return _kind(value) == "frame"
+    return frame_kind(value) == "frame"
 
 
 def is_series(value: Any) -> bool:
-    return _kind(value) == "series"
+    return frame_kind(value) == "series"
 
 
-def _kind(value: Any) -> str:
-    """The answer is kept for each type, since narwhals takes as long over it as a small fit."""
+def frame_kind(value: Any) -> str:
+    """Return "frame", "series" or "". It is kept for each type, since narwhals is slow to say."""
     if isinstance(value, PLAIN):
         return ""
     if type(value) not in _kinds:
@@ -124,7 +124,7 @@ def from_series(series: Any, name: str, as_labels: bool) -> Column:
     if is_pandas(series):
         if isinstance(series.dtype, np.dtype):
             return _from_array(series.values, name, as_labels)
-    elif not hasattr(series, "iloc"):
+    elif not hasattr(type(series), "iloc"):
         kind = str(getattr(series, "dtype", None) or series.type)
         if kind in _FLOAT_TYPES:
             return Numbers(series.to_numpy())

@@ -75,8 +75,7 @@ def ols(
     (array([1., 2.]), array([0.118, 0.063]))
     """
     check_choice("solver", solver, SOLVERS)
-    if precision != "double":
-        check_choice("precision", precision, ("double", "single"))
+    check_choice("precision", precision, ("double", "single"))
     choice = choose_covariance(cov, cluster, lags)
     options = RowOptions(
         weights, offset, intercept, names, missing, device, progress, choice.groups

@@ -75,6 +75,8 @@ class WaldFit(Result):
     @property
     def aliased(self) -> list[str]:
         """The columns that depend on earlier ones, and so have no estimate."""
+        if self._solution.dependence is None:
+            return []
         flags = to_host(self._solution.aliased)
         return [name for name, flag in zip(self.names, flags, strict=True) if flag]
 
