@@ -116,20 +116,20 @@ class Design(NamedTuple):
             nonlocal filled
             vectors, total = chunk.map_rows(job, n_outputs, advance)
             rows, filled = slice(filled, filled + chunk.n_rows), filled + chunk.n_rows
-            for parts, vector in zip(outputs, map(home.put, vectors), strict=True):
-                if known is None:
-                    parts.append(vector)
-                elif filled <= known:
-                    parts[0][rows] = vector
+            with home.active():
+                for parts, vector in zip(outputs, map(home.put, vectors), strict=True):
+                    if known is None:
+                        parts.append(vector)
+                    elif filled <= known:
+                        parts[0][rows] = vector
             return total, chunk.n_rows
 
         total, n_rows = self._run(work, job)
         self._check_length(n_rows)
-        # Each vector's parts are let go before the next is joined.
-        each = (outputs.pop(0) for _ in range(n_outputs))
-        return tuple(
-            parts[0] if len(parts) == 1 else home.xp.concat(parts) for parts in each
-        ), total
+        with home.active():
+            # Each vector's parts are let go before the next is joined.
+            each = (outputs.pop(0) for _ in range(n_outputs))
+            return tuple(own[0] if len(own) == 1 else home.xp.concat(own) for own in each), total
 
     def _run(self, work: Callable[[Chunk, Advance], Any], job: Pass) -> Any:
         def combine(first: Any, second: Any) -> tuple[Any, int]:
