@@ -249,10 +249,11 @@ NOTES = CLEAN.replace("g\n", "g,note\n").replace("a\n", "a,ok\n").replace("b\n",
         '5" disk',
         '"Big" Joe',
         '"two\nlines" ',
+        '"scores:\n10, 20, 30, 40"',
         '"a\nb, c, d, e"',
         '"' + "long\n" * 30_000 + '"',
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_quotes_in_a_column_that_is_not_used(note, write):
     fit = gr.ols("y ~ x + g", write(NOTES.replace("3,b,ok", f"3,b,{note}")))
@@ -291,7 +292,7 @@ def test_a_partitioned_folder(write, tmp_path, rng):
         rng.choice(["a/b", "c d", None], 90),
     )
     table.to_parquet(tmp_path / "sales", partition_cols=["year", "shop"], index=False)
-    (tmp_path / "sales" / "_SUCCESS").touch()
+    table.to_parquet(tmp_path / "sales" / "_temporary.parquet")
     for formula in "y ~ .", "y ~ C(year) * x", "year ~ shop":
         fit, expected = (gr.ols(formula, data) for data in (tmp_path / "sales", table))
         assert (fit.names, fit.n_dropped) == (expected.names, expected.n_dropped)
@@ -355,3 +356,19 @@ def test_random_files_equal_their_tables(seed, write, monkeypatch):
     fit, expected = (gr.ols("y ~ x + g", each) for each in (gr.csv(path, encoding=encoding), table))
     assert_close(fit.coef, expected.coef, 1e-10)
     assert_close(fit.residuals, expected.residuals, 1e-9, 1e-12)
+
+
+def test_ditto_marks_among_decimal_commas(write):
+    rows = [
+        f"{i or ''}{'A' * bool(i)}1;{i},5;{i % 3},25;{chr(34) if i in (10, 20) else 'a'}"
+        for i in range(30)
+    ]
+    with pytest.raises(gr.DataError, match=r"Line 12 .* opens a quote"):
+        gr.ols("y ~ x", gr.csv(write("id;y;x;note\n" + "\n".join(rows)), decimal=","))
+
+
+def test_a_folder_partitioned_by_date(tmp_path, rng):
+    days = pd.date_range("2024-01-01", periods=4).date
+    table = pd.DataFrame({"y": rng.normal(size=20), "day": np.repeat(days, 5)})
+    table.to_parquet(tmp_path / "days", partition_cols=["day"], index=False)
+    assert_close(gr.ols("y ~ day", tmp_path / "days").coef, gr.ols("y ~ day", table).coef, 1e-9)

@@ -322,6 +322,7 @@ def test_a_name_that_python_would_respell():
     [
         ("cut(u, 4)", {"bins": 4}, "(3, 5]"),
         ("cut(u, c(0, 2.5, 6, 1000))", {"bins": [0, 2.5, 6, 1000]}, "(2.5, 6]"),
+        ("cut(u, [-Inf, 4, np.inf])", {"bins": [-np.inf, 4, np.inf]}, "(4, inf]"),
         ("cut(u, [1, 3, 5, 10], right=False)", {"bins": [1, 3, 5, 10], "right": False}, "[3, 5)"),
     ],
 )
@@ -347,3 +348,10 @@ def test_values_beyond_the_breaks_of_cut_are_refused():
 def test_a_computed_factor_that_is_undefined_is_refused():
     with pytest.raises(gr.DataError, match="undefined in row 0"):
         gr.ols("y ~ C(floor(sqrt(x - 1)))", BASE)
+
+
+def test_cut_with_a_row_of_no_weight_and_an_empty_interval():
+    data = {"x": [0, 1, 2, 1, 18, 19, 20, 999], "y": y, "w": [1] * 7 + [0]}
+    fit = gr.ols("y ~ cut(x, 4)", data, weights="w")
+    assert_close(fit.fitted, [y[:4].mean()] * 4 + [y[4:7].mean()] * 3 + [None], 1e-12)
+    assert fit.plot_effect("x").axes

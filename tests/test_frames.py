@@ -295,3 +295,18 @@ def test_measurements_that_are_held_as_text(rng):
     assert gr.ols("y ~ code", table.astype({"code": str})).rank == 12
     with pytest.warns(gr.FitWarning, match="numbers as text"):
         gr.ols("y ~ power", table.assign(power=(table.code * 7 + 46).astype(str)))
+
+
+def test_record_batches_and_wrapped_frames():
+    import narwhals as nw
+    import pyarrow as pa
+
+    table = pd.DataFrame({"a": x, "b": z, "y": y})
+    batch = pa.RecordBatch.from_pandas(table)
+    fit = gr.ols(batch.select(["a", "b"]), batch.select(["y"]))
+    assert fit.names == ["Intercept", "a", "b"]
+    assert_close(fit.coef, gr.ols("y ~ .", table).coef, 1e-13)
+    with pytest.raises(gr.DataError, match="indexes"):
+        gr.ols(table[["a"]], nw.from_native(table[["b"]].sort_values("b")))
+    with pytest.raises(gr.DataError, match="one column"):
+        gr.ols(x, table[["y", "y"]])

@@ -257,6 +257,9 @@ def test_another_size_on_the_path(method, rng, tmp_path):
         assert_close(other.predict(X), ones @ np.linalg.lstsq(ones, y)[0], 1e-10)
     with pytest.raises(gr.DataError, match="has no"):
         found.with_size(6)
+    y += X[:, 1]
+    with pytest.raises(gr.DataError, match="has changed"):
+        found.with_size(1)
     found.save(tmp_path / "found")
     with pytest.raises(gr.DataError, match="no rows"):
         gr.load(tmp_path / "found").with_size(1)

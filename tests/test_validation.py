@@ -73,3 +73,21 @@ def test_random_folds_depend_on_the_seed_alone(response, rng):
     columns["x"] *= 2
     with pytest.raises(gr.DataError, match="has changed"):
         before.cross_validate()
+
+
+@pytest.mark.parametrize(("response", "fitter"), [("y", gr.ols), ("won", gr.logit)])
+def test_a_fit_s_clusters_are_not_its_folds(response, fitter, rng):
+    table = make_table(rng)
+    plain, clustered = (fitter(f"{response} ~ x", table, cluster=each) for each in (None, "g"))
+    assert_close(clustered.cross_validate("fold"), plain.cross_validate("fold"), 1e-12)
+
+
+def test_a_level_that_a_training_set_lacks_gets_no_coefficient(rng):
+    table = make_table(rng).dropna()
+    table.loc[0, "g"] = "rare"
+    X = pd.get_dummies(table[["x", "g"]]).to_numpy(float)
+    errors = np.zeros(len(table))
+    for held in (table.fold.to_numpy() == fold for fold in range(4)):
+        errors[held] = table.y[held] - X[held] @ np.linalg.lstsq(X[~held], table.y[~held])[0]
+    found = gr.ols("y ~ 0 + g + x", table).cross_validate("fold")
+    assert_close(found["mean"], [np.mean(errors**2)], 1e-9)

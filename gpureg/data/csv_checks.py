@@ -1,14 +1,16 @@
 """Faults in a CSV file that Arrow would pass over, or would not locate."""
 
 import re
+from collections.abc import Iterable
 from itertools import islice
 
 import numpy as np
 
 from gpureg.data.csv_layout import CsvLayout, opened, text_of, wrong_encoding
 from gpureg.data.csv_options import ADVICE, MISSING, CsvFile
-from gpureg.data.levels import NUMBER
 from gpureg.errors import DataError
+
+_ANY_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
 
 
 def has_line_breaks_in_cells(path: str, options: CsvFile, layout: CsvLayout) -> bool:
@@ -43,15 +45,17 @@ def _follow_quotes(path: str, options: CsvFile, layout: CsvLayout) -> bool:
     closed = re.compile(rf"{cell}(?:{mark}{cell})*+").fullmatch
     # The quote that would close the cell is one that opens another.
     runs_on = re.compile(rf'(?:[^"]++|"")*+" *+[^{mark}\r\n]').match
-    first = next((row for row in layout.rows if len(row) == width), [])
-    numeric = [j for j, text in enumerate(first) if NUMBER.fullmatch(text)]
+    columns = zip(*(row for row in layout.rows if len(row) == width), strict=True)
+    numeric = [j for j, cells in enumerate(columns) if _are_numbers(cells)]
 
     def looks_like_a_row(line: str) -> bool:
         cells = line.split(layout.separator)
-        if len(cells) < width:
-            return False
-        present = [text for j in numeric if (text := cells[j].strip().strip('"')) not in MISSING]
-        return bool(present) and all(map(NUMBER.fullmatch, present))
+        return len(cells) >= width and _are_numbers(cells[j].strip().strip('"') for j in numeric)
+
+    def is_swallowed(line: str) -> bool:
+        # A quote at the end of some text is the proper end of a cell.
+        ends_text = '"' in line and f'{layout.separator}"' not in line
+        return not ends_text and looks_like_a_row(line) and looks_like_a_row(opening)
 
     found, opened_at, opening = False, 0, ""
     with text_of(path, options) as file:
@@ -59,16 +63,21 @@ def _follow_quotes(path: str, options: CsvFile, layout: CsvLayout) -> bool:
             if not opened_at:
                 if '"' in line and not closed(line):
                     found, opened_at, opening = True, number, line
-            elif runs_on(line) or (looks_like_a_row(line) and looks_like_a_row(opening)):
+            elif runs_on(line) or is_swallowed(line):
                 break
             elif closed(f'"{line}'):
                 opened_at = 0
     if opened_at:
         raise DataError(
             f"Line {opened_at:,} of {path} opens a quote that runs over the rows after it. Close "
-            "it, or remove it."
+            "or remove it or, if a cell really holds such lines, load the file as a data frame."
         )
     return found
+
+
+def _are_numbers(cells: Iterable[str]) -> bool:
+    present = [cell for cell in cells if cell not in MISSING]
+    return bool(present) and all(map(_ANY_NUMBER.fullmatch, present))
 
 
 def ragged_line(path: str, options: CsvFile, layout: CsvLayout, text: str, width: int) -> DataError:

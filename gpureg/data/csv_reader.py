@@ -135,7 +135,9 @@ class CsvReader:
             if ragged:
                 row = ragged[0].text, ragged[0].actual_columns
                 raise csv_checks.ragged_line(self.path, self._options, self._layout, *row) from None
-            raise DataError(f"Cannot read {self.path}: {str(error)[:300]}") from error
+            long_row = "a row is past the limit of 1 MB. Load the file as a data frame."
+            reason = long_row if "straddl" in str(error) else str(error)[:300]
+            raise DataError(f"Cannot read {self.path}: {reason}") from error
 
     def _read(
         self, types: dict[str, Any], *, whole: bool = False, judge: Any = None

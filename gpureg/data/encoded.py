@@ -52,7 +52,7 @@ def _matched(
 
     A row of weight 0 may have a level that the fit lacks. It is then left out.
     """
-    column = labels_in(table, factor)
+    column = labels_in(table, factor, weights)
     positions = positions_in(levels, column.levels)
     if -1 in positions[:-1]:
         used = used_rows(table, weights, slice(0, table.n_rows))

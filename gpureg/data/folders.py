@@ -2,7 +2,10 @@
 
 import glob
 import os
+import re
 from collections.abc import Sequence
+from contextlib import suppress
+from datetime import date
 from pathlib import PurePath
 from typing import Any
 from urllib.parse import unquote
@@ -31,6 +34,9 @@ def matching_paths(pattern: str) -> list[str]:
 def _within(folder: str) -> list[str]:
     paths = []
     for path in glob.glob(os.path.join(glob.escape(folder), "*")):
+        # Writers of Parquet data sets keep their own files under such names.
+        if os.path.basename(path).startswith("_") and path.lower().endswith(PARQUET):
+            continue
         if os.path.isdir(path):
             paths += _within(path) if "=" in os.path.basename(path) else []
         elif path.lower().endswith((*PARQUET, ".csv", ".csv.gz")):
@@ -55,7 +61,15 @@ def folder_columns(pattern: str, paths: Sequence[str]) -> dict[str, list[Any]]:
 
 
 def _typed(texts: list[str]) -> list[Any]:
-    values = {text: as_value(text) for text in texts if text != _ABSENT}
-    if None in values.values() or len(set(values.values())) < len(values):
+    values = {text: _value(text) for text in texts if text != _ABSENT}
+    kinds = {isinstance(value, date) for value in values.values()}
+    if None in values.values() or len(kinds) > 1 or len(set(values.values())) < len(values):
         values = {text: text for text in values}
     return [values.get(text) for text in texts]
+
+
+def _value(text: str) -> Any:
+    if re.fullmatch(r"\d{4}-\d\d-\d\d", text):
+        with suppress(ValueError):
+            return date.fromisoformat(text)
+    return as_value(text)

@@ -10,6 +10,7 @@ from gpureg.data.series import (
     PLAIN,
     aligned,
     as_column,
+    column_names,
     from_series,
     is_frame,
     is_pandas,
@@ -31,14 +32,17 @@ def _by_name(keys: Sequence[Any]) -> dict[str, Any]:
 
 def frame_input(frame: Any) -> TableInput:
     """Describe a pandas, polars, PyArrow or cuDF frame."""
+    frame = frame.to_native() if hasattr(type(frame), "to_native") else frame
+    if hasattr(type(frame), "column_names") and not hasattr(frame, "to_batches"):
+        import pyarrow as pa
+
+        frame = pa.table(frame)
     if hasattr(type(frame), "iloc"):
         keys = _by_name(frame.columns.tolist())
         place = HOST if is_pandas(frame) else current_gpu()
         return _in_memory(keys, frame.__getitem__, len(frame), place, frame.index)
     if hasattr(type(frame), "__len__"):
-        keys = _by_name(
-            frame.column_names if hasattr(type(frame), "column_names") else frame.columns
-        )
+        keys = _by_name(column_names(frame))
         return _in_memory(keys, frame.__getitem__, len(frame), HOST, None)
     import narwhals as nw
 
@@ -110,9 +114,6 @@ def one_input(data: Any) -> TableInput:
         return partitions.frame_input(data)
     if is_frame(data):
         return frame_input(data)
-    if hasattr(data, "to_struct_array"):
-        # A PyArrow record batch.
-        return mapping_input(dict(zip(data.column_names, data.columns, strict=True)))
     if isinstance(data, Mapping):
         return mapping_input(data)
     if getattr(getattr(data, "dtype", None), "names", None):

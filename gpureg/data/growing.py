@@ -90,7 +90,7 @@ def _with_fixed_states(formula: Formula) -> Formula:
         def refuse(*_: object) -> None:
             raise FormulaError(
                 f"{factor.text} depends on all the rows, which an accumulator never has. Give it "
-                "fixed values: raw=True, center= and scale=, or knots= with both bounds."
+                "fixed values: raw=True, center= and scale=, knots= with both bounds, or breaks."
             )
 
         return replace(factor, tree=learn(factor.tree, refuse))

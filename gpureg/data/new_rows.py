@@ -26,8 +26,7 @@ def _is_table(value: Any) -> bool:
         return bool(value) and (is_frame(value[0]) or isinstance(value[0], Mapping))
     structured = getattr(getattr(value, "dtype", None), "names", None)
     return (
-        hasattr(value, "to_struct_array")
-        or isinstance(value, str | os.PathLike | CsvFile | Mapping)
+        isinstance(value, str | os.PathLike | CsvFile | Mapping)
         or bool(structured)
         or is_frame(value)
     )

@@ -62,23 +62,29 @@ def numbers_in(table: Table, name: str) -> Numbers:
     return Numbers(table.place.xp.broadcast_to(table.place.full(1, np.nan), (table.n_rows,)))
 
 
-def labels_in(table: Table, factor: Expression) -> Labels:
+def labels_in(table: Table, factor: Expression, weights: str | None) -> Labels:
     """Return a categorical factor's labels for all of the table's rows."""
-    tree = factor.tree
+    tree, everything = factor.tree, slice(0, table.n_rows)
     if tree.operation == "column":
-        column = (
-            table.labels[tree.value] if tree.value in table.labels else table.columns[tree.value]
-        )
+        column = table.labels.get(tree.value) or table.columns[tree.value]
         return column if isinstance(column, Labels) else labels_of(column)
-    values = evaluate(tree, TableRows(table, slice(0, table.n_rows)))
-    xp = table.place.xp
-    undefined = to_host(xp.isnan(values))
-    if table.left_out is not None:
-        undefined = undefined & ~table.left_out.within(slice(0, table.n_rows))
-    if undefined.any():
+    values, used = (
+        evaluate(tree, TableRows(table, everything)),
+        used_rows(table, weights, everything),
+    )
+    undefined = table.place.xp.isnan(values)
+    if len(rows := np.flatnonzero(to_host(undefined if used is None else undefined & used))):
         cause = "outside its breaks" if tree.operation == "cut" else "undefined"
-        row = table.start + int(undefined.argmax())
-        raise DataError(f"{factor.text} is {cause} in row {row} (counting from 0).")
+        raise DataError(
+            f"{factor.text} is {cause} in row {table.start + rows[0]} (counting from 0)."
+        )
+    column = _computed_labels(table, factor, values)
+    # A row that is undefined but has no weight gets a level that no fit has, and is left out.
+    return column._replace(levels=(*column.levels, "\0")) if weights else column
+
+
+def _computed_labels(table: Table, factor: Expression, values: Array) -> Labels:
+    tree, xp = factor.tree, table.place.xp
     if tree.operation == "cut" and tree.state:
         names = interval_labels(dict(tree.options), tree.state)
         codes = xp.astype(xp.where(xp.isnan(values), len(names), values), xp.int32)

@@ -34,7 +34,12 @@ def frame_kind(value: Any) -> str:
         from narwhals import dependencies as known
 
         lazy = is_lazy(value) and hasattr(value, "columns") and value.ndim == 2
-        frame = lazy or known.is_into_dataframe(value) or known.is_polars_lazyframe(value)
+        frame = (
+            lazy
+            or hasattr(type(value), "to_struct_array")
+            or known.is_into_dataframe(value)
+            or known.is_polars_lazyframe(value)
+        )
         _kinds[type(value)] = "frame" if frame else "series" if known.is_into_series(value) else ""
     return _kinds[type(value)]
 
@@ -47,6 +52,7 @@ def shared_index(values: Mapping[str, Any], index: Any = None) -> Any:
     """Return the index of those `values` that are pandas objects, which must all have the same."""
     owner = "the data"
     for name, value in values.items():
+        value = value.to_native() if hasattr(type(value), "to_native") else value
         if hasattr(value, "iloc") and not is_lazy(value):
             if index is None:
                 index, owner = value.index, name.strip("\0")
@@ -64,12 +70,10 @@ def as_column(value: Any, name: str, as_labels: bool = False) -> Column:
         return value
     value = value.compute() if is_lazy(value) else value
     if is_frame(value):
-        import narwhals as nw
-
-        frame = nw.from_native(value)
-        frame = frame.collect() if isinstance(frame, nw.LazyFrame) else frame
-        if len(frame.columns) == 1:
-            return from_series(frame.get_column(frame.columns[0]).to_native(), name, as_labels)
+        value = value.collect() if hasattr(type(value), "collect") else value
+        if len(names := column_names(value)) != 1:
+            raise _not_one_column(name, (len(value), len(names)))
+        value = value[names[0]]
     if is_series(value):
         return from_series(value, name, as_labels)
     if hasattr(value, "__arrow_c_array__"):
@@ -86,11 +90,17 @@ def as_column(value: Any, name: str, as_labels: bool = False) -> Column:
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
     if array.ndim > 1:
-        hint = " The order is (X, y). For many responses, use ols_many." if name == "\0y" else ""
-        raise DataError(
-            f"{shown(name)} must be one column, but has shape {tuple(array.shape)}.{hint}"
-        )
+        raise _not_one_column(name, tuple(array.shape))
     return _from_array(array if array.ndim else array[None], name, as_labels)
+
+
+def _not_one_column(name: str, shape: tuple[int, ...]) -> DataError:
+    hint = " The order is (X, y). For many responses, use ols_many." if name == "\0y" else ""
+    return DataError(f"{shown(name)} must be one column, but has shape {shape}.{hint}")
+
+
+def column_names(frame: Any) -> list[Any]:
+    return list(frame.column_names if hasattr(type(frame), "column_names") else frame.columns)
 
 
 def _from_array(array: Any, name: str, as_labels: bool) -> Column:

@@ -49,8 +49,9 @@ class FoldChoice(NamedTuple):
 
     def apply(self, design: Design) -> tuple[Design, Split]:
         if self.groups:
+            # A design that was opened again for these labels has them before any others.
             design, levels = grouped(design)
-            return design, Split(len(levels[-1]), lambda block: to_host(block.groups[-1]))
+            return design, Split(len(levels[0]), lambda block: to_host(block.groups[0]))
         # Each run of `count` rows has every fold once, in a random order. So folds are of equal
         # size, and a row's fold depends on its number alone, however the rows are chunked.
         count = min(self.n_folds, design.n_rows or self.n_folds)

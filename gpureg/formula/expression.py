@@ -22,6 +22,7 @@ _LOGICAL = {"&", "|", "<", "<=", ">", ">=", "==", "!=", "not", "is"}
 _SUM_CODING = {"contr.sum", "Sum"}
 _TREATMENT_CODING = {"contr.treatment", "Treatment"}
 _R_CONSTANTS = {"TRUE": True, "FALSE": False}
+_INFINITY = ("Inf", "inf", "np.inf")
 _HINTS = {"factor": "Write C(x).", "offset": 'Pass offset="column".'}
 # Deeper than the nesting limit, because a + b + c is two levels without any brackets.
 _MOST_DEPTH = 200
@@ -238,6 +239,10 @@ class _Checker:
                 return value
             case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float()) as operand):
                 return -self.constant(operand)
+            case ast.UnaryOp(op=ast.USub(), operand=operand) if self.name(operand) in _INFINITY:
+                return -math.inf
+            case _ if self.name(syntax) in _INFINITY:
+                return math.inf
             case ast.Name(id=name) if name in _R_CONSTANTS:
                 return _R_CONSTANTS[name]
             case (

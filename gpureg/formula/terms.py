@@ -53,7 +53,7 @@ def parse_formula(text: str, names: tuple[str, ...], reserved: tuple[str, ...] =
     if len(responses) > 1:
         raise FormulaError(_ONE_RESPONSE)
     if responses[0].coding:
-        raise FormulaError("C() is for predictors. Write the response without it.")
+        raise FormulaError("C() and cut() are for predictors. Write the response without them.")
     return formula
 
 

@@ -32,7 +32,7 @@ class Transform(NamedTuple):
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float)
+    return isinstance(value, int | float) and math.isfinite(value)
 
 
 def _outside(options: Options, name: str, low: int, high: int) -> str | None:
@@ -190,13 +190,15 @@ def _check_cut(options: Options) -> str | None:
         return "right must be True or False."
     if not isinstance(breaks, tuple):
         return _outside(options, "breaks", 2, _MOST_KNOTS)
-    valid = all(map(_is_number, breaks)) and 3 <= len(set(breaks)) == len(breaks) <= _MOST_KNOTS
+    numeric = all(isinstance(end, int | float) for end in breaks)
+    valid = numeric and 3 <= len(set(breaks)) == len(breaks) <= _MOST_KNOTS
     return None if valid else f"breaks must be a count, or 3 to {_MOST_KNOTS} different numbers."
 
 
 def _learn_cut(options: Options, fold: Fold) -> State:
     if isinstance(options["breaks"], tuple):
-        return (tuple(sorted(map(float, options["breaks"]))),)
+        # Infinite ends become the largest numbers, which JSON can hold.
+        return (tuple(np.nan_to_num(sorted(map(float, options["breaks"]))).tolist()),)
     low, high = statistics.value_range(fold)
     if low == high:
         raise DataError("the values are all the same, so they cannot be cut.")
@@ -216,8 +218,9 @@ def _apply_cut(x: Array, options: Options, state: State) -> Array:
 def interval_labels(options: Options, state: State) -> tuple[str, ...]:
     """Name the intervals of cut(), with the fewest digits from 3 that tell their ends apart."""
     exact = isinstance(options["breaks"], tuple)
+    breaks = sorted(options["breaks"]) if exact else state[0]
     for digits in range(15 if exact else 3, 18):
-        ends = [f"{float(f'{end:.{digits}g}'):.{max(digits, 15)}g}" for end in state[0]]
+        ends = [f"{float(f'{end:.{digits}g}'):.{max(digits, 15)}g}" for end in breaks]
         if len(set(ends)) == len(ends):
             break
     return tuple(f"({a}, {b}]" if options["right"] else f"[{a}, {b})" for a, b in pairwise(ends))

@@ -14,7 +14,7 @@ from gpureg.backend.place import Array, to_host
 from gpureg.backend.products import matrix_gram, sums_by
 from gpureg.backend.tile import make_tile
 from gpureg.data.grouping import grouped
-from gpureg.data.series import is_frame
+from gpureg.data.series import column_names, is_frame
 from gpureg.errors import DataError
 from gpureg.inference.coefficients import Covariance
 from gpureg.inference.prediction import for_rows, whitening
@@ -29,7 +29,7 @@ _CODED_SHARED_ABOVE = 1 << 23
 def cluster_labels(cluster: Any) -> list[Any]:
     """Return the one or two sets of labels that the `cluster` option gives."""
     if is_frame(cluster):
-        ways = [cluster[name] for name in getattr(cluster, "column_names", cluster.columns)]
+        ways = [cluster[name] for name in column_names(cluster)]
     elif getattr(cluster, "ndim", 1) == 2:
         ways = [cluster[:, way] for way in range(min(cluster.shape[1], 3))]
     elif isinstance(cluster, list | tuple) and (len(cluster) < 3 or np.ndim(cluster[0])):

@@ -82,7 +82,7 @@ class FittedRows:
         vectors, total = self.design.map_rows(self._job(work, add), n_outputs)
         if total is None:
             # The vectors are lazy, so the check takes a pass of its own.
-            self.reduce(lambda _: None)
+            self.check()
         else:
             self._check(total)
         return vectors
@@ -96,6 +96,10 @@ class FittedRows:
         result, total = self.design.reduce(job._replace(streaming=False, **sizes))
         self._check(total)
         return result
+
+    def check(self) -> None:
+        """Raise if the rows have changed since the fit."""
+        self.reduce(lambda _: None)
 
     def _job(self, work: Callable[[Rows], Any], combine: Callable[[Any, Any], Any]) -> Pass:
         """Give `work` blocks under the fit, and pair its results with what `_check` needs."""

@@ -46,9 +46,10 @@ def effect_of(fit: Any, name: str, level: float) -> Effect:
         positions = positions_in(grid, own.levels)[own.codes]
     else:
         positions, distinct = own.values, np.unique(own.values).astype(float)
-        grid = (
-            distinct if len(distinct) <= 2 else np.linspace(distinct[0], distinct[-1], _GRID_POINTS)
-        )
+        grid = np.linspace(distinct[0], distinct[-1], _GRID_POINTS)
+        # Between its observed values, a factor such as cut(x, 4) may have a level without rows.
+        if len(distinct) <= 2 or any(f.coding and name in f.tree.variables for f in factors):
+            grid = distinct
         swept = Numbers(grid, "days" if own.kind == "days" else "number")
     mean = fit.predict_interval(along(swept), level=level, offset=offset)
     bands = {f"{100 * level:g}% confidence": (mean.lower, mean.upper)}

@@ -346,7 +346,7 @@ class GeneralisedFit(WaldFit, kind="glm"):
             return deviance_within(self._origin.rows(), self._response, solution, directions, null)
 
         if by_likelihood:
-            self._rows().reduce(lambda _: None)
+            self._rows().check()
         for _, directions, within in self._comparisons(type):
             df, drop = directions.shape[1], math.nan
             if by_likelihood and df:

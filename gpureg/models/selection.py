@@ -39,6 +39,7 @@ _LABELS = {
     "rsquared_adj": "adjusted R-squared",
     "cv": "cross-validated error",
 }
+_BY_SIZE = "This model was picked from the path by its size, and not by the criterion."
 _AFTER_SEARCH = (
     "These terms were chosen by a search on the same rows. The p-values and intervals ignore that "
     "search, so they overstate the evidence."
@@ -190,11 +191,11 @@ class Selection(Result, kind="select"):
             raise DataError(
                 f"The path has no {self._along} {size}. It has {listed([*map(str, sizes)], 30)}."
             )
-        self._origin.rows()
+        self.fit._rows().check()
         assert self._fit_of is not None
         if not size and not self._terms[0] and not self._origin.columns.intercept:
             raise DataError("That model has no columns: no terms, and no intercept.")
-        fit = self._fit_of(sizes.index(size))
+        fit = replace(self._fit_of(sizes.index(size)), _remarks=(_BY_SIZE, _AFTER_SEARCH))
         return replace(self, _origin=fit._origin, fit=fit, _chosen=sizes.index(size))
 
     def predict(self, new: Any, *, offset: Any = None) -> Array:

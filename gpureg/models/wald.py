@@ -208,7 +208,7 @@ class WaldFit(Result):
         """
         folds = None if is_one_out(cv) else choose_folds(cv, seed)
         rows = self._rows_with(folds.groups if folds else ())
-        rows.reduce(lambda _: None)
+        rows.check()
         names, curve = self._held_out_errors(rows, folds)
         return frame({"mean": curve.mean[: len(names)], "se": curve.se[: len(names)]}, names)
 

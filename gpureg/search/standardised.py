@@ -88,7 +88,8 @@ def standardise(
     root_weight, spread = math.sqrt(data.weight), column_norms(data.rows)[:-1]
     rows = data.as_modelled(intercept)
     varies = spread > data.noise[:-1]
-    present = (varies if intercept else varies | (data.means[:-1] != 0)) & np.isfinite(factors)
+    off_zero = root_weight * np.abs(data.means[:-1]) > data.noise[:-1]
+    present = (varies if intercept else varies | off_zero) & np.isfinite(factors)
     units = np.sqrt(factors) * (spread * varies / root_weight if standardize else 1.0)
     penalised, free = np.flatnonzero(present & (units > 0)), np.flatnonzero(present & (units == 0))
     both = rows[:, np.append(penalised, -1)] if len(penalised) < len(spread) else rows
