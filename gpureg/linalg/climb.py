@@ -24,6 +24,8 @@ TOLERANCE = 1e-10
 # Up to this many cells the last digits cost so little that the tolerance is tighter.
 SMALL_CELLS = 100_000
 SMALL_TOLERANCE = 1e-13
+# Up to this many, one QR is quicker than the second Cholesky step.
+_QUICK_QR_CELLS = 25_000
 _WARN_ABOVE = 1e-6
 # Cross-products of many rows are typically off by a few units of roundoff, not one.
 _LONG_SUMS = 4
@@ -93,8 +95,8 @@ def factorise(design: Design, moments: Moments, solver: str, *, small: bool = Fa
             f'With solver="cholesky" the results could {loss}: the predictors are nearly '
             'collinear, or the fit is nearly exact. Use solver="auto".'
         )
-    # On a small problem one QR is quicker than the second Cholesky step.
-    if first is not None and not small and (improved := second_step(design, first)):
+    quick_qr = small and moments.n_kept * columns.layout.n_columns <= _QUICK_QR_CELLS
+    if first is not None and not quick_qr and (improved := second_step(design, first)):
         return Estimate(improved, "cholesky-qr")
     return Estimate(solve(householder(design, moments.centre), columns.roundoff), "qr")
 
