@@ -18,11 +18,13 @@ import dask.dataframe as dd
 import grid_peers
 import numpy as np
 import polars as pl
+import pyarrow.csv
 from grid_peers import PEERS, PENALTY, Arrays, as_arrays, pickled
-from harness import SLOW_SECONDS, disagreement, linear_data, median_time
+from harness import SLOW_SECONDS, disagreement, linear_data, median_time, unchecked
 
 import gpureg as gr
 from gpureg import sklearn as estimators
+from gpureg.storage.files import replacing
 
 SHAPES = {"small": (730, 7), "large": (600_000, 23)}
 _SECONDS_PER_CELL = 0.25
@@ -254,4 +256,29 @@ def cell(bench, key, ours, rivals):
     print(line, flush=True)
 
 
-SUITES = {f"grid-{size}": partial(grid, size=size) for size in SHAPES}
+def floors(bench):
+    """Time what gpureg must do anyway in the cells where a peer is ahead."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        lazy = interfaces(make_arrays(*SHAPES["small"]), folder)["Dask"][0].data
+        n_rows, width = SHAPES["large"]
+        as_polars(make_arrays(bench.rows(n_rows), width)).write_csv(path := folder / "large.csv")
+
+        def replace_file():
+            with replacing(folder / "model") as file:
+                file.write(bytes(4000))
+
+        tasks = {
+            "importing SciPy and PyArrow": partial(
+                process, "-c", "import scipy.linalg, scipy.special, pyarrow.csv"
+            ),
+            "importing polars-ds": partial(process, "-c", "import polars_ds"),
+            "one Dask graph on the small frame": lambda: dask.compute(lazy.to_delayed()),
+            "replacing a file safely": replace_file,
+            "the large CSV, by Arrow": lambda: pyarrow.csv.read_csv(path),
+            "the large CSV, by polars": lambda: pl.read_csv(path),
+        }
+        bench.compare("Floors", [unchecked(*each) for each in tasks.items()])
+
+
+SUITES = {f"grid-{size}": partial(grid, size=size) for size in SHAPES} | {"floors": floors}

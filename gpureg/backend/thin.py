@@ -58,7 +58,20 @@ def _of_piece(
     if across == size and len(centre) > 3:
         _along_rows(address, down, like, size, pick, centre, by_column, by_row, transposed)
         return
-    for j in range(len(centre)):
+    done = 0
+    while down == size and not len(pick) and not transposed and done + 4 <= len(centre):
+        # Several columns at once keep more of memory's lines on their way.
+        (m0, m1, m2, m3), (f0, f1, f2, f3) = centre[done : done + 4], by_column[done : done + 4]
+        for row in range(len(by_row)):
+            cell = address + done * across + row * size
+            by_row[row] += (
+                centred(cell, like, m0) * f0
+                + centred(cell + across, like, m1) * f1
+                + centred(cell + 2 * across, like, m2) * f2
+                + centred(cell + 3 * across, like, m3) * f3
+            )
+        done += 4
+    for j in range(done, len(centre)):
         top, middle, factor = address + j * across, centre[j], by_column[j]
         if len(pick):
             own = slice(j, j + 1)
