@@ -2,6 +2,7 @@
 
 import argparse
 import compileall
+import logging
 import sys
 
 import awkward
@@ -50,6 +51,8 @@ def main():
         on_gpu=on_gpu, scale=options.scale, only_gpureg=options.no_peers, cells=options.only
     )
     print(describe_machine(), "with a GPU" if on_gpu else "")
+    # One peer turns on logging for all the others.
+    logging.disable(logging.INFO)
     # As pip does at installation, so that no new process has to.
     compileall.compile_dir(gpureg.__path__[0], quiet=1)
     # The figures are for a warm process. The "cold" suite times a new one.

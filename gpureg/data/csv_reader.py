@@ -172,7 +172,7 @@ class CsvReader:
                 yield pyarrow.csv.read_csv(self.path, reading, parsing, converting)
             elif options.is_utf8 and not judge and not self._has_line_breaks:
                 # Arrow's own stream uses one thread.
-                for slab in _slabs(self.path, slab_bytes):
+                for slab in _slabs(self.path, max(_BLOCK_BYTES, layout.least_block), slab_bytes):
                     yield pyarrow.csv.read_csv(pa.BufferReader(slab), reading, parsing, converting)
                     reading.skip_rows = 0
             else:
@@ -264,19 +264,19 @@ class CsvReader:
         return pc.if_else(pc.is_in(values, pa.array(list(map(float, sentinels)))), None, typed)
 
 
-def _slabs(path: str, size: int) -> Iterator[Any]:
-    """Yield a file's bytes in pieces that end at line ends."""
+def _slabs(path: str, first_size: int, size: int) -> Iterator[Any]:
+    """Yield a file's bytes in pieces that end at line ends. The first is a quick sample."""
     with csv_layout.opened(path, "rb") as file:
-        text, kept = bytearray(size), 0
+        text, kept = bytearray(min(first_size, size)), 0
         while count := file.readinto(memoryview(text)[kept:]):
             stop = kept + count
             cut = (text.rfind(b"\n", 0, stop) + 1) or (text.rfind(b"\r", 0, stop) + 1)
             if cut:
                 yield memoryview(text)[:cut]
-            elif stop == len(text):
-                text = text * 2
-            kept = stop - cut
-            text[:kept] = text[cut:stop]
+            rest, kept = text[cut:stop], stop - cut
+            if len(text) < max(size, 2 * kept):
+                text = bytearray(max(size, 2 * kept))
+            text[:kept] = rest
         if kept:
             yield memoryview(text)[:kept]
 

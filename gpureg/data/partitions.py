@@ -210,10 +210,14 @@ def frame_input(frame: Any) -> TableInput:
         frame = frame.map_partitions(lambda part: part, meta=frame._meta)
 
     def open_tables(request: Request) -> Partitions:
-        own = frame[[keys[name] for name in request.names or outline.names[:1]]]
+        names = request.names or outline.names[:1]
+        others = frame.dtypes.drop([keys[name] for name in names])
+        # Choosing columns spares reading the others from a file, but copies those in memory.
+        few_others = 4 * len(others) <= len(names) and all(kind.kind in "fiub" for kind in others)
+        own = frame if few_others else frame[[keys[name] for name in names]]
         # Counting rows is a pass of its own, which a lazy prediction must not make.
         lengths = (
-            (np.nan,) * own.npartitions if request.every_row else _lengths(own[own.columns[0]])
+            (np.nan,) * own.npartitions if request.every_row else _lengths(own[keys[names[0]]])
         )
         vectors = [
             _aligned(value, shown(key), lengths, own) for key, value in request.extras.items()

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from functools import reduce
+from itertools import islice
 from typing import Any, Protocol
 
 
@@ -57,8 +58,9 @@ class Stream:
 
 
 def read_ahead(parts: Generator[Any, None, None]) -> Iterator[Any]:
-    """Yield `parts`, while a thread makes the next one."""
+    """Yield `parts`, while a thread makes the next one. Many callers want only the first."""
     with closing(parts), ThreadPoolExecutor(1, thread_name_prefix="gpureg") as reader:
+        yield from islice(parts, 1)
         pending = reader.submit(next, parts, None)
         while (part := pending.result()) is not None:
             pending = reader.submit(next, parts, None)
