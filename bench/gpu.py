@@ -78,7 +78,7 @@ def main():
     cuda.device_count()
     import cupy
 
-    tests = ("-m", "pytest", "-q", "-n", "8", "-k", "cupy")
+    tests = ("-m", "pytest", "-q", "-n", "8", "-k", "cupy or sent_to_a_device")
     failures = [run("tests", 100, *tests, kernels=kernels) for kernels in "01"]
     sweep(cupy, cupy.cuda.Device().synchronize, scale)
     cupy.get_default_memory_pool().free_all_blocks()

@@ -7,16 +7,13 @@ import sys
 
 import awkward
 import batches
-import chart
-import grid
 import inference
 import least_squares
 import likelihood
-import scaling
 import searches
 import streams
 import tables
-from harness import Bench, describe_machine
+from harness import Bench, describe_machine, optional
 
 import gpureg
 from gpureg.backend import devices, jit
@@ -30,9 +27,10 @@ SUITES = {
     **likelihood.SUITES,
     **batches.SUITES,
     **streams.SUITES,
-    **grid.SUITES,
-    **scaling.SUITES,
 }
+# These need Dask, polars and scikit-learn, which the others do without.
+grid, scaling = optional("grid"), optional("scaling")
+SUITES |= grid.SUITES | scaling.SUITES if grid else {}
 
 
 def main():
@@ -60,7 +58,7 @@ def main():
     for name in options.suites or SUITES:
         SUITES[name](bench)
     if options.chart and bench.ratios:
-        chart.draw(bench.ratios, grid.SHAPES, options.chart)
+        optional("chart").draw(bench.ratios, grid.SHAPES, options.chart)
     return 0 if bench.agreed else "Some answers disagree."
 
 
