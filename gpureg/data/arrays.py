@@ -6,6 +6,7 @@ import array_api_compat as compat
 import numpy as np
 
 from gpureg.backend.place import HOST, Array, Place, place_of, to_host
+from gpureg.data.workers import wait_for
 from gpureg.errors import DataError
 
 
@@ -14,10 +15,20 @@ def is_lazy(value: Any) -> bool:
     return type(value) is not np.ndarray and hasattr(type(value), "__dask_graph__")
 
 
+def computed(value: Any) -> Any:
+    """Return a Dask collection's values, and anything else as it is."""
+    if not is_lazy(value):
+        return value
+    wait_for(place := result_place(getattr(value, "_meta", None)))
+    value = value.compute()
+    wait_for(place)
+    return value
+
+
 def as_array(value: Any, name: str) -> Array:
     """Return `value` as an array of real numbers, without a copy if it is one already."""
     if type(value) is not np.ndarray:
-        value = value.compute() if is_lazy(value) else value
+        value = computed(value)
         if not isinstance(value, np.ndarray | np.generic) and compat.is_array_api_obj(value):
             return _checked_foreign(value, name)
         value = _to_numpy(value, name)
@@ -64,7 +75,7 @@ def as_rows(value: Any, widths: set[int]) -> Any:
     if array.ndim >= 2:
         return value
     one_row = array.ndim == 0 or array.shape[0] in widths
-    return place_of(array).xp.reshape(array, (1, -1)) if one_row else array[:, None]
+    return array[None, None] if array.ndim == 0 else array[None, :] if one_row else array[:, None]
 
 
 def result_place(value: Any) -> Place:

@@ -83,9 +83,9 @@ def mapping_input(mapping: Mapping[Any, Any]) -> TableInput:
 
         def read(name: str, as_labels: bool) -> Column:
             column = as_column(used[name], name, as_labels)
-            return column if name in lengths else repeated(column, n_rows)
+            return column if name in lengths else repeated(column, n_rows, place)
 
-        return InMemory(read_table(aligned(request, n_rows, index), read, n_rows, place))
+        return InMemory(read_table(aligned(request, n_rows, index, place), read, n_rows, place))
 
     return TableInput(tuple(keys), open_table, None, place)
 
@@ -102,7 +102,7 @@ def _in_memory(keys: dict[str, Any], get: Any, n_rows: int, place: Place, index:
         return from_series(get(keys[name]), name, as_labels)
 
     def open_table(request: Request) -> Source:
-        return InMemory(read_table(aligned(request, n_rows, index), read, n_rows, place))
+        return InMemory(read_table(aligned(request, n_rows, index, place), read, n_rows, place))
 
     return TableInput(tuple(keys), open_table, n_rows, place, index)
 

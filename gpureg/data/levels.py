@@ -51,8 +51,9 @@ def counts_of(column: Labels, used: Array | None) -> Array:
         for rows in (slice(start, start + step) for start in range(0, len(column.codes), step)):
             counts += np.bincount(column.codes[rows], None if used is None else used[rows], size)
         return counts[:-1]
-    used = place_of(column.codes).full(column.codes.shape[0], 1.0) if used is None else used
-    return to_host(group_sums(column.codes, size, used[:, None]))[:-1, 0]
+    with (place := place_of(column.codes)).active():
+        used = place.full(column.codes.shape[0], 1.0) if used is None else used
+        return to_host(group_sums(column.codes, size, used[:, None]))[:-1, 0]
 
 
 def seen_in(column: Labels, used: Array | None) -> Seen:
@@ -74,6 +75,8 @@ def positions_in(levels: Sequence[Any], labels: Sequence[Any]) -> Array:
 
     A number matches the text that spells it.
     """
+    if len(labels) == 1 and getattr(labels[0], "ndim", None) == 0:
+        labels = [to_host(labels[0]).item()]
     if labels == levels:
         return np.array([*range(len(levels)), -1])
     exact = {level: position for position, level in enumerate(levels)}

@@ -4,11 +4,10 @@ Each partition is reduced where it lives, by whichever scheduler is active, and 
 results travel.
 """
 
-import copy
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial, reduce
+from dataclasses import dataclass, replace
+from functools import partial
 from operator import getitem
 from typing import Any
 
@@ -17,14 +16,15 @@ import dask.array as da
 import numpy as np
 
 from gpureg.backend.devices import choose_place
-from gpureg.backend.place import Array, place_of
+from gpureg.backend.place import Array, Place, place_of
 from gpureg.data import frames
-from gpureg.data.arrays import is_lazy
+from gpureg.data.arrays import is_lazy, result_place
 from gpureg.data.chunk import Chunk
 from gpureg.data.design import Design
 from gpureg.data.matrix import matrix_design
 from gpureg.data.options import RowOptions
 from gpureg.data.table import Request, Table, TableInput, shown
+from gpureg.data.workers import Workers, wait_for
 from gpureg.errors import DataError
 
 _FAN_IN = 8
@@ -38,32 +38,39 @@ class Partitions:
     make: Callable[..., Any]
     lengths: Sequence[float]
     meta: Array
+    workers: Workers
 
     def map(self, change: Callable[[Any], Any]) -> "Partitions":
         make = self.make
-        return Partitions(
-            self.arguments, lambda *given: change(make(*given)), self.lengths, self.meta
-        )
+        return replace(self, make=lambda *given: change(make(*given)))
 
-    def _tasks(self, work: Callable[[Any], Any]) -> list[Any]:
+    def at(self, place: Place, device: str | None) -> "Partitions":
+        """Return the partitions whose work runs at `place`, which the option `device` chose."""
+        return replace(self, workers=Workers(place, device))
+
+    def _tasks(self, run: Callable[..., Any], work: Callable[[Any], Any]) -> list[Any]:
+        wait_for(self.workers.place, place_of(self.meta))
         # Making a part and working on it are one task, so that no part is ever stored or sent.
-        task = dask.delayed(partial(_run, self.make, work), pure=False)
+        task = dask.delayed(partial(run, self.workers.packed((self.make, work))), pure=False)
         return [task(*given) for given in self.arguments]
 
     def fold(self, work: Callable[[Any], Any], combine: Callable[[Any, Any], Any]) -> Any:
-        tasks, merge = self._tasks(work), dask.delayed(partial(_merge, combine), pure=False)
+        workers = self.workers
+        tasks = self._tasks(workers.run_packed, work)
+        merge = dask.delayed(partial(workers.merge, workers.packed(combine)), pure=False)
         while len(tasks) > 1:
             tasks = [
                 merge(*tasks[start : start + _FAN_IN]) for start in range(0, len(tasks), _FAN_IN)
             ]
-        return tasks[0].compute()
+        return workers.opened(tasks[0].compute())
 
     def each(self, work: Callable[[Any], Any]) -> Iterator[Any]:
-        return (task.compute() for task in self._tasks(work))
+        tasks = self._tasks(self.workers.run_packed, work)
+        return (self.workers.opened(task.compute()) for task in tasks)
 
     def gather(self, work: Callable[[Any], Any], n_outputs: int) -> tuple[Array, ...]:
         """Return lazy vectors, from `work` that gives a part's own."""
-        tasks = self._tasks(work)
+        tasks = self._tasks(self.workers.run, work)
         return tuple(
             da.concatenate(
                 [
@@ -78,22 +85,11 @@ class Partitions:
         raise TypeError("A block function has captured its design, and would send the whole graph.")
 
 
-def _run(make: Callable[..., Any], work: Callable[[Any], Any], *given: Any) -> Any:
-    part = make(*given)
-    with part.place.active():
-        return work(part)
-
-
-def _merge(combine: Callable[[Any, Any], Any], *results: Any) -> Any:
-    # `combine` may work in place, and after a worker is lost a task may run again on these.
-    with np.errstate(all="ignore"):
-        return reduce(combine, results[1:], copy.deepcopy(results[0]))
-
-
 def _aligned(value: Any, name: str, lengths: Sequence[float], like: Any) -> list[Any]:
     """Cut a vector that comes beside the rows into the same partitions."""
     if value is None or np.isscalar(value):
         return [value] * len(lengths)
+    wait_for(result_place(getattr(value, "_meta", value)))
     indexed = hasattr(value, "divisions") and hasattr(like, "divisions")
     if indexed and value.npartitions == like.npartitions:
         return value.to_delayed()
@@ -167,14 +163,16 @@ def lazy_design(matrix: Any, response: Any, options: RowOptions) -> Design:
     ]
     home = place_of(meta)
     place = choose_place(options.device, home, matrix.shape[0], matrix.shape[-1])
-    device = "cuda" if place.is_cupy else "cpu"
-    bare = options._replace(weights=None, offset=None, groups=(), device=device, progress=False)
+    bare = options._replace(weights=None, offset=None, groups=(), device=None, progress=False)
     kinds, missing = [name for name, _ in options.groups], options.missing or "raise"
 
     def make(start: int, rows: Array, y: Any, weights: Any, offset: Any, *groups: Any) -> Chunk:
         y, weights, offset = (getattr(each, "values", each) for each in (y, weights, offset))
         own = bare._replace(
-            weights=weights, offset=offset, groups=tuple(zip(kinds, groups, strict=True))
+            weights=weights,
+            offset=offset,
+            groups=tuple(zip(kinds, groups, strict=True)),
+            device=f"cuda:{place.device.id}" if place.is_cupy else "cpu",
         )
         (chunk,) = matrix_design(rows, y, own, start).chunks.each(lambda part: part)
         return chunk.screened(missing) if y is None else chunk
@@ -186,10 +184,11 @@ def lazy_design(matrix: Any, response: Any, options: RowOptions) -> Design:
     outline = matrix_design(
         np.empty((0, *matrix.shape[1:]), matrix.dtype),
         None if response is None else np.empty(0, y_type),
-        bare._replace(device=None),
+        bare,
     )
     arguments = list(zip(_starts(lengths), matrix.to_delayed().ravel(), *vectors, strict=True))
-    chunks = Partitions(arguments, make, lengths, home.zeros(0))
+    with home.active():
+        chunks = Partitions(arguments, make, lengths, home.zeros(0), Workers(place, options.device))
     return outline._replace(
         chunks=chunks,
         n_rows=matrix.shape[0],
@@ -231,6 +230,6 @@ def frame_input(frame: Any) -> TableInput:
             return next(source.each(lambda table: table._replace(start=start)))
 
         arguments = list(zip(_starts(lengths), own.to_delayed(), *vectors, strict=True))
-        return Partitions(arguments, make, lengths, outline.place.zeros(0))
+        return Partitions(arguments, make, lengths, outline.place.zeros(0), Workers(outline.place))
 
     return TableInput(outline.names, open_tables, None, outline.place, outline=outline)

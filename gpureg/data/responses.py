@@ -1,5 +1,6 @@
 """A design together with a matrix of many responses."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,14 +9,14 @@ import numpy as np
 from gpureg.backend.block import Block
 from gpureg.backend.place import Array, namespace, place_of, to_host
 from gpureg.data import frames
-from gpureg.data.arrays import as_matrix, is_lazy
+from gpureg.data.arrays import as_matrix, is_lazy, result_place
 from gpureg.data.chunk import Chunk
 from gpureg.data.design import Design
 from gpureg.data.inputs import open_design, reserved, table_input
 from gpureg.data.options import RowOptions
 from gpureg.data.scope import TableRows
 from gpureg.data.screening import Input, rows_of
-from gpureg.data.series import is_frame, is_series, shared_index
+from gpureg.data.series import is_frame, is_pandas, is_series, shared_index
 from gpureg.data.table import RESPONSE, Labels, Request, Table, TableInput
 from gpureg.data.tabular import fitted_design
 from gpureg.errors import DataError, FormulaError
@@ -51,13 +52,12 @@ def open_responses(
     elif hasattr(second, "iloc") and all(
         isinstance(kind, np.dtype) and kind.kind in "fiub" for kind in second.dtypes
     ):
-        matrix = second.to_numpy()
+        matrix = second.to_numpy() if is_pandas(second) else _of_frame(second)[0]
         keys = tuple(
             key if isinstance(key, int | str) else str(key) for key in second.columns.tolist()
         )
     else:
-        data = frames.one_input(second)
-        matrix, keys = _stacked(data, list(map(column, data.names))), data.names
+        matrix, keys = _of_frame(second)
     if not keys or len(set(keys)) < len(keys):
         raise DataError("Y must have at least one column, and no two with the same name.")
     index = shared_index(
@@ -65,8 +65,21 @@ def open_responses(
     )
     if hasattr(first, "shape") and first.shape[:1] != matrix.shape[:1]:
         raise DataError(f"Y has {matrix.shape[0]:,} rows, but X has shape {tuple(first.shape)}.")
-    design = open_design(first, np.broadcast_to(0.0, matrix.shape[0]), options)
+    design = open_design(first, _zeros_beside(first, matrix.shape[0]), options)
     return design._replace(index=index), matrix, keys
+
+
+def _zeros_beside(predictors: Any, n_rows: int) -> Any:
+    """Return a response of 0 that takes no memory, where the predictors live."""
+    if isinstance(predictors, Mapping) or is_frame(predictors) or is_series(predictors):
+        return 0.0
+    with (home := result_place(predictors)).active():
+        return home.xp.broadcast_to(home.zeros(1), (n_rows,))
+
+
+def _of_frame(frame: Any) -> tuple[Array, tuple[str, ...]]:
+    data = frames.one_input(frame)
+    return _stacked(data, list(map(column, data.names))), data.names
 
 
 def _stacked(data: TableInput, responses: list[Expression]) -> Array:
@@ -96,8 +109,9 @@ def _stacked(data: TableInput, responses: list[Expression]) -> Array:
         with place.active():
             return [place.xp.stack(list(map(values_of, responses))).mT]
 
-    parts = data.open(Request(names, (), {})).fold(of_table, list.__add__)
-    return parts[0] if len(parts) == 1 else namespace(parts[0]).concat(parts)
+    with data.place.active():
+        parts = data.open(Request(names, (), {})).fold(of_table, list.__add__)
+        return parts[0] if len(parts) == 1 else namespace(parts[0]).concat(parts)
 
 
 def with_response(design: Design, vector: Array, *, has_gaps: bool) -> Design:

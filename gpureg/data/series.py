@@ -6,8 +6,8 @@ from typing import Any
 import array_api_compat as compat
 import numpy as np
 
-from gpureg.backend.place import place_of
-from gpureg.data.arrays import as_array, is_lazy
+from gpureg.backend.place import HOST, Place, place_of
+from gpureg.data.arrays import as_array, computed, is_lazy
 from gpureg.data.table import Column, Labels, Numbers, Request, shown
 from gpureg.errors import DataError
 
@@ -68,7 +68,7 @@ def as_column(value: Any, name: str, as_labels: bool = False) -> Column:
     """Convert a series, an array or a list. Plain numbers are not copied."""
     if isinstance(value, Numbers | Labels):
         return value
-    value = value.compute() if is_lazy(value) else value
+    value = computed(value)
     if is_frame(value):
         value = value.collect() if hasattr(type(value), "collect") else value
         if len(names := column_names(value)) != 1:
@@ -163,19 +163,21 @@ def from_series(series: Any, name: str, as_labels: bool) -> Column:
         if wrapped.null_count():
             series = (series if dtype.is_float() else series.astype("float64")).fillna(np.nan)
         return Numbers(series.to_cupy(), "number" if dtype.is_float() else "integer")
+    if hasattr(series, "to_cupy") and dtype == nw.Boolean and not wrapped.null_count():
+        return Numbers(series.to_cupy(), "boolean")
     if dtype in (nw.Object, nw.Int128):
         return from_objects(wrapped.to_list(), name, as_labels)
     return from_arrow(wrapped.to_arrow(), name, as_labels, declared=dtype == nw.Enum)
 
 
-def aligned(request: Request, n_rows: int | None, index: Any) -> Request:
+def aligned(request: Request, n_rows: int | None, index: Any, place: Place = HOST) -> Request:
     """Convert the request's extras to columns, and check that each has a value for every row."""
     shared_index(request.extras, index)
     extras = {}
     for key, value in request.extras.items():
         column = as_column(value, key, key in request.labels)
         if n_rows is not None and np.isscalar(value):
-            column = repeated(column, n_rows)
+            column = repeated(column, n_rows, place)
         if n_rows is not None and column[0].shape[0] != n_rows:
             raise DataError(
                 f"{shown(key)} has {column[0].shape[0]:,} rows, but the data has {n_rows:,}."
@@ -184,6 +186,7 @@ def aligned(request: Request, n_rows: int | None, index: Any) -> Request:
     return request._replace(extras=extras)
 
 
-def repeated(column: Column, n_rows: int) -> Any:
+def repeated(column: Column, n_rows: int, place: Place = HOST) -> Any:
+    """Spread one value over the rows. It moves to `place` first, so that only one is sent."""
     values, *rest = column
-    return type(column)(place_of(values).xp.broadcast_to(values, (n_rows,)), *rest)
+    return type(column)(place.xp.broadcast_to(place.put(values), (n_rows,)), *rest)

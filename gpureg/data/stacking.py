@@ -34,7 +34,9 @@ def list_input(frames: Sequence[Any]) -> TableInput:
 
         def parts(own: Request) -> Iterator[Table]:
             for each in inputs:
-                yield from each.open(own).each(lambda table: table)
+                with each.place.active():
+                    tables = each.open(own)
+                yield from tables.each(lambda table: table)
 
         return streamed(request, parts, place)
 
@@ -60,15 +62,15 @@ def streamed(request: Request, parts: Any, place: Place = HOST) -> Stream:
         for part in parts(own):
             stop = start + part.n_rows
             check_length(stop, final=False)
-            whole = request._replace(
-                extras={k: repeated(v, stop) if k in single else v for k, v in extras.items()}
-            )
 
             def read(name: str, as_labels: bool, part: Table = part) -> Column:
                 return part.labels[name] if as_labels else part.columns[name]
 
             with place.active():
-                table = read_table(whole, read, part.n_rows, place, start)
+                whole = {
+                    k: repeated(v, stop, place) if k in single else v for k, v in extras.items()
+                }
+                table = read_table(request._replace(extras=whole), read, part.n_rows, place, start)
             yield table
             start = stop
         check_length(start, final=True)

@@ -163,7 +163,8 @@ def _outline(table: Table) -> tuple[Table, set[str]]:
     """Return a table without its values, and the names of its columns that hold none."""
 
     def cut(column: Column) -> Column:
-        values = table.place.xp.asarray(column[0][:0], copy=True)
+        with table.place.active():
+            values = table.place.xp.asarray(column[0][:0], copy=True)
         return (
             Labels(values, column.levels[:100])
             if isinstance(column, Labels)
@@ -223,7 +224,8 @@ def _design(
         jit.note_job(
             (n_rows or first.n_rows) * columns.layout.n_dense, streamed=isinstance(tables, Stream)
         )
-    chunks = tables.map(lambda table: encoded(encoding, table, keys, place, fitting=fitting))
+    chunks: Any = tables.map(lambda table: encoded(encoding, table, keys, place, fitting=fitting))
+    chunks = chunks.at(place, options.device) if data.outline else chunks
     missing, progress = options.missing or "drop", Progress(options.progress)
     home = HOST if data.outline else data.place
     return Design(columns, chunks, n_rows, place, home, missing, progress, encoding, data.index)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
 from gpureg.backend.place import Array, to_host
+from gpureg.data.arrays import computed
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -16,8 +17,11 @@ def frame(
     import pandas as pd
 
     values = {
-        name: each if isinstance(each, list) else to_host(each) for name, each in columns.items()
+        name: each if isinstance(each, list) else to_host(computed(each))
+        for name, each in columns.items()
     }
+    # cuDF's index lives on the GPU.
+    index = index.to_pandas() if hasattr(index, "to_pandas") else index
     table = pd.DataFrame(values, index=list(index) if isinstance(index, tuple) else index)
     return table.rename_axis(index_name) if index_name else table
 
