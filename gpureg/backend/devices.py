@@ -40,6 +40,14 @@ def has_gpu() -> bool:
         return False
 
 
+def report() -> list[str]:
+    """Describe each GPU, or say why there is none."""
+    try:
+        return [cuda.describe(index) for index in range(cuda.device_count())]
+    except DeviceError as error:
+        return [f"GPU: none. {error}"]
+
+
 def _gpu_index(place: Place) -> int | None:
     if place.is_cupy:
         return int(place.device.id)
