@@ -54,6 +54,14 @@ class Encoding:
         return [piece for each in self.term_pieces for piece in each]
 
     @cached_property
+    def is_dummy(self) -> list[bool]:
+        """For each design column, whether a categorical factor is part of it."""
+        flags = [False] * self.formula.intercept
+        for piece in self.pieces:
+            flags += [any(part.levels is not None for part in piece)] * piece_width(piece)
+        return flags
+
+    @cached_property
     def layout(self) -> Layout:
         position, coded = int(self.formula.intercept), []
         for piece in self.pieces:

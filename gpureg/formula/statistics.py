@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.linalg import eigh_tridiagonal
 
-from gpureg.backend.place import Array, namespace, place_of, to_host
+from gpureg.backend.place import UNIT_ROUNDOFF, Array, namespace, place_of, to_host
 
 # Applies a statistic to each non-empty part of a column, and combines the results in order.
 Fold = Callable[[Callable[[Array], Any], Callable[[Any, Any], Any]], Any]
@@ -57,7 +57,7 @@ def _stieltjes(values: Array, start: Array, degree: int) -> Recurrence:
             break
         following = following - centres[-1] * current - (steps[-1] if steps else 0.0) * previous
         step = math.sqrt(float(following @ following))
-        if step <= (1e-8 * steps[0] if steps else 1e-15 * abs(origin)):
+        if step <= (1e-8 * steps[0] if steps else 2 * UNIT_ROUNDOFF * abs(origin)):
             break
         steps.append(step)
         previous, current = current, following / step

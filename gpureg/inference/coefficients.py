@@ -51,11 +51,12 @@ CLASSICAL = Covariance()
 
 
 def blank_aliased(solution: Solution, values: Array) -> Array:
-    """Return `values` with NaN for each aliased column."""
+    """Return `values` with NaN for each column that is aliased, or withheld because of one."""
     if solution.dependence is None:
         return values
-    xp = namespace(values)
-    return xp.where(solution.aliased, xp.nan, values)
+    xp, withheld = namespace(values), solution.withheld
+    blank = solution.aliased if withheld is None else solution.aliased | withheld
+    return xp.where(blank, xp.nan, values)
 
 
 def standard_errors(solution: Solution, sigma: Array, covariance: Covariance = CLASSICAL) -> Array:

@@ -22,29 +22,34 @@ def residual_error(solution: Solution, df_resid: Array) -> Array:
     return solution.residual * solution.factor.scale[..., -1] / df_resid**0.5
 
 
+def variation(solution: Solution) -> tuple[Array, Array]:
+    """Return the explained and residual sums of squares. The first is NaN for a constant."""
+    explained, unexplained = solution.sums_of_squares
+    constant = solution.exact & (explained <= solution.constant_noise**2)
+    return namespace(explained).where(constant, math.nan, explained), unexplained
+
+
+def variance_ratios(
+    explained: Array, unexplained: Array, df_model: Array, df_resid: Array
+) -> tuple[Array, Array, Array]:
+    """Return R-squared, its adjusted form, and F."""
+    total, undefined = explained + unexplained, (unexplained == 0) | (df_model == 0)
+    fvalue = explained / unexplained * df_resid / df_model
+    return (
+        explained / total,
+        1 - unexplained / total * (df_model + df_resid) / df_resid,
+        namespace(total).where(undefined, math.nan, fvalue),
+    )
+
+
 def goodness(solution: Solution, nobs: Array, rank: Array, log_weights: Array) -> Goodness:
     """`nobs` and `rank` are float64 arrays. Without an intercept, R-squared and F are uncentred."""
-    xp, first = namespace(solution.effects), int(solution.factor.intercept)
-    effects = solution.effects[..., first:]
-    explained, unexplained = xp.vecdot(effects, effects), solution.residual**2
-    total = explained + unexplained
-    total = xp.where(solution.exact & (total <= solution.noise[..., -1] ** 2), xp.nan, total)
-    df_model, df_resid = rank - first, nobs - rank
-    undefined = solution.exact | (df_model == 0)
+    xp, df_model = namespace(solution.effects), rank - int(solution.factor.intercept)
     norm = solution.residual * solution.factor.scale[..., -1]
-    loglik = log_likelihood(norm, nobs, log_weights)
-    loglik = xp.where(solution.exact, xp.nan, loglik)
+    loglik = xp.where(solution.exact, xp.nan, log_likelihood(norm, nobs, log_weights))
+    ratios = variance_ratios(*variation(solution), df_model, nobs - rank)
     # The error variance counts as a parameter.
-    aic, bic = information_criteria(loglik, rank + 1, xp.log(nobs))
-    return Goodness(
-        rss=norm**2,
-        rsquared=explained / total,
-        rsquared_adj=1 - unexplained / total * (nobs - first) / df_resid,
-        fvalue=xp.where(undefined, xp.nan, explained / unexplained * df_resid / df_model),
-        loglik=loglik,
-        aic=aic,
-        bic=bic,
-    )
+    return Goodness(norm**2, *ratios, loglik, *information_criteria(loglik, rank + 1, xp.log(nobs)))
 
 
 def log_likelihood(residual_norm: Array, nobs: Array, log_weights: Array) -> Array:

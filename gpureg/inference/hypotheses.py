@@ -62,10 +62,26 @@ def directions_of(solution: Solution, matrix: Array) -> tuple[Array, Array]:
 def restricted(solution: Solution, matrix: Array, values: Array) -> tuple[Array, Array]:
     """Return the distances from R b = q, and their directions. Repeats count once."""
     matrix, values = _independent(matrix, values)
+    if solution.withheld is not None:
+        _check_determined(solution, matrix)
     place = place_of(solution.root)
     directions, upper = directions_of(solution, matrix)
     misses = place.put(matrix) @ solution.coef - place.put(values)
     return misses @ invert_upper(upper), directions
+
+
+def _check_determined(solution: Solution, matrix: Array) -> None:
+    """Refuse restrictions that would change with the withheld coefficients' arbitrary values."""
+    factor = solution.factor.on_host()
+    free = to_host(solution.dependence) / factor.scale[:-1, None]
+    free[0] -= factor.centre[:-1] @ free
+    free *= to_host(solution.withheld)[:, None]
+    free *= np.abs(free) > 1e-8 * np.abs(free).max(axis=0)
+    if (np.abs(matrix @ free) > 1e-8 * (np.abs(matrix) @ np.abs(free))).any():
+        raise DataError(
+            "The hypothesis is about a level that this fit's rows lack. Compare levels that they "
+            "have, or test a whole term with anova()."
+        )
 
 
 def _independent(matrix: Array, values: Array) -> tuple[Array, Array]:

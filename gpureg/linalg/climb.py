@@ -15,7 +15,7 @@ from gpureg.linalg.condition import kept_conditions, spectral_norm, squared_cond
 from gpureg.linalg.factor import Factor, stacked_qr
 from gpureg.linalg.moments import Moments, check_enough_rows
 from gpureg.linalg.refine import refine, refine_root
-from gpureg.linalg.solve import Solution, solve, solve_inverted, without_noise
+from gpureg.linalg.solve import REFINED_ROUNDING, Solution, judged_exact, solve, solve_inverted
 
 SOLVERS = ("auto", "cholesky", "qr")
 
@@ -64,7 +64,7 @@ def least_squares(design: Design, moments: Moments, solver: str = "auto") -> Est
     target = UNIT_ROUNDOFF / 16 if small else TOLERANCE / 100
     solution, error = refine(design, solution, max(10 * predictors, 0 if small else 1e-10), target)
     warn_of_lost_digits(error if small else max(error, predictors))
-    return Estimate(without_noise(solution), estimate.solver, refined=True)
+    return Estimate(judged_exact(solution, REFINED_ROUNDING), estimate.solver, refined=True)
 
 
 def warn_of_lost_digits(error: float) -> None:

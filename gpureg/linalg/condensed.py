@@ -25,7 +25,8 @@ from gpureg.linalg.climb import TOLERANCE, Estimate, factorise, householder_pass
 from gpureg.linalg.condition import squared_condition
 from gpureg.linalg.factor import Factor, column_norms, stacked_qr
 from gpureg.linalg.moments import Moments, first_pass
-from gpureg.linalg.solve import noise_norms
+from gpureg.linalg.rank import LAST_DIGIT, rank_noise
+from gpureg.linalg.solve import FACTORED_ROUNDING
 
 # Up to this many columns, a factor costs less than a look at whether the rows are fewer.
 _CHEAP_WIDTH = 100
@@ -105,8 +106,17 @@ def _from_factors(design: Design, choice: FoldChoice | None) -> Study:
 
 def _of_factor(factor: Factor, nobs: int, roundoff: Array) -> Condensed:
     root_weight, means = abs(float(factor.r[0, 0] * factor.scale[0])), factor.means
-    noise = noise_norms(roundoff, root_weight * np.abs(means), factor.scale[1:])
-    return Condensed(factor.r[1:, 1:] * factor.scale[1:], means, root_weight**2, nobs, noise)
+    rows = factor.r[1:, 1:] * factor.scale[1:]
+    noise = _noise(roundoff, root_weight * means, column_norms(rows), factor.scale[1:])
+    return Condensed(rows, means, root_weight**2, nobs, noise)
+
+
+def _noise(roundoff: Array, offsets: Array, spreads: Array, scales: Array) -> Array:
+    """Return the predictors' noise by the rank rule, and the response's by that for exact fits."""
+    norms = np.hypot(offsets, spreads)
+    noise = rank_noise(roundoff, norms, spreads, scales)
+    noise[-1] = LAST_DIGIT * norms[-1] + FACTORED_ROUNDING * scales[-1]
+    return noise
 
 
 def _all_but_each(parts: Sequence[Any], combine: Callable[[Any, Any], Any]) -> list[Any]:
@@ -134,8 +144,13 @@ def _factor_folds(
         held_out = [to_host(uppers[number]) for number in present]
         factors = [Factor.normalised(r, centre, True) for r in _all_but_each(held_out, stacked_qr)]
 
-    def squares(matrix: Array, models: Array) -> Array:
-        constants = centre[-1] - models[:, 0] - models[:, 1:] @ centre[1:-1]
+    def squares(matrix: Array, training: Factor, models: Array) -> Array:
+        constants = centre[-1] - models[:, 1:] @ centre[1:-1]
+        if design.plain is None:
+            # Each model passes through the training means. Taken about the centre, they keep the
+            # digits that an intercept loses to a column far from zero.
+            means = training._replace(centre=0 * centre).means
+            constants = models[:, 1:] @ means[:-1] - means[-1]
         vectors = np.column_stack([constants, -models[:, 1:], np.ones(len(models))])
         product = vectors @ matrix.T
         return np.vecdot(product, vectors if from_grams else product)
@@ -143,7 +158,7 @@ def _factor_folds(
     return [
         Fold(
             partial(_of_factor, factor, moments.nobs - moments.folds[number][1], roundoff),
-            partial(squares, matrix),
+            partial(squares, matrix, factor),
             weight,
         )
         for number, factor, matrix, weight in zip(present, factors, held_out, weights, strict=True)
@@ -195,8 +210,13 @@ def _from_rows(design: Design, choice: FoldChoice | None) -> Study:
         own, values = weights[chosen], rows[chosen, 1:]
         means = own @ values / own.sum()
         values -= means
+        # The rounding of a mean would otherwise remain in a constant column, as if it varied.
+        remainders = own @ values / own.sum()
+        values -= remainders
+        means += remainders
         values *= np.sqrt(own)[:, None]
-        noise = noise_norms(roundoff, math.sqrt(own.sum()) * np.abs(means), column_norms(values))
+        spreads = column_norms(values)
+        noise = _noise(roundoff, math.sqrt(own.sum()) * means, spreads, spreads)
         return Condensed(values, means, float(own.sum()), len(own), noise)
 
     def squares(chosen: Array, models: Array) -> Array:

@@ -85,6 +85,13 @@ def column_norms(matrix: Array) -> Array:
     return largest * xp.sqrt(xp.vecdot(unit, unit, axis=-2))
 
 
+def with_diagonal(matrix: Array, values: Array) -> Array:
+    """Return a copy of `matrix` with another diagonal, without making an identity beside it."""
+    place = place_of(matrix)
+    steps = place.xp.arange(matrix.shape[-1], device=place.device)
+    return place.xp.where(steps[:, None] == steps, values[..., None, :], matrix)
+
+
 def subset(factor: Factor, columns: Sequence[int]) -> Factor:
     """Return the factor of some design columns, which must start with the intercept if any."""
     place = place_of(factor.r)

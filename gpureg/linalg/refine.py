@@ -36,23 +36,39 @@ def refine(
     reach = xp.sqrt(xp.vecdot(solution.root, solution.root)) * (to_factor[:-1] / to_factor[-1])
     # In an exact fit a coefficient of 0 has no size of its own, so the response's roundoff serves.
     noise = xp.maximum(solution.residual / math.sqrt(design.n_rows or 1), 4 * UNIT_ROUNDOFF)
+    centre = (factor.centre / units)[:-1]
     previous, error, residual = math.inf, math.inf, solution.residual
     for _ in range(_MOST_STEPS):
         gradient, squares = _gradient(design, units, coef)
-        step = (gradient * to_factor[:-1]) @ solution.root * to_factor[-1]
+        step = (_centred(gradient, centre) * to_factor[:-1]) @ solution.inverse * to_factor[-1]
         size = float(xp.linalg.vector_norm(step))
         per_size = float(xp.max(reach / (xp.abs(coef.high) + reach * noise + 1e-300)))
         if not size < previous / 2:
             error = size * per_size
             break
-        change = (solution.root @ step) * (to_factor[:-1] / to_factor[-1])
-        coef, previous = coef.plus(Double(change, zeros)), size
-        if not bool(solution.exact):
-            residual = xp.sqrt(xp.abs(squares * to_factor[-1] ** 2 - size**2))
+        change = (solution.inverse @ step) * (to_factor[:-1] / to_factor[-1])
+        coef, previous = coef.plus(_uncentred(change, centre)), size
+        residual = xp.sqrt(xp.abs(squares * to_factor[-1] ** 2 - size**2))
         error = rate * size * per_size
         if error <= target:
             break
     return solution._replace(coef=coef.high * (units[-1] / units[:-1]), residual=residual), error
+
+
+def _centred(gradient: Double, centre: Array) -> Array:
+    """Return the gradient for the columns less `centre`. For a column far from 0, it cancels."""
+    high, low = compensated.two_product(-centre, gradient.high[0])
+    return gradient.plus(Double(high, low - centre * gradient.low[0])).high
+
+
+def _uncentred(change: Array, centre: Array) -> Double:
+    """Return a change in the centred columns' coefficients as one in the columns' own."""
+    place = place_of(change)
+    terms = to_host(place.xp.concat([change[:1], *compensated.two_product(-centre, change)]))
+    high, low = place.xp.asarray(change, copy=True), place.zeros(change.shape)
+    high[0] = total = math.fsum(terms)
+    low[0] = math.fsum([*terms, -total])
+    return Double(high, low)
 
 
 def refine_root(design: Design, solution: Solution) -> Solution:
@@ -115,7 +131,7 @@ def _sliced(block: Block, units: Array) -> tuple[list[Tile], int]:
     return [tile.holding(list(level)) for level in zip(*parts, strict=True)], bits
 
 
-def _gradient(design: Design, units: Array, coef: Double) -> tuple[Array, Array]:
+def _gradient(design: Design, units: Array, coef: Double) -> tuple[Double, Array]:
     """Return X'Wr and r'Wr, with every column divided by its unit."""
     place = place_of(units)
     ends = (place.full(1, 1.0), place.zeros(1))
@@ -140,4 +156,4 @@ def _gradient(design: Design, units: Array, coef: Double) -> tuple[Array, Array]
 
     width = 4 * design.columns.layout.n_dense
     gradient, squares = design.reduce(Pass(work, combine, row_cells=width))
-    return place.put(gradient.high[:-1, 0]), place.put(squares)
+    return Double(*(place.put(part[:-1, 0]) for part in gradient)), place.put(squares)

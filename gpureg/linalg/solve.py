@@ -1,15 +1,25 @@
-"""Least squares from a factor, with the rule that decides which columns are aliased."""
+"""Least squares from a factor, with the rule that decides whether a fit is exact."""
 
 from typing import Any, NamedTuple
 
-from gpureg.backend.decompose import invert_upper
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, namespace, place_of
 from gpureg.linalg.factor import Factor
+from gpureg.linalg.rank import (
+    FACTOR_NOISE,
+    LAST_DIGIT,
+    NORM_NOISE,
+    Reduced,
+    rank_noise,
+    stored_noise,
+    without_aliased,
+)
 
-# A column is known to within this share of its norm, or four times its dtype's roundoff if that
-# is more, plus the second share of its spread about the centre.
-_NORM_NOISE = 1e-14
-_SPREAD_NOISE = 1e-12
+# Residuals may be rounding up to the columns' last digits, plus a share of their norms about the
+# centre: the first for a residual that is read from a factor, and the second once it is refined.
+FACTORED_ROUNDING = 3e-14
+REFINED_ROUNDING = 2e-15
+# Whatever the rounding, a fit that leaves more than this share of the response's spread is inexact.
+MOST_IF_EXACT = 1e-6
 
 
 class Solution(NamedTuple):
@@ -31,6 +41,8 @@ class Solution(NamedTuple):
     coef: Array
     # Column j holds the combination of columns that is zero if j is aliased. None if none is.
     dependence: Array | None = None
+    # Flags for coefficients that are not reported although their columns are kept, or None.
+    withheld: Array | None = None
 
     @property
     def aliased(self) -> Array:
@@ -52,16 +64,29 @@ class Solution(NamedTuple):
     @property
     def noise(self) -> Array:
         """How far each column may be from the one that was meant."""
-        return _noise_levels(self.factor, self.roundoff)
+        return _stored_levels(self.factor, self.roundoff)
 
     @property
     def resolution(self) -> Array:
-        """The residual norm at which the response would be aliased, and the fit exact."""
+        """A generous bound on how far rounding may move the residual norm."""
         # The predictors are taken at face value here, whatever their dtype.
-        noise = _noise_levels(self.factor, (0.0,) * self.factor.n_columns + self.roundoff[-1:])
-        xp = namespace(noise)
-        carried = (self.inverse @ self.effects[..., None])[..., 0] * noise[..., :-1]
-        return xp.sqrt(xp.vecdot(carried, carried) + noise[..., -1] ** 2)
+        roundoff = (0.0,) * self.factor.n_columns + self.roundoff[-1:]
+        return _carried(self, _stored_levels(self.factor, roundoff))
+
+    @property
+    def sums_of_squares(self) -> tuple[Array, Array]:
+        """What the predictors explain of the response, about its mean if there is an intercept,
+        and what they leave.
+        """
+        effects = self.effects[..., int(self.factor.intercept) :]
+        return namespace(effects).vecdot(effects, effects), self.residual**2
+
+    @property
+    def constant_noise(self) -> Array:
+        """The spread up to which the response is a constant."""
+        factor, xp = self.factor, namespace(self.coef)
+        offset = factor.centre[..., -1] * (factor.scale[..., 0] / factor.scale[..., -1])
+        return LAST_DIGIT * xp.abs(offset) + FACTORED_ROUNDING
 
     @property
     def rank(self) -> Any:
@@ -92,22 +117,14 @@ class Solution(NamedTuple):
         return xp.concat([(constant / remainders[..., 0])[..., None], slopes], axis=-1)
 
 
-class _Reduced(NamedTuple):
-    inverse: Array
-    effects: Array
-    residual: Array
-    aliased: Array
-    dependence: Array | None = None
-
-
 def solve(factor: Factor, roundoff: tuple[float, ...]) -> Solution:
-    """Solve on the columns that are not aliased. `roundoff` is that of each column's dtype.
-
-    Column j is aliased when what the earlier kept columns leave of it is no larger than the noise
-    in the combination that leaves it: |R_jj| <= norm(c * noise), with c_j = 1.
-    """
-    reduced = _without_aliased(factor.r, _noise_levels(factor, roundoff)[..., :-1])
-    return _judged_exact(_solution(factor, roundoff, factor.offsets, reduced))
+    """Solve on the columns that are not aliased. `roundoff` is that of each column's dtype."""
+    place, offsets = place_of(factor.r), factor.offsets
+    xp, varying = place.xp, factor.r[..., int(factor.intercept) :, :-1]
+    norms = xp.hypot(offsets[..., :-1], place.full((), 1.0))
+    spreads = xp.sqrt(xp.vecdot(varying, varying, axis=-2))
+    noise = _bounded(rank_noise(place.asarray(roundoff[:-1]), norms, spreads, 1.0))
+    return judged_exact(_solution(factor, roundoff, offsets, without_aliased(factor.r, noise)))
 
 
 def for_responses(
@@ -128,25 +145,31 @@ def for_responses(
         column = xp.concat([column[:-1], residual[None]])
         factor = factor._replace(r=xp.concat([old.r[:, :-1], column[:, None]], axis=1))
     coef = _coefficients(factor, solution.inverse, effects)
-    return _judged_exact(
+    return judged_exact(
         solution._replace(factor=factor, effects=effects, residual=residual, coef=coef)
     )
 
 
-def _judged_exact(solution: Solution) -> Solution:
-    inexact = place_of(solution.coef).float64(solution.residual > solution.resolution)
-    return without_noise(solution._replace(residual=solution.residual * inexact))
+def judged_exact(solution: Solution, rounding: float = FACTORED_ROUNDING) -> Solution:
+    """Set the residual to 0 where it is only the rounding of float64, whatever the data's dtype.
 
-
-def without_noise(solution: Solution) -> Solution:
-    """In an exact fit, set to 0 the coefficients that cannot move the response's last digits."""
-    factor, xp = solution.factor, namespace(solution.coef)
-    if not bool(xp.any(solution.exact)):
+    In such a fit, coefficients that cannot move the response's last digits become 0 too.
+    """
+    factor, place, floor = solution.factor, place_of(solution.coef), solution.constant_noise
+    xp = place.xp
+    if not bool(xp.any(solution.residual <= floor + MOST_IF_EXACT)):
         return solution
+    explained, unexplained = solution.sums_of_squares
+    spread = xp.sqrt(explained + unexplained)
+    most = xp.where(spread <= floor, xp.inf, MOST_IF_EXACT * spread)
+    noise = _carried(solution, _bounded(LAST_DIGIT * xp.abs(factor.offsets) + rounding))
+    exact = solution.residual <= xp.minimum(noise, most)
     norms = xp.hypot(factor.scale, factor.centre * factor.scale[..., :1])
-    negligible = xp.abs(solution.coef) * norms[..., :-1] <= 8 * UNIT_ROUNDOFF * norms[..., -1:]
+    least = xp.minimum(8 * UNIT_ROUNDOFF * norms[..., -1], most * factor.scale[..., -1])
+    negligible = xp.abs(solution.coef) * norms[..., :-1] <= least[..., None]
     return solution._replace(
-        coef=xp.where(negligible & solution.exact[..., None], 0.0, solution.coef)
+        residual=solution.residual * place.float64(~exact),
+        coef=xp.where(negligible & exact[..., None], 0.0, solution.coef),
     )
 
 
@@ -158,32 +181,35 @@ def solve_inverted(
     The bound nearly always shows that no column can be aliased, which spares judging them.
     """
     offsets, r = factor.offsets, factor.r
-    noise = max(4 * max(roundoff), _NORM_NOISE) * (1 + float(offsets @ offsets) ** 0.5)
-    if not (noise + _SPREAD_NOISE) * inverse_bound < 0.5:
+    noise = max(4 * max(roundoff), NORM_NOISE) * (1 + float(offsets @ offsets) ** 0.5)
+    if not (noise + FACTOR_NOISE) * inverse_bound < 0.5:
         return solve(factor, roundoff)
-    reduced = _Reduced(inverse[:-1, :-1], r[:-1, -1], r[-1, -1], None)
+    reduced = Reduced(inverse[:-1, :-1], r[:-1, -1], r[-1, -1])
     return _solution(factor, roundoff, offsets, reduced)
 
 
-def noise_norms(roundoff: Array, offsets: Array, spreads: Array) -> Array:
-    """Return how far columns may be from those that were meant, given their norms' two parts."""
-    xp = namespace(offsets)
-    return (
-        xp.maximum(4 * roundoff, _NORM_NOISE) * xp.hypot(offsets, spreads) + _SPREAD_NOISE * spreads
-    )
-
-
-def _noise_levels(factor: Factor, roundoff: tuple[float, ...]) -> Array:
+def _stored_levels(factor: Factor, roundoff: tuple[float, ...]) -> Array:
     place = place_of(factor.r)
-    levels = noise_norms(place.asarray(roundoff), factor.offsets, place.full((), 1.0))
-    # A level above 1 already aliases its column, and its square must stay finite.
-    return place.xp.minimum(levels, 2.0)
+    norms = place.xp.hypot(factor.offsets, place.full((), 1.0))
+    return _bounded(stored_noise(place.asarray(roundoff), norms) + FACTOR_NOISE)
+
+
+def _bounded(noise: Array) -> Array:
+    # A level above 1 already hides its column, and its square must stay finite.
+    return namespace(noise).minimum(noise, 2.0)
+
+
+def _carried(solution: Solution, noise: Array) -> Array:
+    """Return the noise in the residuals, given that in each column."""
+    xp = namespace(noise)
+    carried = (solution.inverse @ solution.effects[..., None])[..., 0] * noise[..., :-1]
+    return xp.sqrt(xp.vecdot(carried, carried) + noise[..., -1] ** 2)
 
 
 def _solution(
-    factor: Factor, roundoff: tuple[float, ...], offsets: Array, reduced: _Reduced
+    factor: Factor, roundoff: tuple[float, ...], offsets: Array, reduced: Reduced
 ) -> Solution:
-    inverse, effects, residual, _, dependence = reduced
+    inverse, effects, residual, dependence = reduced
     root = inverse
     if factor.intercept:
         root = namespace(inverse).asarray(inverse, copy=True)
@@ -198,45 +224,3 @@ def _coefficients(factor: Factor, inverse: Array, effects: Array) -> Array:
     if factor.intercept:
         coef[..., 0] += factor.centre[..., -1] - xp.vecdot(factor.centre[..., :-1], coef)
     return coef
-
-
-def _without_aliased(r: Array, noise: Array) -> _Reduced:
-    place = place_of(r)
-    xp, square = place.xp, r[..., :-1, :-1]
-    tiny = xp.abs(xp.linalg.diagonal(square)) <= noise
-    if bool(xp.any(tiny)):
-        square = square + 4 * place.eye(square.shape[-1]) * place.float64(tiny)[..., None, :]
-    inverse = invert_upper(square)
-    # Column j of the inverse is c / R_jj, so one product judges every column.
-    aliased = ~(((noise * noise)[..., None, :] @ (inverse * inverse))[..., 0, :] < 1) | tiny
-    if not bool(xp.any(aliased)):
-        return _Reduced(inverse, r[..., :-1, -1], xp.abs(r[..., -1, -1]), aliased)
-    # That is only a guess beyond the first aliased column. Each round of judging against the
-    # columns that were kept settles at least one more, and nearly always all of them.
-    for _ in range(square.shape[-1] + 1):
-        reduced = _judge(r, noise, aliased)
-        if bool(xp.all(reduced.aliased == aliased)):
-            break
-        aliased = reduced.aliased
-    return reduced if bool(xp.any(aliased)) else reduced._replace(dependence=None)
-
-
-def _judge(r: Array, noise: Array, guess: Array) -> _Reduced:
-    """Triangularise without the `guess` columns, then judge each against the earlier kept ones."""
-    place = place_of(r)
-    xp, size = place.xp, r.shape[-1] - 1
-    identity, kept = place.eye(size), place.float64(~guess)[..., None, :]
-    # A dropped column is replaced by a unit vector of its own, so that every fit in a batch keeps
-    # the same shape.
-    q, upper = xp.linalg.qr(xp.concat([r[..., :-1] * kept, identity * (1 - kept)], axis=-2))
-    q = q[..., : size + 1, :] * kept
-    inverse = invert_upper(upper + identity * place.float64(upper == 0)) * kept * kept.mT
-    earlier = xp.triu(q.mT @ r, k=1)
-    left = r - q @ earlier
-    squares = xp.vecdot(left, left, axis=-2)
-    combination = identity - inverse @ earlier[..., :-1]
-    allowed = ((noise * noise)[..., None, :] @ (combination * combination))[..., 0, :]
-    aliased = ~(squares[..., :-1] > allowed)
-    return _Reduced(
-        inverse, earlier[..., -1], xp.sqrt(squares[..., -1]), aliased, combination * (1 - kept)
-    )

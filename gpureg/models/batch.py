@@ -1,6 +1,6 @@
 """The result of many least-squares fits."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
@@ -14,7 +14,7 @@ from gpureg.data.design import Design
 from gpureg.data.series import as_column
 from gpureg.errors import DataError, listed
 from gpureg.inference import coefficients, multiplicity
-from gpureg.inference.goodness import goodness, residual_error
+from gpureg.inference.goodness import residual_error, variance_ratios, variation
 from gpureg.linalg.climb import Estimate
 from gpureg.linalg.factor import Factor
 from gpureg.linalg.moments import check_enough_rows
@@ -56,9 +56,8 @@ class _Figures(NamedTuple):
     df_resid: Array
     rank: Array
     rse: Array
-    rsquared: Array
-    rsquared_adj: Array
-    fvalue: Array
+    explained: Array
+    unexplained: Array
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -87,11 +86,14 @@ class FitBatch(Result, kind="batch"):
         return {key: number for number, key in enumerate(self._keys)}
 
     def _number(self, key: Any) -> int:
+        if getattr(key, "shape", None) == () and not isinstance(key, np.generic):
+            # An entry of an array on a device is itself an array.
+            key = to_host(key)[()]
         if isinstance(key, date | np.datetime64):
             # Dates are kept as the text that labels them.
             labels: Any = as_column([key], "key", as_labels=True)
             key = labels.levels[0]
-        if key not in self._numbers:
+        if not isinstance(key, Hashable) or key not in self._numbers:
             known = listed([repr(each) for each in self._keys[:100]], 5)
             raise KeyError(f"There is no fit for {key!r}. The keys begin {known}.")
         return self._numbers[key]
@@ -106,7 +108,7 @@ class FitBatch(Result, kind="batch"):
         if position >= 0 and self._own:
             r, scale, centre = (each[int(position), ...] for each in self._own[:3])
             factor = Factor(r, scale, centre, columns.intercept)
-            estimate = Estimate(solve(factor, columns.roundoff), "qr" if by_qr else "cholesky")
+            estimate = Estimate(self._solved(factor), "qr" if by_qr else "cholesky")
         elif self._shared:
             own = (each[number, ...] for each in self._shared.projections)
             estimate = Estimate(for_responses(self._shared.solution, *own), self._shared.solver)
@@ -122,6 +124,16 @@ class FitBatch(Result, kind="batch"):
         )
         return LinearFit.of(origin, estimate, int(nobs), log_weights)
 
+    def _solved(self, factor: Factor) -> Solution:
+        """Solve one of the fits that have their own factors, or all of them."""
+        encoding = self._origin.encoding
+        solution = solve(factor, self._origin.columns.roundoff)
+        if solution.dependence is None or not (encoding and encoding.levels):
+            return solution
+        # Without its baseline level, a fit's dummies would be contrasts with another level.
+        of_dummies = solution.dependence * place_of(factor.r).asarray(encoding.is_dummy)
+        return solution._replace(withheld=solution._replace(dependence=of_dummies).involved)
+
     @cached_property
     @on_device
     def _figures(self) -> _Figures:
@@ -133,15 +145,7 @@ class FitBatch(Result, kind="batch"):
                 )
             )
         if self._own:
-            solution = solve(self._own, self._origin.columns.roundoff)
-            encoding = self._origin.encoding
-            figures = _figures_of(solution, counts.nobs[own])
-            if encoding and encoding.levels and solution.dependence is not None:
-                # Without its baseline level, a fit's dummies would be contrasts with another level.
-                xp, involved = place_of(figures.coef).xp, solution.involved
-                coef, se = (xp.where(involved, xp.nan, each) for each in figures[:2])
-                figures = figures._replace(coef=coef, se=se)
-            parts.append(figures)
+            parts.append(_figures_of(self._solved(self._own), counts.nobs[own]))
         if len(parts) == 1:
             return parts[0]
         place = place_of(parts[0].coef)
@@ -160,6 +164,13 @@ class FitBatch(Result, kind="batch"):
     def _tests(self) -> tuple[Array, Array]:
         t = coefficients.t_statistics(self._figures.coef, self._figures.se)
         return t, tails.t_two_sided(t, self._figures.df_resid[:, None])
+
+    @cached_property
+    @on_device
+    def _ratios(self) -> tuple[Array, Array, Array]:
+        figures = self._figures
+        df_model = figures.rank - float(self._origin.columns.intercept)
+        return variance_ratios(figures.explained, figures.unexplained, df_model, figures.df_resid)
 
     @property
     def coef(self) -> Array:
@@ -186,11 +197,11 @@ class FitBatch(Result, kind="batch"):
 
     @property
     def rsquared(self) -> Array:
-        return self._origin.deliver(self._figures.rsquared)
+        return self._origin.deliver(self._ratios[0])
 
     @property
     def rsquared_adj(self) -> Array:
-        return self._origin.deliver(self._figures.rsquared_adj)
+        return self._origin.deliver(self._ratios[1])
 
     @property
     def rse(self) -> Array:
@@ -198,14 +209,14 @@ class FitBatch(Result, kind="batch"):
 
     @property
     def fvalue(self) -> Array:
-        return self._origin.deliver(self._figures.fvalue)
+        return self._origin.deliver(self._ratios[2])
 
     @property
     @on_device
     def f_pvalue(self) -> Array:
         figures = self._figures
         df_model = figures.rank - float(self._origin.columns.intercept)
-        return self._origin.deliver(tails.f_upper(figures.fvalue, df_model, figures.df_resid))
+        return self._origin.deliver(tails.f_upper(self._ratios[2], df_model, figures.df_resid))
 
     @property
     def nobs(self) -> Array:
@@ -213,11 +224,11 @@ class FitBatch(Result, kind="batch"):
 
     def _reasons(self) -> Array:
         """Say, for each fit, why some of its figures are NaN."""
-        coef, df_resid, rse = map(
-            to_host, (self._figures.coef, self._figures.df_resid, self._figures.rse)
-        )
-        flags = [np.isnan(df_resid), np.isnan(coef).any(axis=1), rse == 0]
-        return np.select(flags, ["too few rows", "rank deficient", "exact fit"], "")
+        figures, xp = self._figures, place_of(self._figures.coef).xp
+        with self._origin.active():
+            deficient = xp.any(xp.isnan(figures.coef), axis=1)
+            flags = to_host(xp.stack([xp.isnan(figures.df_resid), deficient, figures.rse == 0]))
+        return np.select(list(flags), ["too few rows", "rank deficient", "exact fit"], "")
 
     def _warnings(self) -> list[str]:
         reasons = self._reasons()
@@ -246,7 +257,7 @@ class FitBatch(Result, kind="batch"):
         }
         per_fit = {
             "nobs": self._counts.nobs.astype(int),
-            "rsquared": to_host(self._figures.rsquared),
+            "rsquared": to_host(self._ratios[0]),
             "reason": self._reasons(),
         }
         columns = {name: values.ravel() for name, values in each.items()}
@@ -345,22 +356,13 @@ class FitBatch(Result, kind="batch"):
 def _figures_of(solution: Solution, counts: Array) -> _Figures:
     place = place_of(solution.coef)
     nobs = place.put(counts)
-    rank = place.zeros(nobs.shape) + (
-        solution.rank if isinstance(solution.rank, int) else place.float64(solution.rank)
-    )
+    rank = place.full(nobs.shape, solution.factor.n_columns)
+    if solution.dependence is not None:
+        rank = rank - place.xp.sum(place.float64(solution.aliased), axis=-1)
+    df_resid = place.xp.where(nobs > rank, nobs - rank, np.nan)
     # Adding this blanks every figure of a fit that has too few rows.
-    blank = place.xp.where(nobs > rank, place.zeros(nobs.shape), np.nan)
-    df_resid = nobs - rank + blank
-    sigma, fit = residual_error(solution, df_resid), goodness(solution, nobs, rank, 0.0)
+    blank = 0 * df_resid
+    sigma, (explained, unexplained) = residual_error(solution, df_resid), variation(solution)
     coef = coefficients.blank_aliased(solution, solution.coef) + blank[:, None]
     se = coefficients.standard_errors(solution, sigma)
-    return _Figures(
-        coef,
-        se,
-        df_resid,
-        rank,
-        sigma,
-        fit.rsquared + blank,
-        fit.rsquared_adj + blank,
-        fit.fvalue + blank,
-    )
+    return _Figures(coef, se, df_resid, rank, sigma, explained + blank, unexplained)

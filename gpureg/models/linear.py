@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import TYPE_CHECKING, Any, Self
 
 from gpureg.backend.block import Block
@@ -11,7 +12,7 @@ from gpureg.backend.place import HOST, Array, place_of, to_host
 from gpureg.data.inputs import open_design
 from gpureg.data.options import RowOptions
 from gpureg.data.splits import FoldChoice
-from gpureg.errors import check_choice, warn
+from gpureg.errors import check_choice, listed, warn
 from gpureg.inference import hypotheses, prediction, residual_tests
 from gpureg.inference.coefficients import CLASSICAL
 from gpureg.inference.goodness import Goodness, goodness, residual_error
@@ -314,4 +315,12 @@ class LinearFit(WaldFit, kind="ols"):
         )
 
     def _warnings(self) -> list[str]:
-        return self._aliased_notes() + ([_EXACT] if bool(self._solution.exact) else [])
+        solution, notes = self._solution, self._aliased_notes()
+        if solution.withheld is not None:
+            flags = to_host(solution.withheld & ~solution.aliased)
+            if names := list(compress(self.names, flags)):
+                notes.append(
+                    f"No estimate for {listed(names)}: these rows lack the levels that would "
+                    "give them their meaning in the batch."
+                )
+        return notes + ([_EXACT] if bool(solution.exact) else [])

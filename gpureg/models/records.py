@@ -143,12 +143,13 @@ def read_factor(record: Record, columns: Columns, *batch: int) -> Factor:
 
 
 def solution_record(solution: Solution) -> Record:
-    names = ("inverse", "root", "effects", "residual", "coef", "dependence")
+    names = ("inverse", "root", "effects", "residual", "coef", "dependence", "withheld")
     return factor_record(solution.factor) | {name: host(getattr(solution, name)) for name in names}
 
 
 def read_solution(record: Record, columns: Columns) -> Solution:
     size = len(columns.names)
+    withheld = None if record.get("withheld") is None else array(record, "withheld", size) != 0
     return Solution(
         read_factor(record, columns),
         columns.roundoff,
@@ -158,6 +159,7 @@ def read_solution(record: Record, columns: Columns) -> Solution:
         array(record, "residual")[()],
         array(record, "coef", size),
         optional_array(record, "dependence", size, size),
+        withheld,
     )
 
 

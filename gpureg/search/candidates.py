@@ -12,6 +12,7 @@ from gpureg.backend.place import Array
 from gpureg.inference.goodness import information_criteria, log_likelihood
 from gpureg.linalg.condensed import Condensed
 from gpureg.linalg.factor import column_norms
+from gpureg.linalg.solve import MOST_IF_EXACT
 from gpureg.search.basis import Basis
 
 CRITERIA = ("bic", "aic", "cp", "rsquared_adj")
@@ -63,7 +64,7 @@ class Candidates:
         """Return the columns of a path. Mallows' Cp needs the `full` model."""
         n, total = self.data.nobs, self.norms[-1]
         # Below the response's rounding all fits are exact alike, and the smallest should win.
-        least = 100 * min(self.noise[-1], 0.01) ** 2
+        least = min(2 * self.noise[-1], MOST_IF_EXACT) ** 2 if self.noise[-1] < 1 else 1.0
         share, rank = np.maximum(share, least), df + self.rules.intercept
         loglik = log_likelihood(np.sqrt(share) * total, np.float64(n), self.log_weights)
         aic, bic = information_criteria(loglik, rank + 1, math.log(n))
