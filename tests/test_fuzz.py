@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import gpureg as gr
@@ -76,3 +77,31 @@ def test_headers_with_one_wrong_value(path, tmp_path, rng):
         except gr.DataError:
             refused += 1
     assert refused > 100
+
+
+@pytest.mark.parametrize(
+    "name", ["a.csv", "r.csv", "a.csv.gz", "a.csv.bz2", "a.parquet", "a.arrow"]
+)
+def test_files_with_a_few_wrong_bytes(name, tmp_path, rng):
+    table = pd.DataFrame({"y": rng.normal(size=12), "g": list("abc") * 4, "k": [1, 2] * 6})
+    table["t"], table["c"] = pd.date_range("2024-01-01", periods=12), table.g.astype("category")
+    path, outcomes = tmp_path / name, set()
+    if name == "r.csv":
+        table.to_csv(path, quoting=2, index_label=False)
+    elif name == "a.arrow":
+        table.to_feather(path, compression="uncompressed")
+    elif name == "a.parquet":
+        table.to_parquet(path, compression=None)
+    else:
+        table.to_csv(path)
+    whole = np.fromfile(path, np.uint8)
+    for _ in range(300):
+        content = whole[: rng.integers(10 * len(whole)) + 1].copy()
+        content[rng.integers(len(content), size=2)] = rng.choice(list(b'\0\xff\x7f\n\r",\\ 1a'), 2)
+        content.tofile(path)
+        try:
+            gr.ols(str(rng.choice(["y ~ g + t", "y ~ c + C(k)", "y ~ ."])), path)
+            outcomes.add("fitted")
+        except (gr.DataError, gr.FormulaError):
+            outcomes.add("refused")
+    assert "refused" in outcomes

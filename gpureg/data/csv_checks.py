@@ -3,32 +3,48 @@
 import re
 from collections.abc import Iterable
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
-from gpureg.data.csv_layout import CsvLayout, opened, text_of, wrong_encoding
+from gpureg.data.csv_layout import ROW_NAMES, CsvLayout, bytes_of, text_of, wrong_encoding
 from gpureg.data.csv_options import ADVICE, MISSING, CsvFile
 from gpureg.errors import DataError
 
 _ANY_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
+_ESCAPED = re.compile(r"\\.")
 
 
-def has_line_breaks_in_cells(path: str, options: CsvFile, layout: CsvLayout) -> bool:
+class Survey(NamedTuple):
+    """What one pass over a file's uncompressed bytes shows. `n_lines` is an estimate."""
+
+    n_bytes: int
+    n_lines: float
+    has_line_breaks_in_cells: bool
+
+
+def survey(path: str, options: CsvFile, layout: CsvLayout) -> Survey:
     """Also refuse bytes that are not UTF-8, and a stray quote, which would swallow later rows."""
-    with opened(path, "rb") as file:
+    n_bytes, n_lines, plain = 0, 0.0, True
+    with bytes_of(path) as file:
         while text := file.read(1 << 18) + file.readline(1 << 22):
-            if b'"' in text and not _quotes_are_plain(text, layout.separator):
-                break
+            n_bytes, n_lines = n_bytes + len(text), n_lines + _lines_in(text)
+            if plain and b'"' in text:
+                plain = _quotes_are_plain(text, layout.separator)
             if options.is_utf8 and not text.isascii():
                 try:
                     text.decode()
                 except UnicodeDecodeError as error:
-                    # Without a line end, the piece may stop within a character.
-                    if error.end < len(text):
+                    # Without a line end, a piece may stop and the next start within a character.
+                    if error.end < len(text) and b"\n" in text:
                         raise wrong_encoding(path, options) from None
-        else:
-            return False
-    return _follow_quotes(path, options, layout)
+    return Survey(n_bytes, n_lines, not plain and _follow_quotes(path, options, layout))
+
+
+def _lines_in(text: bytes) -> float:
+    """Estimate from the first few lines, since counting all would treble the survey's time."""
+    stop = text.find(b"\n", 2048) + 1 or len(text)
+    return (text.count(b"\n", 0, stop) or text.count(b"\r") or 1) * len(text) / stop
 
 
 def _quotes_are_plain(text: bytes, separator: str) -> bool:
@@ -60,6 +76,7 @@ def _follow_quotes(path: str, options: CsvFile, layout: CsvLayout) -> bool:
     found, opened_at, opening = False, 0, ""
     with text_of(path, options) as file:
         for number, line in islice(enumerate(file, 1), layout.n_lines_above, None):
+            line = _ESCAPED.sub("_", line) if options.escape else line
             if not opened_at:
                 if '"' in line and not closed(line):
                     found, opened_at, opening = True, number, line
@@ -68,11 +85,28 @@ def _follow_quotes(path: str, options: CsvFile, layout: CsvLayout) -> bool:
             elif closed(f'"{line}'):
                 opened_at = 0
     if opened_at:
+        check_escapes(path, options, layout)
         raise DataError(
             f"Line {opened_at:,} of {path} opens a quote that runs over the rows after it. Close "
             "or remove it or, if a cell really holds such lines, load the file as a data frame."
         )
     return found
+
+
+def check_escapes(path: str, options: CsvFile, layout: CsvLayout) -> None:
+    """Refuse a line whose quotes pair up only if backslashes escape some of them."""
+    if options.escape:
+        return
+    mark = re.escape(layout.separator)
+    cell = rf'(?:"(?:[^"]++|"")*+"|[^"{mark}]*+)'
+    is_proper = re.compile(rf"{cell}(?:{mark}{cell})*+\s*").fullmatch
+    with text_of(path, options) as file:
+        for number, line in enumerate(file, 1):
+            if '\\"' in line and not is_proper(line) and is_proper(_ESCAPED.sub("_", line)):
+                raise DataError(
+                    f'Line {number:,} of {path} has a quote written as \\", as Spark and R do. '
+                    'Pass gr.csv(path, escape="\\\\") or --backslash-escapes.'
+                )
 
 
 def _are_numbers(cells: Iterable[str]) -> bool:
@@ -82,11 +116,14 @@ def _are_numbers(cells: Iterable[str]) -> bool:
 
 def ragged_line(path: str, options: CsvFile, layout: CsvLayout, text: str, width: int) -> DataError:
     """Return the error for a row of `width` cells, which is found by its `text`."""
+    check_escapes(path, options, layout)
     wanted = text.splitlines()[0].strip()
     with text_of(path, options) as file:
         lines = islice(enumerate(file, 1), layout.n_lines_above, None)
         where = next((f"Line {n:,}" for n, line in lines if line.strip() == wanted), "A line")
     remedy = "Correct or remove it."
+    if all(len(row) == len(layout.header) + 1 for row in layout.rows):
+        remedy = ROW_NAMES
     if f'{layout.separator} "' in text:
         remedy = "Quotes hold a cell together only if no space comes before them."
     return DataError(

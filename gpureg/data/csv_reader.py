@@ -4,8 +4,6 @@ Arrow's own types come from the first block alone. Here the first rows give only
 which a clean file is converted as it is split. If any cell disagrees, the rest is read as text.
 """
 
-import re
-import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -18,53 +16,72 @@ import pyarrow.csv
 
 from gpureg.backend.threads import thread_limit
 from gpureg.data import csv_checks, csv_layout
-from gpureg.data.arrow import from_arrow, relabelled
-from gpureg.data.csv_options import ADVICE, MISSING, CsvFile
-from gpureg.data.levels import as_value
-from gpureg.data.table import Column, Labels, Request, Table, read_table
+from gpureg.data.arrow import from_arrow
+from gpureg.data.csv_cells import TEXT, ColumnsSoFar, CsvCells, labels_in
+from gpureg.data.csv_options import ADVICE, CsvFile
+from gpureg.data.formats import codec_of, unpacked
+from gpureg.data.levels import NUMBER
+from gpureg.data.table import Column, Request, Table, read_table
 from gpureg.errors import DataError
 
 # Arrow gives a thread one block at a time, and its stream reads up to 32 of them ahead.
 _BLOCK_BYTES = 1 << 20
+# The most text in a batch. Its columns take up to half as much.
 _SLAB_BYTES = 1 << 25
-_TEXT = pa.dictionary(pa.int32(), pa.string())
-_DECIMAL_COMMA = r"^([-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?([eE][-+]?\d+)?|[-+]?,\d+)$"
-_GROUPED_DIGITS = r"^[-+]?([1-9]\d{0,2}(\.\d{3})+|\d{1,3})$"
-_INTEGERS = re.compile(r"(?:-?\d{1,18}\n)+", re.ASCII)
-_WORD = re.compile(r"^(?!(true|false|inf|infinity|nan)$)[^\W\d]", re.IGNORECASE | re.MULTILINE)
+_NO_HEADER = (
+    " The first line holds numbers, so the file may have no header. It needs one, which Spark "
+    "writes with header=True."
+)
 
 
 class CsvReader:
-    """One file. `kinds` is shared by the files of a glob, so that they agree on the types."""
+    """One file. `seen` is shared by the files of a glob, so that they agree on the types."""
 
     index_names = ()
+    n_rows = None
 
-    def __init__(self, path: str, options: CsvFile, kinds: dict[str, str]) -> None:
-        self.path, self._options, self._kinds = path, options, kinds
-        self._layout = csv_layout.find_layout(path, options)
-        self._missing = {*MISSING, *options.na, *(f"{text}.0" for text in options.na)}
-        self._unambiguous: set[str] = set()
+    def __init__(self, path: str, options: CsvFile, seen: ColumnsSoFar) -> None:
+        self.path, self._options = path, options
+        self._layout = layout = csv_layout.find_layout(path, options)
+        self._cells = CsvCells(path, options, layout, seen)
         self._irregular: set[tuple[str, ...]] = set()
+        self.advice = _NO_HEADER * any(map(NUMBER.fullmatch, layout.header)) + ADVICE
+        self._headings = [name or f"\0{at}" for at, name in enumerate(layout.header)]
         self._positions: dict[str, int] = {}
-        for position, name in enumerate(self._layout.header):
+        for position, name in enumerate(layout.header):
             if name and self._positions.setdefault(name, position) != position:
-                raise DataError(f"{path} has more than one column named {name!r}.{ADVICE}")
+                raise DataError(f"{path} has more than one column named {name!r}.{self.advice}")
         self.names = tuple(self._positions)
+        if not self.names:
+            raise DataError(f"The header of {path} names no column.{ADVICE}")
 
-    def memory_needed(self, n_columns: int) -> int:
-        return int(8 * n_columns * csv_layout.text_size(self.path) / self._layout.mean_line)
+    def memory_needed(self, request: Request) -> int:
+        return int(self._row_bytes(self._types(request)) * self._survey.n_lines)
+
+    def _types(self, request: Request) -> dict[str, Any]:
+        return {
+            name: TEXT if name in request.labels else self._cells.guess(name, self._positions[name])
+            for name in request.names or self.names[:1]
+        }
+
+    def _row_bytes(self, types: dict[str, Any]) -> int:
+        """Text that is converted later has an offset, its digits, and copies of both meanwhile."""
+        return sum(48 if kind == pa.string() else 8 for kind in types.values())
 
     def batches(self, request: Request, *, whole: bool = False) -> Iterator[Any]:
         """Yield Arrow tables with a column for each of the request's names, or one for all rows.
 
         Rows whose cells are all empty are left out, unless `every_row` is wanted.
         """
-        names = request.names or self.names[:1]
-        types = {name: _TEXT if name in request.labels else self._guess(name) for name in names}
+        types = self._types(request)
+        names = tuple(types)
+        # Under this type, Arrow refuses any value after the separator that ends a row.
+        trailing = {self._headings[-1]: pa.null()} if self._layout.trails else {}
         n_given = 0
         if names not in self._irregular:
             with suppress(pa.ArrowInvalid):
-                for batch in self._read(types, whole=whole):
+                for batch in self._read(types | trailing, whole=whole):
+                    batch = batch.select(names) if trailing else batch
                     if not request.every_row and self._may_have_empty_rows(batch):
                         break
                     yield batch
@@ -75,26 +92,6 @@ class CsvReader:
         rest = self._as_text(names, n_given, request.every_row)
         yield from [pa.concat_tables(rest)] if whole else rest
 
-    def _guess(self, name: str) -> Any:
-        """Return the type in which to try a column."""
-        position = self._positions[name]
-        cells = (row[position] for row in self._layout.rows if position < len(row))
-        present = "".join([f"{cell}\n" for cell in cells if cell not in self._missing])
-        if _WORD.search(present) and self._kinds.setdefault(name, "text") == "text":
-            return _TEXT
-        if self._kinds.get(name) == "text":
-            return _TEXT
-        if _INTEGERS.fullmatch(present):
-            return pa.int64()
-        # Dates, and numbers whose marks need a closer look, are converted from text.
-        plain = self._options.decimal == "." or not self._may_group_digits
-        first = as_value(present.partition("\n")[0])
-        return pa.float64() if plain and type(first) in (int, float) else pa.string()
-
-    @property
-    def _may_group_digits(self) -> bool:
-        return self._options.decimal == "," or self._layout.separator == ";"
-
     def _may_have_empty_rows(self, batch: Any) -> bool:
         if any(not each.null_count and pa.types.is_primitive(each.type) for each in batch.columns):
             return False
@@ -103,7 +100,7 @@ class CsvReader:
             if pa.types.is_primitive(cells.type):
                 empty &= np.isnan(from_arrow(cells, "", as_labels=False)[0])
             else:
-                codes, levels, *_ = _labels(cells)
+                codes, levels, *_ = labels_in(cells)
                 empty &= np.array([not level.strip() for level in (*levels, "")])[codes]
             if not empty.any():
                 return False
@@ -119,15 +116,25 @@ class CsvReader:
             ragged.extend([row] * bool(row.text.replace(self._layout.separator, "").strip()))
             return "error" if ragged else "skip"
 
-        types = dict.fromkeys(self.names, pa.binary()) | dict.fromkeys(names, pa.string())
+        def is_filled(cells: Any) -> Any:
+            # Here a null is a bare NA.
+            return pc.match_substring_regex(cells, r"\S").fill_null(True)
+
+        every = self._headings if self._layout.trails else self.names
+        types = dict.fromkeys(every, pa.binary()) | dict.fromkeys(names, pa.string())
         try:
             for batch in self._read(types, judge=judge):
                 batch, n_given = batch.slice(min(n_given, len(batch))), max(n_given - len(batch), 0)
+                if self._layout.trails and pc.any(is_filled(batch[every[-1]])).as_py():
+                    raise DataError(
+                        f"The rows of {self.path} have one cell more than the header, and the "
+                        f"last is not always empty. {csv_layout.ROW_NAMES}"
+                    )
                 filled = every_row
                 for cells in batch.columns:
                     if filled is True or (filled is not False and pc.all(filled).as_py()):
                         break
-                    filled = pc.or_(filled, pc.match_substring_regex(cells, r"\S"))
+                    filled = pc.or_(filled, is_filled(cells))
                 else:
                     batch = batch.select(names).filter(filled)
                 yield batch.select(names)
@@ -147,44 +154,64 @@ class CsvReader:
         if not layout.has_more:
             yield pa.schema(types).empty_table()
             return
-        size = csv_layout.text_size(self.path)
-        slab_bytes = max(min(_SLAB_BYTES, size + 1), layout.least_block)
-        block_bytes = min(_SLAB_BYTES // 2, size + 1) if whole else _BLOCK_BYTES
+        size, n_lines, has_line_breaks = self._survey
+        # Short cells take several times as much room as columns as they do as text.
+        growth = max(2 * self._row_bytes(types) * n_lines / size, 1)
+        slab_bytes = max(min(int(_SLAB_BYTES / growth), size + 1), layout.least_block)
+        block_bytes = min(_SLAB_BYTES // 2, slab_bytes) if whole else _BLOCK_BYTES
         reading = pyarrow.csv.ReadOptions(
             use_threads=not judge and size > _SLAB_BYTES // 4 and thread_limit() > 1,
             block_size=max(block_bytes, layout.least_block),
             skip_rows=layout.n_lines_above,
-            column_names=[name or f"\0{i}" for i, name in enumerate(layout.header)],
+            column_names=self._headings,
             encoding="utf8" if options.is_utf8 else options.encoding,
         )
         parsing = pyarrow.csv.ParseOptions(
             delimiter=layout.separator,
-            newlines_in_values=self._has_line_breaks,
+            escape_char=options.escape or False,
+            newlines_in_values=has_line_breaks,
             # In a file of one column, an empty line is a missing value.
             ignore_empty_lines=len(layout.header) > 1,
             invalid_row_handler=judge,
         )
+        nulls = {"NA"} if layout.quotes_text else set()
         converting = pyarrow.csv.ConvertOptions(
-            column_types=types, include_columns=list(types), null_values=list(self._missing)
+            column_types=types,
+            include_columns=list(types),
+            null_values=list(nulls if judge else nulls | options.missing),
+            strings_can_be_null=layout.quotes_text,
+            quoted_strings_can_be_null=not layout.quotes_text,
         )
+        how = reading, parsing, converting
+        # Arrow unpacks ahead of its parser without limit.
+        if whole and not (codec_of(self.path) and size > _SLAB_BYTES):
+            with self._explaining():
+                yield pyarrow.csv.read_csv(unpacked(self.path), *how)
+            return
+        if options.is_utf8 and not judge and not has_line_breaks:
+            pieces = self._by_slabs(slab_bytes, *how)
+        else:
+            pieces = self._by_blocks(slab_bytes, *how)
         with self._explaining():
-            if whole:
-                yield pyarrow.csv.read_csv(self.path, reading, parsing, converting)
-            elif options.is_utf8 and not judge and not self._has_line_breaks:
-                # Arrow's own stream uses one thread.
-                for slab in _slabs(self.path, max(_BLOCK_BYTES, layout.least_block), slab_bytes):
-                    yield pyarrow.csv.read_csv(pa.BufferReader(slab), reading, parsing, converting)
-                    reading.skip_rows = 0
-            else:
-                with pyarrow.csv.open_csv(self.path, reading, parsing, converting) as stream:
-                    step = max(_SLAB_BYTES // 2 // reading.block_size, 1)
-                    while blocks := list(islice(stream, step)):
-                        yield pa.Table.from_batches(blocks)
-                    yield pa.Table.from_batches([], stream.schema)
+            yield from [pa.concat_tables(pieces)] if whole else pieces
+
+    def _by_slabs(self, size: int, reading: Any, parsing: Any, converting: Any) -> Iterator[Any]:
+        """Read on all threads, where Arrow's own stream uses one."""
+        reading.block_size = max(_BLOCK_BYTES, self._layout.least_block)
+        for slab in _slabs(self.path, reading.block_size, size):
+            yield pyarrow.csv.read_csv(pa.BufferReader(slab), reading, parsing, converting)
+            reading.skip_rows = 0
+
+    def _by_blocks(self, size: int, reading: Any, parsing: Any, converting: Any) -> Iterator[Any]:
+        reading.block_size = max(_BLOCK_BYTES, self._layout.least_block)
+        with pyarrow.csv.open_csv(unpacked(self.path), reading, parsing, converting) as stream:
+            while blocks := list(islice(stream, max(size // 2 // reading.block_size, 1))):
+                yield pa.Table.from_batches(blocks)
+            yield pa.Table.from_batches([], stream.schema)
 
     @cached_property
-    def _has_line_breaks(self) -> bool:
-        return csv_checks.has_line_breaks_in_cells(self.path, self._options, self._layout)
+    def _survey(self) -> csv_checks.Survey:
+        return csv_checks.survey(self.path, self._options, self._layout)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -197,76 +224,14 @@ class CsvReader:
 
     def table(self, batch: Any, request: Request) -> Table:
         def read(name: str, as_labels: bool) -> Column:
-            return self._column(batch[name], name, as_labels)
+            return self._cells.column(batch[name], name, as_labels)
 
         return read_table(request, read, len(batch))
-
-    def _column(self, cells: Any, name: str, as_labels: bool) -> Column:
-        if not as_labels and self._kinds.get(name) != "text":
-            typed = cells if pa.types.is_primitive(cells.type) else self._converted(cells, name)
-            if typed is None or len(typed) > typed.null_count:
-                self._kinds.setdefault(name, "text" if typed is None else "typed")
-            if typed is not None:
-                return from_arrow(self._without_sentinels(typed), name, as_labels)
-        column = _labels(cells)
-        levels = [self._label(level, as_labels) for level in column.levels]
-        return relabelled(column, levels)._replace(loose=as_labels)
-
-    def _label(self, cell: str, may_be_number: bool) -> str | None:
-        text = csv_layout.clean_text(cell)
-        if text in self._missing:
-            return None
-        if may_be_number and self._options.decimal == ",":
-            text = re.sub(r"^([-+]?\d*),(\d+)$", r"\1.\2", text)
-        # pandas writes the integers of a column with gaps as 3.0.
-        if may_be_number and text.endswith(".0") and text[:-2].removeprefix("-").isdecimal():
-            return text[:-2]
-        return unicodedata.normalize("NFC", text)
-
-    def _converted(self, cells: Any, name: str) -> Any:
-        """Return text as the first type that every cell has, or None if there is none."""
-        import pyarrow.compute as pc
-
-        text = pc.utf8_trim(pc.utf8_trim_whitespace(cells.cast(pa.string())), ' "')
-        absent = pc.is_in(text, pa.array(list(self._missing)))
-        numbers = text = pc.if_else(absent, None, text) if pc.any(absent).as_py() else text
-        if self._options.decimal == ",":
-            numbers = pc.replace_substring(pc.replace_substring(text, ".", ""), ",", ".")
-            numbers = numbers if _all_match(text, _DECIMAL_COMMA) else None
-        attempts = [(numbers, pa.int64()), (numbers, pa.float64()), (text, pa.bool_())]
-        attempts += [(text, pa.timestamp("us")), (text, pa.timestamp("us", "UTC"))]
-        for source, kind in attempts:
-            with suppress(pa.ArrowInvalid):
-                if source is not None:
-                    # A failing cast is slow, and the first cells nearly always show it.
-                    source.slice(0, 100).cast(kind)
-                    typed = source.cast(kind)
-                    break
-        else:
-            return None
-        if kind == pa.float64() and self._may_group_digits and self._options.decimal is None:
-            if name not in self._unambiguous and _all_match(text, _GROUPED_DIGITS):
-                raise DataError(
-                    f"In column {name!r} of {self.path}, the dots may be decimal points or may "
-                    'separate thousands. Say which with gr.csv(path, decimal=".") or decimal=",".'
-                )
-            self._unambiguous.add(name)
-        return typed
-
-    def _without_sentinels(self, typed: Any) -> Any:
-        """Blank the numbers that mean missing, however they are spelled."""
-        sentinels = [value for value in map(as_value, self._options.na) if value is not None]
-        if not sentinels or typed.type not in (pa.int64(), pa.float64()):
-            return typed
-        import pyarrow.compute as pc
-
-        values = typed.cast(pa.float64(), safe=False)
-        return pc.if_else(pc.is_in(values, pa.array(list(map(float, sentinels)))), None, typed)
 
 
 def _slabs(path: str, first_size: int, size: int) -> Iterator[Any]:
     """Yield a file's bytes in pieces that end at line ends. The first is a quick sample."""
-    with csv_layout.opened(path, "rb") as file:
+    with csv_layout.bytes_of(path) as file:
         text, kept = bytearray(min(first_size, size)), 0
         while count := file.readinto(memoryview(text)[kept:]):
             stop = kept + count
@@ -279,18 +244,3 @@ def _slabs(path: str, first_size: int, size: int) -> Iterator[Any]:
             text[:kept] = rest
         if kept:
             yield memoryview(text)[:kept]
-
-
-def _labels(cells: Any) -> Labels:
-    column = from_arrow(cells, "", as_labels=True)
-    assert isinstance(column, Labels)
-    return column
-
-
-def _all_match(text: Any, pattern: str) -> bool:
-    import pyarrow.compute as pc
-
-    parts = (text.slice(0, 100), text)
-    return all(
-        pc.all(pc.match_substring_regex(each, pattern), min_count=0).as_py() for each in parts
-    )

@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Generator, Iterator
-from typing import Any
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
 
-from gpureg.data.csv_options import ADVICE, CsvFile
-from gpureg.data.folders import PARQUET, folder_columns, matching_paths
+from gpureg.data.csv_options import CsvFile
+from gpureg.data.folders import folder_columns, matching_paths
+from gpureg.data.formats import EmptyFileError, format_of
 from gpureg.data.series import as_column, repeated
 from gpureg.data.sources import InMemory, Source, Stream, read_ahead
 from gpureg.data.stacking import streamed
-from gpureg.data.suspect_text import refuse_text
+from gpureg.data.suspect_text import refuse_text, why_not_numbers
 from gpureg.data.table import (
     Column,
     Labels,
@@ -22,55 +24,74 @@ from gpureg.data.table import (
 )
 from gpureg.errors import DataError, listed
 
+if TYPE_CHECKING:
+    from gpureg.data.csv_cells import ColumnsSoFar
+
 # Files whose columns take less memory than this are kept, so that later passes are quick.
 KEEP_BYTES = 160 << 20
 
-_OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".zip", ".json", ".feather", ".dta", ".sav", ".rds")
+
+class _LateTextError(DataError):
+    """The column called `name` held only numbers at first, and then what looks like labels."""
+
+    name: str
 
 
 def file_input(data: str | os.PathLike[str] | CsvFile) -> TableInput:
-    options = data if isinstance(data, CsvFile) else CsvFile(os.fspath(data))
-    paths = matching_paths(options.path)
-    stamps = [_stamp(path) for path in paths]
-    kinds: dict[str, str] = {}
-    readers = [_reader(path, options, kinds) for path in paths]
-    first = readers[0]
-    for reader in readers:
-        if differing := (set(reader.names) ^ set(first.names)) - {
-            *reader.index_names,
-            *first.index_names,
-        }:
-            raise DataError(
-                f"{reader.path} does not have the columns of {first.path}: they differ in "
-                f"{listed(sorted(differing))}."
-            )
+    # Here, since it loads Arrow.
+    from gpureg.data.csv_cells import ColumnsSoFar
 
+    options = data if isinstance(data, CsvFile) else CsvFile(os.fsdecode(data))
+    stamps = {path: _stamp(path) for path in matching_paths(options.path)}
+    seen = ColumnsSoFar()
+    readers = _readers(list(stamps), options, seen)
+    first = readers[0]
     is_text: dict[str, bool] = {}
+    keys = folder_columns(options, [reader.path for reader in readers])
     # Some writers keep the partitioning columns in the files too.
-    named = {k: v for k, v in folder_columns(options.path, paths).items() if k not in first.names}
+    named = {name: values for name, values in keys.items() if name not in first.names}
 
     def check_unchanged() -> None:
-        for path, stamp in zip(paths, stamps, strict=True):
+        for path, stamp in stamps.items():
             if _stamp(path) != stamp:
                 raise DataError(f"{path} has changed since it was first read. Fit again.")
 
+    def stored(request: Request) -> Request:
+        columns, labels = (
+            tuple(name for name in names if name not in named)
+            for names in (request.columns, request.labels)
+        )
+        return request._replace(columns=columns, labels=labels)
+
     def open_tables(request: Request) -> Source:
-        kept = sum(reader.memory_needed(len(request.names)) for reader in readers) <= KEEP_BYTES
+        for reader in readers:
+            if absent := set(stored(request).names) - set(reader.names):
+                raise DataError(f"{reader.path} lacks the column {listed(sorted(absent))}.")
+        sizes = accumulate(reader.memory_needed(stored(request)) for reader in readers)
+        kept = all(size <= KEEP_BYTES for size in sizes)
 
         def each_batch(own: Request) -> Generator[Table, None, None]:
             check_unchanged()
-            columns, labels = (tuple(n for n in names if n not in named) for names in own[:2])
-            stored = own._replace(columns=columns, labels=labels)
+            wanted = stored(own)
             for number, reader in enumerate(readers):
-                for batch in reader.batches(stored, whole=kept):
-                    table = _with_constants(reader.table(batch, stored), own, named, number)
+                for batch in reader.batches(wanted, whole=kept):
+                    table = _with_constants(reader.table(batch, wanted), own, named, number)
                     alone = kept and len(readers) == 1
                     yield table if alone else _like_earlier(table, is_text, reader.path)
             check_unchanged()
+            seen.check_na()
 
         if not kept:
             return streamed(request, lambda own: read_ahead(each_batch(own)))
-        tables = list(streamed(request, each_batch).parts())
+        try:
+            tables = list(streamed(request, each_batch).parts())
+        except _LateTextError as error:
+            if seen.kinds.get(error.name) != "typed":
+                raise
+            # The column is text, as it would have been with the files in another order.
+            seen.kinds[error.name] = "text"
+            del is_text[error.name]
+            return open_tables(request)
 
         def again() -> Iterator[Table]:
             check_unchanged()
@@ -78,13 +99,12 @@ def file_input(data: str | os.PathLike[str] | CsvFile) -> TableInput:
 
         return InMemory(tables[0], check_unchanged) if len(tables) == 1 else Stream(again)
 
-    is_csv = not all(path.lower().endswith(PARQUET) for path in paths)
-    n_rows = None if is_csv else sum(reader.n_rows for reader in readers)
+    counts = [reader.n_rows for reader in readers]
     return TableInput(
         (*first.names, *named),
         open_tables,
-        n_rows,
-        advice=ADVICE if is_csv else "",
+        None if None in counts else sum(counts),
+        advice=first.advice,
         index_names=first.index_names,
     )
 
@@ -113,9 +133,14 @@ def _like_earlier(table: Table, is_text: dict[str, bool], path: str) -> Table:
             and not is_blank(column)
             and is_text.setdefault(name, now) != now
         ):
-            if isinstance(column, Labels):
-                raise refuse_text(f"In {path}: {shown(name)}", column)
-            raise DataError(f"In {path}: {shown(name)} holds numbers, and earlier rows hold text.")
+            where = f"In {path}: {shown(name)}"
+            if not isinstance(column, Labels):
+                raise DataError(f"{where} holds numbers, and earlier rows hold text.")
+            if why_not_numbers(list(map(str, column.levels))):
+                raise refuse_text(where, column)
+            error = _LateTextError(f"{refuse_text(where, column)} For a factor, write C({name}).")
+            error.name = name
+            raise error
     return table
 
 
@@ -127,15 +152,37 @@ def _stamp(path: str) -> tuple[int, int] | None:
     return status.st_size, status.st_mtime_ns
 
 
-def _reader(path: str, options: CsvFile, kinds: dict[str, str]) -> Any:
-    if path.lower().endswith(_OTHER_FORMATS):
-        raise DataError(
-            f"{path} is neither CSV nor Parquet. Save it as one, or load it as a data frame."
-        )
-    if path.lower().endswith(PARQUET):
+def _readers(paths: list[str], options: CsvFile, seen: "ColumnsSoFar") -> list[Any]:
+    """Open files that must have the same columns. Spark leaves an empty one for an empty part."""
+    readers: list[Any] = []
+    for path in paths:
+        try:
+            readers.append(reader := _reader(path, options, seen))
+        except EmptyFileError:
+            if readers or path != paths[-1]:
+                continue
+            raise
+        first = readers[0]
+        indexes = {*reader.index_names, *first.index_names}
+        if differing := (set(reader.names) ^ set(first.names)) - indexes:
+            raise DataError(
+                f"{path} does not have the columns of {first.path}: they differ in "
+                f"{listed(sorted(differing))}.{reader.advice}"
+            )
+    return readers
+
+
+def _reader(path: str, options: CsvFile, seen: "ColumnsSoFar") -> Any:
+    """Each format's library is imported only for a file of its own."""
+    format = format_of(path)
+    if format == "CSV":
+        from gpureg.data.csv_reader import CsvReader
+
+        return CsvReader(path, options, seen)
+    if format == "Parquet":
         from gpureg.data.parquet import ParquetReader
 
         return ParquetReader(path)
-    from gpureg.data.csv_reader import CsvReader
+    from gpureg.data.arrow_files import ArrowReader
 
-    return CsvReader(path, options, kinds)
+    return ArrowReader(path)

@@ -1,67 +1,68 @@
 """Parquet files."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gpureg.backend.threads import thread_limit
-from gpureg.data.arrow import from_arrow
-from gpureg.data.table import Column, Request, Table, read_table
-from gpureg.errors import DataError
+from gpureg.data.columnar import TEXT_TYPES, ColumnarReader, gathered
+from gpureg.data.table import Request
 
 _BATCH_CELLS = 1 << 22
 _THREADED_ROWS = 10_000
+# Text that cannot be read as codes is written out for this many rows at a time.
+_TEXT_ROWS = 1 << 14
 
 
-class ParquetReader:
-    def __init__(self, path: str) -> None:
-        self.path = path
-        with self._opened() as file:
-            schema, self.n_rows = file.schema_arrow, file.metadata.num_rows
-        described = schema.pandas_metadata or {}
-        # pandas stores its index as columns, which a dot in a formula must not take.
-        self.names = tuple(schema.names)
-        self.index_names = tuple(
-            name for name in self.names if name in described.get("index_columns", ())
-        )
-        if len(set(self.names)) < len(self.names):
-            raise DataError(f"{path} has more than one column with the same name.")
-        self._declared = {
-            each["name"]
-            for each in described.get("columns", ())
-            if each["pandas_type"] == "categorical"
-        }
-        self._text = [
-            field.name for field in schema if field.type in (pa.string(), pa.large_string())
-        ]
+class ParquetReader(ColumnarReader):
+    format = "Parquet"
 
-    def memory_needed(self, n_columns: int) -> int:
-        return 8 * n_columns * self.n_rows
+    def _describe(self, source: Any) -> tuple[Any, int]:
+        file = _parquet_file(source)
+        schema = file.schema_arrow
+        self._text = {field.name for field in schema if field.type in TEXT_TYPES}
+        return schema, file.metadata.num_rows
 
     def batches(self, request: Request, *, whole: bool = False) -> Iterator[Any]:
         names = list(request.names or self.names[:1])
         how = {"columns": names, "use_threads": self.n_rows > _THREADED_ROWS and thread_limit() > 1}
-        with self._opened(read_dictionary=[name for name in names if name in self._text]) as file:
-            if whole or not self.n_rows:
+        n_rows = self.n_rows if whole else max(_BATCH_CELLS // self._cells_in_row(names), 2048)
+        text = self._text.intersection(names)
+        with self._opened() as source:
+            metadata = pq.read_metadata(source)
+            spelled = _in_delta_encoding(metadata, text)
+            file = _parquet_file(source, metadata=metadata, read_dictionary=list(text - spelled))
+            if not self.n_rows or (whole and not spelled):
                 yield file.read(**how)
-                return
-            for batch in file.iter_batches(max(_BATCH_CELLS // len(names), 2048), **how):
-                yield pa.Table.from_batches([batch])
+            else:
+                step = min(_TEXT_ROWS, n_rows) if spelled else n_rows
+                yield from gathered(file.iter_batches(step, **how), n_rows)
 
-    def table(self, batch: Any, request: Request) -> Table:
-        def read(name: str, as_labels: bool) -> Column:
-            return from_arrow(batch[name], name, as_labels, declared=name in self._declared)
 
-        return read_table(request, read, len(batch))
+def _parquet_file(source: Any, metadata: Any = None, read_dictionary: Any = None) -> Any:
+    return pq.ParquetFile(
+        source,
+        metadata=metadata,
+        read_dictionary=read_dictionary,
+        # By default PyArrow buffers whole row groups, several at a time.
+        pre_buffer=False,
+        buffer_size=1 << 16,
+        # In nanoseconds, Spark's timestamps would wrap around outside the years 1677 to 2262.
+        coerce_int96_timestamp_unit="us",
+        page_checksum_verification=True,
+    )
 
-    @contextmanager
-    def _opened(self, **options: Any) -> Iterator[Any]:
-        try:
-            # By default PyArrow buffers whole row groups, several at a time.
-            with pa.OSFile(self.path) as source:
-                yield pq.ParquetFile(source, pre_buffer=False, buffer_size=1 << 16, **options)
-        except (pa.ArrowException, OSError) as error:
-            raise DataError(f"Cannot read {self.path} as Parquet: {error}") from error
+
+def _in_delta_encoding(metadata: Any, names: set[str]) -> set[str]:
+    """Return those of the columns that Arrow cannot read straight into a dictionary."""
+    if not names:
+        return names
+    paths = ((at, metadata.schema.column(at).path) for at in range(metadata.num_columns))
+    groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
+    return {
+        name
+        for at, name in paths
+        if name in names
+        and any("DELTA" in each for group in groups for each in group.column(at).encodings)
+    }
