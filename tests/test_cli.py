@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import subprocess
 import sys
 
@@ -147,3 +148,44 @@ def test_groups(run, capfd):
     )
     assert main(["fit", DATA, FORMULA, "--penalty", "1"]) == 2
     assert "--penalty does not apply to --model ols" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["-", "/dev/stdin"][: 1 + (os.name == "posix")])
+def test_a_pipe_in_and_utf8_out(name):
+    printed = subprocess.check_output(
+        [sys.executable, "-m", "gpureg", "fit", name, "y ~ g", "--format", "json"],
+        input="y,g\n1,Göteborg\n3,Győr\n2,Göteborg\n6,Győr\n".encode(),
+        env=os.environ | {"PYTHONIOENCODING": "cp1252"},
+    )
+    row = json.loads(printed.decode())["table"][1]
+    assert (row["name"], row["coef"]) == ("g[T.Göteborg]", pytest.approx(-3))
+
+
+@pytest.mark.parametrize(
+    ("name", "read"),
+    [
+        ("o.csv.gz", pd.read_csv),
+        ("o.CSV.BZ2", pd.read_csv),
+        ("o.tsv.gz", pd.read_table),
+        ("o.pq", pd.read_parquet),
+        ("o.feather", pd.read_feather),
+    ],
+)
+def test_the_output_is_what_its_name_says(name, read, run):
+    run("fit", DATA, FORMULA, "--save", "model")
+    run("predict", "model", DATA, "--interval", "confidence", "--output", name)
+    assert_close(read(name)["fit"], gr.ols(FORMULA, DATA).predict(DATA), 1e-14)
+
+
+@pytest.mark.parametrize("name", ["o.xlsx", "o.csv.xz", "o.parquet.gz"])
+def test_an_output_that_cannot_be_what_its_name_says(name, run):
+    run("fit", DATA, FORMULA, "--save", "model")
+    assert main(["predict", "model", DATA, "--output", name]) == 2
+    assert os.listdir() == ["model"]
+
+
+def test_flags_for_files_from_r(run, tmp_path):
+    (tmp_path / "r.csv").write_text('y,g\n7,1,NA\n5,2,NA\n3,4,"\\"E\\", U"\n9,6,"\\"E\\", U"\n')
+    flags = ["--row-names", "--no-default-na", "--backslash-escapes", "--format", "json"]
+    row = json.loads(run("fit", "r.csv", "y ~ g", *flags))["table"][1]
+    assert (row["name"], row["coef"]) == ("g[T.NA]", pytest.approx(-3.5))

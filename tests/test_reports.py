@@ -6,6 +6,7 @@ import json
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import assert_close, conditioned, on_backend, x, y, z
 
@@ -57,6 +58,21 @@ def test_csv_and_json_keep_every_digit(tmp_path):
         float(row["coef"]) for row in csv.DictReader((tmp_path / "fit.csv").open())
     ] == fit.coef.tolist()
     assert json.loads(gr.export(fit, "json"))["rsquared"] == fit.rsquared
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+def test_no_text_starts_a_spreadsheet_formula(separator):
+    texts = [f"{before}{mark}=1" for before in ("", "a") for mark in '\r\n;\t," \u00a0']
+    text = gr.export(pd.DataFrame({"v": pd.array([None, -2] * 8, "Int64")}, index=texts), "csv")
+    rows = list(csv.reader(io.StringIO(text, newline=""), delimiter=separator))
+    assert len(rows) == 17
+    assert not any(cell.lstrip().startswith("=") for row in rows for cell in row)
+    assert text.endswith(",-2\n")
+
+
+def test_an_export_is_compressed_if_its_name_says_so(tmp_path):
+    gr.export(gr.ols(x, y), "csv", tmp_path / "fit.csv.gz")
+    assert_close(pd.read_csv(tmp_path / "fit.csv.gz")["coef"], [1, 2], 1e-12)
 
 
 def test_compare(xp):

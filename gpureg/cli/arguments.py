@@ -56,7 +56,9 @@ def parser() -> argparse.ArgumentParser:
     predict.add_argument("--level", type=float, default=0.95)
     predict.add_argument("--offset", metavar="COL", help="default: the column that was fitted")
     predict.add_argument(
-        "--output", metavar="FILE", help="CSV or .parquet (default: CSV on standard output)"
+        "--output",
+        metavar="FILE",
+        help="such as .csv, .tsv, .csv.gz, .parquet or .arrow (default: CSV on standard output)",
     )
 
     compare = commands.add_parser("compare", help="show saved models side by side")
@@ -94,7 +96,11 @@ def _folds(command: Any) -> None:
 
 
 def _data(command: argparse.ArgumentParser) -> None:
-    command.add_argument("data", metavar="DATA", help="a CSV or Parquet file, or a quoted glob")
+    command.add_argument(
+        "data",
+        metavar="DATA",
+        help="a CSV, Parquet or Arrow file, a folder, a quoted glob, or - for piped CSV",
+    )
     files = command.add_argument_group("CSV files")
     files.add_argument("--sep", help=r"the separator, such as ; or \t")
     files.add_argument("--decimal", choices=[".", ","], metavar="MARK", help=". or ,")
@@ -105,5 +111,23 @@ def _data(command: argparse.ArgumentParser) -> None:
         default=[],
         metavar="TEXT",
         help="a further spelling of a missing value",
+    )
+    files.add_argument(
+        "--no-default-na",
+        dest="keep_default_na",
+        action="store_false",
+        help="read NA, NaN and ? as labels",
+    )
+    files.add_argument(
+        "--row-names",
+        action=argparse.BooleanOptionalAction,
+        help="whether the cell that the header lacks is a row's first",
+    )
+    files.add_argument(
+        "--backslash-escapes",
+        dest="escape",
+        action="store_const",
+        const="\\",
+        help='a quote within a cell is written as \\"',
     )
     files.add_argument("--encoding", default="utf-8")

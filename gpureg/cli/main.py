@@ -7,7 +7,6 @@ import sys
 import warnings
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import Any
 import gpureg as gr
 from gpureg.backend import cuda, threads
 from gpureg.cli.arguments import parser
+from gpureg.cli.streams import pipe_as_file, write_tables
 from gpureg.data.folders import matching_paths
 from gpureg.storage.files import replacing
 
@@ -28,11 +28,12 @@ _MODEL_FLAGS = (
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. Bad input gives one message on standard error, and the status 2."""
+    # A redirected output would otherwise get the locale's code page on Windows.
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         options = parser().parse_args(arguments)
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), pipe_as_file(options):
             warnings.simplefilter("default", gr.FitWarning)
             warnings.showwarning = lambda message, *_: _say("warning", message)
             commands = {
@@ -61,7 +62,10 @@ def _say(kind: str, message: object) -> None:
 
 def _data(options: Namespace) -> Any:
     sep = "\t" if options.sep in (r"\t", "tab") else options.sep
-    return gr.csv(options.data, sep, options.decimal, options.skip, options.na, options.encoding)
+    own = _given(
+        options, "decimal", "skip", "na", "encoding", "keep_default_na", "row_names", "escape"
+    )
+    return gr.csv(options.data, sep, **own)
 
 
 def _check_outputs(outputs: list[str | None], inputs: list[str]) -> None:
@@ -124,28 +128,9 @@ def _run_fitter(fitter: Any, options: Namespace, own: dict[str, Any]) -> None:
 
 
 def _predict(options: Namespace) -> None:
-    import pyarrow.csv
-    import pyarrow.parquet
-
-    _check_outputs([options.output], [options.model, *matching_paths(options.data)])
-    parquet = (options.output or "").lower().endswith(".parquet")
-    with ExitStack() as stack:
-        writer = None
-        for table in _predictions(gr.load(options.model), options):
-            if writer is None:
-                file = (
-                    stack.enter_context(replacing(options.output))
-                    if options.output
-                    else sys.stdout.buffer
-                )
-                if parquet:
-                    writer = pyarrow.parquet.ParquetWriter(file, table.schema)
-                else:
-                    file.write(f"{','.join(table.column_names)}\n".encode())
-                    style = pyarrow.csv.WriteOptions(include_header=False)
-                    writer = pyarrow.csv.CSVWriter(file, table.schema, write_options=style)
-                stack.enter_context(writer)
-            writer.write_table(table)
+    output = None if options.output == "-" else options.output
+    _check_outputs([output], [options.model, *matching_paths(options.data)])
+    write_tables(_predictions(gr.load(options.model), options), output)
 
 
 def _predictions(model: Any, options: Namespace) -> Iterator[Any]:

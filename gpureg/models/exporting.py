@@ -5,13 +5,28 @@ from typing import Any
 from gpureg.errors import DataError, check_choice
 from gpureg.models.result import Result
 from gpureg.report import export as formats
-from gpureg.storage.files import Path, replacing
+from gpureg.storage.files import Path, replacing_packed
 
 
 def export(what: Any, format: str, path: Path | None = None) -> str:
-    """Return a result, or a table such as that of `compare`, as text. Also write it to `path`.
+    """Return a result or a table as text.
 
-    "text", "markdown", "latex" and "html" are for reading. "csv" and "json" keep every digit.
+    Parameters
+    ----------
+    what
+        A result, or a pandas DataFrame such as that of `compare`.
+    format
+        "text", "markdown", "latex" and "html" are for reading. "csv" and "json" keep every digit.
+    path
+        A file to write the text to as well, in UTF-8. A name that ends in .gz, .bz2, .zst or
+        .lz4 is compressed.
+
+    Examples
+    --------
+    >>> import gpureg as gr
+    >>> fit = gr.ols("body_mass_g ~ species", gr.datasets.PENGUINS)
+    >>> gr.export(fit, "csv").split(",")[:3]
+    ['name', 'coef', 'se']
     """
     check_choice("format", format, formats.FORMATS)
     is_result = isinstance(what, Result)
@@ -32,6 +47,6 @@ def export(what: Any, format: str, path: Path | None = None) -> str:
         else:
             text = (summary.text(None) if format == "text" else summary.html(None)) + "\n"
     if path is not None:
-        with replacing(path) as file:
-            file.write(text.encode())
+        with replacing_packed(path) as file:
+            file.write(text.encode(errors="backslashreplace"))
     return text

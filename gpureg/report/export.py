@@ -1,10 +1,9 @@
 """Summaries and tables as Markdown, LaTeX, HTML, CSV and JSON. Names stay text in each."""
 
-import csv
-import io
 import json
 import math
 import re
+from numbers import Number
 from typing import TYPE_CHECKING, Any
 
 from gpureg.report import numbers
@@ -15,6 +14,9 @@ if TYPE_CHECKING:
 
 FORMATS = ("text", "json", "csv", "markdown", "latex", "html")
 
+_FORMULA_START = re.compile(r"\s*[-=+@\t\r\n]")
+# In some locales a spreadsheet splits at semicolons or tabs. The csv module would quote neither.
+_ENDS_A_CELL = re.compile(r'[",;\t\r\n]')
 _LATEX = {
     **{symbol: f"\\{symbol}" for symbol in "&%$#_{}"},
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
@@ -106,19 +108,19 @@ def _flat(table: "pd.DataFrame") -> "pd.DataFrame":
 
 def as_csv(table: "pd.DataFrame") -> str:
     """Return every digit. Text that a spreadsheet would run as a formula gets a leading quote."""
+    import pandas as pd
 
-    def inert(value: Any) -> Any:
-        value = " + ".join(map(str, value)) if isinstance(value, tuple) else value
-        if isinstance(value, str) and value.lstrip(" ").startswith(
-            ("=", "+", "-", "@", "\t", "\r", "\n")
-        ):
-            return f"'{value}"
-        return "" if value != value else value
+    def inert(value: Any) -> str:
+        if pd.isna(value) is True:
+            return ""
+        text = " + ".join(map(str, value)) if isinstance(value, tuple) else str(value)
+        if not isinstance(value, Number) and _FORMULA_START.match(text):
+            text = f"'{text}"
+        return '"' + text.replace('"', '""') + '"' if _ENDS_A_CELL.search(text) else text
 
-    flat, text = _flat(table), io.StringIO()
+    flat = _flat(table)
     rows = [flat.columns, *flat.itertuples(index=False, name=None)]
-    csv.writer(text, lineterminator="\n").writerows(list(map(inert, row)) for row in rows)
-    return text.getvalue()
+    return "".join(",".join(map(inert, row)) + "\n" for row in rows)
 
 
 def as_json(table: "pd.DataFrame", more: dict[str, Any]) -> str:

@@ -5,9 +5,28 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+from gpureg.data.formats import codec_of
 
 Path = str | os.PathLike[str]
+
+
+@contextmanager
+def replacing_packed(path: Path) -> Iterator[Any]:
+    """As `replacing`, but what is written is compressed if the name ends in .gz or the like."""
+    with replacing(path) as file:
+        if (codec := codec_of(os.fspath(path))) is None:
+            yield file
+            return
+        import pyarrow as pa
+
+        # Arrow closes what it writes to, and the file has yet to be synced.
+        with (
+            open(file.fileno(), "wb", closefd=False) as borrowed,
+            pa.CompressedOutputStream(borrowed, codec) as packed,
+        ):
+            yield packed
 
 
 @contextmanager
