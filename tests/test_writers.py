@@ -172,12 +172,18 @@ def test_a_folder_loses_no_rows_and_gains_none(table):
     write("all/spark.csv/_temporary/0/part-00001.csv", table.to_csv())
     check_same("all", table, ["x"])
     check_same("all/**/*.?sv", table, ["x"])
+    write("all/extra.txt", table.to_csv())
+    with pytest.warns(gr.FitWarning, match=r"not read: extra\.txt"):
+        gr.ols("y ~ x", "all")
+    os.remove("all/extra.txt")
+    check_same("all/*/_temp*/0/*", table, ["x"])
     table.to_csv("all/more.csv.xz")
     with pytest.raises(gr.DataError, match=r"packed as \.xz"):
         gr.ols("y ~ x", "all")
     write("all/_delta_log/0.json", "{}")
-    with pytest.raises(gr.DataError, match="deleted rows"):
-        gr.ols("y ~ x", "all")
+    for data in "all", "all/*":
+        with pytest.raises(gr.DataError, match="deleted rows"):
+            gr.ols("y ~ x", data)
 
 
 def test_a_file_under_the_wrong_name(table):

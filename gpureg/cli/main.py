@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import gpureg as gr
-from gpureg.backend import cuda, threads
+from gpureg.backend import devices, threads
 from gpureg.cli.arguments import parser
 from gpureg.cli.streams import pipe_as_file, write_tables
 from gpureg.data.folders import matching_paths
@@ -170,7 +170,4 @@ def _info(_: Namespace) -> None:
             next((each.version for each in metadata.distributions(name=name)), "is not installed"),
         )
     print(f"CPU threads: {threads.thread_limit()}")
-    try:
-        print(*(cuda.describe(index) for index in range(cuda.device_count())), sep="\n")
-    except gr.DeviceError as error:
-        print(f"GPU: none. {error}")
+    print(*devices.report(), sep="\n")

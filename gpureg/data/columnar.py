@@ -25,16 +25,7 @@ class ColumnarReader:
         with self._opened() as source:
             schema, self.n_rows = self._describe(source)
             self.names = tuple(schema.names)
-            described = schema.pandas_metadata or {}
-            # pandas stores its index as columns, which a dot in a formula must not take.
-            self.index_names = tuple(
-                name for name in self.names if name in described.get("index_columns", ())
-            )
-            self._declared = {
-                each.get("field_name") or each.get("name")
-                for each in described.get("columns", ())
-                if each.get("pandas_type") == "categorical"
-            }
+            self.index_names, self._declared = _from_pandas(schema)
         if len(set(self.names)) < len(self.names):
             raise DataError(f"{path} has more than one column with the same name.")
         if not self.names:
@@ -76,6 +67,20 @@ class ColumnarReader:
         except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
             reason = " ".join(str(error).split())[:300]
             raise DataError(f"Cannot read {self.path} as {self.format}: {reason}") from error
+
+
+def _from_pandas(schema: Any) -> tuple[tuple[str, ...], set[str]]:
+    """Return the columns that hold an index, which a dot must not take, and the categoricals."""
+    try:
+        described = schema.pandas_metadata or {}
+        index = tuple(name for name in schema.names if name in described.get("index_columns", ()))
+        return index, {
+            each.get("field_name") or each.get("name")
+            for each in described.get("columns", ())
+            if each.get("pandas_type") == "categorical"
+        }
+    except (AttributeError, TypeError, ValueError):
+        raise ValueError("its pandas metadata is damaged.") from None
 
 
 def gathered(batches: Iterable[Any], n_rows: int) -> Iterator[Any]:

@@ -113,7 +113,7 @@ class CsvCells:
         if len(labels) <= 2 * _MOST_CODES:
             labels.update(filter(None, levels[: 4 * _MOST_CODES]))
         dropped = (cell for cell, level in zip(cells, levels, strict=True) if level is None)
-        if "NA" not in self._options.na and "NA" in map(clean_text, dropped):
+        if None in levels and "NA" not in self._options.na and "NA" in map(clean_text, dropped):
             self._seen.with_na.setdefault(name, self._path)
 
     def _converted(self, cells: Any, name: str) -> Any:

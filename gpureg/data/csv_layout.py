@@ -66,7 +66,7 @@ def find_layout(path: str, options: CsvFile) -> CsvLayout:
                 break
         n_lines = len(lines) + bool(file.read(1))
     head = "".join(lines)
-    if "\0" in "".join(lines[:2]) and options.is_utf8:
+    if lines and "\0" in lines[0] and options.is_utf8:
         raise wrong_encoding(path, options)
     marks = [
         mark for mark in _SEPARATORS if mark in head and (mark != options.decimal or '"' in head)

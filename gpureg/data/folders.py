@@ -6,21 +6,25 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import date, datetime
+from fnmatch import fnmatch
 from itertools import takewhile
 from pathlib import PurePath
 from typing import Any
 from urllib.parse import unquote
 
 from gpureg.data.csv_options import MISSING, CsvFile
-from gpureg.data.formats import named_format, suffix_of
+from gpureg.data.formats import OTHER_FORMATS, named_format, suffix_of
 from gpureg.data.levels import as_value
-from gpureg.errors import DataError, listed
+from gpureg.errors import DataError, listed, warn
 
 _ABSENT = "__HIVE_DEFAULT_PARTITION__"
 # Delta Lake, Hudi and Iceberg keep the files of deleted rows, and only their logs say which.
 _TABLE_LOGS = ("_delta_log", ".hoodie", ".metadata.json")
 # Files that may well hold rows, though their names state no format.
 _UNNAMED = ("", ".txt", ".dat", ".data")
+# Spark's part-00001 and Hive's 000001_0.
+_PART = re.compile(r"(part[-._]?)?\d")
+_NOTES = re.compile(r"readme|licen[cs]e|makefile|.*\.json$", re.IGNORECASE)
 
 
 def matching_paths(pattern: str) -> list[str]:
@@ -33,13 +37,10 @@ def matching_paths(pattern: str) -> list[str]:
     pattern = os.path.expanduser(pattern)
     if os.path.isfile(pattern):
         return [os.path.abspath(pattern)]
-    root = _root(pattern)
-    matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
     paths: set[str] = set()
-    for match in map(os.path.abspath, matches):
-        if any(map(_is_bookkeeping, PurePath(os.path.relpath(match, root)).parts)):
-            continue
-        paths.update(_data_files(match) if os.path.isdir(match) else [match])
+    for match in [pattern] if os.path.exists(pattern) else _matches(pattern):
+        path = os.path.abspath(match)
+        paths.update(_data_files(path) if os.path.isdir(path) else [path])
     if not paths:
         remote = " Only local files are read." * ("://" in pattern)
         raise DataError(f"No file matches {pattern[:300]!r}.{remote}")
@@ -50,6 +51,20 @@ def matching_paths(pattern: str) -> list[str]:
                 "so they must be in a file."
             )
     return sorted(paths, key=lambda path: (list(map(_natural, PurePath(path).parts)), path))
+
+
+def _matches(pattern: str) -> Iterator[str]:
+    """Yield what a glob matches, but for a writer's own files, unless it spells their names."""
+    root = _root(pattern)
+    spelled = [part for part in PurePath(pattern).parts if part.startswith(("_", "."))]
+    for match in glob.glob(pattern, recursive=True):
+        _refuse_log(match)
+        names = PurePath(os.path.relpath(match, root)).parts
+        names = names[:-1] if named_format(match) else names
+        if all(
+            any(fnmatch(name, part) for part in spelled) for name in filter(_is_bookkeeping, names)
+        ):
+            yield match
 
 
 def _root(pattern: str) -> str:
@@ -72,11 +87,29 @@ def _data_files(folder: str) -> list[str]:
         paths = list(_within(folder, ()))
     except OSError as error:
         raise DataError(f"Cannot read {folder}: {error}") from error
-    named = [path for path in paths if named_format(path)]
-    unnamed = [path for path in paths if suffix_of(path) in _UNNAMED]
-    # A part is known by its number, as in part-00001, from a README or a Makefile.
-    parts = [path for path in unnamed if re.search(r"\d", os.path.basename(path))]
-    return named + parts if named else parts or unnamed or paths
+    unnamed = [path for path in paths if suffix_of(path) in _UNNAMED and not _is(_NOTES, path)]
+    taken = [*filter(named_format, paths), *(path for path in unnamed if _is(_PART, path))]
+    taken = taken or unnamed or paths
+    others = (path for path in paths if suffix_of(path) in OTHER_FORMATS and not _is(_NOTES, path))
+    if left := sorted({*unnamed, *others} - set(taken)):
+        warn(
+            f"Of the files in {folder}, these were not read: "
+            f"{listed([os.path.relpath(path, folder) for path in left])}. To choose the files, "
+            'pass a glob such as "folder/*.csv".'
+        )
+    return taken
+
+
+def _is(kind: re.Pattern[str], path: str) -> bool:
+    return bool(kind.match(os.path.basename(path)))
+
+
+def _refuse_log(path: str) -> None:
+    if path.endswith(_TABLE_LOGS):
+        raise DataError(
+            f"{path} is the log of a Delta Lake, Hudi or Iceberg table, whose files include "
+            "deleted rows. Load the table with its own library, and pass that."
+        )
 
 
 def _within(folder: str, above: tuple[str, ...]) -> Iterator[str]:
@@ -84,11 +117,7 @@ def _within(folder: str, above: tuple[str, ...]) -> Iterator[str]:
         return
     for name in os.listdir(folder):
         path = os.path.join(folder, name)
-        if name.endswith(_TABLE_LOGS):
-            raise DataError(
-                f"{path} is the log of a Delta Lake, Hudi or Iceberg table, whose files include "
-                "deleted rows. Load the table with its own library, and pass that."
-            )
+        _refuse_log(path)
         if not _is_bookkeeping(name):
             yield from _within(path, (*above, real)) if os.path.isdir(path) else [path]
 

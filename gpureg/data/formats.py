@@ -16,7 +16,7 @@ _FORMATS = {
     **dict.fromkeys([".arrow", ".arrows", ".feather", ".ipc"], "Arrow"),
 }
 _OTHER_PACKING = (".xz", ".lzma", ".zip", ".tar", ".tgz", ".7z", ".br", ".snappy", ".deflate")
-_OTHER_FORMATS = (
+OTHER_FORMATS = (
     ".xlsx", ".xlsm", ".xls", ".ods", ".json", ".jsonl", ".ndjson", ".avro", ".orc", ".dta",
     ".sav", ".sas7bdat", ".xpt", ".rds", ".rda", ".rdata", ".fst", ".pkl", ".pickle", ".npy",
     ".npz", ".h5", ".hdf5", ".mat", ".db", ".duckdb", ".sqlite",
@@ -53,7 +53,7 @@ def format_of(path: str) -> str:
             f"{path} is packed as {suffix}, and the supported kinds of compression are .gz, .bz2, "
             ".zst and .lz4. Use one of those, or none."
         )
-    if suffix in _OTHER_FORMATS:
+    if suffix in OTHER_FORMATS:
         raise DataError(
             f"{path} is neither CSV, Parquet nor Arrow. Use one of those formats, or a data frame."
         )
