@@ -13,6 +13,7 @@ from gpureg.backend.tile import make_tile
 from gpureg.data import scope
 from gpureg.data.inputs import open_design
 from gpureg.data.options import RowOptions
+from gpureg.formula.terms import parse_formula
 
 BASE = {"x": x, "z": z, "y": y}
 
@@ -90,10 +91,21 @@ def random_formula(rng):
     return f"y ~ {build(2)} + {pool[1]}{ending}"
 
 
+def crosses_a_column_with_itself(formula, table):
+    """formulaic takes x:x for x, where gpureg refuses it."""
+    try:
+        parse_formula(formula, tuple(table))
+    except gr.FormulaError as error:
+        return "crossed with itself" in str(error)
+    return False
+
+
 @pytest.mark.parametrize("seed", range(150))
 def test_random_formulas_match_formulaic(seed, small_blocks):
     rng = np.random.default_rng(seed)
     table, formula = random_table(rng), random_formula(rng)
+    while crosses_a_column_with_itself(formula, table):
+        formula = random_formula(rng)
     found, expected = design_matrix(formula, table), formulaic.model_matrix(formula, table).rhs
     assert list(found.columns) == list(expected.columns), formula
     assert_close(found, expected, 1e-9, 1e-10)
@@ -249,7 +261,6 @@ def test_odd_column_names_are_kept_apart(rng):
         ("y ~ C(x, contr.helmert)", "coding"),
         ("y ~ factor(x)", r"Write C\(x\)"),
         ("y ~ 2 * x", "not a term"),
-        ("y + z ~ x", "one column"),
         ("poly(y, 2) ~ x", "one column"),
         ("x + z", "looks like"),
         ("", "looks like"),
@@ -279,7 +290,7 @@ def test_refused_formulas(formula, message):
         ("y ~ I(log(e) > 1)", "undefined value"),
         ("y ~ scale(log(x))", "infinite or undefined"),
         ("y ~ poly(e, 2)", "distinct"),
-        ("y ~ bs(e, df=6)", "knots"),
+        ("y ~ bs(e, knots=[1])", "knots"),
         ("y ~ C(e, ref=7)", "reference level"),
         ("y ~ C(z, levels=[1, 2])", "level 3"),
         ("y ~ C(x < 9)", "only the level"),
@@ -355,3 +366,23 @@ def test_cut_with_a_row_of_no_weight_and_an_empty_interval():
     fit = gr.ols("y ~ cut(x, 4)", data, weights="w")
     assert_close(fit.fitted, [y[:4].mean()] * 4 + [y[4:7].mean()] * 3 + [None], 1e-12)
     assert fit.plot_effect("x").axes
+
+
+# Each row is lm(y ~ spline)'s prediction at 0, 1.5 and 13, from R 4.2.
+@pytest.mark.parametrize(
+    ("spline", "expected"),
+    [
+        ("bs(x, df=5)", [3.59764242, 7.50310213, 10.9426746]),
+        ("bs(x, df=4)", [3.7096315, 6.87089032, 10.9917257]),
+        ("bs(x, df=3, degree=1)", [3.55554415, 8.65426078, 11.8574949]),
+        ("ns(x, df=2)", [4.44355124, 5.48162544, 13.4401943]),
+        ("ns(x, df=4)", [3.76183341, 6.61635885, 10.9328229]),
+    ],
+)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_knots_that_fall_on_a_bound(spline, expected, sign, xp):
+    x = sign * np.array([0, 0, 0, 0, 0, 0, 0, 1, 2, 4, 8, 13])
+    y = [1.2, 0.7, 2.9, 3.1, 5.6, 4.4, 7.3, 6.1, 9.8, 8.2, 12.5, 10.9]
+    with pytest.warns(gr.FitWarning, match="aliased"):
+        fit = gr.ols(f"y ~ {spline}", {"x": xp(x), "y": xp(y)})
+    assert_close(xp.host(fit.predict({"x": xp(sign * np.array([0, 1.5, 13]))})), expected, 1e-7)

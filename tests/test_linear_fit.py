@@ -158,3 +158,36 @@ def test_names_stay_text_in_reports():
     assert "&lt;b&gt;" in fit.summary()._repr_html_()
     assert "$1$" not in fit._repr_html_()
     assert "<b>$1$\\x1b[2J\\n" in str(fit)
+
+
+def test_a_prediction_interval_takes_the_new_rows_weights(xp, rng, tmp_path):
+    table = {"x": xp(x), "y": xp(y), "w": xp(np.full(8, 100))}
+    plain = gr.ols(x, y).predict_interval([[3], [9]], "prediction")
+    named, given = (gr.ols("y ~ x", table, weights=each) for each in ("w", table["w"]))
+    named.save(tmp_path / "fit")
+    new = {"x": [3, 9], "w": [100, 100]}
+    others = [
+        gr.load(tmp_path / "fit"),
+        gr.select("y ~ x", table, weights="w"),
+        gr.ols_many("y ~ x", table, weights="w")["y"],
+        gr.Accumulator("y ~ x").update(table, weights="w").fit(),
+    ]
+    for fit in named, *others:
+        assert_close(fit.predict_interval(new, "prediction").lower, plain.lower, 1e-12)
+        with pytest.raises(gr.DataError, match="weights='w'"):
+            fit.predict_interval({"x": [3]}, "prediction")
+    with pytest.raises(gr.DataError, match="weight of each new row"):
+        given.predict_interval(new, "prediction")
+    assert_close(given.predict_interval(new, "prediction", weights=100).upper, plain.upper, 1e-12)
+    assert_close(named.predict_interval({"x": [3, 9]}).se, plain.se, 1e-12)
+
+
+@pytest.mark.parametrize("fitter", [gr.ols, gr.logit])
+def test_plots_label_rows_by_the_index(fitter, rng):
+    import pandas as pd
+
+    table = pd.DataFrame({"x": rng.normal(size=60), "y": rng.integers(0, 2, 60)})
+    table = table.rename(index=lambda i: f"row {3 * i}").mask(rng.random((60, 2)) < 0.1)
+    fit = fitter("y ~ x", table)
+    worst = fit.influence().to_pandas().cooks_distance.nlargest(3).index
+    assert [text.get_text() for text in fit.plot().axes[3].texts] == list(worst)

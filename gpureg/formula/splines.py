@@ -49,7 +49,11 @@ def _pieces(
 def _b_splines(knots: tuple[float, ...], degree: int) -> Array:
     from scipy.interpolate import BSpline
 
-    return BSpline(np.pad(knots, degree, mode="edge"), np.eye(len(knots) + degree - 1), degree)
+    # As in R, each inner knot that falls on a bound makes a B-spline that is zero everywhere.
+    low, high = knots[0], knots[-1]
+    inner = [knot for knot in knots if low < knot < high]
+    columns = np.eye(len(inner) + degree + 1, len(knots) + degree - 1, knots.count(low) - 1)
+    return BSpline(np.pad([low, *inner, high], degree, mode="edge"), columns, degree)
 
 
 @lru_cache(maxsize=64)

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from gpureg.errors import FormulaError, UnknownColumnError, listed
-from gpureg.formula.evaluate import column_labels
 from gpureg.formula.expression import Expression, column, parse_expression
-from gpureg.formula.text import Protected, excerpt, protect
+from gpureg.formula.left import one_response, several_responses, split_sides
+from gpureg.formula.text import Protected, excerpt
 from gpureg.formula.tokens import tokenise, unreadable
 
 MOST_TERMS = 20_000
 _MOST_PAIRS = 400_000
-_ONE_RESPONSE = "The left of ~ must be one column. Put arithmetic in I(), or use ols_many."
 
 # A term is its factors in their written order, and is known by their set. The intercept has none.
 Terms = dict[frozenset[Expression], tuple[Expression, ...]]
@@ -24,7 +23,7 @@ _INTERCEPT: Terms = {frozenset(): ()}
 class Formula:
     """Terms are ordered by degree, and as written within each.
 
-    `repeats` says that terms were left out because they held the response.
+    `repeats` says that a term was left out because it was the response.
     """
 
     response: Expression | None
@@ -49,33 +48,37 @@ class Formula:
 @lru_cache(maxsize=64)
 def parse_formula(text: str, names: tuple[str, ...], reserved: tuple[str, ...] = ()) -> Formula:
     """Read a formula over a table's `names`. A dot leaves out the response and `reserved`."""
-    responses, formula = parse_sides(text, names, reserved)
-    if len(responses) > 1:
-        raise FormulaError(_ONE_RESPONSE)
-    if responses[0].coding:
-        raise FormulaError("C() and cut() are for predictors. Write the response without them.")
-    return formula
+    left, right = split_sides(text)
+    return _formula([one_response(left, frozenset(names))], right, names, reserved)
 
 
 def parse_sides(
     text: str, names: tuple[str, ...], reserved: tuple[str, ...]
 ) -> tuple[list[Expression], Formula]:
-    """Return all the responses, and the formula of the first."""
-    parser = _Parser(protect(text), names)
-    if [token.kind for token in parser.tokens].count("~") != 1 or parser.tokens[-1].kind == "~":
-        raise FormulaError(f'A formula looks like "y ~ x + z"; got {excerpt(text)!r}.')
-    left = parser.side({}, (), "~").values()
-    if not left or any(len(term) != 1 or column_labels(term[0].tree) for term in left):
-        raise FormulaError(_ONE_RESPONSE)
-    responses = [term[0] for term in left]
-    taken = {*reserved, *(name for response in responses for name in response.tree.variables)}
-    rest = tuple(name for name in names if name not in taken)
-    right = parser.side(dict(_INTERCEPT), rest, "")
-    terms = [term for term in right.values() if term]
+    """Return all the responses of "y1 + y2 ~ x", and the formula of the first."""
+    left, right = split_sides(text)
+    responses = several_responses(left, frozenset(names))
+    formula = _formula(responses, right, names, reserved)
+    if formula.repeats:
+        raise FormulaError(
+            "A response also stands on the right of the formula. Leave it out there."
+        )
+    return responses, formula
+
+
+def _formula(
+    responses: list[Expression], right: Protected, names: tuple[str, ...], reserved: tuple[str, ...]
+) -> Formula:
+    variables = [name for response in responses for name in response.tree.variables]
+    taken = {*reserved, *variables}
+    parser = _Parser(right, names, [name for name in names if name not in taken])
+    parser.check_known(variables)
+    found = parser.terms()
+    terms = [term for term in found.values() if term]
     trees = {response.tree for response in responses}
-    kept = [term for term in terms if not any(factor.tree in trees for factor in term)]
-    return responses, Formula(
-        responses[0], tuple(sorted(kept, key=len)), frozenset() in right, len(kept) < len(terms)
+    kept = [term for term in terms if len(term) > 1 or term[0].tree not in trees]
+    return Formula(
+        responses[0], tuple(sorted(kept, key=len)), frozenset() in found, len(kept) < len(terms)
     )
 
 
@@ -91,15 +94,19 @@ def unknown_name(name: str, names: Collection[str], where: str = "The data") -> 
 class _Parser:
     """Expands operators as it reads them. From the loosest: + -, then * / %in%, :, and **."""
 
-    def __init__(self, protected: Protected, names: Sequence[str]) -> None:
+    def __init__(self, protected: Protected, names: Sequence[str], rest: Sequence[str]) -> None:
+        """A dot stands for `rest`."""
         self.tokens = tokenise(protected)[::-1]
         self._protected, self._names, self._known = protected, names, frozenset(names)
-        self._rest: Sequence[str] = ()
-
-    def side(self, terms: Terms, rest: Sequence[str], end: str) -> Terms:
-        """Read one side of the ~, starting from `terms`. A dot stands for `rest`."""
         self._rest = rest
-        return self._sum(terms, end)
+
+    def terms(self) -> Terms:
+        return self._sum(dict(_INTERCEPT), "")
+
+    def check_known(self, variables: Iterable[str]) -> None:
+        for name in variables:
+            if name not in self._known:
+                raise UnknownColumnError(unknown_name(name, self._names))
 
     def _take(self, *kinds: str) -> str | None:
         return self.tokens.pop().text if self.tokens[-1].kind in kinds else None
@@ -132,6 +139,7 @@ class _Parser:
         left = self._interaction()
         while symbol := self._take("*", "/", "%in%"):
             right = self._interaction()
+            _check_not_repeated(left, right)
             if symbol == "*":
                 left = _join(dict(left), [*right.values(), *_cross(left, right).values()])
             else:
@@ -143,7 +151,9 @@ class _Parser:
     def _interaction(self) -> Terms:
         terms = self._power()
         while self._take(":"):
-            terms = _cross(terms, self._power())
+            right = self._power()
+            _check_not_repeated(terms, right)
+            terms = _cross(terms, right)
         return terms
 
     def _power(self) -> Terms:
@@ -165,9 +175,7 @@ class _Parser:
             factor = parse_expression(code)
         else:
             raise self._unexpected("a term")
-        for name in factor.tree.variables:
-            if name not in self._known:
-                raise UnknownColumnError(unknown_name(name, self._names))
+        self.check_known(factor.tree.variables)
         return {frozenset([factor]): (factor,)}
 
 
@@ -175,6 +183,20 @@ def _join(terms: Terms, more: Iterable[tuple[Expression, ...]]) -> Terms:
     for term in more:
         terms.setdefault(frozenset(term), term)
     return terms
+
+
+def _check_not_repeated(left: Terms, right: Terms) -> None:
+    """Refuse x:x, x * z * x and the like, which look like a square but would leave x as it is."""
+    for one, others in ((right, left), (left, right)):
+        if len(one) != 1 or len(term := next(iter(one.values()))) != 1:
+            continue
+        # Dummies and truth values are their own squares.
+        is_dummy = term[0].coding or term[0].tree.is_logical
+        if others and not is_dummy and all(key | {*term} in others for key in others):
+            raise FormulaError(
+                f"{excerpt(term[0].text)} is crossed with itself, which adds nothing. For the "
+                "square of a column x write I(x**2), or poly(x, 2) for a polynomial."
+            )
 
 
 def _cross(left: Terms, right: Terms) -> Terms:

@@ -8,7 +8,7 @@ from gpureg.errors import FormulaError
 from gpureg.formula.text import ODD_NAMES, QUOTED, Protected, excerpt
 
 _TOKEN = re.compile(
-    r"\s*(?:(?P<signs>[-+][-+\s]*)|(?P<word>[\w.]+)|(?P<symbol>\*\*|%in%|[*/:~(){])|(?P<other>\S))"
+    r"\s*(?:(?P<signs>[-+][-+\s]*)|(?P<word>[\w.]+)|(?P<symbol>\*\*|%in%|[*/:(){])|(?P<other>\S))"
 )
 _BRACKET = re.compile(rf"{QUOTED}|([\[({{])|([\])}}])")
 
@@ -32,11 +32,11 @@ def tokenise(protected: Protected) -> list[Token]:
             tokens.append(Token(sign, sign))
         elif found["symbol"] == "{":
             at = _end_of_brackets(protected, start)
-            tokens.append(_code(protected, text[start + 1 : at - 1]))
+            tokens.append(code_token(protected, text[start + 1 : at - 1]))
         elif word and text.startswith(("(", "["), at):
             while text.startswith(("(", "["), at):
                 at = _end_of_brackets(protected, at)
-            tokens.append(_code(protected, text[start:at]))
+            tokens.append(code_token(protected, text[start:at]))
         elif word and word != ".":
             is_number = re.fullmatch(r"[0-9.]+", word)
             tokens.append(Token("number" if is_number else "name", protected.names.get(word, word)))
@@ -54,16 +54,33 @@ def _end_of_brackets(protected: Protected, start: int) -> int:
     raise unreadable(protected, "a bracket is never closed")
 
 
-def _code(protected: Protected, text: str) -> Token:
+def code_token(protected: Protected, text: str) -> Token:
     """Space the code in one way, so that a factor is the same however it was typed."""
     if text.startswith("as.factor("):
         raise FormulaError(f"In {excerpt(protected.restore(text))}: write C(x) for a factor.")
     try:
-        return Token("code", protected.restore(ast.unparse(ast.parse(text.strip(), mode="eval"))))
+        syntax = ast.parse(text.strip(), mode="eval")
+        code = protected.restore(ast.unparse(syntax))
     except (SyntaxError, ValueError) as error:
         raise unreadable(protected, str(getattr(error, "msg", error))) from None
     except (RecursionError, MemoryError):
         raise unreadable(protected, "a factor has too many operations in a row") from None
+    if any(map(_compares_a_conjunction, ast.walk(syntax))):
+        raise FormulaError(
+            f"In {excerpt(protected.restore(text))}: write each comparison in brackets, as in "
+            "(x > 0) & flag."
+        )
+    return Token("code", code)
+
+
+def _compares_a_conjunction(syntax: ast.AST) -> bool:
+    """Find x > 0 & flag, which is (x > 0) & flag in R but x > (0 & flag) in Python."""
+    if not isinstance(syntax, ast.Compare):
+        return False
+    first, last = syntax.left, syntax.comparators[-1]
+    bare = [first] * (first.col_offset == syntax.col_offset)
+    bare += [last] * (last.end_col_offset == syntax.end_col_offset)
+    return any(isinstance(getattr(each, "op", None), ast.BitAnd | ast.BitOr) for each in bare)
 
 
 def unreadable(protected: Protected, reason: str) -> FormulaError:

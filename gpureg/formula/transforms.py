@@ -151,12 +151,12 @@ def _spline(
             shares = np.linspace(0, 1, n_inner(options) + 2)[1:-1]
             inner = _place_knots(fold, shares, low, high, on_distinct).tolist()
         knots = (low, *inner, high)
-        repeated = on_distinct and len(set(knots)) < len(knots)
-        if repeated or not all(low < knot < high for knot in inner or [(low + high) / 2]):
+        if not (low < high and all(low <= knot <= high for knot in inner)):
             raise DataError(
-                f"the knots must lie strictly between {low:g} and {high:g}. Lower df if "
-                "many rows share one value, or give knots."
+                f"the knots must lie between two different bounds, {low:g} and {high:g}."
             )
+        if on_distinct and len(set(knots)) < len(knots):
+            raise DataError("the knots and bounds must all differ. Lower df, or give other knots.")
         if not options.get("constraints"):
             return (knots,)
 

@@ -1,6 +1,6 @@
 """The few thousand rows that a diagnostic plot shows, chosen where the rows are."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,13 @@ class Points(NamedTuple):
     standard: Array
     hat: Array
     cooks: Array
+    # The input's index, if it had one.
+    labels: Any = None
+
+    def label(self, point: int) -> Any:
+        """Return what the tables call a point's row."""
+        row = int(self.row[point])
+        return row if self.labels is None else self.labels[row]
 
 
 def diagnostic_points(rows: FittedRows) -> Points:
@@ -48,7 +55,8 @@ def diagnostic_points(rows: FittedRows) -> Points:
     def combine(first: Array, second: Array) -> Array:
         return _pruned(list(np.concatenate([first, second], axis=1)))
 
-    return Points(*rows.whitened().reduce(work, combine, row_cells=16))
+    points = Points(*rows.whitened().reduce(work, combine, row_cells=16))
+    return points._replace(labels=rows.design.index)
 
 
 def _pruned(vectors: list[Array]) -> Array:

@@ -54,9 +54,11 @@ def effect_of(fit: Any, name: str, level: float) -> Effect:
     mean = fit.predict_interval(along(swept), level=level, offset=offset)
     bands = {f"{100 * level:g}% confidence": (mean.lower, mean.upper)}
     points: tuple[Array, Array] | None = None
-    if fit.kind == "ols":
+    # Under weights, the prediction interval differs from row to row.
+    if fit.kind == "ols" and not origin.weighted:
         single = fit.predict_interval(along(swept), "prediction", level, offset=offset)
         bands[f"{100 * level:g}% prediction"] = single.lower, single.upper
+    if fit.kind == "ols":
         residuals = sample.response - fit.predict(rows, offset=sample.offset)
         points = positions, fit.predict(along(own), offset=offset) + residuals
     return Effect(name, origin.columns.response, grid, mean.fit, bands, points)

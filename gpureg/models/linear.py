@@ -234,18 +234,24 @@ class LinearFit(WaldFit, kind="ols"):
         new: Any,
         kind: str = "confidence",
         level: float = 0.95,
-        weights: Any = 1,
+        weights: Any = None,
         *,
         offset: Any = None,
     ) -> Interval:
         """Return intervals for the mean response or, for `kind="prediction"`, for a new one.
 
-        `weights` are the precision weights of the new responses.
+        `new` holds the rows and `offset` their offsets, as in `predict`. `level` is the coverage.
+        A new response has the variance sigma^2 / `weights`. After a weighted fit they are read from
+        the column of `new` that has the fitted weights' name, or else must be given.
+
+        >>> fit = ols([0, 1, 2, 3], [1.1, 2.9, 4.9, 7.1], weights=[4, 4, 4, 4])
+        >>> fit.predict_interval([4], "prediction", weights=4).lower.round(2)
+        array([8.04])
         """
         check_choice("kind", kind, ("confidence", "prediction"))
         critical, sigma = self._critical(level), self.rse
-        weights = 1 if weights is None else weights
-        design = self._origin.new_design(new, offset, weights if kind == "prediction" else None)
+        weights = self._origin.new_weights(weights) if kind == "prediction" else None
+        design = self._origin.new_design(new, offset, weights)
 
         def finish(block: Block, mean: Array, se: Array) -> tuple[Array, ...]:
             xp, spread = block.place.xp, se

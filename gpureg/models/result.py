@@ -45,8 +45,8 @@ class Origin(NamedTuple):
     encoding: Encoding | None
     n_rows: int
     n_dropped: int
-    weighted: bool
-    # The name of the offset's column, or whether there was an offset.
+    # For each of these, the name of its column, or whether there was one.
+    weighted: str | bool
     offset: str | bool
     design: Design | None = None
     place: Place = HOST
@@ -57,25 +57,30 @@ class Origin(NamedTuple):
     @classmethod
     def of(cls, design: Design, options: RowOptions, n_kept: int) -> "Origin":
         n_rows = design.n_rows or 0
-        offset = options.offset if isinstance(options.offset, str) else options.offset is not None
+        weighted, offset = (
+            each if isinstance(each, str) else each is not None
+            for each in (options.weights, options.offset)
+        )
         return cls(
             design.columns, design.encoding, n_rows, n_rows - (design.n_complete or n_kept),
-            options.weights is not None, offset, design, design.place, design.home, n_kept,
+            weighted, offset, design, design.place, design.home, n_kept,
         )  # fmt: skip
 
     def active(self) -> AbstractContextManager[object]:
         return working(self.place, self.n_rows, self.columns.layout.n_columns)
 
     def record(self) -> Record:
-        counts = {
-            name: getattr(self, name) for name in ("n_rows", "n_dropped", "weighted", "offset")
-        }
+        counts = {name: getattr(self, name) for name in ("n_rows", "n_dropped", "offset")}
+        counts["weighted"] = bool(self.weighted)
+        counts["weights"] = self.weighted if isinstance(self.weighted, str) else None
         return records.columns_record(self.columns, self.encoding) | counts
 
     @classmethod
     def read(cls, record: Record) -> "Origin":
         counts = count(record, "n_rows"), count(record, "n_dropped")
         weighted, offset = field(record, "weighted", bool), field(record, "offset", bool, str)
+        if record.get("weights") is not None:
+            weighted = field(record, "weights", str)
         return cls(*records.read_columns(record), *counts, weighted, offset)
 
     def rows(self) -> Design:
@@ -85,6 +90,17 @@ class Origin(NamedTuple):
                 "again, or call predict on the data."
             )
         return self.design
+
+    def new_weights(self, weights: Any) -> Any:
+        """Return the weights of new responses: those given, or the fit's column, or 1."""
+        if weights is not None:
+            return weights
+        if self.weighted is True:
+            raise DataError(
+                "The model was fitted with weights, so a prediction interval depends on the weight "
+                "of each new row. Pass weights=, on the scale of the fitted ones."
+            )
+        return self.weighted or 1
 
     def new_design(self, new: Any, offset: Any, weights: Any = None) -> Design:
         if isinstance(new, Design):

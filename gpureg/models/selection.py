@@ -207,7 +207,7 @@ class Selection(Result, kind="select"):
         new: Any,
         kind: str = "confidence",
         level: float = 0.95,
-        weights: Any = 1,
+        weights: Any = None,
         *,
         offset: Any = None,
     ) -> Any:

@@ -57,7 +57,11 @@ def diagnostics(points: Points, nobs: int, rank: int, response: str, *, linear: 
             axes.plot(*_trend(x[sampled], y[sampled]), color=RED, lw=1.5)
         for i in np.argsort(-np.nan_to_num(notable))[:3]:
             axes.annotate(
-                int(points.row[i]), (x[i], y[i]), xytext=(3, 2), textcoords="offset points", size=8
+                plain(points.label(i)),
+                (x[i], y[i]),
+                xytext=(3, 2),
+                textcoords="offset points",
+                size=8,
             )
 
     panel(shape, points.fitted, points.residual, size, trend=True)
