@@ -65,16 +65,22 @@ class CsvCells:
         self._may_group_digits = options.decimal == "," or layout.separator == ";"
         # Where text is quoted, Arrow has made a bare NA null, and any that is left is a label.
         self._na_is_label = layout.quotes_text and "NA" not in options.na
+        self._guesses: dict[str, Any] = {}
         self._unambiguous: set[str] = set()
 
     def guess(self, name: str, position: int) -> Any:
         """Return the type in which to try a column, going by the first rows."""
+        if name not in self._guesses:
+            self._guesses[name] = self._first_type(position)
+        if self._guesses[name] is TEXT:
+            self._seen.kinds.setdefault(name, "text")
+        return TEXT if self._seen.kinds.get(name) == "text" else self._guesses[name]
+
+    def _first_type(self, position: int) -> Any:
         cells = (row[position] for row in self._layout.rows if position < len(row))
         absent = self._missing | {"NA"} if self._na_is_label else self._missing
         present = "".join([f"{cell}\n" for cell in cells if cell not in absent])
-        if _WORD.search(present) and self._seen.kinds.setdefault(name, "text") == "text":
-            return TEXT
-        if self._seen.kinds.get(name) == "text":
+        if _WORD.search(present):
             return TEXT
         if _INTEGERS.fullmatch(present):
             return pa.int64()

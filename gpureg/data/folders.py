@@ -136,6 +136,8 @@ def _natural(name: str) -> list[Any]:
 
 def folder_columns(options: CsvFile, paths: Sequence[str]) -> dict[str, list[Any]]:
     """Return each file's value of the columns that a folder or a glob is partitioned by."""
+    if os.path.isfile(options.path):
+        return {}
     root = _root(os.path.expanduser(options.path))
     folders = (PurePath(os.path.relpath(path, root)).parts[:-1] for path in paths)
     pairs = ([name.partition("=") for name in names if "=" in name] for names in folders)
