@@ -189,3 +189,12 @@ def test_flags_for_files_from_r(run, tmp_path):
     flags = ["--row-names", "--no-default-na", "--backslash-escapes", "--format", "json"]
     row = json.loads(run("fit", "r.csv", "y ~ g", *flags))["table"][1]
     assert (row["name"], row["coef"]) == ("g[T.NA]", pytest.approx(-3.5))
+
+
+def test_a_prediction_interval_takes_the_new_rows_weights(run):
+    run("fit", DATA, FORMULA, "--weights", "year", "--save", "model")
+    fit = gr.ols(FORMULA, DATA, weights="year")
+    for flags, weights in ([], "year"), (["--weights", "2.5"], 2.5):
+        printed = run("predict", "model", DATA, "--interval", "prediction", *flags)
+        expected = fit.predict_interval(DATA, "prediction", weights=weights)
+        assert_close(pd.read_csv(io.StringIO(printed))["upper"], expected.upper, 1e-13)

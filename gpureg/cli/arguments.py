@@ -4,6 +4,7 @@ import argparse
 from typing import Any, NoReturn
 
 import gpureg
+from gpureg.data.levels import NUMBER
 from gpureg.errors import DataError
 from gpureg.report.export import FORMATS
 
@@ -54,6 +55,12 @@ def parser() -> argparse.ArgumentParser:
     _data(predict)
     predict.add_argument("--interval", choices=["confidence", "prediction"])
     predict.add_argument("--level", type=float, default=0.95)
+    predict.add_argument(
+        "--weights",
+        type=_weight,
+        metavar="COL",
+        help="a column or a number, for prediction intervals (default: the fitted column)",
+    )
     predict.add_argument("--offset", metavar="COL", help="default: the column that was fitted")
     predict.add_argument(
         "--output",
@@ -83,6 +90,10 @@ def _fitter(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
     )
     command.add_argument("--save", metavar="FILE", help="write the model, for predict")
     return command
+
+
+def _weight(text: str) -> float | str:
+    return float(text) if NUMBER.fullmatch(text) else text
 
 
 def _folds(command: Any) -> None:

@@ -142,7 +142,11 @@ def _predictions(model: Any, options: Namespace) -> Iterator[Any]:
         raise gr.DataError(
             f"{options.model} holds a model of the kind {model.kind}, which gives no {missing}."
         )
-    weights = 1 if options.interval == "prediction" else None
+    if options.weights is not None and options.interval != "prediction":
+        raise gr.DataError("--weights applies only with --interval prediction.")
+    weights = (
+        model._origin.new_weights(options.weights) if options.interval == "prediction" else None
+    )
     for piece in model._origin.new_design(_data(options), options.offset, weights).pieces():
         if options.interval:
             interval = model.predict_interval(piece, options.interval, options.level)
