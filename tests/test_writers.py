@@ -272,6 +272,12 @@ def test_row_names_in_doubt_never_shift_columns(sep, quote, n_blank, table):
             gr.ols("y ~ x", path)
 
 
+def test_times_that_a_space_splits(table):
+    path = write("r.txt", write_table(table[["time", "x", "y"]].dropna(), " ", '"'))
+    with pytest.raises(gr.DataError, match="and so is the time 2024"):
+        gr.ols("y ~ x", path)
+
+
 def test_na_as_a_code(table):
     table = table[["x", "y"]].assign(region=np.repeat(["NA", "EU", "AS"], 40))
     for number in range(3):

@@ -23,6 +23,7 @@ ROW_NAMES = (
 _SEPARATORS = "\t;|,"
 # R's write.table puts spaces between quoted names.
 _SPACED_NAMES = re.compile(r'"[^"]*"( "[^"]*")+\s*')
+_SPLIT_TIME = re.compile(r"(?:^| )(\d{4}-\d\d-\d\d \d\d:[\d:.]+)")
 # The header is looked for in this many lines, or in fewer if they are long.
 _HEAD_LINES = 60
 _HEAD_CHARACTERS = 1 << 20
@@ -72,7 +73,7 @@ def find_layout(path: str, options: CsvFile) -> CsvLayout:
         mark for mark in _SEPARATORS if mark in head and (mark != options.decimal or '"' in head)
     ]
     if lines and _SPACED_NAMES.fullmatch(lines[0]):
-        marks.append(" ")
+        marks = [" "]
     # The module's limit on a cell is global, and is only ever raised here.
     csv.field_size_limit(max(csv.field_size_limit(), size + 1))
     splits = [
@@ -82,6 +83,8 @@ def find_layout(path: str, options: CsvFile) -> CsvLayout:
     split = max(splits, key=lambda each: (each.agreement, each.width))
     if not split.rows:
         raise EmptyFileError(f"{path} is empty.")
+    if split.separator == " " and len(split.rows[0].cells) < split.width:
+        _refuse_split_times(path, split.rows)
     first = 0 if options.skip is not None else split.header_row(bool(options.row_names))
     top, *rows = split.rows[first:]
     header, trails = top.cells, False
@@ -104,13 +107,24 @@ def find_layout(path: str, options: CsvFile) -> CsvLayout:
     )  # fmt: skip
 
 
-def _quotes_text(header: _Row, rows: list[_Row], separator: str) -> bool:
-    def unquoted(row: _Row) -> str:
-        return "".join(row.text.split('"')[::2]).replace(separator, " ")
+def _unquoted(row: _Row) -> str:
+    return "".join(row.text.split('"')[::2])
 
-    if unquoted(header).strip() or not any('"' in row.text for row in rows):
+
+def _refuse_split_times(path: str, rows: list[_Row]) -> None:
+    """R's write.table leaves times unquoted, so that their space shifts the cells after them."""
+    for row in rows:
+        if time := _SPLIT_TIME.search(_unquoted(row)):
+            raise DataError(
+                f"The cells of {path} are separated by spaces, and so is the time {time[1]}. "
+                "Write it with another separator, as R's write.csv does."
+            )
+
+
+def _quotes_text(header: _Row, rows: list[_Row], separator: str) -> bool:
+    if _unquoted(header).replace(separator, "").strip() or not any('"' in row.text for row in rows):
         return False
-    return any(NUMBER.search(unquoted(row)) for row in rows)
+    return any(NUMBER.search(_unquoted(row)) for row in rows)
 
 
 def _has_row_names(
