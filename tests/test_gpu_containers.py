@@ -142,7 +142,7 @@ def test_an_index_on_the_device():
 
 
 def test_a_frame_of_responses_stays_on_the_device(rows, monkeypatch):
-    from gpureg.data import frames, series
+    from gpureg.data import containers, frames
     from gpureg.data.table import Numbers
 
     class DeviceFrame(pd.DataFrame):
@@ -153,8 +153,8 @@ def test_a_frame_of_responses_stays_on_the_device(rows, monkeypatch):
             raise AssertionError("the responses were downloaded")
 
     X, y, _ = rows
-    monkeypatch.setattr(frames, "from_series", lambda s, *_: Numbers(cupy.asarray(s.values)))
-    monkeypatch.setitem(series._kinds, DeviceFrame, "frame")
+    monkeypatch.setattr(frames, "from_series", lambda s, *_, **__: Numbers(cupy.asarray(s.values)))
+    monkeypatch.setitem(containers._kinds, DeviceFrame, "frame")
     batch = gr.ols_many(*on(0, X), DeviceFrame({3: y, 5: -y}))
     assert list(batch.keys) == [3, 5]
     assert_close(to_host(batch.coef)[1], -gr.ols(X, y).coef, 1e-10)

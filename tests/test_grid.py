@@ -7,11 +7,14 @@ from functools import partial
 
 import array_api_strict as strict
 import dask.dataframe as dd
+import duckdb
 import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+import pyarrow.dataset as ds
 import pytest
+import xarray as xr
 from helpers import assert_close, on_backend
 
 import gpureg as gr
@@ -64,6 +67,10 @@ INPUTS = {
     "csv": written("csv"),
     "parquet": written("parquet"),
     "glob": in_two_files,
+    "duckdb": lambda table, _: duckdb.connect().from_df(table),
+    "dataset": lambda table, _: ds.dataset([pa.table(table[:70]), pa.table(table[70:])]),
+    "reader": lambda table, _: pa.table(table).to_reader(50),
+    "xarray": lambda table, _: xr.Dataset.from_dataframe(table),
     "dask": lambda table, _: dd.from_pandas(table, npartitions=2),
 }
 

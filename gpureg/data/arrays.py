@@ -6,20 +6,18 @@ import array_api_compat as compat
 import numpy as np
 
 from gpureg.backend.place import HOST, Array, Place, place_of, to_host
+from gpureg.data.containers import is_lazy as is_lazy
+from gpureg.data.containers import is_query, is_xarray
 from gpureg.data.workers import wait_for
 from gpureg.errors import DataError
 
 
-def is_lazy(value: Any) -> bool:
-    """Say whether `value` is a Dask collection."""
-    return type(value) is not np.ndarray and hasattr(type(value), "__dask_graph__")
-
-
 def computed(value: Any) -> Any:
-    """Return a Dask collection's values, and anything else as it is."""
-    if not is_lazy(value):
+    """Return the values of an xarray or a Dask collection, and anything else as it is."""
+    value = getattr(value, "data", value) if is_xarray(value) else value
+    if not hasattr(type(value), "__dask_graph__"):
         return value
-    wait_for(place := result_place(getattr(value, "_meta", None)))
+    wait_for(place := result_place(value._meta if is_lazy(value) else None))
     value = value.compute()
     wait_for(place)
     return value
@@ -80,7 +78,7 @@ def as_rows(value: Any, widths: set[int]) -> Any:
 
 def result_place(value: Any) -> Place:
     """Return where the results for an input belong: with it, if its device has float64."""
-    if isinstance(value, np.ndarray) or not compat.is_array_api_obj(value):
+    if isinstance(value, np.ndarray) or not compat.is_array_api_obj(value) or is_lazy(value):
         return HOST
     return place_of(value) if _has_float64(value) else HOST
 
@@ -102,6 +100,8 @@ def _checked_foreign(array: Array, name: str) -> Array:
 
 
 def _to_numpy(value: Any, name: str) -> Array:
+    if is_query(value):
+        raise DataError(f"{name} must be an array; got {type(value).__name__}.")
     if isinstance(value, np.ndarray) and hasattr(value, "filled"):
         return value
     if hasattr(value, "tocsr"):
@@ -111,7 +111,7 @@ def _to_numpy(value: Any, name: str) -> Array:
         )
     try:
         return np.asarray(value)
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
         raise DataError(f"{name} is not a rectangular array: {error}") from error
 
 
@@ -122,5 +122,5 @@ def _from_objects(objects: Array, name: str) -> Array:
         import pandas as pd
 
         return np.where(pd.isna(objects), np.nan, objects).astype(np.float64)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise DataError(f"{name} must hold numbers: {error}") from error

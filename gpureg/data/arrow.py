@@ -1,11 +1,13 @@
 """Arrow arrays as columns. Whatever is not a plain numeric array comes through here."""
 
-from decimal import Decimal
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from gpureg.data.levels import Levels, merged_order, positions_in
+from gpureg.data.spelling import plain_label
 from gpureg.data.table import Column, Labels, Numbers, shown
 from gpureg.errors import DataError
 
@@ -33,7 +35,13 @@ def from_arrow(array: Any, name: str, as_labels: bool, *, declared: bool = False
     """`declared` says that the order of a dictionary is the user's, even if Arrow does not."""
     kind, types = array.type, pa.types
     if types.is_dictionary(kind):
-        return _labels(array, declared or kind.ordered)
+        return _from_dictionary(array, declared or kind.ordered)
+    if types.is_run_end_encoded(kind):
+        import pyarrow.compute as pc
+
+        return from_arrow(pc.run_end_decode(array), name, as_labels)
+    if isinstance(kind, pa.BaseExtensionType) and as_labels:
+        return relabelled(Labels(np.arange(len(array), dtype=np.int32), ()), _plain_values(array))
     if types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):
         return _labels(array.dictionary_encode())
     if as_labels and (types.is_integer(kind) or types.is_temporal(kind) or types.is_decimal(kind)):
@@ -87,22 +95,46 @@ def _days(array: Any) -> Any:
     return _to_numpy(ticks) / _PER_DAY[array.type.unit]
 
 
+def _from_dictionary(array: Any, declared: bool) -> Labels:
+    """Convert a dictionary of the user's, which may repeat a value or differ between chunks."""
+    chunks = getattr(array, "chunks", [array]) or [pa.array([], array.type)]
+    first = chunks[0].dictionary
+    if all(not first.null_count and first.equals(chunk.dictionary) for chunk in chunks[1:]):
+        column = _labels(array if len(chunks) > 1 else chunks[0], declared)
+        is_distinct = len(set(column.levels)) == len(column.levels)
+        return column if is_distinct else relabelled(column, list(column.levels))
+    parts = [_from_dictionary(chunk, declared) for chunk in chunks]
+    orders = [part.levels for part in parts]
+    levels = Levels(merged_order(orders) if declared else dict.fromkeys(chain(*orders)))
+    codes = [
+        (positions_in(levels, part.levels) % (len(levels) + 1)).astype(np.int32)[part.codes]
+        for part in parts
+    ]
+    return Labels(np.concatenate(codes), levels, declared)
+
+
 def _labels(array: Any, declared: bool = False) -> Labels:
     if isinstance(array, pa.ChunkedArray):
         array = array.combine_chunks()
     kind = array.type.value_type
     is_whole = pa.types.is_integer(kind) and not array.dictionary.null_count
-    levels = _to_numpy(array.dictionary).tolist() if is_whole else array.dictionary.to_pylist()
     indices = (
         array.indices if array.type.index_type == pa.int32() else array.indices.cast(pa.int32())
     )
-    codes = _to_numpy(indices, len(levels))
+    codes = _to_numpy(indices, len(array.dictionary))
     text = kind in (pa.string(), pa.large_string(), pa.string_view())
-    if is_whole or (text and not array.dictionary.null_count):
-        return Labels(codes, tuple(levels), declared)
-    # Levels are saved and compared as plain values, and null or NaN among them means missing.
-    plain = [None if level is None or level != level else _plain(level) for level in levels]
-    return relabelled(Labels(codes, (), declared), plain)
+    if is_whole:
+        return Labels(codes, tuple(_to_numpy(array.dictionary).tolist()), declared)
+    if text and not array.dictionary.null_count:
+        return Labels(codes, tuple(array.dictionary.to_pylist()), declared)
+    return relabelled(Labels(codes, (), declared), _plain_values(array.dictionary))
+
+
+def _plain_values(array: Any) -> list[Any]:
+    """Return values as levels are saved and compared, with None for null and NaN."""
+    is_from_pandas = getattr(array.type, "extension_name", "").startswith("pandas.")
+    values = array.to_pandas().tolist() if is_from_pandas else array.to_pylist()
+    return [None if value is None or value != value else plain_label(value) for value in values]
 
 
 def relabelled(column: Labels, levels: list[Any]) -> Labels:
@@ -114,11 +146,3 @@ def relabelled(column: Labels, levels: list[Any]) -> Labels:
         lookup = np.array([numbers.get(level, len(numbers)) for level in (*levels, None)], np.int32)
         column = column._replace(codes=lookup[column.codes])
     return column._replace(levels=tuple(numbers))
-
-
-def _plain(level: Any) -> Any:
-    if isinstance(level, str | int | float):
-        return level
-    if isinstance(level, Decimal):
-        return int(level) if level == int(level) else float(level)
-    return str(level).removesuffix(" 00:00:00")

@@ -5,24 +5,27 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpureg.backend.place import HOST, Place, current_gpu
-from gpureg.data.arrays import is_lazy, result_place
-from gpureg.data.series import (
+from gpureg.data.arrays import result_place
+from gpureg.data.containers import (
     PLAIN,
-    aligned,
-    as_column,
+    categorical_names,
     column_names,
-    from_series,
+    index_names,
     is_frame,
+    is_lazy,
     is_pandas,
-    repeated,
-    shared_index,
+    is_query,
+    is_xarray,
+    native,
 )
+from gpureg.data.pairing import has_rows, loaded
+from gpureg.data.series import aligned, as_column, from_series, repeated, shared_index
 from gpureg.data.sources import InMemory, Source
 from gpureg.data.table import Column, Labels, Numbers, Request, TableInput, read_table
 from gpureg.errors import DataError
 
 
-def _by_name(keys: Sequence[Any]) -> dict[str, Any]:
+def by_name(keys: Sequence[Any]) -> dict[str, Any]:
     names = {str(key): key for key in keys}
     if len(names) < len(keys):
         repeated = Counter(map(str, keys)).most_common(1)[0][0]
@@ -32,86 +35,87 @@ def _by_name(keys: Sequence[Any]) -> dict[str, Any]:
 
 def frame_input(frame: Any) -> TableInput:
     """Describe a pandas, polars, PyArrow or cuDF frame."""
-    frame = frame.to_native() if hasattr(type(frame), "to_native") else frame
-    if hasattr(type(frame), "column_names") and not hasattr(frame, "to_batches"):
-        import pyarrow as pa
+    described, n_rows = column_names(frame), len(frame)
+    keys, declared = by_name(described), categorical_names(frame)
+    index = frame.index if hasattr(type(frame), "iloc") else None
+    place = HOST if index is None or is_pandas(frame) else current_gpu()
 
-        frame = pa.table(frame)
-    if hasattr(type(frame), "iloc"):
-        keys = _by_name(frame.columns.tolist())
-        place = HOST if is_pandas(frame) else current_gpu()
-        return _in_memory(keys, frame.__getitem__, len(frame), place, frame.index)
-    if hasattr(type(frame), "__len__"):
-        keys = _by_name(column_names(frame))
-        return _in_memory(keys, frame.__getitem__, len(frame), HOST, None)
-    import narwhals as nw
+    def read(name: str, as_labels: bool) -> Column:
+        return from_series(frame[keys[name]], name, as_labels, declared=name in declared)
 
-    wrapped = nw.from_native(frame)
-    every = tuple(wrapped.collect_schema().names())
+    def open_table(request: Request) -> Source:
+        # A frame may be changed in place between a fit and a later reading of its rows.
+        if len(frame) != n_rows:
+            raise _changed(f"it had {n_rows:,} rows and now has {len(frame):,}")
+        if (now := column_names(frame)) != described:
+            counts = Counter(now)
+            for name in (name for name in request.names if counts[keys[name]] != 1):
+                raise _changed(f"it no longer has one column named {name!r}")
+        return InMemory(read_table(aligned(request, n_rows, index, place), read, n_rows, place))
 
-    def collect(request: Request) -> Source:
-        names = list(request.names)
-        return frame_input(wrapped.select(names or every[:1]).collect().to_native()).open(request)
+    stored = index_names(frame, keys)
+    return TableInput(tuple(keys), open_table, n_rows, place, index, index_names=stored)
 
-    return TableInput(every, collect, None)
+
+def _changed(how: str) -> DataError:
+    return DataError(f"The data has changed since it was first read: {how}. Fit again.")
 
 
 def mapping_input(mapping: Mapping[Any, Any]) -> TableInput:
     """Describe a mapping of names to arrays. A single value stands for a whole column."""
-    values = mapping.values()
-    places = (result_place(value) for value in values if not isinstance(value, PLAIN))
+    columns = {name: mapping[key] for name, key in by_name(list(mapping)).items()}
+    places = (_home_of(value) for value in columns.values() if not isinstance(value, PLAIN))
     place = next((place for place in places if place is not HOST), HOST)
-    keys = _by_name(list(mapping))
 
     def open_table(request: Request) -> Source:
-        used = {
-            name: mapping[keys[name]] for name in request.columns + request.labels if name in keys
-        }
+        own = {name: columns[name] for name in request.names}
+        given = loaded({**(own or columns), **request.extras}, whole=True)
+        used = {name: given[name] for name in own}
         index = shared_index(used)
-        lengths = {
-            name: length
-            for name, value in (used or mapping).items()
-            if (length := _length(value)) is not None
-        }
+        lengths = {name: _length(given[name]) for name in own or columns if has_rows(given[name])}
         n_rows = max(lengths.values(), default=1)
-        if short := [name for name, length in lengths.items() if length != n_rows and used]:
-            longest = max(lengths, key=lengths.__getitem__)
-            raise DataError(
-                f"Column {short[0]!r} has {lengths[short[0]]:,} rows, but {longest!r} has "
-                f"{n_rows:,}."
-            )
 
         def read(name: str, as_labels: bool) -> Column:
             column = as_column(used[name], name, as_labels)
-            return column if name in lengths else repeated(column, n_rows, place)
+            if name not in lengths:
+                return repeated(column, n_rows, place)
+            if (length := column[0].shape[0]) != n_rows:
+                longest = max(lengths, key=lengths.__getitem__)
+                raise DataError(
+                    f"Column {name!r} has {length:,} rows, but {longest!r} has {n_rows:,}."
+                )
+            return column
 
+        request = request._replace(extras={key: given[key] for key in request.extras})
         return InMemory(read_table(aligned(request, n_rows, index, place), read, n_rows, place))
 
-    return TableInput(tuple(keys), open_table, None, place)
+    return TableInput(tuple(columns), open_table, None, place)
 
 
-def _length(value: Any) -> int | None:
+def _home_of(value: Any) -> Place:
+    is_cudf = hasattr(type(value), "to_cupy")
+    return current_gpu() if is_cudf else result_place(value)
+
+
+def _length(value: Any) -> int:
     value = value[0] if isinstance(value, Numbers | Labels) else value
-    if hasattr(value, "shape"):
-        return value.shape[0] if value.shape else None
-    return len(value) if hasattr(value, "__len__") and not isinstance(value, str) else None
-
-
-def _in_memory(keys: dict[str, Any], get: Any, n_rows: int, place: Place, index: Any) -> TableInput:
-    def read(name: str, as_labels: bool) -> Column:
-        return from_series(get(keys[name]), name, as_labels)
-
-    def open_table(request: Request) -> Source:
-        return InMemory(read_table(aligned(request, n_rows, index, place), read, n_rows, place))
-
-    return TableInput(tuple(keys), open_table, n_rows, place, index)
+    return value.shape[0] if hasattr(value, "shape") else len(value)
 
 
 def one_input(data: Any) -> TableInput:
+    data = native(data)
     if is_lazy(data) and hasattr(data, "divisions"):
         from gpureg.data import partitions
 
         return partitions.frame_input(data)
+    if is_query(data):
+        from gpureg.data.query_inputs import query_input
+
+        return query_input(data)
+    if is_frame(data) and is_xarray(data):
+        from gpureg.data.gridded import dataset_input
+
+        return dataset_input(data)
     if is_frame(data):
         return frame_input(data)
     if isinstance(data, Mapping):

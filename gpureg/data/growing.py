@@ -50,12 +50,12 @@ class GrowingEncoding:
 
     def __call__(
         self, formula: Formula, first: Table, tables: Source, weights: str | None
-    ) -> tuple[Encoding, int]:
+    ) -> tuple[Encoding, int | None]:
         formula = _with_fixed_states(formula)
         wanted = {*self.categorical(formula), *categorical_factors(formula, first)}
-        found, _, n_complete = scan_levels(
-            [f for f in formula.factors if f in wanted], tables, weights
-        )
+        # Without factors the rows may not be screened yet, and the first pass counts them.
+        factors = [f for f in formula.factors if f in wanted]
+        found, _, n_complete = scan_levels(factors, tables, weights) if factors else ({}, 0, None)
         for factor, seen in found.items():
             if declared := self._declared.get(factor.tree.value):
                 labels = list(seen.levels)
@@ -65,7 +65,8 @@ class GrowingEncoding:
                         f"{factor.text} has the level {labels[positions.argmin()]!r}, which "
                         "levels= does not list."
                     )
-                found[factor] = Seen({declared[at] for at in positions}, declared, loose=False)
+                levels = {declared[at] for at in positions}
+                found[factor] = Seen(levels, [declared], {x for x in levels if isinstance(x, str)})
         encoding, seen_here = _encoding(formula, found, dated_columns(first)), tuple(found.values())
         encoding, self.seen = (
             joined(self._known, self.seen, encoding, seen_here)
@@ -104,10 +105,9 @@ def _encoding(
 ) -> Encoding:
     def levels_of(factor: Expression, seen: Seen) -> tuple[Any, ...]:
         # A reference level has its place even before a row has it.
-        absent = (
-            factor.reference is not None and positions_in(seen.ordered(), [factor.reference])[0] < 0
-        )
-        return factor.levels or (*seen.ordered(), *[factor.reference] * bool(absent))
+        levels = seen.ordered()
+        absent = factor.reference is not None and positions_in(levels, [factor.reference])[0] < 0
+        return factor.levels or (*levels, *[factor.reference] * bool(absent))
 
     return Encoding(
         formula, {factor: levels_of(factor, seen) for factor, seen in found.items()}, dated
@@ -146,18 +146,30 @@ def joined(
             f"{listed(outline(second))}."
         )
     others = {factor.text: seen for factor, seen in zip(second.levels, second_seen, strict=True)}
-    found = {}
-    for factor, seen in zip(first.levels, first_seen, strict=True):
-        other, known = others[factor.text], list(seen.levels)
-        # A number and the text that spells it are one level.
-        labels = list(other.levels)
-        fresh = {
-            label for label, at in zip(labels, positions_in(known, labels), strict=False) if at < 0
-        }
-        found[factor] = Seen(
-            seen.levels | fresh, seen.order if seen.order == other.order else None, seen.loose
+    found = {
+        factor: seen.copy().merged(others[factor.text].copy())
+        for factor, seen in zip(first.levels, first_seen, strict=True)
+    }
+    encoding = _encoding(first.formula, found, first.dated)
+    new = {factor.text: levels for factor, levels in encoding.levels.items()}
+    for old, old_seen in (first, first_seen), (second, second_seen):
+        for (factor, levels), seen in zip(old.levels.items(), old_seen, strict=True):
+            _check_same_labels(factor.text, list(seen.levels), levels, new[factor.text])
+    return encoding, tuple(found.values())
+
+
+def _check_same_labels(
+    name: str, labels: list[Any], old: tuple[Any, ...], new: tuple[Any, ...]
+) -> None:
+    """Refuse `new` levels that tell apart what the rows under the `old` ones did not."""
+    if old == new:
+        return
+    moved = positions_in(new, old)[positions_in(old, labels)] != positions_in(new, labels)
+    if moved.any():
+        raise DataError(
+            f"{name} had the label {labels[moved.argmax()]!r}, which was read as a number, and "
+            "other rows show that it is text. List the labels in levels=, and start again."
         )
-    return _encoding(first.formula, found, first.dated), tuple(found.values())
 
 
 def recoding(old: Encoding, new: Encoding) -> Array:

@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 
 from gpureg.data import frames
-from gpureg.data.arrays import is_lazy
+from gpureg.data.containers import container_kind, is_lazy, is_series, native
 from gpureg.data.csv_options import CsvFile
 from gpureg.data.design import Design
 from gpureg.data.files import file_input
+from gpureg.data.levels import positions_in, seen_in
 from gpureg.data.matrix import matrix_design
 from gpureg.data.options import RowOptions
-from gpureg.data.series import as_column, frame_kind, is_frame, is_series, shared_index
+from gpureg.data.pairing import loaded, unwrapped
+from gpureg.data.series import as_column, as_numbers, shared_index
 from gpureg.data.stacking import list_input
-from gpureg.data.suspect_text import refuse_text
 from gpureg.data.table import RESPONSE, Labels, TableInput
 from gpureg.data.tabular import fitted_design
 from gpureg.errors import DataError, FormulaError, NoRowsError, UnknownColumnError, warn
@@ -29,9 +30,7 @@ def open_design(first: Any, second: Any, options: RowOptions) -> Design:
         raise DataError("The second argument is None. Pass (X, y), or (formula, data).")
     if isinstance(first, str):
         design = _formula_design(first, table_input(second), options)
-    elif type(first) is not np.ndarray and (
-        isinstance(first, Mapping) or is_frame(first) or is_series(first)
-    ):
+    elif (type(first) is not np.ndarray or first.dtype.names) and has_columns(first):
         design = _frame_design(first, second, options)
     else:
         design = (_labelled_design if options.labelled else array_design)(first, second, options)
@@ -40,6 +39,23 @@ def open_design(first: Any, second: Any, options: RowOptions) -> Design:
     if not design.columns.names:
         raise DataError("The model has no columns: no predictors, and no intercept.")
     return design
+
+
+def has_columns(value: Any) -> bool:
+    """Say whether `value` is a table or a series, whose columns have names and types."""
+    return (
+        isinstance(value, Mapping)
+        or container_kind(native(value)) in ("frame", "series", "query")
+        or bool(getattr(getattr(value, "dtype", None), "names", None))
+    )
+
+
+def as_table(value: Any, name: Any = None) -> Any:
+    """Return a series as a table of one column, which is called `name` if it has no name."""
+    if not is_series(value := native(value)):
+        return value
+    name = name if getattr(value, "name", None) in (None, "") else value.name
+    return value.to_frame(name) if is_lazy(value) else {name: value}
 
 
 def table_input(data: Any) -> TableInput:
@@ -74,16 +90,13 @@ def _formula_design(text: str, data: TableInput, options: RowOptions) -> Design:
 
 
 def _frame_design(predictors: Any, response: Any, options: RowOptions) -> Design:
-    if is_series(predictors):
-        name = getattr(predictors, "name", None)
-        predictors = {"x1" if name in (None, "") else name: predictors}
-    data = frames.one_input(predictors)
+    data = frames.one_input(as_table(predictors, "x1"))
     if isinstance(response, str):
         raise DataError(
             f'y must hold the values. To name a column, use a formula: "{response} ~ .".'
         )
     beside = {*reserved(options), *(value for _, value in options.groups if isinstance(value, str))}
-    names = [name for name in data.names if name not in beside]
+    names = [name for name in data.names if name not in beside and name not in data.index_names]
     factors = list(map(column, names))
     if options.names is not None:
         given = options.given_names(len(names))
@@ -91,7 +104,9 @@ def _frame_design(predictors: Any, response: Any, options: RowOptions) -> Design
             Expression(text, Node("column", value=name))
             for text, name in zip(given, names, strict=True)
         ]
-    title = getattr(response, "name", None)
+    title = (
+        None if container_kind(response) in ("frame", "query") else getattr(response, "name", None)
+    )
     left = Expression(
         title if isinstance(title, str) and title else "y", Node("column", value=RESPONSE)
     )
@@ -105,38 +120,40 @@ def _frame_design(predictors: Any, response: Any, options: RowOptions) -> Design
 
 def _labelled_design(predictors: Any, response: Any, options: RowOptions) -> Design:
     """Return the design of a matrix and a response that may hold text or truth values."""
-    if (
-        is_lazy(predictors)
-        and is_lazy(response)
-        and getattr(response, "dtype", np.dtype(float)).kind in "fiub"
-    ):
-        return array_design(predictors, response, options)
-    column = as_column(response, RESPONSE)
-    index = shared_index(
-        {"y": response, "weights": options.weights, "offset": options.offset} | dict(options.groups)
-    )
+    predictors, beside = _unwrapped(predictors, options.beside(response))
+    if not is_lazy(predictors):
+        beside = loaded(beside)
+    elif is_lazy(beside["y"]) and getattr(beside["y"], "dtype", np.dtype("O")).kind in "fiub":
+        return array_design(predictors, *options.with_beside(beside))
+    else:
+        beside["y"] = loaded({"y": beside["y"]})["y"]
+    response, options = options.with_beside(beside)
+    column, index = as_column(response, RESPONSE), shared_index(beside)
+    levels: tuple[Any, ...]
     if isinstance(column, Labels):
-        values = np.where(column.codes == len(column.levels), np.nan, column.codes)
-        levels = column.levels
+        levels = seen_in(column, None).ordered()
+        positions = positions_in(levels, column.levels)
+        values = np.where(positions < 0, np.nan, positions)[column.codes]
     else:
         values, levels = column.values, (False, True) * (column.kind == "boolean")
     return array_design(predictors, values, options)._replace(index=index, response_levels=levels)
 
 
+def _unwrapped(predictors: Any, beside: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    values = unwrapped({"X": predictors} | beside)
+    return values.pop("X"), values
+
+
 def array_design(predictors: Any, response: Any, options: RowOptions) -> Design:
+    given = predictors, response, options.weights, options.offset
+    if not options.groups and not any(map(container_kind, given)):
+        return matrix_design(predictors, response, options)
+    predictors, beside = _unwrapped(predictors, options.beside(response))
     if is_lazy(predictors):
         from gpureg.data import partitions
 
-        return partitions.lazy_design(predictors, response, options)
-    vectors = {"y": response, "weights": options.weights, "offset": options.offset}
-    series = {name: value for name, value in vectors.items() if frame_kind(value)}
-    if not series:
-        return matrix_design(predictors, response, options)
-    index = shared_index(series | dict(options.groups))
-    for name, value in series.items():
-        read = as_column(value, f"\0{name}")
-        if isinstance(read, Labels):
-            raise refuse_text(name, read)
-        vectors[name] = read.values
-    options = options._replace(weights=vectors["weights"], offset=vectors["offset"])
-    return matrix_design(predictors, vectors["y"], options)._replace(index=index)
+        return partitions.lazy_design(predictors, *options.with_beside(beside))
+    beside = loaded(beside)
+    index = shared_index(beside)
+    numbers = {name: as_numbers(beside[name], name) for name in ("y", "weights", "offset")}
+    return matrix_design(predictors, *options.with_beside(beside | numbers))._replace(index=index)

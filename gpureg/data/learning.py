@@ -6,9 +6,10 @@ from functools import lru_cache
 from typing import Any
 
 from gpureg.backend.passes import add
+from gpureg.backend.place import Array
 from gpureg.data.columns import MOST_COLUMNS, check_width
 from gpureg.data.encoding import Encoding, baseline
-from gpureg.data.levels import Seen, seen_in
+from gpureg.data.levels import Seen, present_in, seen_in, some_of
 from gpureg.data.scope import fold_all, labels_in, skipping_none, used_rows, used_values
 from gpureg.data.sources import Source
 from gpureg.data.suspect_text import check_is_factor, warn_of_doubtful_levels
@@ -70,7 +71,7 @@ def scan_levels(
             used = used_rows(table, weights, slice(0, table.n_rows))
             n_used = table.n_rows if used is None else int(table.place.xp.count_nonzero(used))
             ones = None if used is None else table.place.float64(used)
-            found = [seen_in(labels_in(table, factor, weights), ones) for factor in factors]
+            found = [_seen(table, factor, weights, ones) for factor in factors]
         return found, n_used, table.left_out.count if table.left_out else 0, table.n_rows
 
     def combine(a: Any, b: Any) -> tuple[Any, ...]:
@@ -85,6 +86,15 @@ def scan_levels(
     if not n_used:
         raise NoRowsError(n_rows, n_dropped)
     return dict(zip(factors, found, strict=True)), n_used, n_rows - n_dropped
+
+
+def _seen(table: Table, factor: Expression, weights: str | None, used: Array | None) -> Seen:
+    column = labels_in(table, factor, weights)
+    seen = seen_in(column, used)
+    if used is not None and not factor.coding and len(seen.levels) < len(column.levels):
+        unused = present_in(column, None) - seen.levels
+        seen.unused = some_of({label for label in unused if isinstance(label, str)})
+    return seen
 
 
 def check_levels(found: Mapping[Expression, Seen], n_used: int, formula: Formula) -> None:

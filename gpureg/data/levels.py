@@ -1,45 +1,189 @@
 """Which levels a factor has, in what order, and how a part's own labels map to them."""
 
-import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from graphlib import CycleError, TopologicalSorter
+from heapq import heappop, heappush
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from gpureg.backend.groups import group_sums
 from gpureg.backend.place import Array, place_of, to_host
+from gpureg.data.spelling import NUMBER as NUMBER
+from gpureg.data.spelling import (
+    are_codes,
+    as_decimal,
+    as_text,
+    as_time,
+    as_value,
+    plain_label,
+    unified_numbers,
+    unified_text,
+)
 from gpureg.data.table import Labels
 
-NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
-_TRUTH = {"true": True, "false": False}
+
+class Levels(tuple[Any, ...]):
+    """Levels that keep their lookup tables, which every part of every pass needs."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Levels, (tuple(self),)
+
+    @cached_property
+    def exact(self) -> dict[Any, int]:
+        return {level: at for at, level in enumerate(self)}
+
+    @cached_property
+    def _numbers(self) -> dict[Any, int]:
+        return {as_decimal(x): at for at, x in enumerate(self) if not isinstance(x, str)}
+
+    @cached_property
+    def _spelled(self) -> dict[Any, int]:
+        """The position of each number or time that some text spells."""
+        found = {as_time(x) or as_value(x): at for at, x in enumerate(self) if isinstance(x, str)}
+        found.pop(None, None)
+        return found
+
+    def position_of_alias(self, label: Any) -> int:
+        """Return the position of the level that `label` is another spelling of, or -1."""
+        if not isinstance(label, str):
+            number = as_decimal(label)
+            found = self.exact.get(as_text(number), self._numbers.get(number))
+            return (
+                self._spelled.get(label, self._spelled.get(number, -1)) if found is None else found
+            )
+        if (value := as_value(label)) is None:
+            return self._spelled.get(as_time(label), -1)
+        # The CSV reader takes the ".0" off a whole number.
+        found = self.exact.get(value, self.exact.get(f"{label}.0"))
+        return self._numbers.get(value, -1) if found is None else found
 
 
-class Seen(NamedTuple):
-    """The levels that used rows have. `order` is the declared one, if all parts agree on it."""
+def positions_in(levels: Sequence[Any], labels: Sequence[Any]) -> Array:
+    """Return where each label is among `levels`, or -1, and a last -1 for missing rows.
+
+    A number matches the text that spells it, and a time matches in any spelling.
+    """
+    if len(labels) == 1:
+        # It may be the value of an option, and so of any type.
+        labels = (plain_label(labels[0]),)
+    if labels == levels:
+        return np.array([*range(len(levels)), -1])
+    levels = levels if isinstance(levels, Levels) else Levels(levels)
+    exact, alias = levels.exact, levels.position_of_alias
+    return np.array([*(exact[x] if x in exact else alias(x) for x in labels), -1])
+
+
+@dataclass
+class Seen:
+    """The labels that used rows have, as each part spells them."""
 
     levels: set[Any]
-    order: tuple[Any, ...] | None
-    loose: bool
+    # The orders that parts declared.
+    orders: list[tuple[Any, ...]] = field(default_factory=list)
+    # Labels that are known to be text. A CSV file's may stand for numbers, so those of the `file`
+    # that is being read wait in `pending`, until it is known whether it has two for one number.
+    text: set[str] = field(default_factory=set)
+    file: Any = None
+    pending: set[str] = field(default_factory=set)
+    has_integers: bool = False
+    n_parts: int = 1
+    # Some labels that only unused rows have.
+    unused: set[str] = field(default_factory=set)
 
     def merged(self, other: "Seen") -> "Seen":
-        if not (self.levels and other.levels):
-            return self if self.levels else other
-        self.levels.update(other.levels)
-        return self._replace(order=self.order if self.order == other.order else None)
+        """Take in the labels of the next part."""
+        if other.pending and (other.file is True or other.file != self.file):
+            self._end_file()
+            self.file = other.file
+        self.levels |= other.levels
+        self.text |= other.text
+        self.pending |= other.pending
+        self.orders += [order for order in other.orders if order not in self.orders[-1:]]
+        self.has_integers |= other.has_integers
+        self.n_parts += other.n_parts
+        self.unused = some_of(self.unused | other.unused)
+        return self
 
-    def ordered(self) -> tuple[Any, ...]:
-        if self.order is not None:
-            return tuple(level for level in self.order if level in self.levels)
-        levels = self.levels
-        # Codes such as 1.1 and 1.10, or 01 and 1, are different however alike as numbers.
-        if (
-            self.loose
-            and None not in (values := {as_value(level) for level in levels})
-            and len(values) == len(levels)
-        ):
-            whole = all(isinstance(value, int) for value in values)
-            levels = values if whole else {float(value) for value in values}
-        return tuple(sorted(levels, key=lambda level: (isinstance(level, str), level)))
+    def _end_file(self) -> None:
+        if are_codes(self.pending):
+            self.text |= self.pending
+        self.pending = set()
+
+    def copy(self) -> "Seen":
+        """Return the labels so far, to be merged with those of another input."""
+        return replace(
+            self,
+            levels=set(self.levels),
+            orders=list(dict.fromkeys(self.orders)),
+            text=set(self._known_text()),
+            pending=set(),
+        )
+
+    def _known_text(self) -> set[str]:
+        return self.text | self.pending if are_codes(self.pending) else self.text
+
+    def ordered(self) -> Levels:
+        """Return one level for each label, in the declared order, or else sorted."""
+        levels = self._unified()
+        order = merged_order(self.orders)
+        if len(declared := [level for level in order if level in levels]) == len(levels):
+            return Levels(declared)
+        plain = Levels(sorted(levels))
+        if not order or order == tuple(sorted(order, key=_sort_key)):
+            return plain
+        positions = dict.fromkeys([*positions_in(plain, order).tolist(), *range(len(plain))])
+        return Levels(plain[at] for at in positions if at >= 0)
+
+    def _unified(self) -> set[Any]:
+        texts = {level for level in self.levels if isinstance(level, str)}
+        numbers, known = self.levels - texts, self._known_text()
+        mixed = self.has_integers
+        if texts:
+            values = set(map(as_value, texts)) if numbers or not known else {None}
+            if None in values or are_codes(known):
+                cut = {text for text in texts - known if f"{text}.0" in known}
+                return unified_text(texts - cut, numbers)
+            numbers, mixed = numbers | values, mixed or any(isinstance(x, int) for x in values)
+        if self.n_parts > 1:
+            numbers -= {
+                x for x in numbers if x != (decimal := as_decimal(x)) and decimal in numbers
+            }
+        return unified_numbers(numbers, mixed=mixed)
+
+
+def some_of(labels: set[str]) -> set[str]:
+    """Return enough labels to judge a column by, however many it has."""
+    return labels if len(labels) <= 100 else set(sorted(labels)[-100:])
+
+
+def _sort_key(level: Any) -> tuple[bool, Any]:
+    return isinstance(level, str), level
+
+
+def merged_order(orders: Sequence[tuple[Any, ...]]) -> tuple[Any, ...]:
+    """Return the order that keeps each of `orders`. Where they are silent or disagree, sort."""
+    if len(orders) < 2:
+        return orders[0] if orders else ()
+    every = Levels(sorted(set().union(*orders), key=_sort_key))
+    graph = TopologicalSorter[int](dict.fromkeys(range(len(every)), ()))
+    for order in set(orders):
+        for earlier, later in pairwise(order):
+            graph.add(every.exact[later], every.exact[earlier])
+    try:
+        graph.prepare()
+    except CycleError:
+        return every
+    merged, ready = [], list[int]()
+    while graph.is_active():
+        for at in graph.get_ready():
+            heappush(ready, at)
+        merged.append(every[at := heappop(ready)])
+        graph.done(at)
+    return tuple(merged)
 
 
 def counts_of(column: Labels, used: Array | None) -> Array:
@@ -56,41 +200,16 @@ def counts_of(column: Labels, used: Array | None) -> Array:
         return to_host(group_sums(column.codes, size, used[:, None]))[:-1, 0]
 
 
+def present_in(column: Labels, used: Array | None) -> set[Any]:
+    return {column.levels[code] for code in np.flatnonzero(counts_of(column, used)).tolist()}
+
+
 def seen_in(column: Labels, used: Array | None) -> Seen:
-    present = {column.levels[code] for code in np.flatnonzero(counts_of(column, used)).tolist()}
-    return Seen(present, column.levels if column.declared else None, column.loose)
-
-
-def as_value(text: Any) -> Any:
-    """Return the number or truth value that a text spells, or None."""
-    if not isinstance(text, str):
-        return text
-    if not NUMBER.fullmatch(text) or len(text) > 300:
-        return _TRUTH.get(text.lower())
-    return int(text) if text.lstrip("+-").isdigit() else float(text)
-
-
-def positions_in(levels: Sequence[Any], labels: Sequence[Any]) -> Array:
-    """Return where each label is among `levels`, or -1, and a last -1 for missing rows.
-
-    A number matches the text that spells it.
-    """
-    if len(labels) == 1 and getattr(labels[0], "ndim", None) == 0:
-        labels = [to_host(labels[0]).item()]
-    if labels == levels:
-        return np.array([*range(len(levels)), -1])
-    exact = {level: position for position, level in enumerate(levels)}
-    found = [exact.get(label, -1) for label in labels]
-    if -1 in found:
-        numbers = {level: at for level, at in exact.items() if not isinstance(level, str)}
-        spelled = {as_value(level): at for level, at in exact.items() if isinstance(level, str)}
-        for i, label in enumerate(labels):
-            if found[i] < 0 and f"{label}.0" in exact:
-                found[i] = exact[f"{label}.0"]
-            elif found[i] < 0:
-                found[i] = (
-                    numbers.get(as_value(label), -1)
-                    if isinstance(label, str)
-                    else spelled.get(label, -1)
-                )
-    return np.array([*found, -1])
+    present = present_in(column, used)
+    seen = Seen(present, [column.levels] if column.declared else [])
+    texts = {level for level in present if isinstance(level, str)}
+    if column.loose:
+        seen.file, seen.pending = column.loose, texts
+    else:
+        seen.text, seen.has_integers = texts, isinstance(next(iter(present), None), int)
+    return seen

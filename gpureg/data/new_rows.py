@@ -1,20 +1,22 @@
 """From new rows to a design like the fitted one."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from gpureg.data.arrays import as_matrix, as_rows, is_lazy
+import numpy as np
+
+from gpureg.data.arrays import as_matrix, as_rows
 from gpureg.data.columns import Columns
+from gpureg.data.containers import container_kind, is_lazy, is_series, native
 from gpureg.data.csv_options import CsvFile
 from gpureg.data.design import Design
 from gpureg.data.encoding import Encoding
-from gpureg.data.inputs import array_design, reserved, table_input
-from gpureg.data.levels import as_value
+from gpureg.data.inputs import array_design, as_table, has_columns, reserved, table_input
 from gpureg.data.options import RowOptions
 from gpureg.data.reshaping import with_terms
-from gpureg.data.series import is_frame, is_series
+from gpureg.data.spelling import as_value
 from gpureg.data.tabular import new_design
 from gpureg.errors import DataError
 from gpureg.formula.expression import column
@@ -23,28 +25,40 @@ from gpureg.formula.terms import Formula
 
 def _is_table(value: Any) -> bool:
     if isinstance(value, list | tuple):
-        return bool(value) and (is_frame(value[0]) or isinstance(value[0], Mapping))
-    structured = getattr(getattr(value, "dtype", None), "names", None)
-    return (
-        isinstance(value, str | os.PathLike | CsvFile | Mapping)
-        or bool(structured)
-        or is_frame(value)
-    )
+        return bool(value) and has_columns(value[0]) and not is_series(value[0])
+    is_path = isinstance(value, str | os.PathLike | CsvFile)
+    return is_path or (has_columns(value) and not is_series(value))
+
+
+def _with_names(new: Any, names: Sequence[str], encoding: Encoding | None) -> Any:
+    """Return a series as a table, if it is one of the model's columns or one labelled row."""
+    factors = encoding.formula.factors if encoding else ()
+    inputs = {name for factor in factors for name in factor.tree.variables}
+    if getattr(new, "name", None) in {*names, *inputs}:
+        return as_table(new)
+    if is_lazy(new):
+        return as_table(new, "x1")
+    if hasattr(new, "iloc") and new.index.inferred_type == "string":
+        return {name: [value] for name, value in new.items()}
+    if encoding and encoding.formula.from_frame and encoding.levels and len(inputs) == 1:
+        return {inputs.pop(): new}
+    return new
 
 
 def open_new(new: Any, columns: Columns, encoding: Encoding | None, options: RowOptions) -> Design:
     """Return the design of new rows. They are matched by name when both sides have names."""
     names = columns.names[columns.intercept :]
     options = options._replace(intercept=columns.intercept, missing="drop")
-    if is_series(new) and getattr(new, "name", None) in names:
-        new = {new.name: new}
-    elif is_series(new) and hasattr(new, "iloc") and new.index.inferred_type == "string":
-        new = {name: [value] for name, value in new.items()}
-    if _is_table(new):
+    if type(new) is not np.ndarray:
+        new = native(new)
+        new = _with_names(new, names, encoding) if is_series(new) else new
+        new = new.data if container_kind(new) == "xarray" else new
+    if (type(new) is not np.ndarray or new.dtype.names) and _is_table(new):
         data = table_input(new)
         if encoding is None:
             if not columns.named and not set(names) <= set(data.names):
-                others = [name for name in data.names if name not in reserved(options)]
+                beside = reserved(options) + data.index_names
+                others = [name for name in data.names if name not in beside]
                 if (
                     data.advice
                     and others != list(map(str, range(len(others))))
@@ -69,7 +83,9 @@ def open_new(new: Any, columns: Columns, encoding: Encoding | None, options: Row
         new = as_rows(
             new, {len(names), columns.chosen_from[0] if columns.chosen_from else len(names)}
         )
-    matrix = (new[:, None] if new.ndim == 1 else new) if is_lazy(new) else as_matrix(new, "new")
+    if is_lazy(new) and new.ndim == 1:
+        new = new[:, None]
+    matrix = new if is_lazy(new) and new.ndim == 2 else as_matrix(new, "new")
     positions = _positions(matrix.shape[1], columns)
     design = array_design(new, None, options)
     return design if len(positions) == matrix.shape[1] else with_terms(design, positions)

@@ -1,5 +1,6 @@
 """The options about rows that every fitter shares."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from gpureg.data.columns import INTERCEPT
@@ -48,6 +49,17 @@ class RowOptions(NamedTuple):
     def group_keys(self) -> list[str]:
         """Return a table key for each of `groups`, which shows as the option's name."""
         return ["\0" * (i + 1) + name for i, (name, _) in enumerate(self.groups)]
+
+    def beside(self, response: Any) -> dict[str, Any]:
+        """Return all that may have an entry for each row, under keys that show as their names."""
+        groups = zip(self.group_keys(), (value for _, value in self.groups), strict=True)
+        return {"y": response, "weights": self.weights, "offset": self.offset} | dict(groups)
+
+    def with_beside(self, beside: Mapping[str, Any]) -> tuple[Any, "RowOptions"]:
+        """Undo `beside`: return the response, and the options with these values."""
+        response, weights, offset, *values = beside.values()
+        groups = tuple(zip((name for name, _ in self.groups), values, strict=True))
+        return response, self._replace(weights=weights, offset=offset, groups=groups)
 
     def given_names(self, width: int) -> tuple[str, ...]:
         """Return `names`, which must name `width` columns."""

@@ -4,11 +4,9 @@ Each partition is reduced where it lives, by whichever scheduler is active, and 
 results travel.
 """
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from operator import getitem
 from typing import Any
 
 import dask
@@ -17,17 +15,21 @@ import numpy as np
 
 from gpureg.backend.devices import choose_place
 from gpureg.backend.place import Array, Place, place_of
-from gpureg.data import frames
-from gpureg.data.arrays import is_lazy, result_place
-from gpureg.data.chunk import Chunk
+from gpureg.data import frames, graphs
+from gpureg.data.containers import is_lazy
 from gpureg.data.design import Design
+from gpureg.data.graphs import is_lazy_frame
 from gpureg.data.matrix import matrix_design
 from gpureg.data.options import RowOptions
-from gpureg.data.table import Request, Table, TableInput, shown
+from gpureg.data.pairing import has_rows, unwrapped, without_queries
+from gpureg.data.series import as_numbers
+from gpureg.data.table import Request, Table, TableInput
 from gpureg.data.workers import Workers, wait_for
 from gpureg.errors import DataError
+from gpureg.formula.terms import unknown_name
 
 _FAN_IN = 8
+_DATA = "\0the data"
 
 
 @dataclass(frozen=True)
@@ -85,108 +87,96 @@ class Partitions:
         raise TypeError("A block function has captured its design, and would send the whole graph.")
 
 
-def _aligned(value: Any, name: str, lengths: Sequence[float], like: Any) -> list[Any]:
-    """Cut a vector that comes beside the rows into the same partitions."""
-    if value is None or np.isscalar(value):
-        return [value] * len(lengths)
-    wait_for(result_place(getattr(value, "_meta", value)))
-    indexed = hasattr(value, "divisions") and hasattr(like, "divisions")
-    if indexed and value.npartitions == like.npartitions:
-        return value.to_delayed()
-    lengths = _lengths(like) if np.isnan(lengths).any() else lengths
-    if indexed and sum(own := _lengths(value)) == sum(lengths):
-        return _recut(value, own, lengths)
-    if is_lazy(value):
-        value = _with_known_chunks(value)
-    else:
-        value = (
-            value
-            if hasattr(value, "shape")
-            else np.asarray(
-                value,
-                dtype=None if np.isscalar(value[0]) and not isinstance(value[0], str) else object,
-            )
-        )
-    if value.shape[0] != sum(lengths):
-        raise DataError(f"{name} has {value.shape[0]:,} rows, but the data has {sum(lengths):,}.")
-    if is_lazy(value):
-        return (
-            value.rechunk((tuple(lengths), *[-1] * (value.ndim - 1))).to_delayed().ravel().tolist()
-        )
-    stops, rows = np.cumsum(lengths).tolist(), getattr(value, "iloc", value)
-    return [
-        dask.delayed(getitem(rows, slice(stop - n, stop)), traverse=False)
-        for stop, n in zip(stops, lengths, strict=True)
+def _arguments(
+    rows: Any, beside: Mapping[str, Any], *, counted: bool = True
+) -> tuple[list[tuple[Any, ...]], Sequence[float]]:
+    """Return each partition's first row, length, rows and what comes beside them, and the lengths.
+
+    Counting a frame's rows is a pass of its own. Unless they must be `counted`, it is put off.
+    """
+    beside = {
+        key: _in_row_blocks(value) if is_lazy(value) and has_rows(value) else value
+        for key, value in beside.items()
+    }
+    lazy = {key: value for key, value in beside.items() if is_lazy(value) and has_rows(value)}
+    parts, *others = graphs.partitions_of([rows, *lazy.values()])
+    own = dict(zip(lazy, others, strict=True))
+    # These are paired partition by partition, where their indexes are compared.
+    alike = [
+        key
+        for key in own
+        if is_lazy_frame(rows) and is_lazy_frame(lazy[key]) and len(own[key]) == len(parts)
     ]
+    lengths: Any = (np.nan,) * len(parts)
+    if not is_lazy_frame(rows):
+        lengths = rows.chunks[0]
+    elif counted or any(has_rows(value) for key, value in beside.items() if key not in alike):
+        lengths = graphs.frame_lengths(rows, parts)
+    vectors = [
+        own[key] if key in alike else graphs.cut(value, own.get(key), key.strip("\0"), lengths)
+        for key, value in beside.items()
+    ]
+    return list(zip(graphs.starts_of(lengths), lengths, parts, *vectors, strict=True)), lengths
 
 
-def _recut(series: Any, old: Sequence[float], new: Sequence[float]) -> list[Any]:
-    """Cut a series into partitions of other lengths. It keeps its index, so that is checked."""
-    from dask.dataframe.dispatch import concat
-
-    parts, starts = series.to_delayed(), _starts(old)
-
-    def rows(start: int, stop: int) -> Any:
-        first = bisect_right(starts, start) - 1
-        last = max(bisect_left(starts, stop), first + 1)
-        pieces = [
-            parts[i].iloc[max(start - starts[i], 0) : stop - starts[i]] for i in range(first, last)
-        ]
-        return dask.delayed(concat)(pieces)
-
-    return [rows(start, start + int(n)) for start, n in zip(_starts(new), new, strict=True)]
+def _in_row_blocks(value: Any) -> Any:
+    if is_lazy_frame(value):
+        return value
+    value = graphs.with_known_chunks(value)
+    return value.rechunk(dict.fromkeys(range(1, value.ndim), -1)) if value.ndim > 1 else value
 
 
-def _with_known_chunks(value: Any) -> Any:
-    if hasattr(value, "divisions"):
-        return value.to_dask_array(lengths=True)
-    return value.copy().compute_chunk_sizes() if np.isnan(value.shape).any() else value
+def _paired(rows: Any, beside: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    values = graphs.in_step({_DATA: rows} | without_queries(unwrapped(beside), has_others=True))
+    return values.pop(_DATA), values
 
 
-def _lengths(frame: Any) -> tuple[int, ...]:
-    return dask.compute(*map(dask.delayed(len), frame.to_delayed()))
-
-
-def _starts(lengths: Sequence[float]) -> list[int]:
-    return np.nan_to_num(np.cumsum(lengths) - lengths).astype(int).tolist()
+def _check_length(found: int, expected: float) -> None:
+    if found != expected and not np.isnan(expected):
+        raise DataError(
+            f"The data has changed since it was first read: a partition had {expected:,} rows and "
+            f"now has {found:,}. If its rows vary from run to run, call persist() on it first."
+        )
 
 
 def lazy_design(matrix: Any, response: Any, options: RowOptions) -> Design:
     """Return the design of a Dask array. `response` is None for new rows."""
-    matrix = _with_known_chunks(matrix[:, None] if matrix.ndim == 1 else matrix)
-    matrix = matrix.rechunk({1: -1}) if matrix.ndim == 2 else matrix
-    lengths, meta = matrix.chunks[0], matrix._meta
-    beside = {"y": response, "weights": options.weights, "offset": options.offset}
     options.check_for_array(response)
-    vectors = [
-        _aligned(value, name, lengths, matrix) for name, value in [*beside.items(), *options.groups]
-    ]
-    home = place_of(meta)
+    if matrix.ndim not in (1, 2):
+        raise DataError(f"X must have one or two dimensions, but has {matrix.ndim}.")
+    matrix, beside = _paired(matrix, options.beside(response))
+    response, options = options.with_beside(beside)
+    matrix = _in_row_blocks(matrix[:, None] if matrix.ndim == 1 else matrix)
+    arguments, lengths = _arguments(matrix, beside)
+    home = place_of(matrix._meta)
     place = choose_place(options.device, home, matrix.shape[0], matrix.shape[-1])
     bare = options._replace(weights=None, offset=None, groups=(), device=None, progress=False)
     kinds, missing = [name for name, _ in options.groups], options.missing or "raise"
 
-    def make(start: int, rows: Array, y: Any, weights: Any, offset: Any, *groups: Any) -> Chunk:
-        y, weights, offset = (getattr(each, "values", each) for each in (y, weights, offset))
+    def make(
+        start: int, n: int, rows: Array, y: Any, weights: Any, offset: Any, *groups: Any
+    ) -> Any:
+        _check_length(rows.shape[0], n)
         own = bare._replace(
-            weights=weights,
-            offset=offset,
+            weights=as_numbers(weights, "weights"),
+            offset=as_numbers(offset, "offset"),
             groups=tuple(zip(kinds, groups, strict=True)),
             device=f"cuda:{place.device.id}" if place.is_cupy else "cpu",
         )
-        (chunk,) = matrix_design(rows, y, own, start).chunks.each(lambda part: part)
+        (chunk,) = matrix_design(rows, as_numbers(y, "y"), own, start).chunks.each(lambda x: x)
         return chunk.screened(missing) if y is None else chunk
 
     def reopen(groups: Any) -> Design:
         return lazy_design(matrix, response, options._replace(groups=(*groups, *options.groups)))
 
-    y_type = getattr(response, "dtype", np.float64)
+    y_type = getattr(response, "dtype", None)
+    y_type = getattr(y_type, "numpy_dtype", y_type)
+    y_type = y_type if isinstance(y_type, np.dtype) else np.dtype(float)
     outline = matrix_design(
         np.empty((0, *matrix.shape[1:]), matrix.dtype),
         None if response is None else np.empty(0, y_type),
         bare,
     )
-    arguments = list(zip(_starts(lengths), matrix.to_delayed().ravel(), *vectors, strict=True))
     with home.active():
         chunks = Partitions(arguments, make, lengths, home.zeros(0), Workers(place, options.device))
     return outline._replace(
@@ -195,7 +185,7 @@ def lazy_design(matrix: Any, response: Any, options: RowOptions) -> Design:
         place=place,
         missing=None if response is None else missing,
         reopen=reopen,
-        response_levels=(False, True) * (np.dtype(y_type).kind == "b"),
+        response_levels=(False, True) * (y_type.kind == "b"),
     )
 
 
@@ -214,22 +204,20 @@ def frame_input(frame: Any) -> TableInput:
         # Choosing columns spares reading the others from a file, but copies those in memory.
         few_others = 4 * len(others) <= len(names) and all(kind.kind in "fiub" for kind in others)
         own = frame if few_others else frame[[keys[name] for name in names]]
-        # Counting rows is a pass of its own, which a lazy prediction must not make.
-        lengths = (
-            (np.nan,) * own.npartitions if request.every_row else _lengths(own[keys[names[0]]])
+        # A lazy prediction must compute nothing.
+        arguments, lengths = _arguments(
+            *_paired(own, request.extras), counted=not request.every_row
         )
-        vectors = [
-            _aligned(value, shown(key), lengths, own) for key, value in request.extras.items()
-        ]
         bare, beside = request._replace(extras={}), list(request.extras)
 
-        def make(start: int, rows: Any, *values: Any) -> Table:
-            source = frames.frame_input(rows).open(
-                bare._replace(extras=dict(zip(beside, values, strict=True)))
-            )
+        def make(start: int, n_rows: float, rows: Any, *values: Any) -> Table:
+            _check_length(len(rows), n_rows)
+            part = frames.frame_input(rows)
+            for name in set(names) - set(part.names):
+                raise DataError(unknown_name(name, part.names, "A partition"))
+            source = part.open(bare._replace(extras=dict(zip(beside, values, strict=True))))
             return next(source.each(lambda table: table._replace(start=start)))
 
-        arguments = list(zip(_starts(lengths), own.to_delayed(), *vectors, strict=True))
         return Partitions(arguments, make, lengths, outline.place.zeros(0), Workers(outline.place))
 
-    return TableInput(outline.names, open_tables, None, outline.place, outline=outline)
+    return outline._replace(open=open_tables, n_rows=None, index=None, outline=outline)

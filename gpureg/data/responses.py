@@ -1,6 +1,5 @@
 """A design together with a matrix of many responses."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,14 +8,16 @@ import numpy as np
 from gpureg.backend.block import Block
 from gpureg.backend.place import Array, namespace, place_of, to_host
 from gpureg.data import frames
-from gpureg.data.arrays import as_matrix, is_lazy, result_place
+from gpureg.data.arrays import as_matrix, result_place
 from gpureg.data.chunk import Chunk
+from gpureg.data.containers import is_lazy, is_pandas, is_series, native
 from gpureg.data.design import Design
-from gpureg.data.inputs import open_design, reserved, table_input
+from gpureg.data.inputs import as_table, has_columns, open_design, reserved, table_input
 from gpureg.data.options import RowOptions
+from gpureg.data.pairing import unwrapped, without_queries
 from gpureg.data.scope import TableRows
 from gpureg.data.screening import Input, rows_of
-from gpureg.data.series import is_frame, is_pandas, is_series, shared_index
+from gpureg.data.series import shared_index
 from gpureg.data.table import RESPONSE, Labels, Request, Table, TableInput
 from gpureg.data.tabular import fitted_design
 from gpureg.errors import DataError, FormulaError
@@ -28,7 +29,9 @@ def open_responses(
     first: Any, second: Any, options: RowOptions
 ) -> tuple[Design, Array, tuple[Any, ...]]:
     """Return a design whose response is 0, the matrix of responses, and their keys."""
-    if is_lazy(first) or is_lazy(second):
+    if not isinstance(first, str):
+        first, second, options = _in_memory(first, second, options)
+    if is_lazy(first) or is_lazy(native(second)):
         raise DataError(
             "ols_many needs its responses in memory. Call it on each block of Y's columns."
         )
@@ -45,8 +48,8 @@ def open_responses(
             tuple(r.text for r in responses),
         )
     if is_series(second):
-        second = second.to_frame()
-    if not (is_frame(second) or isinstance(second, dict)):
+        second = second.to_frame() if hasattr(second, "to_frame") else as_table(second, 0)
+    if not has_columns(second):
         matrix = as_matrix(second, "Y")
         keys: tuple[Any, ...] = tuple(range(matrix.shape[1]))
     elif hasattr(second, "iloc") and all(
@@ -63,15 +66,22 @@ def open_responses(
     index = shared_index(
         {"X": first, "Y": second, "weights": options.weights, "offset": options.offset}
     )
-    if hasattr(first, "shape") and first.shape[:1] != matrix.shape[:1]:
+    if not has_columns(first) and hasattr(first, "shape") and first.shape[:1] != matrix.shape[:1]:
         raise DataError(f"Y has {matrix.shape[0]:,} rows, but X has shape {tuple(first.shape)}.")
     design = open_design(first, _zeros_beside(first, matrix.shape[0]), options)
     return design._replace(index=index), matrix, keys
 
 
+def _in_memory(predictors: Any, responses: Any, options: RowOptions) -> tuple[Any, Any, RowOptions]:
+    """Run the queries among the arguments together, since Y is read apart from the others."""
+    given = unwrapped({"X": predictors} | options.beside(responses))
+    given = without_queries(given, has_others=False)
+    return given.pop("X"), *options.with_beside(given)
+
+
 def _zeros_beside(predictors: Any, n_rows: int) -> Any:
     """Return a response of 0 that takes no memory, where the predictors live."""
-    if isinstance(predictors, Mapping) or is_frame(predictors) or is_series(predictors):
+    if has_columns(predictors):
         return 0.0
     with (home := result_place(predictors)).active():
         return home.xp.broadcast_to(home.zeros(1), (n_rows,))
@@ -79,7 +89,9 @@ def _zeros_beside(predictors: Any, n_rows: int) -> Any:
 
 def _of_frame(frame: Any) -> tuple[Array, tuple[str, ...]]:
     data = frames.one_input(frame)
-    return _stacked(data, list(map(column, data.names))), data.names
+    if not (names := tuple(name for name in data.names if name not in data.index_names)):
+        raise DataError("Y must have at least one column.")
+    return _stacked(data, list(map(column, names))), names
 
 
 def _stacked(data: TableInput, responses: list[Expression]) -> Array:

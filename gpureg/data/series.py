@@ -1,59 +1,45 @@
 """One column of any kind, and its alignment with the rows of a table."""
 
-from collections.abc import Mapping
+import weakref
+from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 import array_api_compat as compat
 import numpy as np
 
 from gpureg.backend.place import HOST, Place, place_of
-from gpureg.data.arrays import as_array, computed, is_lazy
+from gpureg.data.arrays import as_array, computed
+from gpureg.data.containers import (
+    categorical_names,
+    column_names,
+    container_kind,
+    index_names,
+    is_frame,
+    is_lazy,
+    is_pandas,
+    is_pandas_array,
+    is_series,
+    library_of,
+    native,
+)
+from gpureg.data.pairing import has_rows, loaded
+from gpureg.data.spelling import plain_label
+from gpureg.data.suspect_text import refuse_text
 from gpureg.data.table import Column, Labels, Numbers, Request, shown
 from gpureg.errors import DataError
 
-PLAIN = (np.ndarray, list, tuple, str, int, float, type(None))
 # As polars and PyArrow name them.
 _FLOAT_TYPES = ("Float64", "Float32", "double", "float")
 _INTEGER_TYPES = ("Int64", "Int32", "int64", "int32")
-_kinds: dict[type, str] = {}
-
-
-def is_frame(value: Any) -> bool:
-    return frame_kind(value) == "frame"
-
-
-def is_series(value: Any) -> bool:
-    return frame_kind(value) == "series"
-
-
-def frame_kind(value: Any) -> str:
-    """Return "frame", "series" or "". It is kept for each type, since narwhals is slow to say."""
-    if isinstance(value, PLAIN):
-        return ""
-    if type(value) not in _kinds:
-        from narwhals import dependencies as known
-
-        lazy = is_lazy(value) and hasattr(value, "columns") and value.ndim == 2
-        frame = (
-            lazy
-            or hasattr(type(value), "to_struct_array")
-            or known.is_into_dataframe(value)
-            or known.is_polars_lazyframe(value)
-        )
-        _kinds[type(value)] = "frame" if frame else "series" if known.is_into_series(value) else ""
-    return _kinds[type(value)]
-
-
-def is_pandas(value: Any) -> bool:
-    return hasattr(type(value), "iloc") and not hasattr(type(value), "to_cupy")
+_known_levels: dict[int, tuple[Any, ...]] = {}
 
 
 def shared_index(values: Mapping[str, Any], index: Any = None) -> Any:
     """Return the index of those `values` that are pandas objects, which must all have the same."""
     owner = "the data"
     for name, value in values.items():
-        value = value.to_native() if hasattr(type(value), "to_native") else value
-        if hasattr(value, "iloc") and not is_lazy(value):
+        value = native(value)
+        if hasattr(type(value), "iloc") and not is_lazy(value):
             if index is None:
                 index, owner = value.index, name.strip("\0")
             elif len(index) == len(value) and not index.equals(value.index):
@@ -68,25 +54,27 @@ def as_column(value: Any, name: str, as_labels: bool = False) -> Column:
     """Convert a series, an array or a list. Plain numbers are not copied."""
     if isinstance(value, Numbers | Labels):
         return value
-    value = computed(value)
+    value = native(computed(value))
     if is_frame(value):
-        value = value.collect() if hasattr(type(value), "collect") else value
-        if len(names := column_names(value)) != 1:
-            raise _not_one_column(name, (len(value), len(names)))
-        value = value[names[0]]
+        return _only_column(value, name, as_labels)
     if is_series(value):
         return from_series(value, name, as_labels)
-    if hasattr(value, "__arrow_c_array__"):
-        import pyarrow as pa
-
-        return from_series(pa.chunked_array([pa.array(value)]), name, as_labels)
     if not compat.is_array_api_obj(value) and not isinstance(value, list | tuple):
+        if isinstance(value, Mapping | Set | Iterator) or hasattr(value, "tocsr"):
+            raise DataError(
+                f"{shown(name)} must be an array or a list; got {type(value).__name__}."
+            )
         value = np.asarray(value)
     if isinstance(value, list | tuple) and not (value and isinstance(value[0], list | tuple)):
         from gpureg.data.arrow import from_objects
 
         return from_objects(value, name, as_labels)
-    array = np.asarray(value) if isinstance(value, list | tuple | np.generic) else value
+    if isinstance(value, list | tuple) and all(isinstance(x, list | tuple) for x in value):
+        if {len(row) for row in value} == {1}:
+            return as_column([row[0] for row in value], name, as_labels)
+        raise _not_one_column(name, (len(value), max(map(len, value))))
+    array = as_array(value, shown(name)) if isinstance(value, list | tuple) else value
+    array = np.asarray(array) if isinstance(array, np.generic | np.matrix) else array
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
     if array.ndim > 1:
@@ -99,8 +87,23 @@ def _not_one_column(name: str, shape: tuple[int, ...]) -> DataError:
     return DataError(f"{shown(name)} must be one column, but has shape {shape}.{hint}")
 
 
-def column_names(frame: Any) -> list[Any]:
-    return list(frame.column_names if hasattr(type(frame), "column_names") else frame.columns)
+def _only_column(frame: Any, name: str, as_labels: bool) -> Column:
+    keys = list(frame.data_vars) if hasattr(type(frame), "data_vars") else column_names(frame)
+    stored = index_names(frame, map(str, keys))
+    if len(keys := [key for key in keys if key not in stored]) != 1:
+        raise _not_one_column(name, (len(frame), len(keys)))
+    if keys[0] in categorical_names(frame):
+        return from_series(frame[keys[0]], name, as_labels, declared=True)
+    return as_column(frame[keys[0]], name, as_labels)
+
+
+def as_numbers(value: Any, name: str) -> Any:
+    """Return a series or a frame of one column as an array, and anything else as it is."""
+    if not container_kind(value):
+        return value
+    if isinstance(column := as_column(value, f"\0{name}"), Labels):
+        raise refuse_text(name, column)
+    return column.values
 
 
 def _from_array(array: Any, name: str, as_labels: bool) -> Column:
@@ -129,11 +132,21 @@ def _from_array(array: Any, name: str, as_labels: bool) -> Column:
     return Numbers(array, "boolean" if xp.isdtype(array.dtype, "bool") else "integer")
 
 
-def from_series(series: Any, name: str, as_labels: bool) -> Column:
+def from_series(series: Any, name: str, as_labels: bool, *, declared: bool = False) -> Column:
+    """`declared` says that the order of an Arrow dictionary is the user's."""
     # Wrapping each of hundreds of plain columns in narwhals would take a third as long as the fit.
     if is_pandas(series):
         if isinstance(series.dtype, np.dtype):
             return _from_array(series.values, name, as_labels)
+    elif is_pandas_array(series):
+        import pandas as pd
+
+        return from_series(pd.Series(series, copy=False), name, as_labels)
+    elif hasattr(type(series), "__arrow_c_array__"):
+        import pyarrow as pa
+
+        series = pa.chunked_array([pa.array(series)])
+        return from_series(series, name, as_labels, declared=declared)
     elif not hasattr(type(series), "iloc"):
         kind = str(getattr(series, "dtype", None) or series.type)
         if kind in _FLOAT_TYPES:
@@ -147,16 +160,12 @@ def from_series(series: Any, name: str, as_labels: bool) -> Column:
         return from_series(series, name, as_labels)
     import narwhals as nw
 
-    from gpureg.data.arrow import from_arrow, from_objects, relabelled
+    from gpureg.data.arrow import from_arrow, from_objects
 
     if is_pandas(series) and series.dtype.name == "category":
-        levels = [
-            x if isinstance(x, str | int | float) else str(x)
-            for x in series.dtype.categories.tolist()
-        ]
-        codes = series.array.codes.astype(np.int32)
-        codes[codes < 0] = len(levels)
-        return relabelled(Labels(codes, (), declared=True), levels)
+        return _from_categorical(series.array)
+    if library_of(series) == "pyarrow":
+        return from_arrow(series, name, as_labels, declared=declared)
     wrapped = nw.from_native(series, series_only=True)
     dtype = wrapped.dtype
     if hasattr(series, "to_cupy") and (dtype.is_float() or dtype.is_integer()):
@@ -170,13 +179,32 @@ def from_series(series: Any, name: str, as_labels: bool) -> Column:
     return from_arrow(wrapped.to_arrow(), name, as_labels, declared=dtype == nw.Enum)
 
 
+def _from_categorical(values: Any) -> Labels:
+    from gpureg.data.arrow import relabelled
+
+    categories, codes = values.categories, values.codes.astype(np.int32)
+    codes[codes < 0] = len(categories)
+    # The parts of one frame share their categories, which may be far more than a part's rows.
+    if (levels := _known_levels.get(id(categories))) is not None:
+        return Labels(codes, levels, declared=True)
+    column = relabelled(
+        Labels(codes, (), declared=True), list(map(plain_label, categories.tolist()))
+    )
+    if len(column.levels) == len(categories):
+        _known_levels[id(categories)] = column.levels
+        weakref.finalize(categories, _known_levels.pop, id(categories), None)
+    return column
+
+
 def aligned(request: Request, n_rows: int | None, index: Any, place: Place = HOST) -> Request:
     """Convert the request's extras to columns, and check that each has a value for every row."""
-    shared_index(request.extras, index)
-    extras = {}
-    for key, value in request.extras.items():
+    if not request.extras:
+        return request
+    given, extras = loaded(request.extras), {}
+    shared_index(given, index)
+    for key, value in given.items():
         column = as_column(value, key, key in request.labels)
-        if n_rows is not None and np.isscalar(value):
+        if n_rows is not None and not has_rows(value):
             column = repeated(column, n_rows, place)
         if n_rows is not None and column[0].shape[0] != n_rows:
             raise DataError(

@@ -3,10 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from gpureg.backend.place import HOST, Place
 from gpureg.data.frames import one_input
+from gpureg.data.pairing import check_has_order, has_rows
 from gpureg.data.series import aligned, repeated, shared_index
 from gpureg.data.sources import Source, Stream
 from gpureg.data.table import Column, Request, Table, TableInput, read_table, shown
@@ -19,7 +18,7 @@ def list_input(frames: Sequence[Any]) -> TableInput:
     if not frames:
         raise DataError("The list of frames is empty.")
     inputs = [one_input(frame) for frame in frames]
-    place = inputs[0].place
+    place, stored = inputs[0].place, inputs[0].index_names
 
     def open_tables(request: Request) -> Source:
         for number, each in enumerate(inputs):
@@ -28,6 +27,8 @@ def list_input(frames: Sequence[Any]) -> TableInput:
             ):
                 raise DataError(unknown_name(name, each.names, f"Frame {number} of the list"))
 
+        for frame in frames:
+            check_has_order(frame, request.extras)
         indexes = [each.index for each in inputs]
         if request.extras and all(index is not None for index in indexes):
             shared_index(request.extras, indexes[0].append(indexes[1:]))
@@ -40,12 +41,12 @@ def list_input(frames: Sequence[Any]) -> TableInput:
 
         return streamed(request, parts, place)
 
-    return TableInput(inputs[0].names, open_tables, None, place)
+    return TableInput(inputs[0].names, open_tables, None, place, index_names=stored)
 
 
 def streamed(request: Request, parts: Any, place: Place = HOST) -> Stream:
     """Return the tables of `parts(request)` with their rows numbered and the extras beside them."""
-    single = {key for key, value in request.extras.items() if np.isscalar(value)}
+    single = {key for key, value in request.extras.items() if not has_rows(value)}
     extras = aligned(request, None, None).extras
     columns, labels = (tuple(name for name in names if name not in extras) for names in request[:2])
     own = Request(columns, labels, {}, request.every_row)

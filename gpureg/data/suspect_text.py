@@ -6,7 +6,8 @@ import unicodedata
 from collections.abc import Sequence
 
 from gpureg.data.columns import MOST_COLUMNS
-from gpureg.data.levels import NUMBER, Seen
+from gpureg.data.levels import Seen
+from gpureg.data.spelling import NUMBER
 from gpureg.data.table import Labels
 from gpureg.errors import DataError, warn
 from gpureg.formula.text import excerpt
@@ -26,11 +27,15 @@ _FEWEST_MEASUREMENTS = 10
 
 def check_is_factor(name: str, seen: Seen, n_rows: float = math.inf) -> None:
     """Refuse a text column that was not meant as a factor: an identifier, or spoiled numbers."""
-    if seen.order is not None:
+    if seen.orders:
         return
     levels = [level for level in seen.levels if isinstance(level, str)]
     force = f"If it is a factor, write C({name}) or give it a categorical type."
-    if problem := why_not_numbers(levels):
+    problem = why_not_numbers(levels)
+    if not problem and seen.unused and all(map(NUMBER.fullmatch, levels)):
+        # What made the column text is in a row that is left out.
+        problem = why_not_numbers([*{*levels, *seen.unused}])
+    if problem:
         raise DataError(f"Column {name!r} {problem} {force}")
     if levels and len(levels) > max(4, min(_IDENTIFIER_SHARE * n_rows, MOST_COLUMNS)):
         limit = (
@@ -89,7 +94,7 @@ def refuse_text(label: str, column: Labels) -> DataError:
 
 def warn_of_doubtful_levels(name: str, seen: Seen) -> None:
     """Point out measurements that are held as text, and one label that was typed in two ways."""
-    levels = sorted(each for each in seen.levels if isinstance(each, str) and seen.order is None)
+    levels = sorted(each for each in seen.levels if isinstance(each, str) and not seen.orders)
     if len(levels) >= _FEWEST_MEASUREMENTS and all(map(NUMBER.fullmatch, levels)):
         values = sorted(map(float, levels))
         # Codes mostly run without gaps.

@@ -1,11 +1,13 @@
 """Least squares for rows that are seen only once."""
 
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from gpureg.backend.passes import add
 from gpureg.backend.place import UNIT_ROUNDOFF
 from gpureg.data.columns import Columns
 from gpureg.data.encoding import Encoding
@@ -13,6 +15,7 @@ from gpureg.data.growing import GrowingEncoding, joined, recoding
 from gpureg.data.inputs import open_design
 from gpureg.data.levels import Seen
 from gpureg.data.options import RowOptions
+from gpureg.data.spelling import plain_label
 from gpureg.errors import DataError, FormulaError, NoRowsError, listed, warn
 from gpureg.linalg.climb import Estimate, factorise, is_small, warn_of_lost_digits
 from gpureg.linalg.condition import kept_conditions
@@ -39,7 +42,8 @@ class Accumulator(Saved, kind="accumulator"):
     """Takes rows a chunk at a time, and keeps only their factor.
 
     A factor's levels may first appear in any chunk. `levels` maps a column to the levels that it
-    may have, in order, and makes it a factor. An update that is refused changes nothing.
+    may have, in order, and makes it a factor. An update that is refused changes nothing. Several
+    threads may update one accumulator at once.
 
     >>> rows = Accumulator()
     >>> rows.update([0, 1], [1.1, 2.9]).update([2, 3], [4.9, 7.1]).fit().coef.round(3)
@@ -60,12 +64,11 @@ class Accumulator(Saved, kind="accumulator"):
             raise FormulaError(
                 f"The formula must be text, or None for (X, y); got {type(formula).__name__}."
             )
+        if levels is not None and not isinstance(levels, Mapping):
+            raise DataError(f"levels must map columns to lists; got {type(levels).__name__}.")
         self._formula = formula
         self._state: _State | None = None
-        self._levels = {
-            str(name): tuple(np.asarray(each, dtype=object).tolist())
-            for name, each in (levels or {}).items()
-        }
+        self._levels = {str(name): _declared(name, each) for name, each in (levels or {}).items()}
         self._options = RowOptions(
             intercept=intercept,
             names=names if names is None else list(np.atleast_1d(names).tolist()),
@@ -74,6 +77,8 @@ class Accumulator(Saved, kind="accumulator"):
         )
         self._options.check()
         self._n_unused = (0, 0)
+        # Threads factor their chunks side by side, and take turns to add them.
+        self._lock = threading.Lock()
 
     @property
     def nobs(self) -> int:
@@ -106,14 +111,12 @@ class Accumulator(Saved, kind="accumulator"):
                 small = is_small(design, moments)
                 factor = factorise(design, moments, "auto", small=small).solution.factor
         except NoRowsError as empty:
-            self._n_unused = (self._n_unused[0] + empty.n_rows, self._n_unused[1] + empty.n_dropped)
-            return self
+            return self._take(None, (empty.n_rows, empty.n_dropped))
         origin = Origin.of(design, options, moments.n_kept)
         origin = Origin(*origin[:6], home=origin.home)
-        self._absorb(
+        return self._take(
             _State(origin, factor.on_host(), moments.nobs, moments.log_weights, growing.seen)
         )
-        return self
 
     def merge(self, other: "Accumulator") -> Self:
         """Take in the rows of another accumulator of the same model, which is left as it is."""
@@ -123,12 +126,17 @@ class Accumulator(Saved, kind="accumulator"):
             raise DataError("The accumulators have different formulas or levels.")
         if other._state and not self._state and self._model() != other._model():
             raise DataError("The accumulators have different formulas, intercepts or names.")
-        if other._state:
-            self._absorb(other._state)
-        self._n_unused = (
-            self._n_unused[0] + other._n_unused[0],
-            self._n_unused[1] + other._n_unused[1],
-        )
+        return self._take(*other._so_far())
+
+    def _so_far(self) -> tuple[_State | None, tuple[int, int]]:
+        with self._lock:
+            return self._state, self._n_unused
+
+    def _take(self, state: _State | None, n_unused: tuple[int, int] = (0, 0)) -> Self:
+        with self._lock:
+            if state:
+                self._absorb(state)
+            self._n_unused = add(self._n_unused, n_unused)
         return self
 
     def _model(self) -> tuple[Any, ...]:
@@ -165,7 +173,8 @@ class Accumulator(Saved, kind="accumulator"):
 
     def fit(self) -> LinearFit:
         """Return the fit of the rows so far. It has no rows, and more may still be taken in."""
-        if (state := self._state) is None:
+        state, n_unused = self._so_far()
+        if state is None:
             raise DataError("There are no rows to fit: the accumulator has taken in none.")
         origin = state.origin
         if origin.encoding:
@@ -175,7 +184,7 @@ class Accumulator(Saved, kind="accumulator"):
             check_enough_rows(state.nobs, solution.rank)
             warn_of_lost_digits(UNIT_ROUNDOFF * kept_conditions(solution)[0])
         origin = origin._replace(
-            n_rows=origin.n_rows + self._n_unused[0], n_dropped=origin.n_dropped + self._n_unused[1]
+            n_rows=origin.n_rows + n_unused[0], n_dropped=origin.n_dropped + n_unused[1]
         )
         fit = LinearFit.of(origin, Estimate(solution, "qr"), state.nobs, state.log_weights)
         for message in fit._warnings():
@@ -183,19 +192,13 @@ class Accumulator(Saved, kind="accumulator"):
         return fit
 
     def _record(self) -> Record:
-        state = self._state and {
-            "design": self._state.origin.record(),
-            "factor": records.factor_record(self._state.factor),
-            "nobs": self._state.nobs,
-            "log_weights": self._state.log_weights,
-            "seen": [
-                {
-                    "levels": sorted(each.levels, key=str),
-                    "order": each.order and list(each.order),
-                    "loose": each.loose,
-                }
-                for each in self._state.seen
-            ],
+        rows, n_unused = self._so_far()
+        state = rows and {
+            "design": rows.origin.record(),
+            "factor": records.factor_record(rows.factor),
+            "nobs": rows.nobs,
+            "log_weights": rows.log_weights,
+            "seen": list(map(_seen_record, rows.seen)),
         }
         return {
             "formula": self._formula,
@@ -203,8 +206,8 @@ class Accumulator(Saved, kind="accumulator"):
                 {"column": name, "levels": list(each)} for name, each in self._levels.items()
             ],
             **{name: getattr(self._options, name) for name in ("intercept", "names", "missing")},
-            "unused_rows": self._n_unused[0],
-            "unused_dropped": self._n_unused[1],
+            "unused_rows": n_unused[0],
+            "unused_dropped": n_unused[1],
             "state": state,
         }
 
@@ -222,14 +225,7 @@ class Accumulator(Saved, kind="accumulator"):
         result._n_unused = count(record, "unused_rows"), count(record, "unused_dropped")
         if state := record["state"]:
             origin = Origin.read(state["design"])
-            seen = tuple(
-                Seen(
-                    set(items(each, "levels", *records.LEVEL_TYPES)),
-                    each["order"] and items(each, "order", *records.LEVEL_TYPES),
-                    field(each, "loose", bool),
-                )
-                for each in state["seen"]
-            )
+            seen = tuple(map(_read_seen, state["seen"]))
             if len(seen) != len(origin.encoding.levels if origin.encoding else ()):
                 raise DataError("its levels do not fit its formula.")
             factor = records.read_factor(state["factor"], origin.columns)
@@ -239,18 +235,48 @@ class Accumulator(Saved, kind="accumulator"):
         return result
 
 
+def _declared(name: Any, levels: Any) -> tuple[Any, ...]:
+    if isinstance(levels, str | Set) or not isinstance(levels, Iterable):
+        raise DataError(f"levels must give a list for {name!r}, in order; got {levels!r}.")
+    plain = tuple(map(plain_label, levels))
+    if len(set(plain)) < len(plain):
+        raise DataError(f"levels lists a level of {name!r} twice.")
+    return plain
+
+
+def _seen_record(seen: Seen) -> Record:
+    seen = seen.copy()
+    return {
+        "levels": sorted(seen.levels, key=str),
+        "orders": [{"order": list(order)} for order in seen.orders],
+        "text": sorted(seen.text),
+        "integers": seen.has_integers,
+    }
+
+
+def _read_seen(record: Record) -> Seen:
+    levels = set(items(record, "levels", *records.LEVEL_TYPES))
+    if "loose" in record:
+        # The first format has one order or none, and says whether any of the text is known as such.
+        text = [level for level in levels if isinstance(level, str) and not record["loose"]]
+        record = {"orders": [record] if record["order"] else [], "text": text, "integers": False}
+    orders = [items(each, "order", *records.LEVEL_TYPES) for each in record["orders"]]
+    text_labels, has_integers = set(items(record, "text", str)), field(record, "integers", bool)
+    return Seen(levels, orders, text_labels, has_integers=has_integers, n_parts=2)
+
+
 def _recoded(state: _State, encoding: Encoding) -> _State:
     """Return the state of the same rows under an encoding with more levels."""
     old, columns = state.origin.encoding, state.origin.columns
     assert old is not None
-    if old.levels == encoding.levels and old.formula.terms == encoding.formula.terms:
+    names, terms = encoding.named
+    if old.levels == encoding.levels and (names, encoding.formula) == (columns.names, old.formula):
         return state
     matrix = recoding(old, encoding)
     # A column that is one of the old ones keeps its rounding.
     roundoff = (np.array(columns.roundoff[:-1])[:, None] * (matrix != 0)).max(
         axis=0, initial=UNIT_ROUNDOFF
     )
-    names, terms = encoding.named
     columns = Columns(
         names, encoding.layout, (*roundoff.tolist(), columns.roundoff[-1]), columns.response, terms
     )

@@ -1,0 +1,109 @@
+"""What kind of container a value is, told without importing its library."""
+
+from typing import Any
+
+import numpy as np
+
+PLAIN = (np.ndarray, list, tuple, str, int, float, type(None))
+# What pandas and Dask call an index without a name, once it is stored as a column.
+_INDEX_PREFIXES = ("__index_level_", "__null_dask_index__")
+_kinds: dict[type, str] = {}
+
+
+def container_kind(value: Any) -> str:
+    """Return "frame", "series", "query", "dask" for a Dask array, "xarray", or "" for the rest.
+
+    A query has rows only once it is run. The kind is kept for each type, as narwhals is slow.
+    """
+    if isinstance(value, PLAIN):
+        return ""
+    if type(value) not in _kinds:
+        _kinds[type(value)] = _kind_of(value)
+    return _kinds[type(value)]
+
+
+def _kind_of(value: Any) -> str:
+    def has(*names: str) -> bool:
+        return all(hasattr(type(value), name) for name in names)
+
+    if is_xarray(value):
+        return "frame" if has("data_vars") else "xarray"
+    if is_lazy(value):
+        return {1: "series", 2: "frame"}.get(value.ndim, "dask") if has("divisions") else "dask"
+    # A lazy polars frame, a DuckDB relation, an Arrow dataset or scanner, and an Arrow reader.
+    if has("explain", "select") or has("to_table", "to_batches") or has("read_next_batch"):
+        return "query"
+    # Arrays of other libraries come here too, and need not wait for narwhals to load.
+    if has("__array_namespace__"):
+        return ""
+    from narwhals import dependencies as known
+
+    if has("to_struct_array") or known.is_into_dataframe(value):
+        return "frame"
+    is_column = is_pandas_array(value) or has("__arrow_c_array__")
+    return "series" if is_column or known.is_into_series(value) else ""
+
+
+def library_of(value: Any) -> str:
+    return type(value).__module__.partition(".")[0].lstrip("_")
+
+
+def is_frame(value: Any) -> bool:
+    return container_kind(value) == "frame"
+
+
+def is_series(value: Any) -> bool:
+    return container_kind(value) == "series"
+
+
+def is_query(value: Any) -> bool:
+    return container_kind(value) == "query"
+
+
+def is_lazy(value: Any) -> bool:
+    """Say whether `value` is a Dask array, frame or series."""
+    kind = type(value)
+    return kind is not np.ndarray and hasattr(kind, "to_delayed") and hasattr(kind, "ndim")
+
+
+def is_xarray(value: Any) -> bool:
+    return hasattr(type(value), "isel")
+
+
+def is_pandas(value: Any) -> bool:
+    return hasattr(type(value), "iloc") and not hasattr(type(value), "to_cupy")
+
+
+def is_pandas_array(value: Any) -> bool:
+    """Say whether `value` is a pandas column without an index, such as a Categorical."""
+    kind = type(value)
+    return library_of(value) == "pandas" and hasattr(kind, "take") and not hasattr(kind, "iloc")
+
+
+def native(value: Any) -> Any:
+    """Return the frame or series that narwhals has wrapped, or else `value`."""
+    return value.to_native() if hasattr(type(value), "to_native") else value
+
+
+def column_names(frame: Any) -> list[Any]:
+    if hasattr(type(frame), "column_names"):
+        return list(frame.column_names)
+    names = frame.columns
+    return names.tolist() if hasattr(names, "tolist") else list(names)
+
+
+def pandas_metadata(table: Any) -> dict[str, Any]:
+    """Return what pandas recorded in an Arrow table's schema."""
+    return (table.schema.pandas_metadata if library_of(table) == "pyarrow" else None) or {}
+
+
+def index_names(table: Any, names: Any) -> tuple[str, ...]:
+    """Return those of a table's `names` that hold a pandas index, and so are no predictors."""
+    stored = pandas_metadata(table).get("index_columns", ())
+    return tuple(name for name in names if name in stored or name.startswith(_INDEX_PREFIXES))
+
+
+def categorical_names(table: Any) -> set[str]:
+    """Return the columns of an Arrow table that were categorical in pandas."""
+    columns = pandas_metadata(table).get("columns", ())
+    return {each["field_name"] for each in columns if each["pandas_type"] == "categorical"}
