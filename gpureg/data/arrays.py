@@ -111,7 +111,10 @@ def _to_numpy(value: Any, name: str) -> Array:
         )
     try:
         return np.asarray(value)
-    except (TypeError, ValueError) as error:
+    except MemoryError:
+        raise
+    except Exception as error:
+        # The conversion is the value's own, and each library has its own errors.
         raise DataError(f"{name} is not a rectangular array: {error}") from error
 
 

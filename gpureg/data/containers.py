@@ -11,15 +11,15 @@ _kinds: dict[type, str] = {}
 
 
 def container_kind(value: Any) -> str:
-    """Return "frame", "series", "query", "dask" for a Dask array, "xarray", or "" for the rest.
+    """Return "frame", "series", "query", any other "dask" object, "xarray", or "" for the rest.
 
     A query has rows only once it is run. The kind is kept for each type, as narwhals is slow.
     """
     if isinstance(value, PLAIN):
         return ""
-    if type(value) not in _kinds:
-        _kinds[type(value)] = _kind_of(value)
-    return _kinds[type(value)]
+    if (kind := _kinds.get(type(value))) is None:
+        kind = _kinds[type(value)] = _kind_of(value)
+    return container_kind(value.to_native()) if kind == "wrapped" else kind
 
 
 def _kind_of(value: Any) -> str:
@@ -28,7 +28,9 @@ def _kind_of(value: Any) -> str:
 
     if is_xarray(value):
         return "frame" if has("data_vars") else "xarray"
-    if is_lazy(value):
+    if has("to_native"):
+        return "wrapped"
+    if has("__dask_graph__"):
         return {1: "series", 2: "frame"}.get(value.ndim, "dask") if has("divisions") else "dask"
     # A lazy polars frame, a DuckDB relation, an Arrow dataset or scanner, and an Arrow reader.
     if has("explain", "select") or has("to_table", "to_batches") or has("read_next_batch"):
@@ -88,8 +90,13 @@ def native(value: Any) -> Any:
 def column_names(frame: Any) -> list[Any]:
     if hasattr(type(frame), "column_names"):
         return list(frame.column_names)
-    names = frame.columns
+    names = frame.data_vars if is_xarray(frame) else frame.columns
     return names.tolist() if hasattr(names, "tolist") else list(names)
+
+
+def field_names(value: Any) -> tuple[str, ...]:
+    """Return the fields of a structured array, and nothing for any other value."""
+    return (value.dtype.names or ()) if isinstance(value, np.ndarray | np.void) else ()
 
 
 def pandas_metadata(table: Any) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from gpureg.data.containers import (
     PLAIN,
     categorical_names,
     column_names,
+    field_names,
     index_names,
     is_frame,
     is_lazy,
@@ -99,7 +100,7 @@ def _home_of(value: Any) -> Place:
 
 def _length(value: Any) -> int:
     value = value[0] if isinstance(value, Numbers | Labels) else value
-    return value.shape[0] if hasattr(value, "shape") else len(value)
+    return value.shape[0] if hasattr(type(value), "shape") else len(value)
 
 
 def one_input(data: Any) -> TableInput:
@@ -120,7 +121,7 @@ def one_input(data: Any) -> TableInput:
         return frame_input(data)
     if isinstance(data, Mapping):
         return mapping_input(data)
-    if getattr(getattr(data, "dtype", None), "names", None):
+    if field_names(data):
         return mapping_input({name: data[name] for name in data.dtype.names})
     raise DataError(
         "The data must be a data frame, a mapping of names to arrays, a path, or a list of frames; "

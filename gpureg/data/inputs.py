@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpureg.data import frames
-from gpureg.data.containers import container_kind, is_lazy, is_series, native
+from gpureg.data.containers import container_kind, field_names, is_lazy, is_series, native
 from gpureg.data.csv_options import CsvFile
 from gpureg.data.design import Design
 from gpureg.data.files import file_input
@@ -45,8 +45,8 @@ def has_columns(value: Any) -> bool:
     """Say whether `value` is a table or a series, whose columns have names and types."""
     return (
         isinstance(value, Mapping)
-        or container_kind(native(value)) in ("frame", "series", "query")
-        or bool(getattr(getattr(value, "dtype", None), "names", None))
+        or container_kind(value) in ("frame", "series", "query")
+        or bool(field_names(value))
     )
 
 

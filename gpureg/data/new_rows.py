@@ -9,12 +9,13 @@ import numpy as np
 
 from gpureg.data.arrays import as_matrix, as_rows
 from gpureg.data.columns import Columns
-from gpureg.data.containers import container_kind, is_lazy, is_series, native
+from gpureg.data.containers import is_lazy, is_series, native
 from gpureg.data.csv_options import CsvFile
 from gpureg.data.design import Design
 from gpureg.data.encoding import Encoding
 from gpureg.data.inputs import array_design, as_table, has_columns, reserved, table_input
 from gpureg.data.options import RowOptions
+from gpureg.data.pairing import unwrapped
 from gpureg.data.reshaping import with_terms
 from gpureg.data.spelling import as_value
 from gpureg.data.tabular import new_design
@@ -52,7 +53,7 @@ def open_new(new: Any, columns: Columns, encoding: Encoding | None, options: Row
     if type(new) is not np.ndarray:
         new = native(new)
         new = _with_names(new, names, encoding) if is_series(new) else new
-        new = new.data if container_kind(new) == "xarray" else new
+        new = unwrapped({"new": new})["new"]
     if (type(new) is not np.ndarray or new.dtype.names) and _is_table(new):
         data = table_input(new)
         if encoding is None:

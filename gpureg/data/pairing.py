@@ -13,7 +13,7 @@ def has_rows(value: Any) -> bool:
         return True
     if isinstance(ndim := getattr(value, "ndim", None), int):
         return ndim > 0
-    return hasattr(value, "__len__") and not isinstance(value, str | bytes)
+    return hasattr(type(value), "__len__") and not isinstance(value, str | bytes)
 
 
 def unpaired(names: Any, remedy: str) -> DataError:
@@ -60,7 +60,10 @@ def unwrapped(values: Mapping[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = {key: native(value) for key, value in values.items()}
     indexes: dict[str, Any] = {}
     for key, value in found.items():
-        if container_kind(value) == "xarray":
+        if container_kind(value) == "dask" and not is_lazy(value):
+            # A delayed value has no partitions to work on.
+            found[key] = value.compute()
+        elif container_kind(value) == "xarray":
             found[key] = value.data
             if value.ndim and value.dims[0] in getattr(value, "indexes", ()):
                 indexes[key.strip("\0")] = value.indexes[value.dims[0]]

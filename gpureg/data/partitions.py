@@ -12,18 +12,19 @@ from typing import Any
 import dask
 import dask.array as da
 import numpy as np
+from array_api_compat import is_array_api_obj
 
 from gpureg.backend.devices import choose_place
 from gpureg.backend.place import Array, Place, place_of
 from gpureg.data import frames, graphs
-from gpureg.data.containers import is_lazy
+from gpureg.data.containers import PLAIN, container_kind, is_lazy, is_xarray
 from gpureg.data.design import Design
 from gpureg.data.graphs import is_lazy_frame
 from gpureg.data.matrix import matrix_design
 from gpureg.data.options import RowOptions
 from gpureg.data.pairing import has_rows, unwrapped, without_queries
-from gpureg.data.series import as_numbers
-from gpureg.data.table import Request, Table, TableInput
+from gpureg.data.series import as_column, as_numbers
+from gpureg.data.table import Labels, Request, Table, TableInput
 from gpureg.data.workers import Workers, wait_for
 from gpureg.errors import DataError
 from gpureg.formula.terms import unknown_name
@@ -94,10 +95,7 @@ def _arguments(
 
     Counting a frame's rows is a pass of its own. Unless they must be `counted`, it is put off.
     """
-    beside = {
-        key: _in_row_blocks(value) if is_lazy(value) and has_rows(value) else value
-        for key, value in beside.items()
-    }
+    beside = {key: _ready_to_cut(value, key) for key, value in beside.items()}
     lazy = {key: value for key, value in beside.items() if is_lazy(value) and has_rows(value)}
     parts, *others = graphs.partitions_of([rows, *lazy.values()])
     own = dict(zip(lazy, others, strict=True))
@@ -117,6 +115,19 @@ def _arguments(
         for key, value in beside.items()
     ]
     return list(zip(graphs.starts_of(lengths), lengths, parts, *vectors, strict=True)), lengths
+
+
+def _ready_to_cut(value: Any, key: str) -> Any:
+    if is_lazy(value):
+        return _in_row_blocks(value) if has_rows(value) else value
+    has_slices = isinstance(value, PLAIN) or container_kind(value) or is_array_api_obj(value)
+    if has_slices and not is_xarray(value):
+        return value
+    column = as_column(value, f"\0{key}")
+    values = column[0] if has_rows(value) else column[0][0]
+    return (
+        np.array([*column.levels, None], object)[values] if isinstance(column, Labels) else values
+    )
 
 
 def _in_row_blocks(value: Any) -> Any:

@@ -66,7 +66,11 @@ def open_responses(
     index = shared_index(
         {"X": first, "Y": second, "weights": options.weights, "offset": options.offset}
     )
-    if not has_columns(first) and hasattr(first, "shape") and first.shape[:1] != matrix.shape[:1]:
+    if (
+        not has_columns(first)
+        and hasattr(type(first), "shape")
+        and first.shape[:1] != matrix.shape[:1]
+    ):
         raise DataError(f"Y has {matrix.shape[0]:,} rows, but X has shape {tuple(first.shape)}.")
     design = open_design(first, _zeros_beside(first, matrix.shape[0]), options)
     return design._replace(index=index), matrix, keys

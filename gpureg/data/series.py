@@ -31,6 +31,8 @@ from gpureg.errors import DataError
 # As polars and PyArrow name them.
 _FLOAT_TYPES = ("Float64", "Float32", "double", "float")
 _INTEGER_TYPES = ("Int64", "Int32", "int64", "int32")
+# What NumPy, pandas and Arrow raise for values that they cannot convert.
+_UNREADABLE = (ValueError, TypeError, OverflowError, NotImplementedError)
 _known_levels: dict[int, tuple[Any, ...]] = {}
 
 
@@ -54,7 +56,21 @@ def as_column(value: Any, name: str, as_labels: bool = False) -> Column:
     """Convert a series, an array or a list. Plain numbers are not copied."""
     if isinstance(value, Numbers | Labels):
         return value
-    value = native(computed(value))
+    try:
+        return _as_column(native(computed(value)), name, as_labels)
+    except _UNREADABLE as error:
+        raise _unreadable(name, error) from None
+
+
+def _unreadable(name: str, error: Exception) -> Exception:
+    return (
+        error
+        if isinstance(error, DataError)
+        else DataError(f"{shown(name)} cannot be read: {error}")
+    )
+
+
+def _as_column(value: Any, name: str, as_labels: bool) -> Column:
     if is_frame(value):
         return _only_column(value, name, as_labels)
     if is_series(value):
@@ -88,7 +104,7 @@ def _not_one_column(name: str, shape: tuple[int, ...]) -> DataError:
 
 
 def _only_column(frame: Any, name: str, as_labels: bool) -> Column:
-    keys = list(frame.data_vars) if hasattr(type(frame), "data_vars") else column_names(frame)
+    keys = column_names(frame)
     stored = index_names(frame, map(str, keys))
     if len(keys := [key for key in keys if key not in stored]) != 1:
         raise _not_one_column(name, (len(frame), len(keys)))
@@ -134,6 +150,13 @@ def _from_array(array: Any, name: str, as_labels: bool) -> Column:
 
 def from_series(series: Any, name: str, as_labels: bool, *, declared: bool = False) -> Column:
     """`declared` says that the order of an Arrow dictionary is the user's."""
+    try:
+        return _from_series(series, name, as_labels, declared)
+    except _UNREADABLE as error:
+        raise _unreadable(name, error) from None
+
+
+def _from_series(series: Any, name: str, as_labels: bool, declared: bool) -> Column:
     # Wrapping each of hundreds of plain columns in narwhals would take a third as long as the fit.
     if is_pandas(series):
         if isinstance(series.dtype, np.dtype):

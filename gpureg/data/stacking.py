@@ -5,7 +5,7 @@ from typing import Any
 
 from gpureg.backend.place import HOST, Place
 from gpureg.data.frames import one_input
-from gpureg.data.pairing import check_has_order, has_rows
+from gpureg.data.pairing import check_has_order, has_rows, loaded
 from gpureg.data.series import aligned, repeated, shared_index
 from gpureg.data.sources import Source, Stream
 from gpureg.data.table import Column, Request, Table, TableInput, read_table, shown
@@ -46,6 +46,7 @@ def list_input(frames: Sequence[Any]) -> TableInput:
 
 def streamed(request: Request, parts: Any, place: Place = HOST) -> Stream:
     """Return the tables of `parts(request)` with their rows numbered and the extras beside them."""
+    request = request._replace(extras=loaded(request.extras))
     single = {key for key, value in request.extras.items() if not has_rows(value)}
     extras = aligned(request, None, None).extras
     columns, labels = (tuple(name for name in names if name not in extras) for names in request[:2])
