@@ -10,6 +10,8 @@ from helpers import assert_close
 import gpureg as gr
 from gpureg.backend import cuda, devices
 from gpureg.backend.place import to_host
+from gpureg.data.inputs import open_design
+from gpureg.data.options import RowOptions
 from gpureg.report.tables import Interval
 
 if not devices.has_gpu():
@@ -158,3 +160,14 @@ def test_a_frame_of_responses_stays_on_the_device(rows, monkeypatch):
     batch = gr.ols_many(*on(0, X), DeviceFrame({3: y, 5: -y}))
     assert list(batch.keys) == [3, 5]
     assert_close(to_host(batch.coef)[1], -gr.ols(X, y).coef, 1e-10)
+
+
+@pytest.mark.parametrize("gap", [0.0, np.nan])
+def test_learning_a_formula_downloads_nothing_for_each_row(gap, rng):
+    n = 100_000
+    x = rng.normal(size=n)
+    x[7] += gap
+    data = dict(zip("xyg", on(0, x, rng.normal(size=n), np.arange(n) % 5), strict=True))
+    with counting() as cost:
+        open_design("y ~ scale(x) + C(g)", data, RowOptions(weights=2))
+    assert cost.bytes["to_host"] + cost.bytes["to_device"] < n / 10

@@ -220,6 +220,14 @@ def test_a_cluster_that_loses_a_worker(table, tmp_path, rng):
             assert_close(
                 fitter(formula, frame, **options).coef, fitter(formula, table, **options).coef, 1e-8
             )
+        joined = frame.merge(dd.from_pandas(pd.DataFrame({"firm": range(40)}), 3), broadcast=False)
+        assert_close(
+            gr.ols(joined[["z"]], joined.y, cluster=joined.firm).se,
+            gr.ols("y ~ z", table, cluster="firm").se,
+            1e-9,
+        )
+        with pytest.raises(gr.DataError, match="cannot be matched"):
+            gr.ols(joined[["z"]].to_dask_array(lengths=True), joined.y.to_dask_array(lengths=True))
         logistic = gr.logit("hit ~ x * g", frame)
         assert_close(
             logistic.marginal_effects(), gr.logit("hit ~ x * g", table).marginal_effects(), 1e-6

@@ -99,6 +99,10 @@ def _from_dictionary(array: Any, declared: bool) -> Labels:
     """Convert a dictionary of the user's, which may repeat a value or differ between chunks."""
     chunks = getattr(array, "chunks", [array]) or [pa.array([], array.type)]
     first = chunks[0].dictionary
+    if not declared and len(chunks) == 1 and len(first) > 2 * len(array) + 1000:
+        # A slice of a table has the whole table's dictionary.
+        used = chunks[0].indices.dictionary_encode()
+        chunks = [pa.DictionaryArray.from_arrays(used.indices, first.take(used.dictionary))]
     if all(not first.null_count and first.equals(chunk.dictionary) for chunk in chunks[1:]):
         column = _labels(array if len(chunks) > 1 else chunks[0], declared)
         is_distinct = len(set(column.levels)) == len(column.levels)

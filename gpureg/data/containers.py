@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from gpureg.errors import DataError
+
 PLAIN = (np.ndarray, list, tuple, str, int, float, type(None))
 # What pandas and Dask call an index without a name, once it is stored as a column.
 _INDEX_PREFIXES = ("__index_level_", "__null_dask_index__")
@@ -99,18 +101,25 @@ def field_names(value: Any) -> tuple[str, ...]:
     return (value.dtype.names or ()) if isinstance(value, np.ndarray | np.void) else ()
 
 
-def pandas_metadata(table: Any) -> dict[str, Any]:
-    """Return what pandas recorded in an Arrow table's schema."""
-    return (table.schema.pandas_metadata if library_of(table) == "pyarrow" else None) or {}
+def _pandas_metadata(table: Any, part: str) -> list[Any]:
+    """Return a list that pandas recorded in an Arrow table's schema."""
+    try:
+        described = table.schema.pandas_metadata if library_of(table) == "pyarrow" else None
+        return list(described.get(part, ())) if described else []
+    except (AttributeError, TypeError, ValueError):
+        raise DataError("The table's pandas metadata is damaged.") from None
 
 
 def index_names(table: Any, names: Any) -> tuple[str, ...]:
     """Return those of a table's `names` that hold a pandas index, and so are no predictors."""
-    stored = pandas_metadata(table).get("index_columns", ())
+    stored = _pandas_metadata(table, "index_columns")
     return tuple(name for name in names if name in stored or name.startswith(_INDEX_PREFIXES))
 
 
 def categorical_names(table: Any) -> set[str]:
     """Return the columns of an Arrow table that were categorical in pandas."""
-    columns = pandas_metadata(table).get("columns", ())
-    return {each["field_name"] for each in columns if each["pandas_type"] == "categorical"}
+    return {
+        each.get("field_name") or each.get("name", "")
+        for each in _pandas_metadata(table, "columns")
+        if isinstance(each, dict) and each.get("pandas_type") == "categorical"
+    }

@@ -29,6 +29,8 @@ from gpureg.data.table import Labels
 class Levels(tuple[Any, ...]):
     """Levels that keep their lookup tables, which every part of every pass needs."""
 
+    last: tuple[Sequence[Any], Array] | None = None
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Levels, (tuple(self),)
 
@@ -47,7 +49,13 @@ class Levels(tuple[Any, ...]):
         found.pop(None, None)
         return found
 
-    def position_of_alias(self, label: Any) -> int:
+    def positions(self, labels: Sequence[Any]) -> Array:
+        if labels == self:
+            return np.array([*range(len(self)), -1])
+        exact = self.exact
+        return np.array([*(exact[x] if x in exact else self._alias(x) for x in labels), -1])
+
+    def _alias(self, label: Any) -> int:
         """Return the position of the level that `label` is another spelling of, or -1."""
         if not isinstance(label, str):
             number = as_decimal(label)
@@ -70,11 +78,13 @@ def positions_in(levels: Sequence[Any], labels: Sequence[Any]) -> Array:
     if len(labels) == 1:
         # It may be the value of an option, and so of any type.
         labels = (plain_label(labels[0]),)
-    if labels == levels:
-        return np.array([*range(len(levels)), -1])
-    levels = levels if isinstance(levels, Levels) else Levels(levels)
-    exact, alias = levels.exact, levels.position_of_alias
-    return np.array([*(exact[x] if x in exact else alias(x) for x in labels), -1])
+    if not isinstance(levels, Levels):
+        return Levels(levels).positions(labels)
+    # The parts of one categorical share their labels, which may be far more than a part's rows.
+    last = levels.last
+    if last is None or last[0] is not labels or not isinstance(labels, tuple):
+        last = levels.last = labels, levels.positions(labels)
+    return last[1].copy()
 
 
 @dataclass

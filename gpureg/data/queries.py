@@ -12,12 +12,12 @@ from gpureg.data.containers import library_of
 from gpureg.errors import DataError
 
 # Steps of a plan, as each library prints them, that promise no order of rows or that sort them.
+_RANDOM = r"\.(shuffle|sample\w*)\("
 _UNORDERED = {
-    "polars": r"(AGGREGATE|UNIQUE)(?!\[maintain_order: true)|\bJOIN\b|\.(shuffle|sample\w*)\(",
+    "polars": rf"^\s*(AGGREGATE|UNIQUE)(?!\[maintain_order: true)|\bJOIN\b|{_RANDOM}",
     "duckdb": r"(JOIN|Join|GROUP_BY|Group By|_PRODUCT|s Product|WINDOW|Window|SAMPLE|Sample)\b",
 }
 _SORT = r"SORT BY|ORDER_BY|Order By|TOP_N|Top N"
-_RANDOM = re.compile(r"\.(shuffle|sample\w*)\(")
 
 # A reader gives its rows once, and they are needed for as long as it may be used.
 _read: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -55,7 +55,7 @@ def unordered_steps(query: Any, *, trust_sorts: bool = True) -> str:
     with reading(query):
         plan = query.explain(optimized=False) if library == "polars" else query.explain()
     # A plan is printed from its last step back.
-    found = re.search(f"(?P<sort>{_SORT})|{_UNORDERED[library]}", plan)
+    found = re.search(f"(?P<sort>{_SORT})|{_UNORDERED[library]}", plan, re.MULTILINE)
     if not found or (trust_sorts and found["sort"]):
         return ""
     return "".join(plan[found.start() :].split())
@@ -65,8 +65,9 @@ def run_in_one_order(queries: Sequence[Any]) -> bool:
     """Say whether `run` gives the rows of all these queries in one order."""
     if all(library_of(query) == "polars" for query in queries):
         # polars runs a step that they share only once, unless it draws random numbers.
-        steps = set(map(unordered_steps, queries))
-        return len(steps) == 1 and not _RANDOM.search(steps.pop())
+        plans = (unordered_steps(query, trust_sorts=False) for query in queries)
+        is_random = any(re.search(_RANDOM, plan) for plan in plans)
+        return not is_random and len(set(map(unordered_steps, queries))) == 1
     # DuckDB runs each by itself, and may break a sort's ties differently each time.
     return not any(unordered_steps(query, trust_sorts=False) for query in queries)
 

@@ -7,12 +7,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpureg.data import queries
-from gpureg.data.containers import index_names, library_of
+from gpureg.data.arrow import from_arrow
+from gpureg.data.columnar import gathered
+from gpureg.data.containers import categorical_names, index_names, library_of
 from gpureg.data.frames import by_name, frame_input
 from gpureg.data.pairing import check_has_order, loaded
 from gpureg.data.sources import Source
 from gpureg.data.stacking import streamed
-from gpureg.data.table import Request, Table, TableInput
+from gpureg.data.table import Column, Numbers, Request, Table, TableInput, labels_of, read_table
 
 _DATA = "\0the data"
 _BATCH_CELLS = 1 << 21
@@ -55,29 +57,30 @@ def _planned_input(query: Any) -> TableInput:
 
 def _dataset_input(dataset: Any) -> TableInput:
     names = tuple(by_name(dataset.schema.names))
+    schema, categorical = dataset.schema, categorical_names(dataset)
 
-    def batches(columns: list[str]) -> Iterator[Any]:
-        n_rows = max(_BATCH_CELLS // len(columns), 2048)
+    def table(batch: Any, request: Request) -> Table:
+        def read(name: str, as_labels: bool) -> Column:
+            if name not in categorical:
+                return from_arrow(batch[name], name, as_labels)
+            # Parquet stores a categorical of numbers as plain numbers, and so loses its order.
+            declared = pa.types.is_dictionary(schema.field(name).type)
+            column = from_arrow(batch[name], name, as_labels=True, declared=declared)
+            return labels_of(column) if isinstance(column, Numbers) else column
+
+        return read_table(request, read, len(batch))
+
+    def parts(request: Request) -> Iterator[Table]:
         # Arrow would take a name with a leading dot for a path into a struct.
-        fields = {name: pc.field(name) for name in columns}
+        fields = {name: pc.field(name) for name in request.names or names[:1]}
+        n_rows = max(_BATCH_CELLS // max(len(fields), 1), 2048)
         with queries.reading(dataset):
             scanner = dataset.scanner(
                 columns=fields, batch_size=n_rows, batch_readahead=1, fragment_readahead=1
             )
-            schema, held, n_held = scanner.projected_schema, list[Any](), 0
-            for batch in scanner.to_batches():
-                # Small row groups are joined, since each part costs a round of every pass.
-                if n_held + len(batch) > n_rows:
-                    yield pa.Table.from_batches(held, schema)
-                    held, n_held = [], 0
-                held.append(batch)
-                n_held += len(batch)
-            yield pa.Table.from_batches(held, schema)
-
-    def parts(request: Request) -> Iterator[Table]:
-        for batch in batches(list(request.names or names[:1])):
-            rows = frame_input(batch.replace_schema_metadata(dataset.schema.metadata))
-            yield from rows.open(request).each(lambda table: table)
+            batches = gathered(scanner.to_batches(), n_rows)
+            yield table(next(batches, scanner.projected_schema.empty_table()), request)
+            yield from (table(batch, request) for batch in batches)
 
     return TableInput(
         names,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpureg.backend.block import Block
-from gpureg.backend.place import Array, namespace, place_of, to_host
+from gpureg.backend.place import Array, namespace, place_of
 from gpureg.data import frames
 from gpureg.data.arrays import as_matrix, result_place
 from gpureg.data.chunk import Chunk
@@ -15,7 +15,7 @@ from gpureg.data.design import Design
 from gpureg.data.inputs import as_table, has_columns, open_design, reserved, table_input
 from gpureg.data.options import RowOptions
 from gpureg.data.pairing import unwrapped, without_queries
-from gpureg.data.scope import TableRows
+from gpureg.data.scope import TableRows, first_row
 from gpureg.data.screening import Input, rows_of
 from gpureg.data.series import shared_index
 from gpureg.data.table import RESPONSE, Labels, Request, Table, TableInput
@@ -115,9 +115,9 @@ def _stacked(data: TableInput, responses: list[Expression]) -> Array:
                         if isinstance(given, Labels)
                         else given[0] == given[0]
                     )
-                if len(rows := np.flatnonzero(to_host(undefined))):
+                if (row := first_row(undefined)) is not None:
                     raise DataError(
-                        f"{response.text} is undefined in row {table.start + rows[0]:,}, whose "
+                        f"{response.text} is undefined in row {table.start + row:,}, whose "
                         "values are not missing. Leave such rows out, or change the transform."
                     )
             return values

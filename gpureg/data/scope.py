@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpureg.backend.place import Array, Place, to_host
+from gpureg.backend.place import Array, Place, namespace
 from gpureg.data.levels import positions_in
 from gpureg.data.screening import Input, screen
 from gpureg.data.suspect_text import refuse_text
@@ -73,14 +73,18 @@ def labels_in(table: Table, factor: Expression, weights: str | None) -> Labels:
         used_rows(table, weights, everything),
     )
     undefined = table.place.xp.isnan(values)
-    if len(rows := np.flatnonzero(to_host(undefined if used is None else undefined & used))):
+    if (row := first_row(undefined if used is None else undefined & used)) is not None:
         cause = "outside its breaks" if tree.operation == "cut" else "undefined"
-        raise DataError(
-            f"{factor.text} is {cause} in row {table.start + rows[0]} (counting from 0)."
-        )
+        raise DataError(f"{factor.text} is {cause} in row {table.start + row} (counting from 0).")
     column = _computed_labels(table, factor, values)
     # A row that is undefined but has no weight gets a level that no fit has, and is left out.
     return column._replace(levels=(*column.levels, "\0")) if weights else column
+
+
+def first_row(flags: Array) -> int | None:
+    """Return where the first true flag is, without moving the flags to the host."""
+    xp = namespace(flags)
+    return int(xp.nonzero(flags)[0][0]) if bool(xp.any(flags)) else None
 
 
 def _computed_labels(table: Table, factor: Expression, values: Array) -> Labels:
@@ -120,7 +124,7 @@ def screened(table: Table, weights: str | None, missing: str) -> Table:
 
 def used_rows(table: Table, weights: str | None, rows: slice) -> Array | None:
     """Say for each row whether it is present and has weight. None means that all do."""
-    used = None if table.left_out is None else table.place.put(~table.left_out.within(rows))
+    used = None if table.left_out is None else ~table.left_out.flags(rows, table.place)
     if weights is None:
         return used
     positive = TableRows(table, rows).numbers(weights) > 0

@@ -161,9 +161,11 @@ class Accumulator(Saved, kind="accumulator"):
                 f"{listed(b.columns.names)}."
             )
         roundoff = tuple(map(max, a.columns.roundoff, b.columns.roundoff))
+        # A column's name is kept only if every chunk took its weights from it.
+        weighted = a.weighted if a.weighted == b.weighted else True
         origin = a._replace(
             columns=replace(a.columns, roundoff=roundoff), n_rows=a.n_rows + b.n_rows,
-            n_dropped=a.n_dropped + b.n_dropped, weighted=a.weighted or b.weighted,
+            n_dropped=a.n_dropped + b.n_dropped, weighted=weighted,
         )  # fmt: skip
         with np.errstate(all="ignore"):
             factor = merge(old.factor, new.factor)
