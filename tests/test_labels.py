@@ -253,3 +253,14 @@ def test_levels_of_any_type_can_be_declared(table):
     for levels in {"g": "ab"}, {"g": {"a", "b"}}, {"g": ["a", "a"]}, ["a", "b"], {"g": 3}:
         with pytest.raises(gr.DataError, match="levels"):
             gr.Accumulator("y ~ g", levels)
+
+
+def test_chunks_that_each_declare_some_of_the_levels(rng):
+    levels, rows, parts = list("qwertyu"), gr.Accumulator("y ~ g"), []
+    for _ in range(40):
+        own = [level for level in levels if rng.random() < 0.6] or levels
+        g = pd.Categorical(rng.choice(own, 20), own)
+        parts.append(pd.DataFrame({"y": rng.normal(size=20), "g": g}))
+        rows = pickle.loads(pickle.dumps(rows.update(parts[-1])))
+    whole = pd.concat(parts).astype({"g": pd.CategoricalDtype(levels)})
+    assert str(rows.fit()) == str(gr.ols("y ~ g", parts)) == str(gr.ols("y ~ g", whole))

@@ -1,5 +1,6 @@
 """What kind of container a value is, told without importing its library."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,12 @@ def _kind_of(value: Any) -> str:
 
 
 def library_of(value: Any) -> str:
-    return type(value).__module__.partition(".")[0].lstrip("_")
+    return _library_of_type(type(value))  # type: ignore[arg-type]
+
+
+@cache
+def _library_of_type(kind: type) -> str:
+    return kind.__module__.partition(".")[0].lstrip("_")
 
 
 def is_frame(value: Any) -> bool:
@@ -80,8 +86,7 @@ def is_pandas(value: Any) -> bool:
 
 def is_pandas_array(value: Any) -> bool:
     """Say whether `value` is a pandas column without an index, such as a Categorical."""
-    kind = type(value)
-    return library_of(value) == "pandas" and hasattr(kind, "take") and not hasattr(kind, "iloc")
+    return library_of(value) == "pandas" and hasattr(value, "take") and not hasattr(value, "iloc")
 
 
 def native(value: Any) -> Any:
@@ -92,8 +97,9 @@ def native(value: Any) -> Any:
 def column_names(frame: Any) -> list[Any]:
     if hasattr(type(frame), "column_names"):
         return list(frame.column_names)
-    names = frame.data_vars if is_xarray(frame) else frame.columns
-    return names.tolist() if hasattr(names, "tolist") else list(names)
+    if hasattr(type(frame), "iloc"):
+        return frame.columns.tolist()
+    return list(frame.columns if hasattr(type(frame), "columns") else frame.data_vars)
 
 
 def field_names(value: Any) -> tuple[str, ...]:
@@ -103,8 +109,10 @@ def field_names(value: Any) -> tuple[str, ...]:
 
 def _pandas_metadata(table: Any, part: str) -> list[Any]:
     """Return a list that pandas recorded in an Arrow table's schema."""
+    if library_of(table) != "pyarrow":
+        return []
     try:
-        described = table.schema.pandas_metadata if library_of(table) == "pyarrow" else None
+        described = table.schema.pandas_metadata
         return list(described.get(part, ())) if described else []
     except (AttributeError, TypeError, ValueError):
         raise DataError("The table's pandas metadata is damaged.") from None
@@ -113,7 +121,7 @@ def _pandas_metadata(table: Any, part: str) -> list[Any]:
 def index_names(table: Any, names: Any) -> tuple[str, ...]:
     """Return those of a table's `names` that hold a pandas index, and so are no predictors."""
     stored = _pandas_metadata(table, "index_columns")
-    return tuple(name for name in names if name in stored or name.startswith(_INDEX_PREFIXES))
+    return tuple([name for name in names if name in stored or name.startswith(_INDEX_PREFIXES)])
 
 
 def categorical_names(table: Any) -> set[str]:

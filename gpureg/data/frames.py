@@ -22,7 +22,7 @@ from gpureg.data.containers import (
 from gpureg.data.pairing import has_rows, loaded
 from gpureg.data.series import aligned, as_column, from_series, repeated, shared_index
 from gpureg.data.sources import InMemory, Source
-from gpureg.data.table import Column, Labels, Numbers, Request, TableInput, read_table
+from gpureg.data.table import Column, Request, TableInput, read_table
 from gpureg.errors import DataError
 
 
@@ -36,22 +36,27 @@ def by_name(keys: Sequence[Any]) -> dict[str, Any]:
 
 def frame_input(frame: Any) -> TableInput:
     """Describe a pandas, polars, PyArrow or cuDF frame."""
-    described, n_rows = column_names(frame), len(frame)
-    keys, declared = by_name(described), categorical_names(frame)
+    keys, declared = by_name(column_names(frame)), categorical_names(frame)
+    n_rows, was_read = len(frame), False
     index = frame.index if hasattr(type(frame), "iloc") else None
     place = HOST if index is None or is_pandas(frame) else current_gpu()
 
     def read(name: str, as_labels: bool) -> Column:
         return from_series(frame[keys[name]], name, as_labels, declared=name in declared)
 
-    def open_table(request: Request) -> Source:
-        # A frame may be changed in place between a fit and a later reading of its rows.
+    def check_unchanged(request: Request) -> None:
+        """A frame may be changed in place between a fit and a later reading of its rows."""
         if len(frame) != n_rows:
             raise _changed(f"it had {n_rows:,} rows and now has {len(frame):,}")
-        if (now := column_names(frame)) != described:
-            counts = Counter(now)
-            for name in (name for name in request.names if counts[keys[name]] != 1):
-                raise _changed(f"it no longer has one column named {name!r}")
+        counts = Counter(column_names(frame))
+        for name in (name for name in request.names if counts[keys[name]] != 1):
+            raise _changed(f"it no longer has one column named {name!r}")
+
+    def open_table(request: Request) -> Source:
+        nonlocal was_read
+        if was_read:
+            check_unchanged(request)
+        was_read = True
         return InMemory(read_table(aligned(request, n_rows, index, place), read, n_rows, place))
 
     stored = index_names(frame, keys)
@@ -87,7 +92,8 @@ def mapping_input(mapping: Mapping[Any, Any]) -> TableInput:
                 )
             return column
 
-        request = request._replace(extras={key: given[key] for key in request.extras})
+        if request.extras:
+            request = request._replace(extras={key: given[key] for key in request.extras})
         return InMemory(read_table(aligned(request, n_rows, index, place), read, n_rows, place))
 
     return TableInput(tuple(columns), open_table, None, place)
@@ -99,7 +105,7 @@ def _home_of(value: Any) -> Place:
 
 
 def _length(value: Any) -> int:
-    value = value[0] if isinstance(value, Numbers | Labels) else value
+    value = value[0] if isinstance(value, Column) else value
     return value.shape[0] if hasattr(type(value), "shape") else len(value)
 
 

@@ -37,6 +37,11 @@ def _is_row_wise(frame: Any) -> bool:
     return all(_is_a(step, _ROW_WISE) for step in frame.expr.walk())
 
 
+def is_computed(frame: Any) -> bool:
+    """Say whether a frame's partitions exist already, so that choosing columns would only copy."""
+    return _is_a(frame.expr, {"FromGraph", "FromPandas"})
+
+
 def _races(value: Any) -> set[str]:
     """Name the shuffles after which, left to Dask, the order of the rows varies between runs."""
     if not is_lazy(value):
@@ -96,6 +101,8 @@ def partitions_of(values: Sequence[Any]) -> list[list[Any]]:
 
 def _frame_partitions(frame: Any, *, simplify: bool) -> list[Any]:
     """Dask's full optimiser is left out: it joins files by how many of their columns are read."""
+    if is_computed(frame):
+        return frame.to_delayed(optimize_graph=False)
     with _configuring, dask.config.set({"dataframe.shuffle.method": "tasks"}):
         frame = type(frame)(_shuffled_by_tasks(frame.expr))
         return (frame.simplify() if simplify else frame).to_delayed(optimize_graph=False)
@@ -146,7 +153,7 @@ def lengths_of(parts: list[Any]) -> tuple[int, ...]:
 
 def frame_lengths(frame: Any, parts: list[Any]) -> tuple[int, ...]:
     """Count the rows in each of a frame's `parts`, from one column where that is the same."""
-    if _is_row_wise(frame) and frame.shape[1] > 1:
+    if not is_computed(frame) and _is_row_wise(frame) and len(frame.columns) > 1:
         (narrow,) = partitions_of([frame[frame.columns[0]]])
         parts = narrow if len(narrow) == len(parts) else parts
     return lengths_of(parts)

@@ -140,13 +140,17 @@ def _labelled_design(predictors: Any, response: Any, options: RowOptions) -> Des
 
 
 def _unwrapped(predictors: Any, beside: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    if not any(map(container_kind, (predictors, *beside.values()))):
+        return predictors, beside
     values = unwrapped({"X": predictors} | beside)
     return values.pop("X"), values
 
 
 def array_design(predictors: Any, response: Any, options: RowOptions) -> Design:
-    given = predictors, response, options.weights, options.offset
-    if not options.groups and not any(map(container_kind, given)):
+    given: tuple[Any, ...] = predictors, response, options.weights, options.offset
+    if options.groups:
+        given += tuple(value for _, value in options.groups)
+    if not any(map(container_kind, given)):
         return matrix_design(predictors, response, options)
     predictors, beside = _unwrapped(predictors, options.beside(response))
     if is_lazy(predictors):

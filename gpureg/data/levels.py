@@ -128,7 +128,7 @@ class Seen:
         return replace(
             self,
             levels=set(self.levels),
-            orders=list(dict.fromkeys(self.orders)),
+            orders=_compacted(self.orders),
             text=set(self._known_text()),
             pending=set(),
         )
@@ -168,6 +168,13 @@ class Seen:
 def some_of(labels: set[str]) -> set[str]:
     """Return enough labels to judge a column by, however many it has."""
     return labels if len(labels) <= 100 else set(sorted(labels)[-100:])
+
+
+def _compacted(orders: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+    """Return orders that say the same. Many become their distinct pairs of neighbours."""
+    if len(distinct := list(dict.fromkeys(orders))) <= 8:
+        return distinct
+    return list(dict.fromkeys(pair for each in distinct for pair in [*pairwise(each)] or [each]))
 
 
 def _sort_key(level: Any) -> tuple[bool, Any]:

@@ -3,12 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from gpureg.data.containers import container_kind, is_lazy, is_query, native
 from gpureg.errors import DataError, listed
 
 
 def has_rows(value: Any) -> bool:
     """Say whether `value` has an entry for each row, and is neither one value nor a name."""
+    if type(value) is np.ndarray:
+        return value.ndim > 0
     if container_kind(value) in ("frame", "series", "query"):
         return True
     if isinstance(ndim := getattr(value, "ndim", None), int):

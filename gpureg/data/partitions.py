@@ -211,10 +211,7 @@ def frame_input(frame: Any) -> TableInput:
 
     def open_tables(request: Request) -> Partitions:
         names = request.names or outline.names[:1]
-        others = frame.dtypes.drop([keys[name] for name in names])
-        # Choosing columns spares reading the others from a file, but copies those in memory.
-        few_others = 4 * len(others) <= len(names) and all(kind.kind in "fiub" for kind in others)
-        own = frame if few_others else frame[[keys[name] for name in names]]
+        own = frame if graphs.is_computed(frame) else frame[[keys[name] for name in names]]
         # A lazy prediction must compute nothing.
         arguments, lengths = _arguments(
             *_paired(own, request.extras), counted=not request.every_row

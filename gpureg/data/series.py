@@ -10,6 +10,7 @@ import numpy as np
 from gpureg.backend.place import HOST, Place, place_of
 from gpureg.data.arrays import as_array, computed
 from gpureg.data.containers import (
+    PLAIN,
     categorical_names,
     column_names,
     container_kind,
@@ -40,6 +41,8 @@ def shared_index(values: Mapping[str, Any], index: Any = None) -> Any:
     """Return the index of those `values` that are pandas objects, which must all have the same."""
     owner = "the data"
     for name, value in values.items():
+        if isinstance(value, PLAIN):
+            continue
         value = native(value)
         if hasattr(type(value), "iloc") and not is_lazy(value):
             if index is None:
@@ -56,6 +59,8 @@ def as_column(value: Any, name: str, as_labels: bool = False) -> Column:
     """Convert a series, an array or a list. Plain numbers are not copied."""
     if isinstance(value, Numbers | Labels):
         return value
+    if type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind in "fiub":
+        return _from_array(value, name, as_labels)
     try:
         return _as_column(native(computed(value)), name, as_labels)
     except _UNREADABLE as error:
@@ -161,6 +166,12 @@ def _from_series(series: Any, name: str, as_labels: bool, declared: bool) -> Col
     if is_pandas(series):
         if isinstance(series.dtype, np.dtype):
             return _from_array(series.values, name, as_labels)
+    elif library_of(series) == "polars" or hasattr(type(series), "num_chunks"):
+        kind = str(getattr(series, "dtype", None) or series.type)
+        if kind in _FLOAT_TYPES:
+            return Numbers(series.to_numpy())
+        if kind in _INTEGER_TYPES and not as_labels:
+            return Numbers(series.to_numpy(), "integer")
     elif is_pandas_array(series):
         import pandas as pd
 
@@ -170,12 +181,6 @@ def _from_series(series: Any, name: str, as_labels: bool, declared: bool) -> Col
 
         series = pa.chunked_array([pa.array(series)])
         return from_series(series, name, as_labels, declared=declared)
-    elif not hasattr(type(series), "iloc"):
-        kind = str(getattr(series, "dtype", None) or series.type)
-        if kind in _FLOAT_TYPES:
-            return Numbers(series.to_numpy())
-        if kind in _INTEGER_TYPES and not as_labels:
-            return Numbers(series.to_numpy(), "integer")
     if is_pandas(series) and hasattr(series.dtype, "fill_value"):
         return _from_array(np.asarray(series), name, as_labels)
     if is_pandas(series) and series.dtype.name.startswith("period"):
