@@ -14,7 +14,7 @@ from gpureg.errors import DataError
 # Steps of a plan, as each library prints them, that promise no order of rows or that sort them.
 _RANDOM = r"\.(shuffle|sample\w*)\("
 _UNORDERED = {
-    "polars": rf"^\s*(AGGREGATE|UNIQUE)(?!\[maintain_order: true)|\bJOIN\b|{_RANDOM}",
+    "polars": rf"^\s*(AGGREGATE|UNIQUE)(?!\[maintain_order: true)|(?<!ASOF )JOIN:|{_RANDOM}",
     "duckdb": r"(JOIN|Join|GROUP_BY|Group By|_PRODUCT|s Product|WINDOW|Window|SAMPLE|Sample)\b",
 }
 _SORT = r"SORT BY|ORDER_BY|Order By|TOP_N|Top N"
