@@ -49,7 +49,8 @@ def lm_values(fit, host=np.asarray):
 def predict_values(fit, new, case, host=np.asarray, **options):
     level = case["options"]["level"]
     mean = fit.predict_interval(new, level=level, **options)
-    single = fit.predict_interval(new, kind="prediction", level=level, **options)
+    # R was left to assume a weight of 1 for each new row.
+    single = fit.predict_interval(new, "prediction", level, weights=1, **options)
     assert_close(host(fit.predict(new, **options)), host(mean.fit), 1e-13)
     assert_close(host(single.se), host(mean.se), 0)
     arrays = (mean.fit, mean.se, mean.lower, mean.upper, single.lower, single.upper)
