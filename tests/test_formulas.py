@@ -317,6 +317,14 @@ def test_too_many_columns_are_refused_before_they_exist(rng, monkeypatch):
         gr.ols("y ~ C(a):C(b // 2)", data)
 
 
+def test_a_blow_up_is_refused_before_all_its_terms_are_coded(rng):
+    data = {f"a{i}": np.resize(list("pqr"), 30) for i in range(12)}
+    data |= {name: rng.random(30) for name in ["y", *(f"x{i}" for i in range(2000))]}
+    formula = "y ~ (. - " + " - ".join(list(data)[:12]) + "):" + ":".join(list(data)[:12])
+    with pytest.raises(gr.DataError, match="at least 531,442 columns"):
+        gr.ols(formula, data)
+
+
 def test_polynomials_that_an_outlier_would_spoil_are_refused(rng):
     data = {"x": np.append(9999, rng.normal(size=200)), "y": rng.normal(size=201)}
     assert_close(gr.ols("y ~ poly(x, 2)", data).condition_number, 1, 1e-8)

@@ -1,11 +1,13 @@
 """What counts as a constant, a dependency and an exact fit, alone and in a batch."""
 
 import pickle
+import tracemalloc
 
 import numpy as np
 import pandas as pd
 import pytest
 from helpers import assert_close, exact_fit, on_backend
+from threadpoolctl import threadpool_limits
 
 import gpureg as gr
 from gpureg.linalg import rank
@@ -173,3 +175,30 @@ def test_such_a_member_tests_only_what_its_rows_determine(rng):
     assert_close(member.test("f[T.r] = f[T.q]").pvalue, alone.pvalues[1], 1e-10)
     with pytest.raises(gr.DataError, match="rows lack"):
         member.test("f[T.q] = 0")
+
+
+@pytest.mark.parametrize("n_groups", [1, 3])
+def test_it_is_kept_where_other_columns_stand_for_the_intercept(n_groups, xp, rng):
+    X, moved, y = timed("float32 minutes", 12, rng)
+    dummies = np.eye(n_groups)[np.arange(12) % n_groups]
+    fit = gr.ols(xp(np.hstack([dummies, X]), np.float32), xp(y), intercept=False)
+    expected = exact_fit(np.hstack([dummies, moved]), y, intercept=False)[0]
+    assert_close(xp.host(fit.coef)[-2:], expected[-2:], 1e-9)
+
+
+def test_the_memory_of_nested_factors_is_what_the_limit_assumes(rng):
+    unit = np.arange(8000) % 1000
+    table = {"unit": unit, "firm": unit % 100, "y": rng.normal(size=8000)}
+    gr.ols("y ~ C(firm)", table)
+    tracemalloc.start()
+    try:
+        # Each thread has scratch space of its own, which is counted apart.
+        with threadpool_limits(1), pytest.warns(gr.FitWarning, match="aliased"):
+            fit = gr.ols("y ~ C(firm) + C(unit)", table)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 8 * 8 * len(fit.names) ** 2
+    means = np.bincount(unit, table["y"]) / 8
+    assert fit.rank == 1000
+    assert_close(fit.fitted, means[unit], 0, 1e-10)

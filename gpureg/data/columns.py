@@ -50,9 +50,9 @@ class Columns:
         return tuple(Term(name, range(j, j + 1), frozenset([name])) for j, name in numbered)
 
 
-def check_width(n_columns: int) -> None:
+def check_width(n_columns: int, *, at_least: bool = False) -> None:
     if n_columns > MOST_COLUMNS:
         raise DataError(
-            f"The design has {n_columns:,} columns and the limit is {MOST_COLUMNS:,}. With more "
-            "columns than rows, use ridge, lasso or forward selection."
+            f"The design has {'at least ' * at_least}{n_columns:,} columns and the limit is "
+            f"{MOST_COLUMNS:,}. With more columns than rows, use ridge, lasso or forward selection."
         )

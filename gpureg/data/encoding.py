@@ -37,12 +37,15 @@ class Encoding:
 
     @cached_property
     def term_pieces(self) -> list[list[Piece]]:
-        terms = self.formula.terms
-        pieces = list(code_terms(terms, self.formula.intercept, self.levels, self.baselines))
-        width = sum(piece_width(piece) for each in pieces for piece in each)
-        # A term for each of many columns is for the fitter to judge, but a blow-up is refused now.
-        if width > 2 * len(terms):
-            check_width(width + self.formula.intercept)
+        terms, intercept = self.formula.terms, self.formula.intercept
+        pieces, width = [], 0
+        for own in code_terms(terms, intercept, self.levels, self.baselines):
+            pieces.append(own)
+            width += sum(map(piece_width, own))
+            # A term for each of many columns is for the fitter to judge, but a blow-up is refused
+            # now, before the coding of its other terms has taken time and memory.
+            if width > 2 * len(terms):
+                check_width(width + intercept, at_least=len(pieces) < len(terms))
         return pieces
 
     @property

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import reduce
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ Options = dict[str, Any]
 
 _MOST_DEGREE = 30
 _MOST_KNOTS = 500
+_SCRATCH_CELLS = 1 << 19
 
 
 class Transform(NamedTuple):
@@ -38,6 +40,18 @@ def _is_number(value: Any) -> bool:
 def _outside(options: Options, name: str, low: int, high: int) -> str | None:
     valid = type(options[name]) is int and low <= options[name] <= high
     return None if valid else f"{name} must be a whole number from {low} to {high}."
+
+
+def _summed(fold: Fold, statistic: Callable[[Array], Any], width: int) -> Any:
+    """Add up a statistic that makes `width` columns of its values, a few rows at a time."""
+    rows = _SCRATCH_CELLS // width
+
+    def of_part(values: Array) -> Any:
+        count = values.shape[0]
+        starts = range(0, count, rows)
+        return reduce(add, (statistic(values[at : min(at + rows, count)]) for at in starts))
+
+    return fold(of_part, add)
 
 
 def _check_scale(options: Options) -> str | None:
@@ -91,7 +105,9 @@ def _learn_poly(options: Options, fold: Fold) -> State:
     # Far from the bulk of the values, each step of the recurrence magnifies its rounding.
     reach = max(centres) - min(centres) + 2 * max(steps)
     doubtful = math.prod(reach / step for step in steps) > 1e7
-    if doubtful and not np.allclose(fold(cross_products, add), np.eye(len(steps)), 0, 1e-6):
+    if doubtful and not np.allclose(
+        _summed(fold, cross_products, len(steps)), np.eye(len(steps)), 0, 1e-6
+    ):
         raise DataError(
             "outliers make polynomials of this degree lose their digits. Lower the degree, "
             "transform the column, or use ns()."
@@ -164,7 +180,7 @@ def _spline(
             columns = splines.cardinal_basis(knots)(values)
             return to_host(namespace(values).sum(columns, axis=1)), values.shape[0]
 
-        sums, count = fold(totals, add)
+        sums, count = _summed(fold, totals, len(knots))
         return knots, tuple((sums / count).tolist())
 
     return Transform(

@@ -67,8 +67,10 @@ def added(solution: Solution, first: Sequence[int], then: Sequence[int]) -> Arra
     """Return the directions that the columns `then` add to the columns `first`."""
     place, order = place_of(solution.root), [*first, *then]
     roundoff = tuple(solution.roundoff[j] for j in [*order, -1])
-    smaller = solve(subset(solution.factor, order), roundoff)
-    steps = smaller.inverse @ axes(smaller, range(len(first), len(order)))
+    inverse = solve(subset(solution.factor, order), roundoff).inverse
+    kept = np.flatnonzero(to_host(place.xp.linalg.diagonal(inverse)))
+    steps = place.xp.take(inverse, place.put(kept[kept >= len(first)]), axis=1)
+    del inverse
     return solution.coordinates(
         place.xp.take(solution.factor.r, place.put(np.array(order)), axis=1) @ steps
     )

@@ -1,15 +1,18 @@
 """Factors from cross-products: one Cholesky step, then a preconditioned second pass."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from gpureg.backend import products
 from gpureg.backend.block import Block
 from gpureg.backend.decompose import cholesky, diagonal, invert_upper
 from gpureg.backend.passes import Pass
-from gpureg.backend.place import UNIT_ROUNDOFF, Array, namespace, place_of
+from gpureg.backend.place import UNIT_ROUNDOFF, Array, namespace, place_of, to_host
 from gpureg.data.design import Design
-from gpureg.linalg.condition import kept_conditions, spectral_norm
-from gpureg.linalg.factor import SMALLEST_SCALE, Factor
+from gpureg.linalg.condition import kept_conditions, product_norm
+from gpureg.linalg.factor import SMALLEST_SCALE, Factor, with_diagonal
 from gpureg.linalg.solve import Solution, solve
 
 # Added in turn to the diagonal of a matrix that is singular, to get a usable preconditioner.
@@ -18,6 +21,9 @@ _SHIFTS = (0.0, 1e-14, 1e-12, 1e-10)
 # squared norm above this. Rounding in the cross-products is magnified by as much.
 _WEAK = 1e3
 _SETTLED = 1e-11
+# BLAS keeps its threads beyond so many columns. A result of so many cells fills the scratch space.
+_THREADED_COLUMNS = 1500
+_LARGE_CELLS = 1 << 20
 
 
 class FirstStep(NamedTuple):
@@ -44,32 +50,56 @@ def second_step(design: Design, first: FirstStep) -> Solution | None:
     With T the inverse of the first factor, Z T is nearly orthonormal, so its cross-products lose
     no accuracy. Only those of its weak columns need the rows again.
     """
-    old, t = first.factor, first.inverse
-    place = place_of(t)
-    xp = place.xp
+    t = first.inverse
+    xp = namespace(t)
     growth = xp.vecdot(t, t, axis=-2)
-    weak = growth > _WEAK
-    if 2 * int(xp.count_nonzero(weak)) > t.shape[0]:
-        weak = xp.ones_like(weak)
-    whitened = _whitened_gram(design, first, weak)
-    unit, scale = _unit_diagonal(whitened)
-    found = _shifted_cholesky(unit, place.float64(weak))
-    if found is None:
+    weak = to_host(growth > _WEAK)
+    if 2 * weak.sum() > len(weak):
+        weak = np.ones_like(weak)
+    if (found := _improved(design, first, weak)) is None:
         return None
-    # A column that is exactly zero must stay so, whatever the shift has put in its place.
-    r = (found[0] * xp.sqrt(xp.abs(diagonal(whitened)))) @ old.r
-    factor = Factor.normalised(r, old.centre, old.intercept, old.scale)
+    factor, scale, shift = found
     solution = solve(factor, design.columns.roundoff)
 
     # Two errors remain: rounding in the new cross-products, and rounding in the product Z T. Both
     # are measured against the columns that were kept, the response among them.
-    basis = (old.r * (old.scale / factor.scale)) @ _kept_inverse(solution)
-    from_gram = (UNIT_ROUNDOFF + found[1]) * spectral_norm(scale[:, None] * basis) ** 2
-    from_product = UNIT_ROUNDOFF * spectral_norm(xp.sqrt(growth)[:, None] * basis)
+    from_gram = (UNIT_ROUNDOFF + shift) * _against_kept(scale, first.factor, solution) ** 2
+    from_product = UNIT_ROUNDOFF * _against_kept(xp.sqrt(growth), first.factor, solution)
     without_response, with_response = kept_conditions(solution)
     condition = without_response if bool(solution.exact) else with_response
     allowed = max(_SETTLED, 10 * UNIT_ROUNDOFF * condition)
     return solution if from_gram + from_product <= allowed else None
+
+
+def _improved(design: Design, first: FirstStep, weak: Array) -> tuple[Factor, Array, float] | None:
+    """Return the new factor, the norms of the columns of Z T, and the shift that it took.
+
+    Matrices are let go as soon as they have served, to stay within what `check_size` allows.
+    """
+    old, place = first.factor, place_of(first.inverse)
+    whitened = _whitened_gram(design, first, weak)
+    norms = place.xp.sqrt(place.xp.abs(diagonal(whitened)))
+    unit, scale = _unit_diagonal(whitened)
+    del whitened
+    found = _shifted_cholesky(unit, place.asarray(weak))
+    if found is None:
+        return None
+    r, shift = found
+    del unit, found
+    # A column that is exactly zero must stay so, whatever the shift has put in its place.
+    r = (r * norms) @ old.r
+    return Factor.normalised(r, old.centre, old.intercept, old.scale), scale, shift
+
+
+def _against_kept(errors: Array, old: Factor, solution: Solution) -> float:
+    """Return how far `errors` in the columns of Z T move the orthonormal kept columns."""
+    place, units = place_of(errors), old.scale / solution.factor.scale
+    norm = product_norm(errors, old.r[:, :-1], units[:-1], solution.inverse)
+    if bool(solution.exact):
+        return norm
+    residual = place.xp.concat([-(solution.inverse @ solution.effects), place.full(1, 1.0)])
+    moved = errors * (old.r @ (units * residual / solution.residual))
+    return max(norm, float(place.xp.linalg.vector_norm(moved)))
 
 
 def _unit_diagonal(gram: Array) -> tuple[Array, Array]:
@@ -81,9 +111,8 @@ def _unit_diagonal(gram: Array) -> tuple[Array, Array]:
 
 
 def _shifted_cholesky(unit: Array, where: Array) -> tuple[Array, float] | None:
-    place = place_of(unit)
     for shift in _SHIFTS:
-        r = cholesky(unit + place.eye(unit.shape[0]) * (shift * where) if shift else unit)
+        r = cholesky(with_diagonal(unit, diagonal(unit) + shift * where) if shift else unit)
         # Not every LAPACK reports a NaN, but one anywhere reaches the last pivot.
         if r is not None and r[-1, -1] > 0:
             return r, shift
@@ -92,21 +121,41 @@ def _shifted_cholesky(unit: Array, where: Array) -> tuple[Array, float] | None:
 
 def _whitened_gram(design: Design, first: FirstStep, weak: Array) -> Array:
     """Return T' Z'WZ T, with the rows and columns that are `weak` measured afresh."""
-    t, scale = first.inverse, first.factor.scale
-    place = place_of(t)
+    t, place = first.inverse, place_of(first.inverse)
     xp, size = place.xp, t.shape[0]
-    chosen = xp.nonzero(weak)[0]
-    count = chosen.shape[0]
-    centre = design.place.put(first.factor.centre)
-    matrix = design.place.put(xp.take(t, chosen, axis=1) / scale[:, None])
-    if count == size:
+    if not weak.any():
+        return _known_gram(first)
+    fresh = _measured(design, first, weak)
+    if weak.all():
+        return fresh
+    # Each row is a known one or a fresh one, and then so is each column.
+    sources = place.put(np.where(weak, size + np.cumsum(weak) - 1, np.arange(size)))
+    whitened = _known_gram(first)
+    for _ in range(2):
+        whitened = xp.concat([whitened.mT, fresh.mT])
+        whitened = xp.take(whitened, sources, axis=0)
+    return whitened
 
-        def alone(block: Block) -> Array:
-            return products.matrix_gram(products.times(block, centre, matrix), block.weights)
 
-        return place.put(
-            design.reduce(Pass(alone, row_cells=size, result_cells=size**2, products=True))
-        )
+def _known_gram(first: FirstStep) -> Array:
+    """Return T' Z'WZ T as the first step has it, which is the identity less the shift."""
+    t = first.inverse
+    if not first.shift:
+        return place_of(t).eye(t.shape[0])
+    known = t.mT @ t
+    known *= -first.shift
+    return with_diagonal(known, 1 + diagonal(known))
+
+
+def _measured(design: Design, first: FirstStep, weak: Array) -> Array:
+    """Return the `weak` columns of T' Z'WZ T, from a pass over the rows."""
+    t, scale = first.inverse, first.factor.scale
+    place, size, count = place_of(t), len(weak), int(weak.sum())
+    xp, centre = place.xp, design.place.put(first.factor.centre)
+    matrix = design.place.put(xp.take(t, place.put(np.flatnonzero(weak)), axis=1) / scale[:, None])
+
+    def alone(block: Block) -> Array:
+        return products.matrix_gram(products.times(block, centre, matrix), block.weights)
 
     def with_all(block: Block) -> tuple[Array, Array]:
         own = products.times(block, centre, matrix)
@@ -115,25 +164,18 @@ def _whitened_gram(design: Design, first: FirstStep, weak: Array) -> Array:
         )
         return products.transposed_times(block, centre, weighted), own.mT @ weighted
 
-    job = Pass(
-        with_all, row_cells=count, result_cells=size * count, streaming=count <= 2, products=True
-    )
-    cross, among = map(place.put, design.reduce(job))
+    if count == size:
+        return place.put(design.reduce(_products_pass(alone, size, size)))
+    cross, among = map(place.put, design.reduce(_products_pass(with_all, size, count)))
     cross = t.mT @ (cross / scale[:, None])
-    select = xp.take(place.eye(size), chosen, axis=1)
-    strong = place.float64(~weak)
-    mixed = (cross * strong[:, None]) @ select.mT
-    known = place.eye(size) - first.shift * (t.mT @ t) if first.shift else place.eye(size)
-    fresh = select @ among @ select.mT
-    return known * strong * strong[:, None] + mixed + mixed.mT + fresh
+    sources = np.where(weak, size + np.cumsum(weak) - 1, np.arange(size))
+    return xp.take(xp.concat([cross, among]), place.put(sources), axis=0)
 
 
-def _kept_inverse(solution: Solution) -> Array:
-    """Return the inverse of the kept columns' factor, with the response as its last column."""
-    place = place_of(solution.inverse)
-    xp, size = place.xp, solution.inverse.shape[0]
-    last = place.zeros(size + 1)
-    if not bool(solution.exact):
-        last = xp.concat([-(solution.inverse @ solution.effects), place.full(1, 1.0)])
-        last = last / solution.residual
-    return xp.concat([xp.concat([solution.inverse, place.zeros((1, size))]), last[:, None]], axis=1)
+def _products_pass(work: Callable[[Block], Any], size: int, count: int) -> Pass:
+    """A pass whose result is large runs on short blocks, and keeps one total for all of them."""
+    if size > _THREADED_COLUMNS and size * count > _LARGE_CELLS:
+        return Pass(work, row_cells=count, serial=True)
+    return Pass(
+        work, row_cells=count, result_cells=size * count, streaming=count <= 2, products=True
+    )

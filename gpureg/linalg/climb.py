@@ -1,19 +1,23 @@
 """Accuracy without a setting: take the cheapest step whose estimated error is small enough."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
+
+import numpy as np
 
 from gpureg.backend.block import Block
 from gpureg.backend.decompose import qr_upper
 from gpureg.backend.passes import Pass
-from gpureg.backend.place import UNIT_ROUNDOFF, Array, namespace, place_of
+from gpureg.backend.place import UNIT_ROUNDOFF, Array, namespace, place_of, to_host
 from gpureg.backend.tile import make_tile
 from gpureg.data.design import Design
+from gpureg.data.reshaping import with_ones
 from gpureg.errors import DataError, warn
 from gpureg.linalg.cholesky import first_step, second_step
 from gpureg.linalg.condition import kept_conditions, spectral_norm, squared_condition
 from gpureg.linalg.factor import Factor, stacked_qr
-from gpureg.linalg.moments import Moments, check_enough_rows
+from gpureg.linalg.moments import Moments, check_enough_rows, first_pass
 from gpureg.linalg.refine import refine, refine_root
 from gpureg.linalg.solve import REFINED_ROUNDING, Solution, judged_exact, solve, solve_inverted
 
@@ -78,6 +82,25 @@ def warn_of_lost_digits(error: float) -> None:
 
 def factorise(design: Design, moments: Moments, solver: str, *, small: bool = False) -> Estimate:
     """Climb as far as the factor itself improves, which is short of refinement."""
+    estimate, columns = _climbed(design, moments, solver, small), design.columns
+    if (
+        estimate.solution.dependence is None
+        or columns.intercept
+        or max(columns.roundoff[:-1]) <= UNIT_ROUNDOFF
+    ):
+        return estimate
+    # Without an intercept the factor has no means, so a float32 column that varies in its last
+    # digits passes for a multiple of a constant one. Beside an intercept, it is told apart.
+    aliased = to_host(estimate.solution.aliased)
+    dependent = to_host(factorise(*first_pass(with_ones(design)), "auto").solution.aliased)[1:]
+    if not (aliased & ~dependent).any():
+        return estimate
+    roundoff = np.where(np.append(aliased & dependent, True), columns.roundoff, UNIT_ROUNDOFF)
+    design = design._replace(columns=replace(columns, roundoff=tuple(roundoff.tolist())))
+    return _climbed(design, moments, solver, small)
+
+
+def _climbed(design: Design, moments: Moments, solver: str, small: bool) -> Estimate:
     columns = design.columns
     first = None if solver == "qr" else first_step(moments.gram, moments.centre, columns.intercept)
     error = math.inf
@@ -98,6 +121,7 @@ def factorise(design: Design, moments: Moments, solver: str, *, small: bool = Fa
     quick_qr = small and moments.n_kept * columns.layout.n_columns <= _QUICK_QR_CELLS
     if first is not None and not quick_qr and (improved := second_step(design, first)):
         return Estimate(improved, "cholesky-qr")
+    del first
     return Estimate(solve(householder(design, moments.centre), columns.roundoff), "qr")
 
 

@@ -1,6 +1,7 @@
 """Condition numbers in the 2-norm."""
 
 import math
+from collections.abc import Callable
 
 from gpureg.backend.decompose import singular_values
 from gpureg.backend.place import HOST, Array, namespace, place_of
@@ -13,16 +14,33 @@ _SVD_IS_AFFORDABLE = 1000
 
 def spectral_norm(matrix: Array, steps: int = 4) -> float:
     """Return the largest singular value, by power iteration unless the matrix is tiny."""
-    place = place_of(matrix)
-    xp, size = place.xp, matrix.shape[1]
-    if size <= _SVD_IS_FASTER:
+    if matrix.shape[1] <= _SVD_IS_FASTER:
         return float(singular_values(matrix)[0])
+    norm = _power_iteration(lambda vector: (matrix @ vector) @ matrix, matrix, steps)
+    return 0.0 if math.isnan(norm) and not bool(namespace(matrix).any(matrix != 0)) else norm
+
+
+def product_norm(left: Array, first: Array, middle: Array, second: Array) -> float:
+    """Return the 2-norm of diag(left) first diag(middle) second, without forming a large one."""
+    if second.shape[1] <= _SVD_IS_FASTER:
+        return spectral_norm(left[:, None] * (first * middle) @ second)
+
+    def squared(vector: Array) -> Array:
+        image = left * (first @ (middle * (second @ vector)))
+        return ((left * image) @ first * middle) @ second
+
+    return _power_iteration(squared, second, 4)
+
+
+def _power_iteration(squared: Callable[[Array], Array], like: Array, steps: int) -> float:
+    """Return the norm of the A for which `squared` multiplies by A'A. It is as wide as `like`."""
+    place = place_of(like)
+    xp = place.xp
     # A fixed start with no pattern, so that it is not orthogonal to any structure in the data.
-    vector = xp.sin(place.float64(xp.arange(1, size + 1, device=place.device)) ** 2)
+    vector = xp.sin(place.float64(xp.arange(1, like.shape[1] + 1, device=place.device)) ** 2)
     for _ in range(steps):
-        vector = (matrix @ (vector / xp.linalg.vector_norm(vector))) @ matrix
-    norm = math.sqrt(float(xp.linalg.vector_norm(vector)))
-    return 0.0 if math.isnan(norm) and not bool(xp.any(matrix != 0)) else norm
+        vector = squared(vector / xp.linalg.vector_norm(vector))
+    return math.sqrt(float(xp.linalg.vector_norm(vector)))
 
 
 def squared_condition(r: Array, inverse: Array, enough: float) -> float:
