@@ -263,3 +263,12 @@ def test_another_size_on_the_path(method, rng, tmp_path):
     found.save(tmp_path / "found")
     with pytest.raises(gr.DataError, match="no rows"):
         gr.load(tmp_path / "found").with_size(1)
+
+
+@pytest.mark.filterwarnings("ignore::gpureg.FitWarning")
+@pytest.mark.parametrize("method", ["best", "forward", "backward"])
+def test_an_empty_level_does_not_hide_the_rest_of_its_term(method, rng):
+    data = {"g": np.resize(list("abc"), 90), "x": rng.normal(size=90)}
+    data["y"] = 3 * (data["g"] == "b") + rng.normal(size=90)
+    found = gr.select("y ~ x + C(g, levels=['a', 'b', 'c', 'd'])", data, method=method)
+    assert_close(found.path.rss, gr.select("y ~ x + g", data, method=method).path.rss, 1e-10)

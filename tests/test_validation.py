@@ -82,12 +82,39 @@ def test_a_fit_s_clusters_are_not_its_folds(response, fitter, rng):
     assert_close(clustered.cross_validate("fold"), plain.cross_validate("fold"), 1e-12)
 
 
-def test_a_level_that_a_training_set_lacks_gets_no_coefficient(rng):
+@pytest.mark.parametrize("formula", ["y ~ g + x", "y ~ 0 + g + x"])
+def test_a_level_that_a_training_set_lacks_gets_the_average_of_the_others(formula, rng):
     table = make_table(rng).dropna()
     table.loc[0, "g"] = "rare"
     X = pd.get_dummies(table[["x", "g"]]).to_numpy(float)
     errors = np.zeros(len(table))
     for held in (table.fold.to_numpy() == fold for fold in range(4)):
-        errors[held] = table.y[held] - X[held] @ np.linalg.lstsq(X[~held], table.y[~held])[0]
-    found = gr.ols("y ~ 0 + g + x", table).cross_validate("fold")
-    assert_close(found["mean"], [np.mean(errors**2)], 1e-9)
+        coef = np.linalg.lstsq(X[~held], table.y[~held])[0]
+        if held[0]:
+            coef[-1] = (X[1:, 1:] @ coef[1:]).mean()
+        errors[held] = table.y[held] - X[held] @ coef
+    assert_close(gr.ols(formula, table).cross_validate("fold")["mean"], [np.mean(errors**2)], 1e-9)
+
+
+HELD_OUT = {
+    "ols": lambda right, data: gr.ols(f"y ~ {right}", data).cross_validate("fold"),
+    "poisson": lambda right, data: gr.glm(
+        f"count ~ {right}", data, family="poisson"
+    ).cross_validate("fold"),
+    "select": lambda right, data: gr.select(f"y ~ {right}", data, criterion="cv", cv="fold").path[
+        ["cv", "cv_se"]
+    ],
+}
+
+
+@pytest.mark.parametrize("fitter", HELD_OUT)
+@pytest.mark.parametrize("right", ["x + {}", "x * {}", "h + {} + x", "0 + h + {} + x"])
+def test_errors_do_not_depend_on_how_a_rare_level_is_spelled_or_coded(fitter, right, xp, rng):
+    table = make_table(rng, 120).dropna()
+    table = table.assign(h=rng.choice(["u", "v"], len(table)), count=table["count"] + 1)
+    table["y"] += 3 * (table.g == "b")
+    found = []
+    for name, factor in [("z", "g"), ("A", "g"), ("A", "C(g, contr.sum)")]:
+        table.loc[[0, 1, 2], ["g", "fold"]] = name, 2
+        found.append(HELD_OUT[fitter](right.format(factor), on_backend(table, xp)))
+    assert_close(found[1:], [found[0]] * 2, 1e-8)

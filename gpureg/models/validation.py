@@ -1,6 +1,7 @@
 """The cross-validated error of one least-squares or generalised model."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,23 +16,21 @@ from gpureg.data.splits import FoldChoice
 from gpureg.errors import DataError
 from gpureg.inference.prediction import for_rows, linear_predictor
 from gpureg.inference.residuals import FittedRows, Rows
-from gpureg.likelihood.newton import maximise
+from gpureg.likelihood.newton import Optimum, maximise
 from gpureg.likelihood.response import Response
 from gpureg.likelihood.working import Point
-from gpureg.linalg.condensed import Condensed, condense
+from gpureg.linalg.condensed import condense
 from gpureg.search.crossvalidation import Curve, cross_validate, curve_of
-from gpureg.search.spectral import ridge_path
-from gpureg.search.standardised import standardise
+from gpureg.search.terms import tiebreak_of
+from gpureg.search.undetermined import Tiebreak
 
 
 def least_squares_errors(design: Design, folds: FoldChoice) -> Curve:
-    def model_of(training: Condensed, _: object) -> Array:
-        problem = standardise(
-            training, design.columns.intercept, True, np.ones(len(training.means) - 1)
-        )
-        return problem.models(ridge_path(problem, np.zeros(1)))
-
-    return cross_validate(condense(design, folds), model_of)
+    study = condense(design, folds)
+    tiebreak, intercept = tiebreak_of(study), design.columns.intercept
+    return cross_validate(
+        study, lambda training, _: tiebreak.least_squares(training, intercept)[None, :]
+    )
 
 
 def one_out_errors(rows: FittedRows) -> Curve:
@@ -58,6 +57,10 @@ def likelihood_errors(
         raise DataError("Cross-validation needs at least two folds that have rows.")
     place, xp, family = design.place, design.place.xp, response.family
 
+    @cache
+    def tiebreak() -> Tiebreak:
+        return tiebreak_of(condense(design, None))
+
     def only(wanted: Callable[[Array], Array]) -> Design:
         def change(block: Block) -> Block:
             return block._replace(
@@ -67,8 +70,11 @@ def likelihood_errors(
         return with_blocks(design, change)
 
     def losses(fold: int) -> Any:
-        point = maximise(only(lambda codes: codes != fold), response, start, firth=firth).point
-        centre, matrix = place.put(point.centre), for_rows(point.coef[:, None], place)
+        optimum = maximise(only(lambda codes: codes != fold), response, start, firth=firth)
+        coef = optimum.point.coef
+        if optimum.solution.dependence is not None:
+            coef = _determined(optimum, tiebreak())
+        centre, matrix = place.put(optimum.point.centre), for_rows(coef[:, None], place)
 
         def work(block: Block) -> Array:
             weights = block.row_weights()
@@ -91,3 +97,12 @@ def likelihood_errors(
     return curve_of(
         totals.sum(axis=0), (totals**2 / weights).sum(axis=0), weights.sum(), len(found)
     )
+
+
+def _determined(optimum: Optimum, tiebreak: Tiebreak) -> Array:
+    """Return the coefficients about the point's centre that `tiebreak` takes among the optima."""
+    solution, factor = optimum.solution, optimum.solution.factor.on_host()
+    coef, first = to_host(optimum.point.coef), int(factor.intercept)
+    free = to_host(solution.dependence)[:, to_host(solution.aliased)] / factor.scale[:-1, None]
+    free[0] += (to_host(optimum.point.centre) - factor.centre)[:-1] @ free
+    return coef + free @ tiebreak.change(coef[first:], free[first:])

@@ -39,6 +39,13 @@ class Basis:
     def coefficients(self) -> Array:
         return self.inverse @ self.rows[: len(self.members), -1]
 
+    def dependence(self) -> Array:
+        """Return, for each hidden column, the combination of all columns that is zero."""
+        result = np.zeros((len(self.noise), len(self.hidden)))
+        result[self.members] = -self.inverse @ self.rows[: len(self.members), self.hidden]
+        result[self.hidden, range(len(self.hidden))] = 1
+        return result
+
     def _allowed(self, columns: Array) -> Array:
         """Return the squared residual norms below which the rank rule aliases these columns."""
         carried = (

@@ -14,6 +14,7 @@ from gpureg.linalg.condensed import Condensed
 from gpureg.linalg.factor import column_norms
 from gpureg.linalg.solve import MOST_IF_EXACT
 from gpureg.search.basis import Basis
+from gpureg.search.undetermined import Tiebreak
 
 CRITERIA = ("bic", "aic", "cp", "rsquared_adj")
 
@@ -44,7 +45,9 @@ class Candidates:
 
     @cached_property
     def norms(self) -> Array:
+        """Each column's norm. That of a constant predictor is infinite, which turns it to zeros."""
         norms = column_norms(self.data.as_modelled(self.rules.intercept))
+        norms[:-1][norms[:-1] <= self.data.noise[:-1]] = np.inf
         return np.where(norms > 0, norms, 1.0)
 
     @cached_property
@@ -87,8 +90,8 @@ class Candidates:
             df <= self.most_df, -values if criterion == "rsquared_adj" else values, np.inf
         )
 
-    def coefficients(self, models: Sequence[Model]) -> Array:
-        """Return a row of intercept and slopes for each model. An aliased column gets 0."""
+    def coefficients(self, models: Sequence[Model], tiebreak: Tiebreak) -> Array:
+        """Return a row of intercept and slopes for each model."""
         columns, means = self.rules.columns, self.data.means
         used = sorted({j for model in models for term in model.terms for j in columns[term]})
         position = {j: i for i, j in enumerate(used)}
@@ -100,5 +103,9 @@ class Candidates:
             basis.add(wanted)
             members = np.array(used, dtype=int)[basis.members]
             row[members + 1] = basis.coefficients() * self.norms[-1] / self.norms[members]
+            if basis.hidden:
+                free = np.zeros((len(means) - 1, len(basis.hidden)))
+                free[used] = basis.dependence() / np.nan_to_num(self.norms[used, None], posinf=1.0)
+                row[1:] += free @ tiebreak.change(row[1:], free)
             row[0] = self.rules.intercept * (means[-1] - row[1:] @ means[:-1])
         return result

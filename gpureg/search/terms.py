@@ -15,22 +15,12 @@ from gpureg.linalg.condensed import Condensed, Study
 from gpureg.search import best, stepwise
 from gpureg.search.candidates import Candidates, Model, Rules
 from gpureg.search.crossvalidation import cross_validate
+from gpureg.search.undetermined import Tiebreak
 
 
 def rules_of(design: Design, keep: Sequence[str], max_terms: int | None) -> Rules:
     terms, first = design.columns.terms, int(design.columns.intercept)
-    needs: dict[int, frozenset[int]] = {}
-    if encoding := design.encoding:
-        coded = coding_needs(encoding.formula.terms, encoding.formula.intercept, encoding.levels)
-        for number, term in enumerate(terms):
-            within = (
-                [i for i, other in enumerate(terms) if other.is_within(term)]
-                if len(term.factors) > 1
-                else []
-            )
-            direct = {*within, *coded[number]}
-            if direct:
-                needs[number] = frozenset(direct.union(*(needs.get(other, ()) for other in direct)))
+    needs = _needs(design, bool(first))
     numbers = {term.name: number for number, term in enumerate(terms)}
     kept: set[int] = set()
     for name in [keep] if isinstance(keep, str) else () if keep is None else keep:
@@ -43,6 +33,30 @@ def rules_of(design: Design, keep: Sequence[str], max_terms: int | None) -> Rule
     most = len(terms) if max_terms is None else check_count("max_terms", max_terms, len(kept))
     columns = [range(term.columns.start - first, term.columns.stop - first) for term in terms]
     return Rules(columns, needs, frozenset(kept), most, bool(first))
+
+
+def _needs(design: Design, intercept: bool) -> dict[int, frozenset[int]]:
+    """Return the terms that each term contains or that its coding relies on, if it has any."""
+    terms = design.columns.terms
+    needs: dict[int, frozenset[int]] = {}
+    if encoding := design.encoding:
+        coded = coding_needs(encoding.formula.terms, intercept, encoding.levels)
+        for number, term in enumerate(terms):
+            within = (
+                [i for i, other in enumerate(terms) if other.is_within(term)]
+                if len(term.factors) > 1
+                else []
+            )
+            direct = {*within, *coded[number]}
+            if direct:
+                needs[number] = frozenset(direct.union(*(needs.get(other, ()) for other in direct)))
+    return needs
+
+
+def tiebreak_of(study: Study) -> Tiebreak:
+    # The terms are centred there, as if beside an intercept.
+    columns = rules_of(study.design, (), None).columns
+    return Tiebreak(study.whole, columns, _needs(study.design, intercept=True))
 
 
 class Search(NamedTuple):
@@ -120,6 +134,7 @@ class Search(NamedTuple):
         self, study: Study, candidates: Candidates, sizes: Array
     ) -> tuple[Array, Array]:
         """Repeat the search in each fold, and test its models of up to each of `sizes` or steps."""
+        tiebreak = tiebreak_of(study)
 
         def models_of(training: Condensed, stop: threading.Event) -> Array:
             own = Candidates(training, candidates.rules)
@@ -130,6 +145,6 @@ class Search(NamedTuple):
                 positions = np.maximum(
                     np.searchsorted([model.df for model in models], sizes, "right") - 1, 0
                 )
-            return own.coefficients(models)[positions]
+            return own.coefficients(models, tiebreak)[positions]
 
         return cross_validate(study, models_of)
