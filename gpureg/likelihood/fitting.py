@@ -10,7 +10,7 @@ from gpureg.data.reshaping import projected, thinned, with_terms
 from gpureg.errors import DataError
 from gpureg.inference.prediction import whitening
 from gpureg.likelihood.families import Family
-from gpureg.likelihood.newton import Optimum, RelearnError, maximise
+from gpureg.likelihood.newton import Fallback, Goal, Optimum, RelearnError, maximise
 from gpureg.likelihood.response import Response, Totals, read_response
 from gpureg.likelihood.working import Point, deviance_at
 from gpureg.linalg.factor import Factor
@@ -19,6 +19,7 @@ from gpureg.linalg.solve import Solution
 
 _SAMPLE_CELLS = 3_000_000
 _SAMPLE_ROWS = 150_000
+_CANCELLED = 1e-4
 
 
 class Fitted(NamedTuple):
@@ -45,7 +46,7 @@ def fit_likelihood(
             response,
             start,
             firth=firth,
-            fallback=None if start is null else (null, null_deviance),
+            fallback=None if start is null else Fallback(null, null_deviance, null.coef.shape[0]),
         )
     except RelearnError:
         assert design.relearn is not None
@@ -62,13 +63,12 @@ def _null_fit(
 ) -> tuple[float, float]:
     """Return the intercept (or 0) and the deviance of the model without predictors."""
     family, intercept, place = response.family, design.columns.intercept, working_place(design)
-    constant = (
-        family.link(totals.y / totals.weight) - totals.offset / totals.weight if intercept else 0.0
-    )
+    constant = totals.constant - totals.offset / totals.weight if intercept else 0.0
     if not has_offset:
-        return constant, 2 * (
-            totals.kernel - totals.y * constant + totals.weight * family.cumulant(constant)
-        )
+        terms = totals.kernel, -totals.y * constant, totals.weight * family.cumulant(constant)
+        # With large counts these sums cancel, and the rows' own deviances have to be added up.
+        if sum(terms) > _CANCELLED * sum(map(abs, terms)):
+            return constant, 2 * sum(terms)
     if not intercept:
         size = design.columns.layout.n_columns
         return 0.0, deviance_at(
@@ -88,9 +88,8 @@ def _sample_start(design: Design, response: Response, null: Point) -> Point:
     )
     if count >= max(20 * layout.n_columns, 2000):
         with suppress(DataError):
-            optimum = maximise(thinned(design, count), response, null, rough=True)
-            if optimum.unbounded is None:
-                return optimum.point._replace(step=None)
+            optimum = maximise(thinned(design, count), response, null, goal="start")
+            return optimum.point._replace(step=None)
     return null
 
 
@@ -121,21 +120,26 @@ def solution_at(optimum: Optimum) -> Solution:
 
 
 def deviance_within(
-    design: Design, response: Response, solution: Solution, directions: Array, null: float
+    design: Design, response: Response, solution: Solution, directions: Array, n_unbounded: int
 ) -> float:
     """Return the least deviance among the models that whitened `directions` span.
 
-    `null` is a constant linear predictor from which to start.
+    `n_unbounded` counts the directions in which the whole model is separated.
     """
     place, factor = place_of(directions), solution.factor
     size = directions.shape[1]
     if not size:
         return deviance_at(design, response, Point(factor.centre, 0 * solution.coef))
     within = projected(design, factor.centre, whitening(solution) @ directions)
+    # The search starts from a constant: the mean linear predictor of the rows that have weight.
+    null = float(solution.centred_coef[0]) if n_unbounded < solution.rank else 0.0
     start = (
         directions[0, :] * (null * factor.scale[0] / solution.inverse[0, 0])
         if factor.intercept
         else place.zeros(size)
     )
     small = working_place(within)
-    return maximise(within, response, Point(small.zeros(size + 1), small.put(start))).deviance
+    point = Point(small.zeros(size + 1), small.put(start))
+    # The projection leaves rounding noise where a separated column is 0, so no rank can be judged.
+    goal: Goal = "deviance" if n_unbounded else "maximum"
+    return maximise(within, response, point, goal=goal).deviance

@@ -1,8 +1,10 @@
 """Average marginal effects, each with its gradient in the coefficients for the delta method."""
 
+import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,27 +12,39 @@ import numpy as np
 from gpureg.backend import products
 from gpureg.backend.block import Block
 from gpureg.backend.passes import Pass
-from gpureg.backend.place import Array, to_host
+from gpureg.backend.place import Array, place_of, to_host
 from gpureg.data.chunk import Chunk
 from gpureg.data.design import Design
+from gpureg.data.levels import Seen, seen_in
 from gpureg.data.reshaping import with_table
-from gpureg.data.sampling import raw_sample
+from gpureg.data.scope import used_rows
+from gpureg.data.slopes import moving_columns, split_slopes, with_slopes
 from gpureg.data.table import Labels, Numbers, Table
-from gpureg.formula.expression import Expression
-from gpureg.inference.prediction import Predictor, for_rows, linear_predictor
+from gpureg.formula.derivatives import is_differentiable
+from gpureg.inference.coefficients import Covariance
+from gpureg.inference.prediction import Predictor, for_rows, linear_predictor, whitening
 from gpureg.inference.residuals import FittedRows, Rows
 from gpureg.likelihood.families import Family
+from gpureg.linalg.solve import Solution
 
-_STEP = "\0step"
-_JUMPS = {"floor", "ceil", "round", "trunc", "sign", "//", "%"}
+
+class End(NamedTuple):
+    """A mean that is compared: its gradient, and whether it is as good as 0 or 1."""
+
+    gradient: Array
+    at_bound: bool
 
 
 class Margin(NamedTuple):
-    """`gradient` is in the coefficients of the centred design, on the host."""
+    """`gradient` is in the coefficients of the centred design, on the host.
+
+    For a change of level, `ends` has the two means that are compared.
+    """
 
     name: str
     effect: float
     gradient: Array
+    ends: tuple[End, ...] = ()
 
 
 def margins(rows: FittedRows, family: Family) -> Iterator[Margin]:
@@ -50,43 +64,88 @@ def margins(rows: FittedRows, family: Family) -> Iterator[Margin]:
     if encoding is None:
         yield from map(of_column, range(design.columns.intercept, len(coef)))
         return
-    sample, terms = raw_sample(design, 2000).columns, encoding.formula.terms
+    terms = encoding.formula.terms
     uses = Counter(name for term in terms for factor in term for name in factor.tree.variables)
-    average = partial(_average, design, rows.predictor, family)
+    labels, truths = _discrete_inputs(design, list(uses))
     for name, count in uses.items():
         factors = [factor for factor in encoding.formula.factors if name in factor.tree.variables]
-        column = sample[name]
         plain: Any = next((factor for factor in factors if factor.tree.operation == "column"), None)
         shown = plain.text if plain else name
-        if isinstance(column, Labels) or column.kind == "boolean":
-            levels: Any = encoding.levels.get(plain, getattr(column, "levels", (False, True)))
-            base = (
-                encoding.baselines[plain]
-                if plain in encoding.levels and plain.coding != "sum"
-                else 0
-            )
-            at_base = average(partial(_set, name, levels[base]))
-            for level in (*levels[:base], *levels[base + 1 :]):
-                change = average(partial(_set, name, level)) - at_base
-                yield Margin(
-                    f"{shown}[T.{level}]" if isinstance(column, Labels) else shown,
-                    change[-1],
-                    change[:-1],
-                )
-        elif count == 1 and plain and (plain,) in terms:
+        if name in labels or name in truths:
+            levels = encoding.levels.get(plain) or labels.get(name, (False, True))
+            has_baseline = plain in encoding.levels and plain.coding != "sum"
+            base = encoding.baselines[plain] if has_baseline else 0
+            mean_at = partial(_mean_at, design, rows.predictor, family, name)
+            titles = [f"{shown}[T.{level}]" if name in labels else shown for level in levels]
+            yield from _changes(titles, list(map(mean_at, levels)), base)
+        elif count == 1 and plain and not plain.coding and (plain,) in terms:
             yield of_column(design.columns.terms[terms.index((plain,))].columns[0])
-        elif any(map(_has_jumps, factors)):
-            yield Margin(shown, np.nan, coef * np.nan)
+        elif all(not f.coding and is_differentiable(f.tree, name) for f in factors):
+            yield Margin(shown, *_slope_in(design, rows.predictor, family, name))
         else:
-            shift = partial(_shift, name, *_step_limits(column.values))
-            change = (average(partial(shift, 1)) - average(partial(shift, -1))) / 2
-            yield Margin(shown, change[-1], change[:-1])
+            yield Margin(shown, math.nan, coef * math.nan)
 
 
-def _has_jumps(factor: Expression) -> bool:
-    return bool(factor.coding) or any(
-        node.is_logical or node.operation in _JUMPS for node in factor.tree.walk()
-    )
+def _changes(titles: list[str], means: list[tuple[float, Array]], base: int) -> Iterator[Margin]:
+    """Yield the change from the baseline to each other level, given their means and gradients."""
+    largest = max(mean for mean, _ in means)
+    ends = [End(own, mean <= 1e-12 * largest or abs(1 - mean) < 1e-12) for mean, own in means]
+    for i, (mean, gradient) in enumerate(means):
+        if i != base:
+            change = mean - means[base][0], gradient - means[base][1]
+            yield Margin(titles[i], *change, (ends[i], ends[base]))
+
+
+def estimate(
+    margin: Margin, solution: Solution, covariance: Covariance, unbounded: Array | None
+) -> tuple[float, float]:
+    """Return an effect and its standard error, each NaN if the rows do not determine it."""
+    basis, scale = whitening(solution), to_host(solution.factor.scale)[:-1]
+    gradients = np.stack([margin.gradient, *(end.gradient for end in margin.ends)])
+    if not np.isfinite(gradients).all():
+        return math.nan, math.nan
+    if solution.dependence is not None:
+        # The effect must not move along a dependency among the columns.
+        broken, scaled = to_host(solution.dependence), margin.gradient / scale
+        noise = 1e-6 * np.linalg.norm(scaled) * np.linalg.norm(broken, axis=0)
+        if (np.abs(scaled @ broken) > noise).any():
+            return math.nan, math.nan
+    whitened = place_of(basis).put(gradients) @ basis
+    if unbounded is not None:
+        own, *of_ends = to_host(Covariance(unknown=unbounded).touches(whitened)).tolist()
+        running = list(compress(margin.ends, of_ends))
+        if running and all(end.at_bound for end in running):
+            # A separated level's mean has a limit, but the delta method would take it for certain.
+            return margin.effect, math.nan
+        if own or running:
+            return math.nan, math.nan
+    return margin.effect, float(np.sqrt(to_host(covariance.variances(whitened))[0]))
+
+
+def _discrete_inputs(
+    design: Design, names: Sequence[str]
+) -> tuple[dict[str, tuple[Any, ...]], set[str]]:
+    """Return the levels in all used rows of each input that has labels, and the boolean inputs."""
+
+    def of_chunk(chunk: Chunk) -> tuple[dict[str, Seen], set[str]]:
+        assert chunk.table is not None
+        table = chunk.table._replace(left_out=chunk.left_out)
+        every = {**table.labels, **table.columns}
+        columns = [(name, every[name]) for name in names]
+        with table.place.active():
+            used = used_rows(table, chunk.keys.weights, slice(0, table.n_rows))
+            used = None if used is None else table.place.float64(used)
+            seen = {name: seen_in(c, used) for name, c in columns if isinstance(c, Labels)}
+        return seen, {name for name, c in columns if isinstance(c, Numbers) and c.kind == "boolean"}
+
+    def merged(first: Any, second: Any) -> tuple[dict[str, Seen], set[str]]:
+        both = {
+            name: own.merged(second[0][name]) for name, own in first[0].items() if name in second[0]
+        }
+        return first[0] | second[0] | both, first[1] | second[1]
+
+    seen, truths = design.chunks.fold(of_chunk, merged)
+    return {name: each.ordered() for name, each in seen.items() if each.levels}, truths
 
 
 def _average_slope(rows: FittedRows, family: Family) -> tuple[float, Array]:
@@ -94,71 +153,74 @@ def _average_slope(rows: FittedRows, family: Family) -> tuple[float, Array]:
     centre, xp = rows.design.place.put(rows.predictor.centre), rows.design.place.xp
 
     def work(part: Rows) -> tuple[Array, ...]:
-        bends = part.weighted(family.bend(family.mean(xp.minimum(part.linear, 700.0))))
-        return (
-            xp.sum(part.block.row_weights()),
-            xp.sum(part.weights),
-            products.column_sums(part.block, centre, bends)[:-1],
-        )
+        prior = part.block.row_weights()
+        linear = xp.where(prior > 0, part.linear, 0.0)
+        slopes = prior * family.slope(linear)
+        bends = products.column_sums(part.block, centre, slopes * family.bend(family.mean(linear)))
+        return xp.sum(prior), xp.sum(slopes), bends[:-1]
 
     weight, slope, bends = map(to_host, rows.reduce(work))
     return float(slope / weight), bends / weight
 
 
-def _average(
-    design: Design, predictor: Predictor, family: Family, change: Callable[[Table], Table]
-) -> Array:
-    """Return the gradient of the changed rows' average prediction per step, then that average."""
-    place, xp = design.place, design.place.xp
+def _linear_in(design: Design, predictor: Predictor) -> Callable[[Block], tuple[Array, Array]]:
+    """Return the function that gives a block's weights and, in used rows, its predictor."""
+    place = design.place
     centre, matrix = place.put(predictor.centre), for_rows(predictor.matrix(), place)
 
-    def work(block: Block) -> tuple[Array, ...]:
+    def read(block: Block) -> tuple[Array, Array]:
         prior = block.row_weights()
-        linear = linear_predictor(
-            block, products.times(block, centre, matrix), 0.0
-        ) * place.float64(prior > 0)
-        shares = prior / block.response
-        slopes = shares * family.local(0 * linear, linear).variance
-        return (
-            xp.sum(prior),
-            products.column_sums(block, centre, slopes)[:-1],
-            shares @ family.mean(linear),
-        )
+        linear = linear_predictor(block, products.times(block, centre, matrix), 0.0)
+        return prior, place.xp.where(prior > 0, linear, 0.0)
 
-    def with_steps(chunk: Chunk) -> Chunk:
-        # The response is not needed here, so its place carries each row's step.
-        assert chunk.table is not None
-        steps = chunk.table.columns[_STEP][0]
-        return chunk._replace(read=lambda rows: chunk.read(rows)._replace(response=steps[rows]))
+    return read
 
-    changed = with_table(design, change)
-    changed = changed._replace(chunks=changed.chunks.map(with_steps))
-    weight, gradient, mean = map(to_host, changed.reduce(Pass(work)))
-    return np.append(gradient, mean) / weight
+
+def _slope_in(
+    design: Design, predictor: Predictor, family: Family, name: str
+) -> tuple[float, Array]:
+    """Return the average derivative of the mean in an input, and its gradient."""
+    place, xp, read = design.place, design.place.xp, _linear_in(design, predictor)
+    columns = moving_columns(design, name)
+    centre, coef = place.put(predictor.centre), place.put(to_host(predictor.coef)[columns])
+
+    def work(whole: Block) -> tuple[Array, ...]:
+        block, moves = split_slopes(whole)
+        prior, linear = read(block)
+        moves, slopes = xp.where((prior > 0)[:, None], moves, 0.0), prior * family.slope(linear)
+        bends = slopes * family.bend(family.mean(linear)) * (moves @ coef)
+        return xp.sum(prior), slopes @ moves, products.column_sums(block, centre, bends)[:-1]
+
+    job = Pass(work, row_cells=design.columns.layout.n_dense + len(columns))
+    weight, direct, gradient = map(to_host, with_slopes(design, name).reduce(job))
+    gradient = gradient / weight
+    gradient[columns] += direct / weight
+    return float(direct @ to_host(coef) / weight), gradient
+
+
+def _mean_at(
+    design: Design, predictor: Predictor, family: Family, name: str, level: Any
+) -> tuple[float, Array]:
+    """Return the average prediction if all rows had one level of an input, and its gradient."""
+    xp, read = design.place.xp, _linear_in(design, predictor)
+    centre = design.place.put(predictor.centre)
+
+    def work(block: Block) -> tuple[Array, ...]:
+        prior, linear = read(block)
+        gradient = products.column_sums(block, centre, prior * family.slope(linear))
+        return xp.sum(prior), prior @ family.mean(linear), gradient[:-1]
+
+    changed = with_table(design, partial(_set, name, level))
+    weight, mean, gradient = map(to_host, changed.reduce(Pass(work)))
+    return float(mean / weight), gradient / weight
 
 
 def _set(name: str, level: Any, table: Table) -> Table:
-    place, groups = table.place, dict(table.labels)
+    place, columns, groups = table.place, dict(table.columns), dict(table.labels)
     same = Labels(place.xp.zeros(table.n_rows, dtype=place.xp.int32, device=place.device), (level,))
-    columns = {**table.columns, _STEP: Numbers(place.full(table.n_rows, 1.0))}
     if name in groups:
         groups[name] = same
     if name in columns:
         is_text = isinstance(columns[name], Labels) or isinstance(level, str)
         columns[name] = same if is_text else Numbers(place.full(table.n_rows, float(level)))
     return table._replace(columns=columns, labels=groups)
-
-
-def _step_limits(sample: Array) -> tuple[float, float]:
-    sizes, spread = np.abs(sample[sample != 0]), float(np.std(sample)) or 1.0
-    return float(max(sizes.min(), 1e-6 * np.median(sizes))) if len(sizes) else spread, spread
-
-
-def _shift(name: str, least: float, most: float, sign: int, table: Table) -> Table:
-    """Move each value by a small share of itself, so that a logarithm or a root stays defined."""
-    column: Any = table.columns[name]
-    xp, values = table.place.xp, table.place.float64(column.values)
-    sizes = xp.where(xp.abs(values) + least < most, xp.abs(values) + least, most)
-    steps = 2.0 ** xp.round(xp.log2(1e-5 * sizes))
-    moved = {name: column._replace(values=values + sign * steps), _STEP: Numbers(steps)}
-    return table._replace(columns={**table.columns, **moved})

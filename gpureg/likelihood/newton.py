@@ -1,8 +1,8 @@
-"""Newton's method with step control, and the detection of a likelihood that has no maximum."""
+"""Newton's method with step control, and the signs of a likelihood that has no maximum."""
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -11,24 +11,44 @@ from gpureg.backend.block import Block
 from gpureg.backend.passes import Pass
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, namespace, place_of, to_host
 from gpureg.data.design import Design
-from gpureg.errors import DataError
 from gpureg.inference.prediction import whitening
+from gpureg.likelihood import limit
 from gpureg.likelihood.response import Response
-from gpureg.likelihood.working import Point, working_design
-from gpureg.linalg.climb import factorise, is_small
-from gpureg.linalg.moments import Moments, first_pass, predictor_means
+from gpureg.likelihood.separation import Separation, find_separation
+from gpureg.likelihood.steps import (
+    next_centre,
+    not_converged,
+    reach_of,
+    recentred,
+    solved,
+    step_of,
+    step_size,
+    step_within,
+)
+from gpureg.likelihood.working import Point, deviance_at, working_design
+from gpureg.linalg.moments import Moments, first_pass
 from gpureg.linalg.solve import Solution
 
-MOST_PASSES = 120
+MOST_PASSES = 300
 # Firth's steps converge linearly.
 _MOST_FIRTH_PASSES = 1000
+_MOST_START_PASSES = 12
+# A search that takes more steps than this is tested for separation.
+_USUAL_STEPS = 14
+_MOST_STALLS = 12
 # The root mean square change of the linear predictor at which the Hessian counts as exact.
 _TOLERANCE = 2e-10
-# When a step promises less deviance than this, any separated rows are fitted as good as perfectly.
-_FLAT = 1e-11
-_PERFECT = 1e-8
+# Under separation, every Newton step moves some row's linear predictor by 1 or more. After a step
+# that moves none by this much, even rows of little weight have converged.
+_STILL = 1e-3
+# After a failed step, the next has at most this root mean square change of the linear predictor.
+_LONGEST_MOVE = 10.0
 # From this many columns, a pass for the gradient alone is much cheaper than one for the Hessian.
 _REUSE_COLUMNS = 200
+
+# "estimates" are the maximum or, under separation, the limit. A "maximum" is known to exist. A
+# "start" is only near one, and "deviance" asks for no more than the least value.
+Goal = Literal["estimates", "maximum", "start", "deviance"]
 
 
 class Optimum(NamedTuple):
@@ -48,6 +68,14 @@ class Optimum(NamedTuple):
     unbounded: Array | None = None
 
 
+class Fallback(NamedTuple):
+    """A safe point to start from, if another start has more `deviance` or less `rank`."""
+
+    point: Point
+    deviance: float
+    rank: int
+
+
 class _Trial(NamedTuple):
     """One pass at a point. The last step moved rows at most so far `towards` and `away` from y."""
 
@@ -58,121 +86,214 @@ class _Trial(NamedTuple):
     away: float
 
 
-def maximise(
-    design: Design, response: Response, start: Point, *, firth: bool = False,
-    fallback: tuple[Point, float] | None = None, rough: bool = False,
-) -> Optimum:  # fmt: skip
-    """Find the maximum likelihood, or raise.
-
-    `fallback` is a point and its deviance, to start from if `start` is worse. A `rough` search
-    stops as soon as the next step would be small, and gives up soon.
-    """
-    point, best, previous, length = start, None, math.inf, 1.0
-    objective, centre = math.inf, None
-    for passes in range(1, (12 if rough else _MOST_FIRTH_PASSES if firth else MOST_PASSES) + 1):
-        trial = _trial(design, response, point, centre)
-        if trial.working.missing != design.missing:
-            design = design.screened()
-        if design.relearn and design.n_complete != trial.moments.n_kept:
-            raise RelearnError
-        if best is None and fallback and not trial.deviance <= fallback[1]:
-            point, fallback = fallback[0], None
-            continue
-        finite = math.isfinite(trial.deviance)
-        estimate = (
-            _factorised(trial)
-            if finite and (firth or _improves(trial.deviance, objective))
-            else None
-        )
-        value = trial.deviance - (_log_determinant(estimate[0]) if estimate and firth else 0.0)
-        if (
-            estimate is None
-            or not _improves(value, objective)
-            or (best and estimate[0].rank < best.solution.rank)
-        ):
-            if best is None:
-                break
-            shrink = 0.5 if trial.deviance < 10 * best.deviance else 0.1
-            point, length = _moved(best.point, point.step * shrink), 1.0
-            continue
-        solution, solver = estimate
-        if best is None and solution.dependence is None:
-            # Rank is now settled. Shrinking weights must not reopen the question.
-            design = design._replace(
-                columns=replace(design.columns, roundoff=(UNIT_ROUNDOFF,) * len(solution.roundoff))
-            )
-        objective, moments = value, trial.moments
-        centre = predictor_means(moments, design.columns.layout)
-        best = Optimum(
-            design, point, trial.deviance, solution, solver, moments.n_kept, moments.nobs, passes
-        )
-        if firth:
-            information = solution.factor.centre, whitening(solution)
-            solution = _factorised(_trial(design, response, point, centre, information))[0]
-        step, size = _step(solution, point), _step_size(solution)
-        weight = (
-            float(moments.gram[0, 0])
-            if design.columns.intercept
-            else min(moments.nobs, trial.deviance + 1)
-        )
-        still = point.step is None or max(trial.towards, trial.away) < 0.05
-        # On a badly conditioned design, rounding in the linear predictor sets a floor.
-        if still and (
-            size <= _TOLERANCE * math.sqrt(weight) or previous < size < 1e-6 * math.sqrt(weight)
-        ):
-            return best._replace(point=_moved(point, step))
-        if (
-            rough
-            and size < 0.1 * math.sqrt(weight)
-            and point.step is not None
-            and not _one_sided(trial)
-        ):
-            return best._replace(point=_moved(point, step))
-        one_sided = not firth and _one_sided(trial)
-        if not still and not firth and size**2 < _FLAT * _smallest_weight(design):
-            unbounded = _unbounded(design, response, best, certain=one_sided)
-            if unbounded is not None:
-                return best._replace(unbounded=unbounded)
-        # Along a direction that only improves the fit, longer steps are safe.
-        length = min(2 * length, 4.0) if one_sided else 1.0
-        previous, point = size, _moved(point, step * length)
-        if (
-            not firth
-            and not one_sided
-            and design.columns.layout.n_dense >= _REUSE_COLUMNS
-            and size < 0.1 * math.sqrt(weight)
-        ):
-            point = _with_old_hessian(
-                design, response, point, solution, size, _TOLERANCE * math.sqrt(weight)
-            )
-    raise DataError(
-        "The fit did not converge. Look for extreme values in the predictors, the offset or the "
-        "weights, or pass firth=True."
-    )
-
-
 class RelearnError(Exception):
     """The design's encoding was learned from rows that turn out to have missing values."""
 
 
-def _one_sided(trial: _Trial) -> bool:
-    """Say whether the last step improved the fit of some rows, and harmed that of none."""
-    return trial.towards > 0.1 and trial.away < 1e-6
+class _Stage(NamedTuple):
+    """A point that the search has accepted, and the Newton step from there.
+
+    `objective` is the deviance, with Firth's penalty if any. `working` is the fit that gives
+    `step`, whose length in standard errors is `size`. A step that moved every linear predictor by 1
+    would have about the size `unit`. The step that led here moved some row as far as `move`.
+    """
+
+    optimum: Optimum
+    objective: float
+    working: Solution
+    step: Array
+    size: float
+    unit: float
+    move: float
+    one_sided: bool
+
+    @property
+    def rank(self) -> int:
+        return int(self.optimum.solution.rank)
+
+    @property
+    def rounding(self) -> float:
+        """How far rounding may move the objective. With large counts, that of the means rules."""
+        size, noise = abs(self.objective), 1e-13 * self.unit
+        return 1e-10 * size + noise * (math.sqrt(size) + noise)
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether the step promises less than the objective can show."""
+        return self.size**2 <= self.rounding
+
+    def finished(self) -> Optimum:
+        """Return the optimum after the step, which is small enough to gain what it promises."""
+        point, deviance = _moved(self.optimum.point, self.step), self.optimum.deviance
+        return self.optimum._replace(point=point, deviance=max(deviance - self.size**2, 0.0))
 
 
-def _improves(value: float, objective: float) -> bool:
-    return value <= objective + 1e-10 * (abs(objective) + 1e-3)
+def maximise(
+    design: Design, response: Response, start: Point, *, firth: bool = False,
+    fallback: Fallback | None = None, goal: Goal = "estimates",
+) -> Optimum:  # fmt: skip
+    """Find the maximum likelihood, or raise.
+
+    A full step that leaves every row in place proves that there is a maximum. At the first sign
+    that none may come, the rows are tested for separation, once.
+    """
+    first = stage = _first_stage(design, response, start, fallback, firth)
+    design, untested = first.optimum.design, goal == "estimates" and not firth
+    reach, length, n_steps, n_stalls = math.inf, 1.0, 0, 0
+    most = _MOST_START_PASSES if goal == "start" else _MOST_FIRTH_PASSES if firth else MOST_PASSES
+    patience = 0 if goal == "deviance" else _MOST_STALLS
+    for passes in range(first.optimum.passes + 1, most + 1):
+        # Along a direction that only improves the fit, longer steps are safe.
+        length = min(2 * length, 4.0) if stage.one_sided else 1.0
+        point, damped = _next_point(response, stage, first, length, reach, firth)
+        found = _next_stage(design, response, point, stage, firth, passes)
+        lost_rank = found is not None and found.rank < stage.rank
+        found = None if lost_rank and goal != "deviance" else found
+        n_stalls += stage.is_flat and not (found and (found.one_sided or found.size < stage.size))
+        if stage.is_flat and not untested and n_stalls > patience:
+            # Along some direction, float64 cannot tell where the least deviance is.
+            return stage.optimum
+        if found is None:
+            tried = reach_of(point.coef - stage.optimum.point.coef, point.centre, first.working)
+            reach = min(tried / 4, _LONGEST_MOVE * first.unit)
+            suspect = lost_rank or stage.size < 1e-3 * stage.unit
+        else:
+            before, stage, reach, n_steps = stage, found, 3 * reach, n_steps + 1
+            if _suffices(goal, stage, first):
+                return stage.finished()
+            small, still = _settled(stage, before, proved=not untested)
+            if small and still and not damped and not (untested and _has_idle_column(stage)):
+                return stage.finished()
+            suspect = stage.one_sided or small or n_steps >= _USUAL_STEPS
+        if suspect and untested:
+            untested = False
+            if separation := find_separation(design, response, stage.optimum.point.centre):
+                null = fallback.point if fallback else start
+                return _at_limit(stage.optimum._replace(passes=passes), response, separation, null)
+    raise not_converged()
+
+
+def _first_stage(
+    design: Design, response: Response, start: Point, fallback: Fallback | None, firth: bool
+) -> _Stage:
+    """Make the first pass, which also settles the missing rows and the rank."""
+    place = place_of(start.centre)
+    # The working residuals have the centre 0.
+    point = Point(place.xp.concat([start.centre[:-1], place.zeros(1)]), start.coef)
+    trial = _trial(design, response, point)
+    if trial.working.missing != design.missing:
+        design = design.screened()
+    if design.relearn and design.n_complete != trial.moments.n_kept:
+        raise RelearnError
+    usable = trial.deviance <= fallback.deviance if fallback else math.isfinite(trial.deviance)
+    stage = _stage(design, response, point, trial, firth, 1) if usable else None
+    if fallback and (stage is None or stage.rank < fallback.rank):
+        # No column may be aliased for the weights that a start happens to give.
+        return _first_stage(design, response, fallback.point, None, firth)
+    if stage is None:
+        raise not_converged()
+    if stage.optimum.solution.dependence is None:
+        # Nor may shrinking weights reopen the question.
+        exact = (UNIT_ROUNDOFF,) * len(design.columns.roundoff)
+        design = design._replace(columns=replace(design.columns, roundoff=exact))
+    return stage._replace(optimum=stage.optimum._replace(design=design))
+
+
+def _next_point(
+    response: Response, stage: _Stage, first: _Stage, length: float, reach: float, firth: bool
+) -> tuple[Point, bool]:
+    """Return the point to try next, and whether the step to it had to be kept within `reach`."""
+    design, point, step = stage.optimum.design, stage.optimum.point, stage.step * length
+    if reach < math.inf and reach_of(step, point.centre, first.working) > reach:
+        return _moved(point, step_within(reach, stage.working, point.centre, first.working)), True
+    point = _moved(point, step)
+    plain = reach == math.inf and not firth and not stage.one_sided
+    if plain and design.columns.layout.n_dense >= _REUSE_COLUMNS and stage.size < 0.1 * stage.unit:
+        point = _with_old_hessian(design, response, point, stage)
+    return point, False
+
+
+def _next_stage(
+    design: Design, response: Response, point: Point, last: _Stage, firth: bool, passes: int
+) -> _Stage | None:
+    """Return the stage at a point unless it is worse than the last."""
+    trial, allowed = _trial(design, response, point), last.objective + last.rounding
+    if not (math.isfinite(trial.deviance) if firth else trial.deviance <= allowed):
+        return None
+    stage = _stage(design, response, point, trial, firth, passes)
+    # Firth's penalty has a rounding error of its own.
+    return stage if stage.objective <= allowed + 1e-13 else None
+
+
+def _stage(
+    design: Design, response: Response, point: Point, trial: _Trial, firth: bool, passes: int
+) -> _Stage:
+    moments, objective = trial.moments, trial.deviance
+    working = solution = (estimate := solved(trial.working, moments)).solution
+    if firth:
+        objective -= _log_determinant(solution)
+        information = solution.factor.centre, whitening(solution)
+        working = solved(*_trial(design, response, point, information)[:2]).solution
+    centre = next_centre(design, moments)
+    point = Point(centre, recentred(point.coef, point.centre, centre))
+    counts = moments.n_kept, moments.nobs, passes
+    return _Stage(
+        Optimum(design, point, trial.deviance, solution, estimate.solver, *counts),
+        objective,
+        working,
+        step_of(working, centre),
+        step_size(working),
+        math.sqrt(_total_weight(trial, solution, point)),
+        max(trial.towards, trial.away),
+        one_sided=not firth and trial.towards > 0.1 and trial.away < 1e-6,
+    )
+
+
+def _suffices(goal: Goal, stage: _Stage, first: _Stage) -> bool:
+    """Say whether a goal short of the maximum itself has been reached."""
+    if goal == "deviance":
+        return stage.size**2 <= stage.rounding / 100 or stage.objective < 1e-13 * min(
+            first.objective, 1.0
+        )
+    return goal == "start" and stage.size < 0.1 * stage.unit and not stage.one_sided
+
+
+def _settled(stage: _Stage, before: _Stage, *, proved: bool) -> tuple[bool, bool]:
+    """Say whether the next step is small, and whether the last one left every row in place.
+
+    On a badly conditioned design, rounding sets a floor to both. Only once the maximum is `proved`
+    to exist can moves that have stopped shrinking be put down to that.
+    """
+    at_floor = before.size <= stage.size < 1e-6 * stage.unit
+    small = stage.size <= _TOLERANCE * stage.unit or at_floor or stage.move < 1e-13
+    return small, stage.move < _STILL or (proved and 0 < before.move <= stage.move < 0.05)
+
+
+def _at_limit(best: Optimum, response: Response, separation: Separation, start: Point) -> Optimum:
+    """Fit the rows that are not separated, and go on from there until the others are perfect."""
+    design, place = best.design._replace(relearn=None), place_of(start.coef)
+    if separation.rest is None:
+        point = Point(separation.centre, 0 * start.coef)
+        solution, unbounded = separation.whole, place.eye(start.coef.shape[0])
+    else:
+        others = limit.other_rows(design, response, separation)
+        fallback = Fallback(limit.basic(start, separation), math.inf, separation.rest.rank)
+        near = limit.basic(best.point, separation)
+        rest = maximise(others, response, near, fallback=fallback, goal="maximum")
+        best = best._replace(solver=rest.solver, passes=best.passes + rest.passes)
+        point, (solution, unbounded) = rest.point, limit.completed(rest.solution, separation.whole)
+    point = limit.far_enough(design, response, separation, point)
+    deviance = deviance_at(design, response, point)
+    return best._replace(point=point, deviance=deviance, solution=solution, unbounded=unbounded)
 
 
 def _moved(point: Point, step: Array) -> Point:
     return Point(point.centre, point.coef + step, step)
 
 
-def _trial(
-    design: Design, response: Response, point: Point, centre: Array, firth: Any = None
-) -> _Trial:
+def _trial(design: Design, response: Response, point: Point, firth: Any = None) -> _Trial:
     working = working_design(design._replace(relearn=None), response, point, firth=firth)
-    working, moments = first_pass(working, centre=centre)
+    working, moments = first_pass(working, centre=point.centre)
     deviance, moves = moments.totals
     towards, away = (
         np.max([to_host(each) for each in moves], axis=0).tolist() if moves else (0.0, 0.0)
@@ -180,19 +301,25 @@ def _trial(
     return _Trial(working, moments, float(deviance), towards, away)
 
 
-def _factorised(trial: _Trial) -> tuple[Solution, str]:
-    small = is_small(trial.working, trial.moments)
-    return factorise(trial.working, trial.moments, "auto", small=small)[:2]
+def _total_weight(trial: _Trial, solution: Solution, point: Point) -> float:
+    """Return the sum of the working weights or, without an intercept, a number of its scale."""
+    factor = solution.factor
+    if factor.intercept:
+        return float(trial.moments.gram[0, 0])
+    linear = factor.r[:, :-1] @ (point.coef * factor.scale[:-1])
+    return abs(trial.deviance) + float(linear @ linear) / 100
 
 
-def _smallest_weight(design: Design) -> float:
-    """Return the least prior weight in a sample of rows, or 1. A row's deviance scales with it."""
+def _has_idle_column(stage: _Stage) -> bool:
+    """Say whether some coefficient moves only rows that have lost all weight.
 
-    def smallest(block: Block) -> float:
-        weights = np.ones(1) if block.weights is None else to_host(block.weights)
-        return float(weights[weights > 0].min(initial=1.0))
-
-    return design.on_sample(smallest, 512)
+    A pass does not report the moves of such rows, so they could be separated unnoticed.
+    """
+    factor, xp = stage.working.factor, namespace(stage.step)
+    sizes = (xp.abs(stage.optimum.point.coef + stage.step) * factor.scale[:-1])[
+        int(factor.intercept) :
+    ]
+    return bool(xp.any((sizes > 0) & (sizes < 1e-13 * stage.unit)))
 
 
 def _log_determinant(solution: Solution) -> float:
@@ -201,33 +328,9 @@ def _log_determinant(solution: Solution) -> float:
     return 2 * float(xp.sum(xp.where(solution.aliased, 0.0, xp.log(pivots))))
 
 
-def _step(solution: Solution, point: Point) -> Array:
-    """Return the working fit's coefficients, for the point's centre."""
-    return recentred(solution.centred_coef, solution, point.centre, solution.factor.centre[-1])
-
-
-def recentred(coef: Array, solution: Solution, centre: Array, constant: Array = 0.0) -> Array:
-    """Turn coefficients about the centre of a solution's factor into those about `centre`."""
-    if not solution.factor.intercept:
-        return coef
-    shift = constant + (centre - solution.factor.centre)[:-1] @ coef
-    return namespace(coef).concat([coef[:1] + shift, coef[1:]])
-
-
-def _step_size(solution: Solution) -> float:
-    """Return the step's length in standard errors. Its square is the deviance that it promises."""
-    factor, xp = solution.factor, namespace(solution.effects)
-    effects = solution.effects * factor.scale[-1]
-    if not factor.intercept:
-        return float(xp.linalg.vector_norm(effects))
-    mean = effects[0] + factor.centre[-1] * factor.scale[0] / solution.inverse[0, 0]
-    return math.hypot(float(mean), float(xp.linalg.vector_norm(effects[1:])))
-
-
-def _with_old_hessian(
-    design: Design, response: Response, point: Point, solution: Solution, size: float, enough: float
-) -> Point:
+def _with_old_hessian(design: Design, response: Response, point: Point, stage: _Stage) -> Point:
     """Take steps from the gradient alone, for as long as they shrink quickly."""
+    solution, size = stage.working, stage.size
     place, basis = design.place, whitening(solution)
     centre = place.put(solution.factor.centre)
 
@@ -235,7 +338,7 @@ def _with_old_hessian(
         assert block.weights is not None
         return products.column_sums(block, centre, block.weights * block.response)[:-1]
 
-    while size > enough:
+    while size > _TOLERANCE * stage.unit:
         whitened = (
             place_of(basis).put(
                 working_design(design, response, point._replace(step=None)).reduce(Pass(gradient))
@@ -245,30 +348,5 @@ def _with_old_hessian(
         size, before = float(namespace(basis).linalg.vector_norm(whitened)), size
         if not size < before / 4:
             break
-        point = _moved(point, recentred(basis @ whitened, solution, point.centre))
+        point = _moved(point, recentred(basis @ whitened, solution.factor.centre, point.centre))
     return point
-
-
-def _unbounded(design: Design, response: Response, best: Optimum, *, certain: bool) -> Array | None:
-    """Return the directions that only perfectly fitted rows determine, if the fit runs along them.
-
-    `certain` says that the last step improved some rows and harmed none. Without that, or without
-    such directions, the effects are merely strong.
-    """
-    solution, place = best.solution, place_of(best.solution.coef)
-    xp = place.xp
-    working = working_design(
-        design._replace(relearn=None), response, best.point, drop_below=_PERFECT
-    )
-    if not int(working.reduce(Pass(lambda block: products.weight_totals(block)[0]))):
-        return place.eye(solution.factor.n_columns)
-    rest = factorise(*first_pass(working), "qr").solution
-    lost = rest.aliased & ~solution.aliased
-    if not certain or not bool(xp.any(lost)):
-        return None
-    null = xp.take(rest.dependence, xp.nonzero(lost)[0], axis=1) / rest.factor.scale[:-1, None]
-    null = xp.stack(
-        [recentred(null[:, j], rest, solution.factor.centre) for j in range(null.shape[1])], axis=1
-    )
-    images = solution.factor.r[:, :-1] @ (null * solution.factor.scale[:-1, None])
-    return xp.linalg.qr(solution.coordinates(images))[0].mT

@@ -1,18 +1,20 @@
 """The response of a generalised model: its checks, its event, and its totals."""
 
 import math
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpureg.backend.block import Block
 from gpureg.backend.passes import Pass
-from gpureg.backend.place import Array, to_host
+from gpureg.backend.place import Array, namespace, place_of, to_host
 from gpureg.data.design import Design
 from gpureg.data.levels import positions_in
 from gpureg.errors import NO_USABLE_ROWS, DataError, LabelCountError
-from gpureg.likelihood.families import Family
+from gpureg.likelihood.families import Family, Poisson, Proportions
 
 
 @dataclass(frozen=True)
@@ -30,64 +32,100 @@ class Response:
 
 @dataclass(frozen=True)
 class Totals:
-    """Weighted sums over the rows: of 1, of y, of the offset, and of the family's `saturated`."""
+    """Weighted sums over the rows: of 1, of y, of the offset, and of the family's `saturated`.
+
+    `constant` is the link of the mean response.
+    """
 
     weight: float
     y: float
     offset: float
-    kernel: float
-    loglik: float
+    constant: float
+    kernel: float = 0.0
+    loglik: float = 0.0
+
+
+class _Terms(NamedTuple):
+    """Elementwise expressions of the rows, whose minima, maxima and sums a pass is to find."""
+
+    minima: tuple[Array, ...] = ()
+    maxima: tuple[Array, ...] = ()
+    sums: tuple[Array, ...] = ()
+
+
+class _Rows(NamedTuple):
+    """The vectors of a block. A row without weight counts in nothing, whatever it holds."""
+
+    y: Array
+    weights: Array | None
+    offset: Array | None
+
+    def used(self, values: Array, otherwise: float) -> Array:
+        if self.weights is None:
+            return values
+        return namespace(values).where(self.weights > 0, values, otherwise)
+
+    def weighted(self, values: Array) -> Array:
+        return values if self.weights is None else self.weights * self.used(values, 0.0)
 
 
 def read_response(design: Design, family: Family, event: Any) -> tuple[Design, Response, Totals]:
-    """Check the response in one pass. The design is screened if that is called for."""
-    is_binary = family.name == "binomial"
-    if event is not None and not is_binary:
+    """Check the response. The design is screened if that is called for.
+
+    Counts, and labels held as 0 and 1, take one pass. Other labels and proportions take two.
+    """
+    is_count, name = isinstance(family, Poisson), design.columns.response
+    if event is not None and is_count:
         raise DataError("event belongs to the binomial family.")
-    design, parts = design.counted(
-        Pass(lambda block: _summary(block, family), list.__add__, streaming=True)
-    )
-    summaries = np.array([to_host(part) for part in parts]).reshape(-1, 8)
-    marks, sums = np.unique(summaries[:, :3]), summaries[:, 3:].sum(axis=0).tolist()
-    marks = marks[~np.isinf(marks)]
-    suspect = (
-        not np.isfinite(sums).all()
-        or (is_binary and len(marks) != 2)
-        or (not is_binary and (marks < 0).any())
-    )
-    if suspect and design.missing is not None:
+    design, found = _summary(design, partial(_first_terms, family))
+    (lowest,), (highest, inside), (weight, y, offset, *own) = found
+    plain = lowest >= 0 if is_count else (lowest, highest, inside) == (0, 1, 0)
+    finite = np.isfinite([lowest, *found.sums]).all()
+    if design.missing is not None and not (plain and finite):
         return read_response(design.screened(), family, event)
-    if not len(marks):
+    if not weight:
         raise DataError(NO_USABLE_ROWS)
-    name = design.columns.response
-    if not is_binary:
-        if marks[0] < 0:
-            raise DataError(
-                f"{name} holds the negative count {marks[0]:g}. A Poisson response is 0 or more."
-            )
-        if not marks[-1]:
-            raise DataError(f"{name} is 0 in every row, so there is no rate to model.")
-        return design, Response(family), Totals(*sums)
-    labels = [_label(design, mark) for mark in marks.tolist()]
-    if len(labels) != 2:
-        raise LabelCountError(
-            f"Logistic regression needs a response with two labels, and {name} has "
-            f"{'more, such as' if len(labels) > 2 else 'only'} {', '.join(map(repr, labels[:3]))}."
-        )
-    chosen = labels.index(max(labels)) if event is None else int(positions_in(labels, [event])[0])
-    if chosen < 0:
+    if is_count and lowest < 0:
         raise DataError(
-            f"event is {event!r}, but {name} has the labels {labels[0]!r} and {labels[1]!r}."
+            f"{name} holds the negative count {lowest:g}. A Poisson response is 0 or more."
         )
-    # The summary counted the rows that are above each block's lowest value, or have the highest.
-    above = math.fsum(summaries[:, 4]) + math.fsum(summaries[summaries[:, 0] == marks[1], 3])
-    events = above if chosen else sums[0] - above
-    code = None if chosen and marks.tolist() == [0, 1] else float(marks[chosen])
-    return (
-        design,
-        Response(family, labels[chosen], code),
-        Totals(sums[0], events, sums[2], 0.0, 0.0),
-    )
+    if not finite:
+        raise DataError("The values are too large for float64: their sums overflow. Rescale them.")
+    if is_count:
+        if not highest:
+            raise DataError(f"{name} is 0 in every row, so there is no rate to model.")
+        return design, Response(family), Totals(weight, y, offset, _log_ratio(y, weight), *own)
+    if inside > 0:
+        _check_proportions(name, lowest, highest, event)
+        saturated = _summary(design, _proportion_terms)[1].sums
+        totals = Totals(weight, y, offset, _log_ratio(y, own[0]), *saturated)
+        return design, Response(Proportions()), totals
+    marks, sizes = [lowest, highest], (own[0], y)
+    if not plain:
+        (third,), _, sizes = _summary(design, partial(_label_terms, lowest, highest))[1]
+        marks = sorted({lowest, highest, third} - {math.inf})
+    labels = [_label(design, mark) for mark in marks]
+    chosen = _event_among(labels, event, name)
+    response = Response(family, labels[chosen], None if plain and chosen else marks[chosen])
+    events, others = sizes[chosen], sizes[1 - chosen]
+    return design, response, Totals(weight, events, offset, _log_ratio(events, others))
+
+
+def _log_ratio(first: float, second: float) -> float:
+    return math.log(first) - math.log(second)
+
+
+def _check_proportions(name: str, lowest: float, highest: float, event: Any) -> None:
+    if lowest < 0 or highest > 1:
+        raise DataError(
+            f"{name} has numbers between 0 and 1, so it is taken for proportions, but it also "
+            f"holds {lowest if lowest < 0 else highest:g}. Give two labels, or proportions only."
+        )
+    if event is not None:
+        raise DataError(
+            f"event chooses one of two labels, but {name} holds proportions. Leave event out or, "
+            "to model whether it has some value, give that comparison as the response."
+        )
 
 
 def _label(design: Design, value: float) -> Any:
@@ -96,29 +134,76 @@ def _label(design: Design, value: float) -> Any:
     return int(value) if value.is_integer() else value
 
 
-def _summary(block: Block, family: Family) -> list[Array]:
-    """Return the lowest, second lowest and highest response, and then the sums of `Totals`."""
-    if not block.n_rows:
-        return []
-    place, xp = block.place, block.place.xp
-    y = lows = highs = place.float64(block.response)
-    weights = None if block.weights is None else place.float64(block.weights)
-    if weights is not None:
-        lows, highs = xp.where(weights > 0, y, math.inf), xp.where(weights > 0, y, -math.inf)
+def _event_among(labels: list[Any], event: Any, name: str) -> int:
+    """Return the position of the event among labels in their order. By default it is the second."""
+    if len(labels) != 2:
+        raise LabelCountError(
+            f"Logistic regression needs a response with two labels, or proportions, and {name} "
+            f"has {'more, such as' if len(labels) > 2 else 'only'} {', '.join(map(repr, labels))}."
+        )
+    if event is None:
+        return 1
+    if getattr(event, "shape", None) == () and not isinstance(event, np.generic):
+        # An element of an array on a device is itself an array.
+        event = to_host(event).item()
+    chosen = int(positions_in(labels, [event])[0]) if isinstance(event, Hashable) else -1
+    if chosen < 0:
+        raise DataError(
+            f"event is {event!r}, but {name} has the labels {labels[0]!r} and {labels[1]!r}."
+        )
+    return chosen
 
-    def total(values: Array) -> Array:
-        return xp.sum(values) if weights is None else weights @ xp.where(weights > 0, values, 0.0)
 
-    lowest, zero = xp.min(lows), place.zeros(())
-    above = lows > lowest
-    # Lifting the lowest rows to the top is quicker than selecting the others.
-    highest = xp.max(highs)
-    second = xp.min(xp.maximum(lows, highest - place.float64(above) * 1e300))
-    marks = [lowest, second, highest]
-    weight = zero + block.n_rows if weights is None else xp.sum(xp.sqrt(weights) ** 2)
-    offset = zero if block.offset is None else total(place.float64(block.offset))
-    if family.name == "binomial":
-        return [
-            xp.stack([*marks, weight, total(place.float64(above)), offset, xp.sum(y) * 0, zero])
-        ]
-    return [xp.stack([*marks, weight, total(y), offset, *map(total, family.saturated(y))])]
+def _first_terms(family: Family, rows: _Rows) -> _Terms:
+    """Give the range of y, and a maximum that is positive if some y lies between 0 and 1.
+
+    The sums are those of `Totals` or, in place of the saturated ones, that of 1 - y. A negative
+    weight, and a NaN in y or the weights, make a sum NaN.
+    """
+    y, xp = rows.y, namespace(rows.y)
+    zero, complement = 0 * y, 1 - y
+    own = family.saturated(y) if isinstance(family, Poisson) else (complement,)
+    return _Terms(
+        (rows.used(y, math.inf),),
+        (rows.used(y, -math.inf), rows.used(xp.minimum(y, complement), 0.0)),
+        (
+            zero + (1 if rows.weights is None else xp.sqrt(rows.weights) ** 2),
+            rows.weighted(y),
+            zero if rows.offset is None else rows.weighted(rows.offset),
+            *map(rows.weighted, own),
+        ),
+    )
+
+
+def _label_terms(lowest: float, highest: float, rows: _Rows) -> _Terms:
+    """Give the least of any further labels, and the weight of the lowest and of the highest."""
+    place, low, high = place_of(rows.y), rows.y == lowest, rows.y == highest
+    further = rows.used(place.xp.where(low | high, math.inf, rows.y), math.inf)
+    return _Terms((further,), (), tuple(rows.weighted(place.float64(at)) for at in (low, high)))
+
+
+def _proportion_terms(rows: _Rows) -> _Terms:
+    trials = 0 * rows.y + 1 if rows.weights is None else rows.weights
+    return _Terms(sums=tuple(rows.used(v, 0.0) for v in Proportions().saturated(rows.y, trials)))
+
+
+def _summary(design: Design, terms: Callable[[_Rows], _Terms]) -> tuple[Design, _Terms]:
+    """Reduce each of the terms over all rows, to a float."""
+
+    def of_block(block: Block) -> list[tuple[Array, int, int]]:
+        if not block.n_rows:
+            return []
+        place, xp = block.place, block.place.xp
+        vectors = block.response, block.weights, block.offset
+        minima, maxima, sums = terms(
+            _Rows(*(v if v is None else place.float64(v) for v in vectors))
+        )
+        reduced = xp.stack([*map(xp.min, minima), *map(xp.max, maxima), *map(xp.sum, sums)])
+        return [(reduced, len(minima), len(minima) + len(maxima))]
+
+    design, parts = design.counted(Pass(of_block, list.__add__, streaming=True))
+    if not parts:
+        raise DataError(NO_USABLE_ROWS)
+    table, (_, first, second) = np.array([to_host(part[0]) for part in parts]), parts[0]
+    found = table[:, :first].min(0), table[:, first:second].max(0), table[:, second:].sum(0)
+    return design, _Terms(*(tuple(each.tolist()) for each in found))

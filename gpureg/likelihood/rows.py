@@ -36,7 +36,9 @@ class LikelihoodRows(FittedRows):
         return under_fit
 
     def _misfit(self) -> tuple[float, float]:
-        return math.sqrt(max(self.deviance, 0.0)), 1e-5
+        # The second term is the rounding of the linear predictor, which large counts magnify.
+        slack = 1e-5 + 1e-13 * float(self.solution.factor.scale[-1])
+        return math.sqrt(max(self.deviance, 0.0)), slack
 
     def deletion(self) -> Callable[..., tuple[Array, ...]]:
         deviance, df = self.deviance, self.nobs - self.solution.rank

@@ -21,7 +21,7 @@ from gpureg.inference.residuals import FittedRows, Rows
 from gpureg.inference.sandwich import choose_covariance
 from gpureg.likelihood.families import FAMILIES
 from gpureg.likelihood.fitting import deviance_within, fit_likelihood, solution_at
-from gpureg.likelihood.margins import margins
+from gpureg.likelihood.margins import estimate, margins
 from gpureg.likelihood.response import Response
 from gpureg.likelihood.rows import LikelihoodRows, deviance_residuals
 from gpureg.likelihood.working import Point
@@ -60,8 +60,14 @@ def glm(
 ) -> "GeneralisedFit":
     """Fit a "binomial" (logistic) or "poisson" model by maximum likelihood, with no penalty.
 
-    A binomial response has any two labels, and `event`, by default the later in sorted order, is
-    modelled. `firth` applies Firth's correction, which is finite even under separation.
+    A binomial response has two labels, or is proportions, with the numbers of trials as `weights`.
+    Numbers between 0 and 1 are always proportions. Of two labels, `event` is modelled: by default
+    the second in their declared order or, if they have none, in sorted order. `firth` applies
+    Firth's correction, which is finite even under separation. The other options are those of `ols`.
+
+        gr.glm("cured ~ dose", trial, event="yes")
+        gr.glm("I(deaths / animals) ~ dose", assay, weights="animals")
+        gr.glm("claims ~ age", policies, family="poisson", offset="log_years")
     """
     check_choice("family", family, tuple(FAMILIES))
     check_choice("firth", firth, (True, False))
@@ -193,7 +199,7 @@ class GeneralisedFit(WaldFit, kind="glm"):
 
     @property
     def event(self) -> Any:
-        """The label whose probability is modelled, or None for counts."""
+        """The label whose probability is modelled, or None for counts and proportions."""
         return self._response.event
 
     @property
@@ -263,7 +269,7 @@ class GeneralisedFit(WaldFit, kind="glm"):
             start,
             firth=self.firth,
         )
-        return ["mse", "deviance", *["error_rate"] * (self.family == "binomial")], curve
+        return ["mse", "deviance", *["error_rate"] * (self.event is not None)], curve
 
     def predict(self, new: Any, scale: str = "response", *, offset: Any = None) -> Array:
         """Return probabilities or means or, for `scale="link"`, the linear predictor."""
@@ -302,24 +308,19 @@ class GeneralisedFit(WaldFit, kind="glm"):
 
     @on_device
     def marginal_effects(self, level: float = 0.95) -> "pd.DataFrame":
-        """Return each input's average effect on the probability or the mean, with its error."""
-        critical, basis = self._critical(level), prediction.whitening(self._solution)
-        solution, rows = self._solution, {}
-        scale = to_host(solution.factor.scale)[:-1]
-        broken = (
-            np.zeros((len(scale), 0))
-            if solution.dependence is None
-            else to_host(solution.dependence)
-        )
-        for name, effect, gradient in margins(self._rows(), self._response.family):
-            whitened = place_of(basis).put(gradient)[None, :] @ basis
-            se = np.sqrt(float(self._covariance.variances(whitened)[0]))
-            # An effect that moves along a dependency among the columns cannot be estimated.
-            noise = 1e-6 * np.linalg.norm(gradient / scale) * np.linalg.norm(broken, axis=0)
-            if (np.abs(gradient / scale @ broken) > noise).any():
-                effect, se = math.nan, math.nan
+        """Return each input's average effect on the probability or the mean, with its error.
+
+        For a number this is the exact slope through all of its terms, and for a factor the change
+        from its baseline. `level` is that of the intervals. The change to or from a separated level
+        has no error, and any other effect that separation leaves open is NaN.
+
+            gr.logit("sex ~ species + poly(body_mass_g, 2)", penguins).marginal_effects(0.9)
+        """
+        critical, rows = self._critical(level), {}
+        for margin in margins(self._rows(), self._response.family):
+            effect, se = estimate(margin, self._solution, self._covariance, self._unbounded)
             z = np.float64(effect) / se
-            rows[name] = (
+            rows[margin.name] = (
                 effect,
                 se,
                 z,
@@ -342,8 +343,9 @@ class GeneralisedFit(WaldFit, kind="glm"):
         rows, deviances = [], {tuple(range(len(self.names))): self.deviance}
 
         def deviance_of(directions: Array) -> float:
-            null = float(solution.centred_coef[0]) if self._unbounded is None else 0.0
-            return deviance_within(self._origin.rows(), self._response, solution, directions, null)
+            design, free = self._origin.rows(), self._unbounded
+            n_unbounded = 0 if free is None else free.shape[0]
+            return deviance_within(design, self._response, solution, directions, n_unbounded)
 
         if by_likelihood:
             self._rows().check()
@@ -369,7 +371,7 @@ class GeneralisedFit(WaldFit, kind="glm"):
     def summary(self, level: float = 0.95) -> Summary:
         name, fixed = self._origin.columns.response, numbers.fixed
         title = f"{self._response.family.title} regression of {name}"
-        title += f", modelling the probability of {self.event}" if self.family == "binomial" else ""
+        title += f", modelling the probability of {self.event}" if self.event is not None else ""
         title += ", with an offset" if self._origin.offset else ""
         facts = [
             ("Deviance", f"{fixed(self.deviance)} on {self.df_resid:,} degrees of freedom"),
@@ -396,7 +398,7 @@ class GeneralisedFit(WaldFit, kind="glm"):
                 ),
             )
         if (
-            self.family == "poisson"
+            self.event is None
             and self.cov == "classical"
             and self.deviance > 1.5 * self.df_resid + 5 * self.df_resid**0.5 + 1
         ):

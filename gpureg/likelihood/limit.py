@@ -1,0 +1,103 @@
+"""A separated model in its limit, where some rows are fitted perfectly and the rest as if alone."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from gpureg.backend import products
+from gpureg.backend.block import Block
+from gpureg.backend.passes import Pass
+from gpureg.backend.place import Array, namespace, place_of, to_host
+from gpureg.data.design import Design
+from gpureg.data.reshaping import with_blocks
+from gpureg.inference.prediction import for_rows, linear_predictor, whitening
+from gpureg.likelihood.response import Response
+from gpureg.likelihood.separation import SEPARATED, Separation, null_space, open_part
+from gpureg.likelihood.steps import recentred
+from gpureg.likelihood.working import Point
+from gpureg.linalg.factor import Factor, stacked_qr
+from gpureg.linalg.solve import Solution, solve
+
+# A linear predictor this far out on a row's side leaves a gap below the unit roundoff.
+_PERFECT = 40.0
+
+
+def other_rows(design: Design, response: Response, separation: Separation) -> Design:
+    """Return the design in which the separated rows have no weight."""
+    gains_in, xp = _gains(design, response, separation), design.place.xp
+
+    def change(block: Block) -> Block:
+        weights = xp.where(gains_in(block) > SEPARATED, 0.0, block.row_weights())
+        return block._replace(weights=weights)
+
+    return with_blocks(design, change)
+
+
+def basic(point: Point, separation: Separation) -> Point:
+    """Return the point that fits the other rows alike, with 0 for the columns that they alias."""
+    centre, _, whole, rest = separation
+    assert rest is not None
+    coef = recentred(point.coef, point.centre, centre)
+    return Point(centre, coef - open_part(coef, rest, whole, centre))
+
+
+def far_enough(design: Design, response: Response, separation: Separation, point: Point) -> Point:
+    """Move a point along the separating direction, until the separated rows count for nothing."""
+    place, xp, family = design.place, design.place.xp, response.family
+    gains_in = _gains(design, response, separation)
+    centre, matrix = place.put(point.centre), for_rows(point.coef[:, None], place)
+
+    def work(block: Block) -> list[Array]:
+        if not block.n_rows:
+            return []
+        y, weights, gains = response.values(block), block.row_weights(), gains_in(block)
+        linear = linear_predictor(block, products.times(block, centre, matrix), 0.0)
+        separated, used = gains > SEPARATED, weights > 0
+        information = weights * family.local(y, linear).variance
+        found = [
+            xp.max(xp.where(separated & used, -family.side(y) * linear / gains, -math.inf)),
+            xp.max(xp.where(separated & used, 1 / gains, 0.0)),
+            xp.sum(xp.where(separated, weights, 0.0)),
+            xp.sum(xp.where(~separated & used, information, 0.0)),
+        ]
+        return [xp.stack(found)]
+
+    parts = np.array([to_host(part) for part in design.reduce(Pass(work, list.__add__))])
+    (to_zero, per_unit), (weight, information) = parts[:, :2].max(0), parts[:, 2:].sum(0)
+    # The separated rows must also vanish beside other rows whose counts or weights are tiny.
+    margin = _PERFECT + (math.log(max(weight / information, 1.0)) if information else 0.0)
+    direction = recentred(separation.direction, separation.centre, point.centre)
+    return Point(point.centre, point.coef + direction * float(max(to_zero, 0) + margin * per_unit))
+
+
+def _gains(design: Design, response: Response, separation: Separation) -> Callable[[Block], Array]:
+    """Return the function that gives how far the direction moves each row to its side."""
+    centre = design.place.put(separation.centre)
+    matrix = for_rows(separation.direction[:, None], design.place)
+    return lambda block: (
+        response.family.side(response.values(block)) * products.times(block, centre, matrix)[:, 0]
+    )
+
+
+def completed(rest: Solution, whole: Solution) -> tuple[Solution, Array]:
+    """Return the other rows' information made regular, and the whitened directions that it lacked.
+
+    In the limit those directions have no information. Adding a matrix of just their rank changes
+    no variance that can be estimated, and unlike the separated rows' vanishing weights it leaves
+    the factor well conditioned. It is taken from `whole`, so that aliased columns stay aliased.
+    """
+    old, xp = rest.factor, namespace(rest.coef)
+    null = null_space(rest, whole, old.centre)
+    all_rows = whole.factor.about(old.centre)[:, :-1]
+    basis = xp.linalg.qr(all_rows @ null)[0]
+    # It is made as weak as the weakest direction that remains, so that this one cannot hide it.
+    kept = all_rows @ whitening(rest)
+    weakest = float(xp.linalg.vector_norm(kept - basis @ (basis.mT @ kept))) or 1.0
+    added = xp.concat(
+        [basis.mT @ all_rows / weakest, place_of(null).zeros((null.shape[1], 1))], axis=1
+    )
+    factor = Factor.normalised(stacked_qr(old.r * old.scale, added), old.centre, old.intercept)
+    solution = solve(factor, rest.roundoff)
+    images = factor.r[:, :-1] @ (null * factor.scale[:-1, None])
+    return solution, xp.linalg.qr(solution.coordinates(images))[0].mT
