@@ -174,3 +174,16 @@ def test_the_analysis_of_deviance_is_that_of_the_smaller_fits(seed, scale):
     pairs = ("g * s", "x + g * s"), ("x + s", "x + g + s"), ("x + g", "x + g + s")
     drops = [fit(small).deviance - fit(large).deviance for small, large in pairs]
     assert_close(fit("x + g * s").anova().chi2[:3], drops, 1e-9, 1e-6)
+
+
+def test_the_limit_does_not_depend_on_which_level_is_the_baseline(rng):
+    """One fold holds the only event of a level, so the fit to the other folds is separated."""
+    x, level = rng.normal(size=90), np.arange(90) // 30
+    y = np.where(level == 2, np.arange(90) == 70, rng.random(90) < 0.1 + 0.3 * level)
+    errors = [
+        gr.logit("y ~ x + g", {"x": x, "y": y, "g": np.array(list(names))[level]}).cross_validate(
+            np.arange(90) % 3
+        )
+        for names in ("abc", "bca", "bac")
+    ]
+    assert_close(errors[1:], [errors[0]] * 2, 1e-8)

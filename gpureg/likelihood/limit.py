@@ -68,7 +68,8 @@ def far_enough(design: Design, response: Response, separation: Separation, point
     # The separated rows must also vanish beside other rows whose counts or weights are tiny.
     margin = _PERFECT + (math.log(max(weight / information, 1.0)) if information else 0.0)
     direction = recentred(separation.direction, separation.centre, point.centre)
-    return Point(point.centre, point.coef + direction * float(max(to_zero, 0) + margin * per_unit))
+    length = max(to_zero + margin * per_unit, per_unit)
+    return Point(point.centre, point.coef + direction * float(length))
 
 
 def _gains(design: Design, response: Response, separation: Separation) -> Callable[[Block], Array]:
