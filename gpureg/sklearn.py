@@ -4,8 +4,10 @@ A parameter that scikit-learn's class of the same name has means the same here. 
 libraries, such as CuPy's, stay on their device.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Self
+from functools import wraps
+from typing import Any, Self, TypeVar, cast
 
 import array_api_compat as compat
 import numpy as np
@@ -29,9 +31,24 @@ __all__ = [
     "SubsetSelector",
 ]
 
+Method = TypeVar("Method", bound=Callable[..., Any])
+
 
 def _is_foreign(X: Any) -> bool:
     return not isinstance(X, np.ndarray) and compat.is_array_api_obj(X)
+
+
+def _beside_x(method: Method) -> Method:
+    """Run a method with the device of its X made current."""
+
+    @wraps(method)
+    def run(self: Any, X: Any, *arguments: Any, **options: Any) -> Any:
+        if not compat.is_cupy_array(X):
+            return method(self, X, *arguments, **options)
+        with place_of(X).active():
+            return method(self, X, *arguments, **options)
+
+    return cast(Method, run)
 
 
 def _needs_no_check(array: Any, ndim: int) -> bool:
@@ -49,6 +66,7 @@ class _Estimator(BaseEstimator):
     def _fit(self, X: Array, y: Array, options: dict[str, Any]) -> Any:
         raise NotImplementedError
 
+    @_beside_x
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         if _is_foreign(X) or (_needs_no_check(X, 2) and _needs_no_check(y, 1)):
             validate_data(self, X, y, skip_check_array=True)
@@ -89,10 +107,12 @@ class _Estimator(BaseEstimator):
         """Return the intercept and the slopes. An aliased column has 0, as scikit-learn expects."""
         check_is_fitted(self, "result_")
         coef = (self._least_norm or self.result_).coef
-        coef = namespace(coef).where(coef == coef, coef, 0.0)
         first = int(self.result_._origin.columns.intercept)
-        return coef[:1] * first, coef[first:]
+        with place_of(coef).active():
+            coef = namespace(coef).where(coef == coef, coef, 0.0)
+            return coef[:1] * first, coef[first:]
 
+    @_beside_x
     def _linear(self, X: Any, **options: Any) -> Array:
         check_is_fitted(self)
         if not getattr(self.result_, "aliased", None):
@@ -272,14 +292,16 @@ class LogisticRegression(ClassifierMixin, _Estimator):
         xp = namespace(y) if _is_foreign(y) else np
         if xp is np:
             check_classification_targets(y := np.asarray(y))
-        classes = xp.sort(xp.unique_values(y))
+        with place_of(y).active():
+            classes = xp.sort(xp.unique_values(y))
+            events = y == classes[-1]
         if classes.shape[0] != 2:
             raise gr.DataError(
                 f"Only binary classification is supported, and y has {classes.shape[0]} class(es)."
             )
         self.classes_ = classes
         try:
-            return gr.logit(X, y == classes[1], firth=self.firth, cov=self.cov, **options)
+            return gr.logit(X, events, firth=self.firth, cov=self.cov, **options)
         except LabelCountError as error:
             raise gr.DataError("Only one class has any weight, and two are needed.") from error
 
@@ -294,20 +316,25 @@ class LogisticRegression(ClassifierMixin, _Estimator):
     def decision_function(self, X: Any) -> Array:
         return self._linear(X, scale="link")
 
+    @_beside_x
     def predict_proba(self, X: Any) -> Array:
         linear = self.decision_function(X)
         mean = self.result_._response.family.mean
         return namespace(linear).stack([mean(-linear), mean(linear)], axis=1)
 
+    @_beside_x
     def predict_log_proba(self, X: Any) -> Array:
         linear = self.decision_function(X)
         xp = namespace(linear)
         return -xp.logaddexp(0 * linear[:, None], xp.stack([linear, -linear], axis=1))
 
+    @_beside_x
     def predict(self, X: Any) -> Array:
         positive = self.decision_function(X) > 0
-        place = place_of(self.classes_)
-        return place.xp.take(self.classes_, place.xp.astype(place.put(positive), place.xp.int64))
+        with (place := place_of(self.classes_)).active():
+            return place.xp.take(
+                self.classes_, place.xp.astype(place.put(positive), place.xp.int64)
+            )
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         from sklearn.metrics import accuracy_score
@@ -360,6 +387,7 @@ class SubsetSelector(SelectorMixin, _Estimator):
         count, chosen = self.result_._origin.columns.chosen_from
         return np.isin(np.arange(count), chosen)
 
+    @_beside_x
     def transform(self, X: Any) -> Any:
         if not _is_foreign(X):
             return super().transform(X)

@@ -1,12 +1,20 @@
-"""Fixtures that run one suite on every backend, placement and kernel."""
+"""Fixtures that run one suite on every backend, placement and kernel.
+
+With GPUREG_TEST_DEVICE=1, CuPy's arrays are on that device while device 0 is current. With
+GPUREG_TEST_STREAM=1, its tests run on a non-blocking stream. With GPUREG_REQUIRE_CUPY=1, a run
+fails if a test on CuPy is skipped, or none passes.
+"""
 
 import importlib.util
+import os
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
 
-from gpureg.backend import devices, jit, passes, place
+from gpureg.backend import devices, jit, place
+from gpureg.backend.kernels import sizes
 from gpureg.backend.place import HOST, Place
 
 
@@ -24,7 +32,7 @@ def _torch():
 
 
 def _cupy():
-    return devices.choose_place("cuda", HOST, 0, 0)
+    return devices.choose_place(f"cuda:{os.environ.get('GPUREG_TEST_DEVICE', 0)}", HOST, 0, 0)
 
 
 # Each name gives the place, and whether factor-sized work stays there too.
@@ -65,7 +73,63 @@ def portable_kernels(monkeypatch):
 @pytest.fixture
 def fused_kernels(monkeypatch, portable_kernels):
     jit.load()
-    monkeypatch.setattr(jit, "SMALLEST_BLOCK", 0)
+    monkeypatch.setattr("gpureg.backend.kernels.on_numba.SMALLEST_BLOCK", 0)
+
+
+@pytest.fixture(params=["cupy"])
+def _on_cupy():
+    """Puts "cupy" in a test's name, by which it can be chosen."""
+
+
+@pytest.fixture
+def cupy_backend(_on_cupy, gpu):
+    """For a test that runs on CuPy alone."""
+    return Backend("cupy", gpu)
+
+
+@pytest.fixture
+def on(cupy_backend, monkeypatch):
+    """CuPy with the tuned path, whatever the environment says, and its device current."""
+    monkeypatch.delenv("GPUREG_CUDA_KERNELS", raising=False)
+    with cupy_backend.place.active():
+        yield cupy_backend
+
+
+@pytest.fixture
+def gpu():
+    if "cupy" not in BACKENDS:
+        pytest.skip("there is no GPU")
+    import cupy
+
+    with ExitStack() as stack:
+        own = _cupy()
+        if os.environ.get("GPUREG_TEST_STREAM"):
+            with own.device:
+                stream = cupy.cuda.Stream(non_blocking=True)
+                stream.use()
+            stack.callback(_back_to_the_default_stream, own.device, stream)
+        yield own
+
+
+def _back_to_the_default_stream(device, stream):
+    with device:
+        stream.synchronize()
+        type(stream).null.use()
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if not os.environ.get("GPUREG_REQUIRE_CUPY") or hasattr(session.config, "workerinput"):
+        return
+    passed, skipped = (
+        [report.nodeid for report in reporter.stats.get(outcome, []) if "cupy" in report.nodeid]
+        for outcome in ("passed", "skipped")
+    )
+    if skipped or not passed:
+        reporter.write_line(
+            f"Tests on CuPy: {len(passed)} passed, and these were skipped: {skipped}"
+        )
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
 @pytest.fixture(params=list(BACKENDS))
@@ -75,6 +139,8 @@ def xp(request, monkeypatch):
         monkeypatch.setattr(place, "HOST_FACTOR_LIMIT", 0)
     if request.param == "numba":
         request.getfixturevalue("fused_kernels")
+    if request.param.startswith("cupy"):
+        request.getfixturevalue("gpu")
     return Backend(request.param, maker())
 
 
@@ -83,9 +149,10 @@ def small_blocks(monkeypatch):
     """Cut even a small input into many blocks."""
 
     def cut(cells=2000):
-        for name in ("_HOST_CELLS", "_FUSED_CELLS", "_DEVICE_CELLS"):
-            monkeypatch.setattr(passes, name, cells)
-        monkeypatch.setattr(passes, "_FEWEST_ROWS", 7)
+        limits = {"_HOST_CELLS": cells, "_NUMBA_CELLS": cells, "_DEVICE_CELLS": 3 * cells}
+        limits |= {"_CUDA_ROWS": cells // 6, "_FEWEST_ROWS": 7, "_WIDE_ROWS_EACH": 0}
+        for name, limit in limits.items():
+            monkeypatch.setattr(sizes, name, limit)
 
     cut()
     return cut

@@ -1,47 +1,73 @@
-// Runs a CUDA kernel on the host: one thread block at a time, with a real thread for each of its own.
+// Enough of CUDA to run the kernels' source under a sanitizer: each CUDA thread is a real thread.
+// The thread blocks take turns, since they share the variables that stand for shared memory.
+#include <math.h>
 #include <pthread.h>
+#include <string.h>
 
-#include <functional>
 #include <thread>
+#include <utility>
 #include <vector>
-
-struct Index {
-    int x;
-};
-static thread_local Index threadIdx;
-static Index blockIdx, gridDim;
-static pthread_barrier_t barrier;
 
 #define __global__
 #define __device__
 #define __shared__ static
-#define __syncthreads() pthread_barrier_wait(&barrier)
-#include KERNELS
+#define __launch_bounds__(...)
 
-static void launch(int grid, const std::function<void()>& kernel) {
-    pthread_barrier_init(&barrier, nullptr, THREADS);
-    gridDim.x = grid;
-    for (blockIdx.x = 0; blockIdx.x < grid; blockIdx.x++) {
-        std::vector<std::thread> threads;
-        for (int x = 0; x < THREADS; x++)
-            threads.emplace_back([&, x] {
-                threadIdx.x = x;
-                kernel();
-            });
-        for (auto& thread : threads) thread.join();
-    }
-    pthread_barrier_destroy(&barrier);
+struct Index {
+    unsigned x, y;
+};
+static thread_local Index threadIdx, blockIdx;
+static Index blockDim, gridDim;
+static pthread_barrier_t block_barrier, warp_barriers[32];
+static double* dynamic_shared;
+
+static int thread_number() { return threadIdx.y * blockDim.x + threadIdx.x; }
+static void __syncthreads() { pthread_barrier_wait(&block_barrier); }
+static void __syncwarp() { pthread_barrier_wait(&warp_barriers[thread_number() / 32]); }
+
+static double __shfl_xor_sync(unsigned, double value, int flip) {
+    static double values[1024];
+    values[thread_number()] = value;
+    __syncwarp();
+    value = values[thread_number() ^ flip];
+    __syncwarp();
+    return value;
 }
 
-extern "C" void launch_gram(int grid, int64* a) {
-    launch(grid, [=] {
-        gram((Column*)a[0], (double*)a[1], (double*)a[2], (int64*)a[3], a[4], a[5], (double*)a[6]);
-    });
+static int min(int a, int b) { return a < b ? a : b; }
+static int max(int a, int b) { return a > b ? a : b; }
+static int __popc(unsigned bits) { return __builtin_popcount(bits); }
+
+template <class To>
+static To from_bytes(const void* bytes) {
+    To value;
+    memcpy((void*)&value, bytes, sizeof value);
+    return value;
+}
+static double __longlong_as_double(long long bits) { return from_bytes<double>(&bits); }
+static float __int_as_float(int bits) { return from_bytes<float>(&bits); }
+
+template <class... Arguments, size_t... i>
+static void call(void (*kernel)(Arguments...), void** arguments, std::index_sequence<i...>) {
+    kernel(from_bytes<Arguments>(arguments[i])...);
 }
 
-extern "C" void launch_rows_times(int grid, int64* a) {
-    launch(grid, [=] {
-        rows_times((Column*)a[0], (double*)a[1], (double*)a[2], (int64*)a[3], a[4], a[5], a[6],
-              (double*)a[7]);
-    });
+template <class... Arguments>
+static void run(void (*kernel)(Arguments...), const unsigned* sizes, void** arguments) {
+    gridDim = {sizes[0], 1};
+    blockDim = {sizes[1], sizes[2]};
+    std::vector<double> shared(sizes[3] / 8);
+    dynamic_shared = shared.data();
+    pthread_barrier_init(&block_barrier, nullptr, blockDim.x * blockDim.y);
+    for (auto& barrier : warp_barriers) pthread_barrier_init(&barrier, nullptr, 32);
+    std::vector<std::thread> threads;
+    for (unsigned number = 0; number < blockDim.x * blockDim.y; number++)
+        threads.emplace_back([=] {
+            threadIdx = {number % blockDim.x, number / blockDim.x};
+            for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++) {
+                call(kernel, arguments, std::index_sequence_for<Arguments...>());
+                __syncthreads();
+            }
+        });
+    for (auto& thread : threads) thread.join();
 }

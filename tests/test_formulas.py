@@ -167,9 +167,10 @@ def test_quantile_knots_are_exact_on_long_sorted_data(rng, monkeypatch):
 def test_arithmetic_is_in_float64(xp):
     big, other = (80_000 + x).astype(np.int32), (80_000 + z).astype(np.int32)
     data = {"y": y, "a": big, "b": other, "c": x.astype(np.uint8), "d": z.astype(np.uint8)}
-    found = design_matrix(
-        "y ~ 0 + I(a**2) + I(c - d) + a:b", {k: xp(v, None) for k, v in data.items()}
-    )
+    with xp.place.active():
+        found = design_matrix(
+            "y ~ 0 + I(a**2) + I(c - d) + a:b", {k: xp(v, None) for k, v in data.items()}
+        )
     assert_close(found, np.column_stack([(80_000 + x) ** 2, x - z, (80_000 + x) * (80_000 + z)]), 0)
 
 

@@ -14,12 +14,11 @@ from gpureg.data.inputs import open_design
 from gpureg.data.options import RowOptions
 from gpureg.report.tables import Interval
 
-if not devices.has_gpu():
-    pytest.skip("there is no GPU", allow_module_level=True)
-
-import cupy
-
-two_devices = pytest.mark.skipif(cuda.device_count() < 2, reason="there is only one GPU")
+cupy = pytest.importorskip("cupy")
+pytestmark = pytest.mark.usefixtures("cupy_backend")
+two_devices = pytest.mark.skipif(
+    not devices.has_gpu() or cuda.device_count() < 2, reason="there are not two GPUs"
+)
 
 
 @pytest.fixture
@@ -93,7 +92,7 @@ def test_tables_with_arrays_on_a_device_that_is_not_current(rows):
     expected, data = gr.ols(X[:, 0], y, cluster=labels), {"x": x1, "y": y1, "g": g1, "w": 2}
     halves = [{"x": x1[part], "y": y1[part]} for part in (slice(250), slice(250, None))]
     for fit in (
-        gr.ols(pd.DataFrame({"x": X[:, 0]}), y1, cluster=labels),
+        gr.ols(pd.DataFrame({"x": X[:, 0]}), y1, cluster=g1),
         gr.ols("y ~ x", data, weights="w", cluster="g"),
         gr.ols("y ~ x", halves, weights=2, cluster=g1),
     ):

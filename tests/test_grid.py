@@ -5,7 +5,6 @@ Each must give the answer of the complete, weighted rows in one pandas frame.
 
 from functools import partial
 
-import array_api_strict as strict
 import dask.dataframe as dd
 import duckdb
 import numpy as np
@@ -18,7 +17,6 @@ import xarray as xr
 from helpers import assert_close, on_backend
 
 import gpureg as gr
-from gpureg.backend import cuda, devices
 from gpureg.backend.place import to_host
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpureg.FitWarning")
@@ -121,15 +119,11 @@ def test_arrays_on_every_backend(model, awkward, xp, tmp_path):
 
 @pytest.mark.parametrize("kind", ["pandas", "list", "csv", "glob"])
 @pytest.mark.parametrize("model", MODELS)
-def test_host_data_sent_to_a_device(model, kind, tmp_path, monkeypatch):
+def test_host_data_sent_to_a_device(model, kind, tmp_path, cupy_backend):
     (response, fitter), table = MODELS[model], make_table(awkward=True)
     formula, data = f"{response} ~ x + log(z) + g", INPUTS[kind](table, tmp_path)
-    if not devices.has_gpu():
-        with pytest.raises(gr.DeviceError, match="CuPy"):
-            fitter(formula, data, device="cuda")
-        # A device that refuses to mix with NumPy stands in for the card.
-        monkeypatch.setattr(cuda, "open_device", lambda _: (strict, strict.Device("device1")))
-    check(fitter, formula, data, table, {"weights": "w"}, tmp_path, device="cuda")
+    device = f"cuda:{cupy_backend.place.device.id}"
+    check(fitter, formula, data, table, {"weights": "w"}, tmp_path, device=device)
 
 
 def check(fitter, formula, data, table, options, tmp_path, device=None):

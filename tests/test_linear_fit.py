@@ -44,7 +44,8 @@ def test_results_are_immutable(xp):
     if xp.place is HOST:
         assert not fit.coef.flags.writeable
     else:
-        fit.coef[0] = 99.0
+        with xp.place.active():
+            fit.coef[0] = 99.0
     fit.names.clear()
     assert_close(xp.host(fit.coef), [1, 2], 1e-14)
     assert len(fit.names) == 2
@@ -58,7 +59,8 @@ def test_results_are_immutable(xp):
 def test_changed_data_is_noticed(value, xp):
     predictors = xp(x.copy())
     fit = gr.ols(predictors, xp(y))
-    predictors[5] = value
+    with xp.place.active():
+        predictors[5] = value
     for member in ("residuals", "fitted"):
         with pytest.raises(gr.DataError, match="changed"):
             getattr(fit, member)
@@ -97,12 +99,11 @@ def test_device_cpu_returns_results_to_the_input(xp):
     assert_close(xp.host(fit.fitted), 1 + 2 * x, 1e-14)
 
 
-def test_host_data_on_another_device(xp, monkeypatch, rng, small_blocks):
-    if "cupy" not in xp.name:
-        monkeypatch.setattr(devices.cuda, "open_device", lambda _: (xp.place.xp, xp.place.device))
+def test_host_data_on_another_device(cupy_backend, rng, small_blocks):
+    device = f"cuda:{cupy_backend.place.device.id}"
     X, response = conditioned(rng, 2000, 3, 1e8)
     X[7, 1] = np.nan
-    fit = gr.ols(X[::-1], response[::-1], device="cuda", missing="drop")
+    fit = gr.ols(X[::-1], response[::-1], device=device, missing="drop")
     expected = gr.ols(X, response, missing="drop")
     assert type(fit.coef) is type(fit.residuals) is np.ndarray
     assert_close(fit.coef, expected.coef, 1e-12)

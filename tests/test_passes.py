@@ -147,10 +147,10 @@ def test_a_first_fit_loads_nothing_heavy():
 def test_kernels_load_only_for_repeated_large_work(monkeypatch):
     monkeypatch.setattr(jit, "_cells_seen", 0)
     for _ in range(100_000):
-        jit.note_job(1000)
-    jit.note_job(10**8)
+        jit.for_job(1000)
+    jit.for_job(10**8)
     assert jit._kernels is None
-    jit.note_job(10**8)
+    jit.for_job(10**8)
     assert jit._kernels is not None
 
 

@@ -6,7 +6,8 @@ from functools import cached_property
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from gpureg.backend.place import HOST, Array, Place
+from gpureg.backend.place import HOST, Array, Place, place_of
+from gpureg.errors import DataError
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,16 @@ class Layout:
     def n_dense(self) -> int:
         """The number of dense columns of Z."""
         return self.n_columns + 1 - sum(part.stop - part.start for part in self.coded)
+
+    @cached_property
+    def dense(self) -> "Layout":
+        """The layout of the dense columns alone."""
+        return Layout(self.n_dense - 1, self.intercept)
+
+    @cached_property
+    def coded_sizes(self) -> tuple[int, ...]:
+        """The codes of each coded part: one more than its columns, for the rows that are zero."""
+        return tuple(part.stop - part.start + 1 for part in self.coded)
 
     @cached_property
     def gram_cells(self) -> int:
@@ -74,22 +85,58 @@ class Block(NamedTuple):
     groups: tuple[Array, ...] = ()
     start: int = 0
     pick: Array | None = None
-    # Sums that were made along with the block, which a fit's first pass adds up.
+    # The totals of the row function that made the weights and the response, if one did.
     totals: Any = None
+    # With a `pick`, the number of rows that it chooses from.
+    n_stored: int = 0
+
+    @classmethod
+    def of_matrix(cls, matrix: Array, weights: Array | None = None) -> "Block":
+        """Return the block whose Z is `matrix`."""
+        n_rows, width = matrix.shape
+        dense = (matrix[:, :-1],) if width > 1 else ()
+        layout = Layout(width - 1, intercept=False)
+        return cls(place_of(matrix), layout, n_rows, dense, (), matrix[:, -1], weights)
+
+    def dense_part(self) -> "Block":
+        return self._replace(layout=self.layout.dense, coded=()) if self.coded else self
+
+    def without_columns(self, *, intercept: bool = False) -> "Block":
+        return self._replace(layout=Layout(int(intercept), intercept), dense=(), coded=())
+
+    def check_lengths(self, *others: Array | None) -> None:
+        """Raise unless every array has its rows. A kernel is given only their addresses."""
+        vectors = (self.response, self.weights, self.offset, self.pick, *others)
+        lengths = {vector.shape[0] for vector in vectors if vector is not None} | {self.n_rows}
+        stored = {piece.shape[0] for piece in self.dense}
+        stored.add(self.n_rows if self.pick is None else max(stored | {self.n_stored}))
+        width = sum(piece.shape[1] for piece in self.dense) + self.layout.intercept + 1
+        if len(lengths) > 1 or len(stored) > 1 or width != self.layout.n_dense:
+            raise DataError(
+                "The data has changed since it was first read: its columns no longer have the "
+                "same length. Fit again."
+            )
 
     def moved(self, place: Place) -> "Block":
-        if place == self.place:
-            return self
         pick = None if self.pick is None else place.put(self.pick)
-        dense = tuple(map(place.put, self.dense))
-        return self._with_each(place.put)._replace(place=place, dense=dense, pick=pick)
+        return self.with_arrays(place.put)._replace(place=place, pick=pick)
+
+    def arrays(self) -> list[Array]:
+        """Return the dense pieces and the vectors."""
+        found: list[Array] = []
+        self.with_arrays(found.append)
+        return found
+
+    def with_arrays(self, change: Callable[[Array], Array]) -> "Block":
+        return self._with_each(change)._replace(dense=tuple(map(change, self.dense)))
 
     def take(self, rows: Array) -> "Block":
         """Return the rows at the positions `rows`."""
         take = self.place.xp.take
         pick = rows if self.pick is None else take(self.pick, rows)
         block = self._with_each(lambda array: take(array, rows))
-        return block._replace(n_rows=rows.shape[0], pick=pick)
+        n_stored = self.n_rows if self.pick is None else self.n_stored
+        return block._replace(n_rows=rows.shape[0], pick=pick, n_stored=n_stored)
 
     def sliced(self, rows: slice) -> "Block":
         """Return views of some rows of a block that has no `pick`."""
@@ -129,11 +176,6 @@ class Block(NamedTuple):
         if self.weights is None:
             return self.place.full(self.n_rows, 1.0)
         return self.place.float64(self.weights)
-
-    def weight_tallies(self) -> list[Array]:
-        """Return what each row adds to the number with a weight, and to the sum of their logs."""
-        xp, weights = self.place.xp, self.row_weights()
-        return [self.place.float64(weights > 0), xp.log(xp.where(weights > 0, weights, 1.0))]
 
     def target(self) -> Array:
         """Return the last column of Z: the response less the offset, or zeros for new rows."""

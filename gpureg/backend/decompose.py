@@ -1,10 +1,17 @@
 """The factorisations that the Array API lacks. All but `cholesky` take leading batch axes."""
 
+import math
+from contextlib import suppress
+
 import numpy as np
 from scipy.linalg import lapack
 
 from gpureg.backend import cuda
+from gpureg.backend.card import KernelFaultError, card_at
 from gpureg.backend.place import HOST, Array, place_of
+
+# Larger matrices fill a card one at a time.
+_BATCHED_QR_CELLS = 1 << 15
 
 
 def cholesky(gram: Array) -> Array | None:
@@ -41,6 +48,14 @@ def qr_upper(matrix: Array) -> Array:
         matrix = place.xp.concat([matrix, padding], axis=-2)
     if place is HOST:
         return np.linalg.qr(matrix, mode="r")
+    # CuPy's QR of a batch is a loop on the host.
+    if (
+        len(batch) == 1
+        and 0 < math.prod(matrix.shape) <= batch[0] * _BATCHED_QR_CELLS
+        and (card := card_at(place))
+    ):
+        with suppress(KernelFaultError):
+            return card.qr_each(matrix)
     return cuda.qr_upper(matrix) if place.is_cupy else place.xp.linalg.qr(matrix)[1]
 
 
@@ -64,6 +79,9 @@ def cholesky_each(grams: Array) -> Array:
     The libraries' own batched routines fail as a whole, or silently.
     """
     place = place_of(grams)
+    if grams.shape[0] and (card := card_at(place)):
+        with suppress(KernelFaultError):
+            return card.cholesky_each(grams)
     xp, upper = place.xp, place.zeros(grams.shape)
     for j in range(grams.shape[-1]):
         row = grams[:, j, j:] - (upper[:, :j, j][:, None, :] @ upper[:, :j, j:])[:, 0, :]

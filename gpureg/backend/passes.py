@@ -5,19 +5,15 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
-from gpureg.backend import cuda_fused, jit
-from gpureg.backend.block import Block, Layout
-from gpureg.backend.place import HOST, Place
+from gpureg.backend import cuda
+from gpureg.backend.block import Block
+from gpureg.backend.place import HOST, Array, Place, place_of, to_host_together
+from gpureg.backend.resident import keeping_uploads
+from gpureg.backend.rowwise import Reweighting, Totals
 from gpureg.backend.threads import holding_cores, in_order
 
-# Block sizes in cells. On the host a block fits a core's cache. A fused kernel does its own
-# tiling, and a device needs enough work to hide a launch.
-_HOST_CELLS = 1 << 17
-_FUSED_CELLS = 1 << 20
-_DEVICE_CELLS = 1 << 22
-# BLAS needs this many rows to reach its speed on wide blocks.
-_FEWEST_ROWS = 2048
-_REVISITED_ROWS = 1 << 15
+# A design of up to this many cells fits a core's cache, and is one block.
+SMALL_CELLS = 1 << 17
 _MOST_TASKS = 128
 _THREADED_FACTOR = 1500
 
@@ -28,10 +24,18 @@ def working(place: Place, n_rows: int | None, n_columns: int) -> AbstractContext
     After a threaded call, OpenBLAS's threads spin for a tenth of a second, and would take the
     cores from the next pass. So between passes it runs on one, unless the factor is large.
     """
-    small = n_rows is not None and n_rows * n_columns <= _HOST_CELLS
+    if place.is_cupy:
+        return _on_gpu(place)
+    small = n_rows is not None and n_rows * n_columns <= SMALL_CELLS
     if place is not HOST or small or n_columns > _THREADED_FACTOR:
         return place.active()
     return _on_one_blas_thread()
+
+
+@contextmanager
+def _on_gpu(place: Place) -> Iterator[None]:
+    with place.active(), cuda.pooling(), keeping_uploads():
+        yield
 
 
 @contextmanager
@@ -48,55 +52,40 @@ def add(first: Any, second: Any) -> Any:
     return tuple(sums) if type(first) is tuple else type(first)(*sums)
 
 
+def downloaded(result: Any) -> Any:
+    """Return a result, or a list of them, with its arrays on the host, after one wait."""
+    arrays: list[Array] = []
+
+    def mapped(part: Any, change: Callable[[Array], Any]) -> Any:
+        if isinstance(part, Totals):
+            return Totals(change(part.values), part.n_sums)
+        if isinstance(part, tuple | list):
+            parts = [mapped(each, change) for each in part]
+            return type(part)(parts) if type(part) in (tuple, list) else type(part)(*parts)
+        return change(part) if hasattr(part, "shape") and place_of(part) is not HOST else part
+
+    mapped(result, arrays.append)
+    copies = iter(to_host_together(arrays) if arrays else ())
+    return mapped(result, lambda _: next(copies))
+
+
 class Pass(NamedTuple):
     """A function of one block, and how its results for consecutive blocks combine.
 
-    `row_cells` is the widest array that `work` makes, in cells per row, if that is wider than
-    the dense columns. `result_cells` is the size of its result. `streaming` says that `work`
-    makes no copy of the block when the fused kernels run. A `serial` pass combines each
-    result straight into the total, for totals too large to keep one for each thread. `products`
-    says that most of the work is in that module's functions, which do well on larger blocks.
+    The rest says what memory `work` needs, from which the kernels choose the size of a block.
+    `row_cells` is the widest array that it makes, in cells per row, and `result_cells` the size
+    of its result. It is `streaming` if it reads the columns only through the kernels, and so makes
+    no tile itself. `reweighting` is the row function that it hands to them. A `serial` pass
+    combines each result straight into the total, for totals too large to keep one for each thread.
     """
 
     work: Callable[[Block], Any]
     combine: Callable[[Any, Any], Any] = add
-    row_cells: int = 0
+    row_cells: int = 1
     result_cells: int = 0
     streaming: bool = False
     serial: bool = False
-    products: bool = False
-
-
-def block_size(
-    job: Pass, place: Place, layout: Layout, n_rows: int, *, views: bool, revisited: bool = False
-) -> tuple[int, int]:
-    """Return the rows in a block and the bytes that a thread needs for one.
-
-    The size does not depend on the number of threads, and so neither do the sums.
-    """
-    width = max(job.row_cells, layout.n_dense + 2 * len(layout.coded))
-    if n_rows * width <= _HOST_CELLS:
-        return max(n_rows, 1), 1
-    fused = job.streaming and views and jit.takes(place, layout)
-    cells = _HOST_CELLS if place is HOST else _DEVICE_CELLS
-    copies = 1
-    if job.products and not fused and jit.takes(place, layout):
-        # The kernels do their own tiling, and between calls the threads wait for Python's lock.
-        cells, copies = 3 * _HOST_CELLS, 2
-    if job.streaming and views and cuda_fused.takes(place, layout):
-        # No tile is made, so only the vectors with an entry for each row take memory.
-        cells = _DEVICE_CELLS * width
-    if fused:
-        cells = min(max(n_rows * width // 16, _FUSED_CELLS // 2), _FUSED_CELLS)
-        # A block that is read twice, with vectors made in between, must stay in cache.
-        cells = min(cells, _FUSED_CELLS, _REVISITED_ROWS * width) if revisited else cells
-    rows = max(cells // width, _FEWEST_ROWS, (4 if fused else 2) * job.result_cells // width)
-    n_blocks = -(-n_rows // rows)
-    if n_blocks > 1:
-        # Equal blocks in an even number keep the last threads from idling.
-        n_blocks += n_blocks % 2
-    rows = -(-n_rows // n_blocks)
-    return rows, 8 * ((256 if fused else copies * rows) * width + job.result_cells)
+    reweighting: Reweighting | None = None
 
 
 def fold_spans(

@@ -1,6 +1,7 @@
 """Where an array lives, and every transfer from one place to another."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -18,6 +19,7 @@ UNIT_ROUNDOFF = 2.0**-53
 # A factor of up to this many columns is solved on the host: its few dozen steps each take less
 # time there than one launch on a device.
 HOST_FACTOR_LIMIT = 256
+_SMALL_UPLOAD = 1 << 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,12 +53,22 @@ class Place:
         if place_of(array) == self:
             return array
         host = to_host(array)
-        if self.is_cupy and host.nbytes > 1 << 16 and cuda.tuned():
+        if self.is_cupy:
             with cuda.using(self.device):
-                return staging.upload(host, self.xp)
-        # Other libraries refuse reversed, read-only or byte-swapped memory.
-        host = np.array(host, dtype=host.dtype.newbyteorder("="), order="C")
-        return self.xp.asarray(host, device=self.device)
+                return self._upload(host)
+        return self.xp.asarray(_plain_copy(host), device=self.device)
+
+    def _upload(self, host: Array) -> Array:
+        if host.nbytes <= _SMALL_UPLOAD:
+            return self.xp.asarray(_plain_copy(host))
+        if not host.strides[0]:
+            return self.xp.broadcast_to(self._upload(host[:1]), host.shape)
+        if staging.is_on(self.device, self.xp):
+            return staging.upload(host, self.xp)
+        # CuPy's asarray would pin a new buffer for each block, and wait for none of them.
+        result = self.xp.empty(host.shape, dtype=host.dtype.newbyteorder("="))
+        result.set(np.ascontiguousarray(host, dtype=result.dtype))
+        return result
 
     def asarray(self, values: Any) -> Array:
         return self.put(np.asarray(values, dtype=np.float64))
@@ -81,6 +93,11 @@ HOST = Place(np, "cpu")
 _HOST_TYPES = (np.ndarray, np.generic)
 
 
+def _plain_copy(host: Array) -> Array:
+    """Other libraries refuse reversed, read-only or byte-swapped memory."""
+    return np.array(host, dtype=host.dtype.newbyteorder("="), order="C")
+
+
 def current_gpu() -> Place:
     return Place(*cuda.open_device(None))
 
@@ -99,14 +116,40 @@ def to_host(array: Array) -> Array:
     if isinstance(array, _HOST_TYPES):
         return array
     if compat.is_cupy_array(array):
-        return array.get()
+        # Otherwise CuPy would not wait for the stream of the array's own device.
+        with array.device:
+            return array.get()
     if compat.is_torch_array(array):
         # NumPy has no bfloat16.
         narrow = array.is_floating_point() and array.element_size() < 4
         return (array.float() if narrow else array).numpy(force=True)
     if compat.is_dask_array(array):
         return to_host(array.compute())
+    if compat.is_jax_array(array):
+        # DLPack refuses an array that is sharded over several devices.
+        return np.asarray(array)
     return np.from_dlpack(array, device="cpu")
+
+
+def to_host_together(arrays: Sequence[Array]) -> list[Array]:
+    """Return float64 arrays of one place on the host, after a single wait for the device."""
+    place = place_of(arrays[0])
+    if place is HOST:
+        return list(arrays)
+    joined = to_host(place.xp.concat([place.xp.reshape(each, (-1,)) for each in arrays]))
+    parts = np.split(joined, np.cumsum([math.prod(each.shape) for each in arrays[:-1]], dtype=int))
+    return [part.reshape(each.shape) for part, each in zip(parts, arrays, strict=True)]
+
+
+def row_dots(first: Array, second: Array) -> Array:
+    """Return the dot product of each row of `first` with the same row of `second`."""
+    place = place_of(first)
+    if place is HOST:
+        # vecdot calls BLAS once for each row, and that is slow on the rows of a block.
+        return (
+            np.einsum("...j,...j", first, second) if first.size > 1000 else np.vecdot(first, second)
+        )
+    return (first * second) @ place.full(first.shape[-1], 1.0)
 
 
 def factor_place(rows_place: Place, n_columns: int, *, batched: bool = False) -> Place:

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpureg.backend import coded
 from gpureg.backend.block import Block, Coded, Layout
-from gpureg.backend.groups import group_sums
+from gpureg.backend.coded import dense_rows
 from gpureg.backend.place import HOST, Array, Place
 
 # NumPy's loops are fast along long axes only, so narrower tiles are stored by column.
@@ -22,50 +23,23 @@ class Tile(NamedTuple):
 
     def times(self, matrix: Array) -> Array:
         """Return this tile times `matrix`, which has a row for each column of Z."""
-        xp = self.place.xp
         product = self.dense @ dense_rows(self.layout, matrix, self.place)
-        for part, (codes, values) in zip(self.layout.coded, self.coded, strict=True):
-            rows = xp.concat([matrix[part, :], self.place.zeros((1, matrix.shape[1]))])
-            product += xp.take(rows, codes, axis=0) * xp.expand_dims(values, axis=1)
-        return product
+        return coded.add_times(product, self.layout, self.coded, matrix) if self.coded else product
 
     def transposed_times(self, matrix: Array) -> Array:
         """Return the transpose of this tile times `matrix`, which has a row for each row."""
-        coded = [
-            group_sums(codes, part.stop - part.start + 1, matrix, values)[:-1, :].mT
-            for part, (codes, values) in zip(self.layout.coded, self.coded, strict=True)
-        ]
-        return self._in_order(matrix.mT @ self.dense, coded).mT
-
-    def group_sums(self, codes: Array, n_groups: int, factors: Array) -> Array:
-        """Return the sums of the rows, each times its entry of `factors`, by `codes`."""
-        xp, sums = self.place.xp, group_sums(codes, n_groups, self.dense, factors)
-        coded = []
-        for part, (own, values) in zip(self.layout.coded, self.coded, strict=True):
-            size = part.stop - part.start + 1
-            cells = group_sums(
-                codes * size + own, n_groups * size, xp.expand_dims(values, axis=1), factors
-            )
-            coded.append(xp.reshape(cells, (n_groups, size))[:, :-1])
-        return self._in_order(sums, coded)
-
-    def _in_order(self, dense: Array, coded: list[Array]) -> Array:
-        """Join the columns for the dense and for each coded part in the order of Z."""
-        if not coded:
-            return dense
-        parts = {whole.start: dense[:, own] for whole, own in self.layout.dense_runs}
-        parts |= {part.start: each for part, each in zip(self.layout.coded, coded, strict=True)}
-        return self.place.xp.concat([parts[start] for start in sorted(parts)], axis=1)
+        parts = coded.transposed_times(self.layout, self.coded, matrix)
+        return coded.side_by_side(self.layout, matrix.mT @ self.dense, *parts).mT
 
     def expanded(self) -> Array:
         """Return the tile as one matrix, with its coded columns written out."""
-        xp, coded = self.place.xp, []
-        for part, (codes, values) in zip(self.layout.coded, self.coded, strict=True):
-            columns = xp.arange(part.stop - part.start, dtype=codes.dtype, device=self.place.device)
-            coded.append(
+        xp, parts = self.place.xp, []
+        for size, (codes, values) in zip(self.layout.coded_sizes, self.coded, strict=True):
+            columns = xp.arange(size, dtype=codes.dtype, device=self.place.device)
+            parts.append(
                 self.place.float64(codes[:, None] == columns) * xp.expand_dims(values, axis=1)
             )
-        return self._in_order(self.dense, coded)
+        return coded.side_by_side(self.layout, self.dense, *parts)
 
     def arrays(self) -> list[Array]:
         """Return the arrays that hold the tile's values."""
@@ -73,25 +47,16 @@ class Tile(NamedTuple):
 
     def holding(self, arrays: list[Array]) -> "Tile":
         """Return a tile of the same pattern with other values, given as `arrays` lists them."""
-        coded = zip(self.coded, arrays[1:], strict=True)
+        parts = zip(self.coded, arrays[1:], strict=True)
         return Tile(
-            self.place, self.layout, arrays[0], tuple(Coded(c.codes, new) for c, new in coded)
+            self.place, self.layout, arrays[0], tuple(Coded(c.codes, new) for c, new in parts)
         )
-
-
-def dense_rows(layout: Layout, array: Array, place: Place) -> Array:
-    """Return the entries of `array`, along its first axis, that belong to dense columns."""
-    if not layout.coded:
-        return array
-    return place.xp.concat([array[whole, ...] for whole, _ in layout.dense_runs])
 
 
 def make_tile(block: Block, centre: Array | None) -> Tile:
     """Convert, centre and weight a block. `centre` has an entry for each column of Z."""
     place = block.place
-    dense = pack(block)
-    if centre is not None:
-        dense -= dense_rows(block.layout, centre, place)
+    dense = pack(block, dense_rows(block.layout, centre, place))
     roots = None
     if block.weights is not None:
         roots = place.xp.sqrt(place.float64(block.weights))
@@ -99,30 +64,36 @@ def make_tile(block: Block, centre: Array | None) -> Tile:
     if not block.coded:
         return Tile(place, block.layout, dense, ())
     roots = place.full(block.n_rows, 1.0) if roots is None else roots
-    coded = tuple(
+    parts = tuple(
         Coded(codes, roots if values is None else roots * values) for codes, values in block.coded
     )
-    return Tile(place, block.layout, dense, coded)
+    return Tile(place, block.layout, dense, parts)
 
 
-def pack(block: Block) -> Array:
-    """Return the dense columns of Z as one new float64 matrix."""
+def pack(block: Block, centre: Array | None = None) -> Array:
+    """Return the dense columns of Z, less `centre`, as one new float64 matrix."""
     place = block.place
-    if place is HOST or place.is_cupy:
-        return _pack_in_place(block)
-    ones = [place.full((block.n_rows, 1), 1.0)] if block.layout.intercept else []
-    pieces = [*ones, *block.dense_pieces(), block.target()[:, None]]
-    return place.xp.concat([place.float64(piece) for piece in pieces], axis=1)
+    if place is HOST:
+        dense = _pack_on_host(block)
+    elif place.is_cupy:
+        return _pack_on_gpu(block, centre)
+    else:
+        ones = [place.full((block.n_rows, 1), 1.0)] if block.layout.intercept else []
+        pieces = [*ones, *block.dense_pieces(), block.target()[:, None]]
+        dense = place.xp.concat([place.float64(piece) for piece in pieces], axis=1)
+    if centre is not None:
+        dense -= centre
+    return dense
 
 
-def _pack_in_place(block: Block) -> Array:
-    """Do as `pack` with one copy instead of two, in the memory order that is fastest."""
+def _pack_on_host(block: Block) -> Array:
+    """Make one copy instead of two, in the memory order that is fastest."""
     width = block.layout.n_dense
     by_row = width > _NARROW and any(
         piece.shape[1] > _NARROW and abs(piece.strides[0]) > abs(piece.strides[1])
         for piece in block.dense
     )
-    dense = block.place.xp.empty((block.n_rows, width), dtype=np.float64, order="FC"[by_row])
+    dense = np.empty((block.n_rows, width), order="C" if by_row else "F")
     column = int(block.layout.intercept)
     if column:
         dense[:, 0] = 1.0
@@ -130,4 +101,19 @@ def _pack_in_place(block: Block) -> Array:
         dense[:, column : column + piece.shape[1]] = piece
         column += piece.shape[1]
     dense[:, column] = block.target()
+    return dense
+
+
+def _pack_on_gpu(block: Block, centre: Array | None) -> Array:
+    """Convert and centre in one trip. CuPy's kernels walk in C order, so the tile has it too."""
+    xp, column = block.place.xp, int(block.layout.intercept)
+    dense = xp.empty((block.n_rows, block.layout.n_dense), dtype=np.float64)
+    if column:
+        dense[:, 0] = 1.0
+    for piece in (*block.dense_pieces(), block.target()[:, None]):
+        own = slice(column, column := column + piece.shape[1])
+        if centre is None:
+            dense[:, own] = piece
+        else:
+            xp.subtract(piece, centre[own], out=dense[:, own])
     return dense

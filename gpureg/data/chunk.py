@@ -6,19 +6,25 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpureg.backend.block import Block, Layout
-from gpureg.backend.passes import Pass, block_size, fold_spans
-from gpureg.backend.place import Array, Place
+from gpureg.backend.kernels import Kernels
+from gpureg.backend.kernels.sizes import Reading
+from gpureg.backend.passes import Pass, fold_spans
+from gpureg.backend.place import HOST, Array, Place
+from gpureg.backend.resident import Uploaded
 from gpureg.data.screening import Input, RowMask, screen
 from gpureg.data.table import Keys, Labels, Table
 
 Advance = Callable[[int], None] | None
 
+# What it takes to leave rows out of a block: their positions, and its vectors without them.
+_PICKED_CELLS = 5
+
 
 class Chunk(NamedTuple):
     """`read` gives a slice of rows as a block, and `inputs` the raw values that it is made from.
 
-    Both stay at `home`, and blocks are then sent to `place`. `views` says that reading copies
-    nothing. `start` numbers the first row in the whole input.
+    Both stay at `home`, and blocks are then sent to `place`. Reading a row makes `copied` cells,
+    and none if it gives views. `start` numbers the first row in the whole input.
     """
 
     n_rows: int
@@ -27,15 +33,25 @@ class Chunk(NamedTuple):
     place: Place
     read: Callable[[slice], Block]
     inputs: Callable[[slice], Sequence[Input]]
-    views: bool
+    copied: int
     start: int = 0
     left_out: RowMask | None = None
-    # The columns behind the blocks, and the shared code for each of their group labels.
+    # The columns behind the blocks, and the shared code for each of their group labels,
+    # or None where it is the label's own.
     table: Table | None = None
     keys: Keys = Keys()
-    group_codes: tuple[Array, ...] = ()
+    group_codes: tuple[Array | None, ...] = ()
     # Applied to each block last, once it is at `place`.
     change: Callable[[Block], Block] | None = None
+    # Sends all the rows to `place` for the rest of the call, and says whether they fit there.
+    keep: Callable[[], bool] | None = None
+
+    def kept_at_place(self) -> "Chunk":
+        """Return the chunk whose host rows, if it has such, cross to a GPU once for all passes."""
+        if self.home is not HOST or not self.place.is_cupy:
+            return self
+        uploaded = Uploaded(self.read, self.n_rows, self.place)
+        return self._replace(read=uploaded.read, keep=uploaded.keep)
 
     def group_labels(self) -> list[Labels]:
         return [self.table.labels[key] for key in self.keys.groups] if self.table else []
@@ -47,33 +63,39 @@ class Chunk(NamedTuple):
 
     def block(self, rows: slice) -> Block:
         if self.home == self.place:
-            block = self._block_at_home(rows)
+            block = self._labelled(rows)
         else:
             with self.home.active():
-                block = self._block_at_home(rows).moved(self.place)
+                block = self._labelled(rows)
+            block = block.moved(self.place)
+        if self.left_out is not None:
+            (kept,) = self.place.xp.nonzero(~self.left_out.flags(rows, self.place))
+            block = block if kept.shape[0] == block.n_rows else block.take(kept)
         return self.change(block) if self.change else block
 
-    def _block_at_home(self, rows: slice) -> Block:
+    def _labelled(self, rows: slice) -> Block:
         block = self.read(rows)
-        if self.group_codes:
-            pairs = zip(self.group_codes, self.group_labels(), strict=True)
-            take = self.home.xp.take
-            block = block._replace(
-                groups=tuple(take(codes, own.codes[rows]) for codes, own in pairs)
-            )
-        if self.left_out is not None and (flags := self.left_out.within(rows)).any():
-            block = block.take(self.home.put(np.flatnonzero(~flags)))
-        return block
+        if not self.group_codes:
+            return block
+        return block._replace(
+            groups=tuple(self.shared_codes(i, rows) for i in range(len(self.group_codes)))
+        )
 
-    def on_sample(self, work: Callable[[Block], Any], count: int) -> Any:
+    def shared_codes(self, which: int, rows: slice) -> Array:
+        """Return, at home, the codes of one of the group labels that every chunk shares."""
+        own, lookup = self.group_labels()[which].codes[rows], self.group_codes[which]
+        return own if lookup is None else self.home.xp.take(lookup, own)
+
+    def on_sample(self, work: Callable[[Block], Any], count: int, kernels: Kernels) -> Any:
         """Return `work` of about `count` rows, evenly spaced."""
-        return work(self.block(slice(0, self.n_rows, max(self.n_rows // count, 1))))
+        rows = slice(0, self.n_rows, max(self.n_rows // count, 1))
+        return kernels.run(lambda: work(self.block(rows)))
 
-    def reduce(self, job: Pass, advance: Advance = None) -> Any:
-        return self._fold(lambda rows: job.work(self.block(rows)), job, advance)
+    def reduce(self, job: Pass, kernels: Kernels, advance: Advance = None) -> Any:
+        return self._fold(lambda rows: job.work(self.block(rows)), job, kernels, advance)
 
     def map_rows(
-        self, job: Pass, n_outputs: int, advance: Advance = None
+        self, job: Pass, n_outputs: int, kernels: Kernels, advance: Advance = None
     ) -> tuple[tuple[Array, ...], Any]:
         """Run a pass whose `work` returns vectors with an entry for each row, and a total.
 
@@ -93,26 +115,29 @@ class Chunk(NamedTuple):
                     output[rows] = self._spread(self.home.put(vector), rows, block)
             return total
 
-        return tuple(outputs), self._fold(work, job, advance)
+        return tuple(outputs), self._fold(work, job, kernels, advance)
 
     def _spread(self, vector: Array, rows: slice, block: Block) -> Array:
         if self.left_out is None or block.pick is None:
             return vector
-        flags = self.left_out.within(rows)
-        sources = self.home.put(np.where(flags, block.n_rows, np.cumsum(~flags) - 1))
-        xp = self.home.xp
+        xp, flags = self.home.xp, self.left_out.flags(rows, self.home)
+        sources = xp.where(flags, block.n_rows, xp.cumulative_sum(xp.astype(~flags, xp.int64)) - 1)
         return xp.take(xp.concat([vector, self.home.full(1, np.nan)]), sources)
 
-    def _fold(self, work: Callable[[slice], Any], job: Pass, advance: Advance) -> Any:
-        views = self.views and self.home == self.place
-        size = block_size(
-            job,
-            self.place,
-            self.layout,
-            self.n_rows,
-            views=views,
-            revisited=self.change is not None,
-        )
-        return fold_spans(
-            work, job.combine, self.n_rows, size, self.place, advance, serial=job.serial
-        )
+    def _fold(
+        self, work: Callable[[slice], Any], job: Pass, kernels: Kernels, advance: Advance
+    ) -> Any:
+        copied = self.copied
+        if self.home != self.place:
+            copied = 0 if self.keep and self.keep() else self.layout.n_dense + 2
+        if self.left_out is not None and self.place is not HOST:
+            copied += _PICKED_CELLS
+        reading = Reading(self.place, self.layout, self.n_rows, copied, self.change is not None)
+
+        def whole_pass() -> Any:
+            size = kernels.block_size(job, reading)
+            return fold_spans(
+                work, job.combine, self.n_rows, size, self.place, advance, serial=job.serial
+            )
+
+        return kernels.run(whole_pass)

@@ -99,7 +99,7 @@ class CsvCells:
         column = labels_in(cells)
         levels = [self._label(level, as_labels) for level in column.levels]
         self._note_labels(name, column.levels, levels)
-        return relabelled(column, levels)._replace(loose=as_labels)
+        return relabelled(column, levels)._replace(loose=as_labels and self._path)
 
     def _label(self, cell: str, may_be_number: bool) -> str | None:
         text = clean_text(cell)

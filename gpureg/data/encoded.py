@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from gpureg.backend.block import Block, Coded
-from gpureg.backend.place import HOST, Array, Place
+from gpureg.backend.kernels import copied_cells
+from gpureg.backend.place import Array, Place
 from gpureg.data.chunk import Chunk
 from gpureg.data.encoding import Encoding
 from gpureg.data.levels import counts_of, positions_in
@@ -40,9 +41,9 @@ def encoded(encoding: Encoding, table: Table, keys: Keys, place: Place, *, fitti
                 )
         reader = _Reader(encoding, table, keys, factors, response if fitting else None)
     return Chunk(
-        table.n_rows, encoding.layout, table.place, place, reader.read, reader.inputs, reader.views,
-        table.start, table.left_out, table, keys,
-    )  # fmt: skip
+        table.n_rows, encoding.layout, table.place, place, reader.read, reader.inputs,
+        reader.copied, table.start, table.left_out, table, keys,
+    ).kept_at_place()  # fmt: skip
 
 
 def _matched(
@@ -56,14 +57,14 @@ def _matched(
     positions = positions_in(levels, column.levels)
     if -1 in positions[:-1]:
         used = used_rows(table, weights, slice(0, table.n_rows))
-        counts = counts_of(column, None if used is None else table.place.float64(used))
+        counts = counts_of(column, used)
         if (unseen := (positions[:-1] < 0) & (counts > 0)).any():
             level, known = column.levels[unseen.argmax()], [excerpt(repr(x)) for x in levels]
             raise DataError(
                 f"{factor.text} has the level {excerpt(repr(level))}, which the model does not. "
                 f"Its levels are {listed(known)}."
             )
-        if unknown := RowMask.of(positions[HOST.put(column.codes)] < 0):
+        if unknown := RowMask.of(table.place.xp.take(table.place.put(positions < 0), column.codes)):
             table = table._replace(left_out=unknown.either(table.left_out))
     return (column.codes, positions), table
 
@@ -88,16 +89,19 @@ class _Reader:
         ]
         self._dense: list[Callable[[TableRows], Array]] = []
         self._coded = [self._coded_piece(piece) for piece in encoding.coded_pieces]
-        self.views = (table.place is HOST or table.place.is_cupy) and not self._coded
+        # The few bytes of a code do not count, unlike the values that come with it.
+        self.copied = 2 * sum(
+            part.levels is None for piece in encoding.coded_pieces for part in piece
+        ) + sum(factor == response for factor in (*self._computed, *factors))
         for plain, pieces in encoding.dense_runs:
             if not plain:
                 self._dense += map(self._dense_piece, pieces)
-                self.views = False
+                self.copied += sum(map(piece_width, pieces))
                 continue
             vectors = [numbers_in(table, piece[0].factor.tree.value).values for piece in pieces]
             for matrix in _side_by_side(vectors):
                 self._dense.append(partial(_rows_of, matrix))
-                self.views = self.views and matrix.dtype.char in "df"
+                self.copied += copied_cells(matrix)
 
     def read(self, rows: slice) -> Block:
         scope, (weights, offset, _) = TableRows(self._table, rows), self._keys
@@ -136,8 +140,16 @@ class _Reader:
 
             return numbers
         codes, positions = self._factors[part.factor]
-        contrasts = place.put(np.ascontiguousarray(part.contrasts()[:, positions]))
-        return lambda scope: place.xp.take(contrasts, codes[scope.rows], axis=1)
+        columns = place.asarray(part.column_of_level()[positions])
+        steps = place.asarray(np.arange(part.width)[:, None])
+
+        def dummies(scope: TableRows) -> Array:
+            # A table of every level's contrasts would grow with the square of the levels.
+            own = place.xp.take(columns, codes[scope.rows])
+            ones = place.float64(own == steps)
+            return ones - place.float64(own < 0) if part.sums_to_zero else ones
+
+        return dummies
 
     def _dense_piece(self, piece: Piece) -> Callable[[TableRows], Array]:
         xp, (first, *others) = self._table.place.xp, map(self._dense_part, piece)

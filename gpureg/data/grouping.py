@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpureg.backend.place import to_host
+from gpureg.backend.place import Array
 from gpureg.data.chunk import Chunk
 from gpureg.data.design import Design
 from gpureg.data.encoded import encoded
@@ -13,7 +13,7 @@ from gpureg.data.levels import Seen, counts_of, positions_in, seen_in
 from gpureg.data.scope import used_rows
 from gpureg.data.screening import RowMask
 from gpureg.data.sources import InMemory, Stream
-from gpureg.data.table import Table
+from gpureg.data.table import Labels, Table
 
 
 class Grouped(NamedTuple):
@@ -32,13 +32,13 @@ def grouped(design: Design, *, used_only: bool = True, ordered: bool = True) -> 
     def used(chunk: Chunk) -> Any:
         assert chunk.table is not None
         table = chunk.table._replace(left_out=chunk.left_out)
-        flags = used_rows(table, chunk.keys.weights, slice(0, chunk.n_rows)) if used_only else None
-        return None if flags is None else chunk.home.float64(flags)
+        return used_rows(table, chunk.keys.weights, slice(0, chunk.n_rows)) if used_only else None
 
     if not ordered and isinstance(design.chunks, InMemory):
         # One part's own codes will do, which spares sorting what may be millions of labels.
         chunk = design.chunks.part
-        present = [counts_of(labels, used(chunk)) > 0 for labels in chunk.group_labels()]
+        with chunk.home.active():
+            present = [counts_of(labels, used(chunk)) > 0 for labels in chunk.group_labels()]
         levels = tuple(tuple(range(flags.sum())) for flags in present)
         lookups = [np.append(np.where(flags, np.cumsum(flags) - 1, -1), -1) for flags in present]
         return Grouped(
@@ -60,24 +60,22 @@ def grouped(design: Design, *, used_only: bool = True, ordered: bool = True) -> 
 
 
 def _with(chunk: Chunk, lookups: list[Any], levels: tuple[tuple[Any, ...], ...]) -> Chunk:
-    codes = (
-        np.where(lookup < 0, len(each), lookup)
-        for lookup, each in zip(lookups, levels, strict=True)
-    )
-    return chunk._replace(
-        group_codes=tuple(chunk.home.put(each.astype(np.int32)) for each in codes)
-    )
+    def shared(lookup: Array, each: tuple[Any, ...]) -> Array | None:
+        codes = np.where(lookup < 0, len(each), lookup).astype(np.int32)
+        return None if np.array_equal(codes, np.arange(len(codes))) else chunk.home.put(codes)
 
-
-def _shared_codes(chunk: Chunk) -> Any:
-    return to_host(chunk.group_codes[-1])[to_host(chunk.group_labels()[-1].codes)]
+    return chunk._replace(group_codes=tuple(map(shared, lookups, levels)))
 
 
 def group_sizes(design: Design, count: int) -> Any:
     """Count the rows of each group, those with missing values among them."""
-    return design.chunks.fold(
-        lambda chunk: np.bincount(_shared_codes(chunk), minlength=count + 1)[:-1] * 1.0, np.add
-    )
+
+    def of_chunk(chunk: Chunk) -> Array:
+        with chunk.home.active():
+            codes = chunk.shared_codes(-1, slice(0, chunk.n_rows))
+            return counts_of(Labels(codes, (None,) * count), None)
+
+    return design.chunks.fold(of_chunk, np.add)
 
 
 def of_group(design: Design, code: int, n_rows: int) -> Design:
@@ -86,20 +84,26 @@ def of_group(design: Design, code: int, n_rows: int) -> Design:
 
     def own_rows(chunk: Chunk) -> list[Chunk]:
         assert chunk.table is not None
-        rows, home = np.flatnonzero(_shared_codes(chunk) == code), chunk.home
-        left_out = chunk.left_out and RowMask.of(
-            chunk.left_out.within(slice(0, chunk.n_rows))[rows]
-        )
+        home, everything = chunk.home, slice(0, chunk.n_rows)
         with home.active():
+            (positions,) = home.xp.nonzero(chunk.shared_codes(-1, everything) == code)
+            n_own, left_out = positions.shape[0], None
+            if chunk.left_out:
+                left_out = RowMask.of(
+                    home.xp.take(chunk.left_out.flags(everything, home), positions)
+                )
             if encoding is None:
-                block = chunk.read(slice(0, chunk.n_rows)).take(home.put(rows))
-                block = block._replace(dense=block.dense_pieces(), pick=None)
-                return [
-                    chunk._replace(
-                        n_rows=len(rows), read=block.sliced, left_out=left_out, group_codes=()
-                    )
-                ]
-            positions = home.put(rows)
+                block = chunk.read(everything)
+                with block.place.active():
+                    block = block.take(block.place.put(positions))
+                    block = block._replace(dense=block.dense_pieces(), pick=None)
+                own: dict[str, Any] = {
+                    "read": block.sliced,
+                    "left_out": left_out,
+                    "group_codes": (),
+                    "keep": None,
+                }
+                return [chunk._replace(n_rows=n_own, **own)]
 
             def taken(columns: Any) -> dict[str, Any]:
                 return {
@@ -107,7 +111,7 @@ def of_group(design: Design, code: int, n_rows: int) -> Design:
                 }
 
             table = Table(
-                taken(chunk.table.columns), taken(chunk.table.labels), len(rows), home, 0, left_out
+                taken(chunk.table.columns), taken(chunk.table.labels), n_own, home, 0, left_out
             )
             return [encoded(encoding, table, chunk.keys, chunk.place, fitting=True)]
 
@@ -115,5 +119,11 @@ def of_group(design: Design, code: int, n_rows: int) -> Design:
         return (part for found in chunks.each(own_rows) for part in found)
 
     return design._replace(
-        chunks=Stream(parts), n_rows=n_rows, missing=None, index=None, reopen=None, relearn=None
+        chunks=Stream(parts),
+        n_rows=n_rows,
+        missing=None,
+        index=None,
+        reopen=None,
+        relearn=None,
+        fingerprint=design.fingerprint and design.fingerprint._replace(source=design),
     )

@@ -70,8 +70,7 @@ def scan_levels(
         with table.place.active():
             used = used_rows(table, weights, slice(0, table.n_rows))
             n_used = table.n_rows if used is None else int(table.place.xp.count_nonzero(used))
-            ones = None if used is None else table.place.float64(used)
-            found = [_seen(table, factor, weights, ones) for factor in factors]
+            found = [_seen(table, factor, weights, used) for factor in factors]
         return found, n_used, table.left_out.count if table.left_out else 0, table.n_rows
 
     def combine(a: Any, b: Any) -> tuple[Any, ...]:

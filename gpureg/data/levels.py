@@ -106,7 +106,7 @@ class Seen:
 
     def merged(self, other: "Seen") -> "Seen":
         """Take in the labels of the next part."""
-        if other.pending and (other.file is True or other.file != self.file):
+        if other.pending and other.file != self.file:
             self._end_file()
             self.file = other.file
         self.levels |= other.levels
@@ -204,7 +204,7 @@ def merged_order(orders: Sequence[tuple[Any, ...]]) -> tuple[Any, ...]:
 
 
 def counts_of(column: Labels, used: Array | None) -> Array:
-    """Count the `used` rows, given as ones and zeros, that have each level."""
+    """Count the rows that are `used` and have each level."""
     size = len(column.levels) + 1
     if isinstance(column.codes, np.ndarray):
         # In pieces, because bincount makes a copy of the codes at twice their size.
@@ -213,8 +213,8 @@ def counts_of(column: Labels, used: Array | None) -> Array:
             counts += np.bincount(column.codes[rows], None if used is None else used[rows], size)
         return counts[:-1]
     with (place := place_of(column.codes)).active():
-        used = place.full(column.codes.shape[0], 1.0) if used is None else used
-        return to_host(group_sums(column.codes, size, used[:, None]))[:-1, 0]
+        ones = place.xp.broadcast_to(place.full(1, 1.0), (column.codes.shape[0], 1))
+        return to_host(group_sums(column.codes, size, ones, used))[:-1, 0]
 
 
 def present_in(column: Labels, used: Array | None) -> set[Any]:

@@ -3,10 +3,10 @@
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from gpureg.backend import jit
 from gpureg.backend.block import Block, Layout
 from gpureg.backend.devices import choose_place
-from gpureg.backend.place import HOST, UNIT_ROUNDOFF, Array, Place, place_of, roundoff
+from gpureg.backend.kernels import choose_kernels, copied_cells
+from gpureg.backend.place import UNIT_ROUNDOFF, Array, Place, place_of, roundoff
 from gpureg.data.arrays import as_matrix, as_vector, result_place
 from gpureg.data.chunk import Chunk
 from gpureg.data.columns import INTERCEPT, Columns
@@ -36,8 +36,7 @@ def matrix_design(predictors: Any, response: Any, options: RowOptions, start: in
     columns = _matrix_columns(width, bool(options.intercept), given, errors)
     layout, names = columns.layout, columns.names[columns.intercept :]
     place = choose_place(options.device, home, n_rows, width)
-    if place is HOST:
-        jit.note_job(n_rows * layout.n_dense)
+    kernels = choose_kernels(place, layout, n_rows)
     chunk = MatrixRows(
         label, names, layout, matrix, vectors["y"], vectors["weights"], vectors["offset"], start
     ).chunk(place)
@@ -52,7 +51,8 @@ def matrix_design(predictors: Any, response: Any, options: RowOptions, start: in
         )
 
     result = result_place(predictors)
-    return Design(columns, InMemory(chunk), n_rows, place, result, missing, progress, reopen=reopen)
+    chunks = InMemory(chunk)
+    return Design(columns, chunks, n_rows, place, result, kernels, missing, progress, reopen=reopen)
 
 
 def _with_groups(chunk: Chunk, options: RowOptions, weights: Array | None) -> Chunk:
@@ -80,12 +80,9 @@ class MatrixRows(NamedTuple):
 
     def chunk(self, place: Place) -> Chunk:
         home, n_rows = place_of(self.matrix), self.matrix.shape[0]
-        views = (
-            (home is HOST or home.is_cupy)
-            and self.matrix.dtype.char in "df"
-            and self.matrix.dtype.isnative
-        )
-        return Chunk(n_rows, self.layout, home, place, self.read, self.inputs, views, self.start)
+        copied = copied_cells(self.matrix)
+        chunk = Chunk(n_rows, self.layout, home, place, self.read, self.inputs, copied, self.start)
+        return chunk.kept_at_place()
 
     def read(self, rows: slice) -> Block:
         matrix = rows_of(self.matrix, rows)

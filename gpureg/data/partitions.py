@@ -15,6 +15,7 @@ import numpy as np
 from array_api_compat import is_array_api_obj
 
 from gpureg.backend.devices import choose_place
+from gpureg.backend.kernels import choose_kernels
 from gpureg.backend.place import Array, Place, place_of
 from gpureg.data import frames, graphs
 from gpureg.data.containers import PLAIN, container_kind, is_lazy, is_xarray
@@ -194,6 +195,7 @@ def lazy_design(matrix: Any, response: Any, options: RowOptions) -> Design:
         chunks=chunks,
         n_rows=matrix.shape[0],
         place=place,
+        kernels=choose_kernels(place, outline.columns.layout, matrix.shape[0], streamed=True),
         missing=None if response is None else missing,
         reopen=reopen,
         response_levels=(False, True) * (y_type.kind == "b"),

@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from gpureg.backend import products
 from gpureg.backend.block import Block, Layout
-from gpureg.backend.place import UNIT_ROUNDOFF, Array
+from gpureg.backend.kernels import copied_cells
+from gpureg.backend.place import HOST, UNIT_ROUNDOFF, Array, place_of
 from gpureg.data.chunk import Chunk
 from gpureg.data.columns import INTERCEPT, Columns, Term
 from gpureg.data.design import Design
 from gpureg.data.encoded import encoded
-from gpureg.data.screening import Input
+from gpureg.data.screening import Input, rows_of
 from gpureg.data.sources import InMemory
 from gpureg.data.table import Table
 
@@ -31,6 +31,7 @@ def with_ones(design: Design) -> Design:
         chunks=chunks,
         relearn=relearn and (lambda: with_ones(relearn())),
         plain=design,
+        fingerprint=None,
     )
 
 
@@ -39,7 +40,9 @@ def without_ones(design: Design) -> Design:
     plain = design.plain
     if plain is None:
         return design
-    return (plain if design.missing else plain.screened())._replace(n_rows=design.n_rows)
+    known = design.fingerprint and design.fingerprint.without_ones()
+    plain = plain if design.missing else plain.screened()
+    return plain._replace(n_rows=design.n_rows, fingerprint=known)
 
 
 def with_terms(design: Design, chosen: Sequence[int]) -> Design:
@@ -109,14 +112,19 @@ def with_terms(design: Design, chosen: Sequence[int]) -> Design:
         grouping=tuple(terms),
         chosen_from=(len(old.names) - start, positions),
     )
-    reopen, missing = design.reopen, design.missing
+    reopen, missing, known = design.reopen, design.missing, design.fingerprint
 
     def reopened(groups: object) -> Design:
         assert reopen is not None
         return with_terms(reopen(groups) if missing else reopen(groups).screened(), chosen)
 
     return design._replace(
-        columns=columns, chunks=chunks, encoding=encoding, relearn=None, reopen=reopened
+        columns=columns,
+        chunks=chunks,
+        encoding=encoding,
+        relearn=None,
+        reopen=reopened,
+        fingerprint=known.of_columns([*kept, -1]) if known and known.is_direct else None,
     )
 
 
@@ -143,32 +151,55 @@ def with_table(design: Design, change: Callable[[Table], Table]) -> Design:
     return design._replace(chunks=design.chunks.map(changed))
 
 
+def with_columns(design: Design, matrix: Array) -> Design:
+    """Return the design with a matrix's columns, less the offset, after its own."""
+    old, count = design.columns, matrix.shape[1]
+    layout = replace(old.layout, n_columns=old.layout.n_columns + count)
+
+    def changed(chunk: Chunk) -> Chunk:
+        def read(rows: slice) -> Block:
+            block = chunk.read(rows)
+            with place_of(matrix).active():
+                values = rows_of(matrix[chunk.start : chunk.start + chunk.n_rows, :], rows)
+            values = block.place.put(values)
+            if block.offset is not None:
+                values = block.place.float64(values) - block.place.float64(block.offset)[:, None]
+            return block._replace(layout=layout, dense=(*block.dense, values))
+
+        with chunk.home.active():
+            in_place = place_of(matrix) == chunk.place and chunk.read(slice(0, 0)).offset is None
+        copied = chunk.copied + (copied_cells(matrix) if in_place else count)
+        return chunk._replace(layout=layout, read=read, copied=copied, keep=None)
+
+    roundoff = (*old.roundoff[:-1], *old.roundoff[-1:] * (count + 1))
+    columns = Columns((*old.names, *("",) * count), layout, roundoff)
+    return design._replace(columns=columns, chunks=design.chunks.map(changed), relearn=None)
+
+
 def projected(design: Design, centre: Array, matrix: Array) -> Design:
     """Return the design (X - centre) `matrix`, without an intercept."""
-    place, size = design.place, matrix.shape[1]
+    place, kernels, size = design.place, design.kernels, matrix.shape[1]
     layout, centre = Layout(size, False), place.put(centre)
     matrix = place.xp.concat([place.put(matrix), place.zeros((1, size))])
 
     def change(block: Block) -> Block:
-        dense = (products.times(block, centre, matrix),)
+        dense = (kernels.times(block, centre, matrix),)
         return block._replace(layout=layout, dense=dense, coded=(), pick=None)
 
     columns = Columns(("",) * size, layout, (UNIT_ROUNDOFF,) * (size + 1))
     chunks = with_blocks(design, change).chunks.map(
-        lambda chunk: chunk._replace(layout=layout, views=False)
+        lambda chunk: chunk._replace(layout=layout, copied=chunk.copied + chunk.layout.n_dense)
     )
     return design._replace(columns=columns, chunks=chunks, relearn=None)
 
 
 def thinned(design: Design, count: int) -> Design:
-    """Return a design of about `count` rows, copied so that passes over them are quick."""
+    """Return a design of about `count` rows, gathered so that passes over them are quick."""
     place = design.place
     sample = design.on_sample(lambda block: block, count)
-    dense = tuple(place.xp.asarray(piece, copy=True) for piece in sample.dense_pieces())
+    dense = tuple(piece.copy("K") if place is HOST else piece for piece in sample.dense_pieces())
     sample = sample._replace(dense=dense, pick=None)
-    chunk = Chunk(
-        sample.n_rows, sample.layout, place, place, sample.sliced, lambda _: [], views=True
-    )
+    chunk = Chunk(sample.n_rows, sample.layout, place, place, sample.sliced, lambda _: [], copied=0)
     return design._replace(chunks=InMemory(chunk), n_rows=sample.n_rows, missing=None, relearn=None)
 
 

@@ -64,21 +64,33 @@ def numbers_in(table: Table, name: str) -> Numbers:
 
 def labels_in(table: Table, factor: Expression, weights: str | None) -> Labels:
     """Return a categorical factor's labels for all of the table's rows."""
-    tree, everything = factor.tree, slice(0, table.n_rows)
+    tree = factor.tree
     if tree.operation == "column":
         column = table.labels.get(tree.value) or table.columns[tree.value]
         return column if isinstance(column, Labels) else labels_of(column)
-    values, used = (
-        evaluate(tree, TableRows(table, everything)),
-        used_rows(table, weights, everything),
-    )
+    # A slab at a time, so that only the codes have an entry for every row.
+    place, xp, numbers = table.place, table.place.xp, dict[Any, int]()
+    codes = xp.empty(table.n_rows, dtype=xp.int32, device=place.device)
+    starts = range(0, max(table.n_rows, 1), _STATISTIC_ROWS)
+    slabs = [slice(start, min(start + _STATISTIC_ROWS, table.n_rows)) for start in starts]
+    for rows in slabs:
+        own = _computed_labels(table, factor, _defined_values(table, factor, weights, rows))
+        shared = [numbers.setdefault(level, len(numbers)) for level in own.levels]
+        codes[rows] = xp.take(place.put(np.array([*shared, -1], dtype=np.int32)), own.codes)
+    for rows in slabs:
+        codes[rows] = xp.where(codes[rows] < 0, len(numbers), codes[rows])
+    # A row that is undefined but has no weight gets a level that no fit has, and is left out.
+    return own._replace(codes=codes, levels=(*numbers, *["\0"] * bool(weights)))
+
+
+def _defined_values(table: Table, factor: Expression, weights: str | None, rows: slice) -> Array:
+    values, used = evaluate(factor.tree, TableRows(table, rows)), used_rows(table, weights, rows)
     undefined = table.place.xp.isnan(values)
     if (row := first_row(undefined if used is None else undefined & used)) is not None:
-        cause = "outside its breaks" if tree.operation == "cut" else "undefined"
-        raise DataError(f"{factor.text} is {cause} in row {table.start + row} (counting from 0).")
-    column = _computed_labels(table, factor, values)
-    # A row that is undefined but has no weight gets a level that no fit has, and is left out.
-    return column._replace(levels=(*column.levels, "\0")) if weights else column
+        cause = "outside its breaks" if factor.tree.operation == "cut" else "undefined"
+        row += table.start + rows.start
+        raise DataError(f"{factor.text} is {cause} in row {row} (counting from 0).")
+    return values
 
 
 def first_row(flags: Array) -> int | None:

@@ -51,7 +51,7 @@ def with_slopes(design: Design, name: str) -> Design:
             ]
             return block._replace(dense=(*block.dense, table.place.xp.concat(slopes).mT))
 
-        return chunk._replace(read=read, views=False)
+        return chunk._replace(read=read, copied=chunk.copied + chunk.layout.n_columns, keep=None)
 
     return design._replace(chunks=design.chunks.map(changed))
 

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpureg.backend.block import Block
+from gpureg.backend.kernels.portable import split_rows
 from gpureg.backend.passes import Pass
-from gpureg.backend.place import Array, to_host
+from gpureg.backend.place import Array
 from gpureg.data.design import Design
 from gpureg.data.grouping import grouped
+from gpureg.data.pairing import has_rows
 from gpureg.errors import DataError, check_count
 
 # Random folds repeat after about this many rows.
@@ -17,24 +19,17 @@ _PERIOD = 65_521
 
 
 class Split(NamedTuple):
-    """`codes` gives the fold of each of a block's rows, on the host."""
+    """`codes` gives the fold of each of a block's rows, beside them."""
 
     n_folds: int
     codes: Callable[[Block], Array]
 
-    def blocks(self, block: Block) -> list[Block]:
-        """Return the rows of each fold."""
-        codes = self.codes(block).astype(np.min_scalar_type(self.n_folds))
-        order = block.place.put(np.argsort(codes, kind="stable"))
-        stops = np.cumsum(np.bincount(codes, minlength=self.n_folds)[: self.n_folds]).tolist()
-        return [
-            block.take(order[start:stop]) for start, stop in zip([0, *stops], stops, strict=False)
-        ]
-
     def each(self, job: Pass) -> Pass:
         """Return the pass that gives a list of `job`'s results, one for each fold."""
         return job._replace(
-            work=lambda block: [job.work(part) for part in self.blocks(block)],
+            work=lambda block: [
+                job.work(part) for part in split_rows(block, self.codes(block), self.n_folds)
+            ],
             combine=lambda first, second: list(map(job.combine, first, second)),
             result_cells=job.result_cells * self.n_folds,
         )
@@ -51,16 +46,20 @@ class FoldChoice(NamedTuple):
         if self.groups:
             # A design that was opened again for these labels has them before any others.
             design, levels = grouped(design)
-            return design, Split(len(levels[0]), lambda block: to_host(block.groups[0]))
+            return design, Split(len(levels[0]), lambda block: block.groups[0])
         # Each run of `count` rows has every fold once, in a random order. So folds are of equal
         # size, and a row's fold depends on its number alone, however the rows are chunked.
         count = min(self.n_folds, design.n_rows or self.n_folds)
         runs = -(-min(design.n_rows or _PERIOD, _PERIOD) // count)
         pattern = np.random.default_rng(self.seed).random((runs, count)).argsort(axis=1).ravel()
+        size, xp = len(pattern), design.place.xp
+        pattern = design.place.put(pattern.astype(np.int8 if count < 128 else np.int32))
 
         def codes(block: Block) -> Array:
-            rows = np.arange(block.n_rows) if block.pick is None else to_host(block.pick)
-            return pattern[(rows + block.start) % len(pattern)]
+            first = block.start % size
+            stop = first + (block.n_rows if block.pick is None else block.n_stored)
+            every = (pattern if stop <= size else xp.tile(pattern, (-(-stop // size),)))[first:stop]
+            return every if block.pick is None else xp.take(every, block.pick)
 
         return design, Split(count, codes)
 
@@ -76,7 +75,7 @@ def choose_folds(cv: Any, seed: int) -> FoldChoice:
         )
     if is_one_out(cv):
         raise DataError('cv="loo" is for ridge and cross_validate. Here, pass the number of rows.')
-    if getattr(cv, "ndim", hasattr(cv, "__len__")):
+    if has_rows(cv) or isinstance(cv, str):
         return FoldChoice(groups=(("cv", cv),))
     return FoldChoice(
         check_count("cv, unless it has a label for each row,", cv, 2), check_count("seed", seed, 0)

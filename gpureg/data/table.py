@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from gpureg.backend.place import HOST, Array, Place, place_of, to_host
+from gpureg.backend.labelling import code_numbers
+from gpureg.backend.place import HOST, Array, Place, place_of
 from gpureg.data.screening import RowMask
 from gpureg.data.sources import Source
 
@@ -22,13 +23,13 @@ class Labels(NamedTuple):
     """Row i has `levels[codes[i]]`, and the code after the last level means missing.
 
     `declared` levels come in an order that the user chose. `loose` ones are the text of a file,
-    which may stand for numbers.
+    which may stand for numbers, and `loose` is then its path.
     """
 
     codes: Array
     levels: tuple[Any, ...]
     declared: bool = False
-    loose: bool = False
+    loose: bool | str = False
 
 
 Column = Numbers | Labels
@@ -125,18 +126,17 @@ def read_table(
 
 def labels_of(column: Numbers) -> Labels:
     """Treat each distinct number as a level."""
-    place = place_of(column.values)
-    xp, values = place.xp, column.values
-    if xp.isdtype(values.dtype, "bool"):
-        return Labels(xp.astype(values, xp.int32), (False, True))
-    convert = {"integer": int, "boolean": bool}.get(column.kind, float)
-    if place is HOST and len(values) > 1000:
-        from gpureg.data.arrow import hashed
+    values = column.values
+    with (place := place_of(values)).active():
+        if place.xp.isdtype(values.dtype, "bool"):
+            return Labels(place.xp.astype(values, place.xp.int32), (False, True))
+        if place is HOST and len(values) > 1000:
+            from gpureg.data.arrow import hashed
 
-        # Hashing is several times faster than the sort below.
-        codes, distinct, *_ = hashed(values)
-        return Labels(codes, tuple(map(convert, distinct)))
-    distinct = xp.sort(xp.unique_values(values[values == values]))
-    codes = xp.searchsorted(distinct, xp.asarray(values, copy=True))
-    codes = xp.astype(xp.where(values == values, codes, distinct.shape[0]), xp.int32)
-    return Labels(codes, tuple(map(convert, to_host(distinct).tolist())))
+            # Hashing is several times faster than a sort.
+            found: Any = hashed(values)
+        else:
+            found = code_numbers(values)
+    codes, distinct, *_ = found
+    convert = {"integer": int, "boolean": bool}.get(column.kind, float)
+    return Labels(codes, tuple(map(convert, distinct)))

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from gpureg.backend import jit
 from gpureg.backend.devices import choose_place
+from gpureg.backend.kernels import choose_kernels
 from gpureg.backend.place import HOST
 from gpureg.data.design import Design
 from gpureg.data.encoded import encoded
@@ -220,12 +220,12 @@ def _design(
     columns = encoding.columns(first, fitting=fitting)
     n_rows = first.n_rows if isinstance(tables, InMemory) else data.n_rows
     place = choose_place(options.device, data.place, n_rows or 0, columns.layout.n_columns)
-    if place is HOST and not columns.layout.coded:
-        jit.note_job(
-            (n_rows or first.n_rows) * columns.layout.n_dense, streamed=isinstance(tables, Stream)
-        )
+    streamed = isinstance(tables, Stream)
+    kernels = choose_kernels(place, columns.layout, n_rows or first.n_rows, streamed=streamed)
     chunks: Any = tables.map(lambda table: encoded(encoding, table, keys, place, fitting=fitting))
     chunks = chunks.at(place, options.device) if data.outline else chunks
     missing, progress = options.missing or "drop", Progress(options.progress)
     home = HOST if data.outline else data.place
-    return Design(columns, chunks, n_rows, place, home, missing, progress, encoding, data.index)
+    return Design(
+        columns, chunks, n_rows, place, home, kernels, missing, progress, encoding, data.index
+    )

@@ -10,8 +10,8 @@ import numpy as np
 from gpureg.backend.block import Block
 from gpureg.backend.groups import add_group_sums
 from gpureg.backend.passes import Pass
-from gpureg.backend.place import Array, to_host
-from gpureg.backend.products import matrix_gram, sums_by
+from gpureg.backend.place import HOST, Array
+from gpureg.backend.rowwise import Outputs, Reweighting, Row, Totals
 from gpureg.backend.tile import make_tile
 from gpureg.data.grouping import grouped
 from gpureg.data.series import column_names, is_frame
@@ -21,7 +21,7 @@ from gpureg.inference.prediction import for_rows, whitening
 from gpureg.inference.residuals import FittedRows, Rows
 
 # Up to this many cells, each block has sums of its own for all clusters. Coded designs are
-# allowed more, because the other way writes out their dummies.
+# allowed more, because the other way writes out their dummies, and so are a device's large blocks.
 _SHARED_ABOVE = 1 << 19
 _CODED_SHARED_ABOVE = 1 << 23
 
@@ -91,12 +91,14 @@ def _between(rows: FittedRows, codes_of: Callable[[Block], Array], count: int) -
     The code `count` is for rows in no cluster. The sums are whitened last, which costs no
     accuracy since they are linear in the rows.
     """
-    place, layout = rows.design.place, rows.design.columns.layout
+    place, kernels, layout = rows.design.place, rows.design.kernels, rows.design.columns.layout
     centre, sigma, width = place.put(rows.predictor.centre), rows.sigma, layout.n_columns + 1
 
-    def own_sums(part: Rows) -> Array:
-        factors = part.weighted(part.residuals / sigma)
-        return sums_by(part.block, centre, codes_of(part.block), count + 1, factors)
+    def weigh(part: Rows, _: Row) -> Outputs:
+        return Outputs(part.weighted(part.residuals / sigma))
+
+    def own_sums(block: Block, reweighting: Reweighting) -> tuple[Array, Totals]:
+        return kernels.sums_by(block, centre, codes_of(block), count + 1, reweighting)
 
     def scores(part: Rows) -> _Scores:
         tile = make_tile(part.block._replace(weights=None), centre)
@@ -113,13 +115,14 @@ def _between(rows: FittedRows, codes_of: Callable[[Block], Array], count: int) -
                 totals += part
         return totals
 
-    if count * width <= (_CODED_SHARED_ABOVE if layout.coded else _SHARED_ABOVE):
-        sums = rows.reduce(own_sums, result_cells=count * width)
+    most = _CODED_SHARED_ABOVE if layout.coded or place is not HOST else _SHARED_ABOVE
+    if count * width <= most:
+        sums = rows.reduce_weighted(weigh, own_sums, count * width)[0]
     else:
-        sums = summed(rows.reduce(scores, summed, row_cells=width, serial=True))
+        sums = summed(rows.reduce(scores, summed, row_cells=width, streaming=False, serial=True))
     matrix, step = for_rows(whitening(rows.solution), place), max(_SHARED_ABOVE // width, width)
     parts = (sums[start : min(start + step, count), :] @ matrix for start in range(0, count, step))
-    return sum((matrix_gram(part, None) for part in parts), place.zeros((width - 1, width - 1)))
+    return sum(map(kernels.matrix_gram, parts), place.zeros((width - 1, width - 1)))
 
 
 def _intersection(rows: FittedRows, stride: int) -> Array:
@@ -139,14 +142,13 @@ def _intersection(rows: FittedRows, stride: int) -> Array:
             if block.weights is None
             else pairs(block)[place.float64(block.weights) > 0]
         )
-        values, counts = map(to_host, xp.unique_counts(keys))
-        return [np.concatenate([values, values[counts > 1]])]
+        values, counts = xp.unique_counts(keys)
+        return [xp.concat([values, values[counts > 1]])]
 
-    values, counts = np.unique(
-        np.concatenate(rows.design.reduce(Pass(distinct, list.__add__))), return_counts=True
-    )
-    n_pairs, n_shared = len(values), int((counts > 1).sum())
-    shared = place.put(np.append(values[counts > 1], np.iinfo(np.int64).max))
+    values, counts = xp.unique_counts(xp.concat(rows.design.reduce(Pass(distinct, list.__add__))))
+    shared = xp.sort(values[counts > 1])
+    n_pairs, n_shared = values.shape[0], shared.shape[0]
+    shared = xp.concat([shared, place.put(np.array([np.iinfo(np.int64).max]))])
 
     def codes_of(block: Block) -> Array:
         keys = pairs(block)
@@ -155,11 +157,12 @@ def _intersection(rows: FittedRows, stride: int) -> Array:
             xp.where(xp.take(shared, positions) == keys, positions, n_shared), xp.int32
         )
 
-    sigma = rows.sigma
+    sigma, kernels = rows.sigma, rows.design.kernels
 
     def alone(part: Rows) -> Array:
         squares = part.weighted(part.residuals / sigma) ** 2
-        return matrix_gram(part.whitened, xp.where(codes_of(part.block) == n_shared, squares, 0.0))
+        squares = xp.where(codes_of(part.block) == n_shared, squares, 0.0)
+        return kernels.matrix_gram(part.whitened, squares)
 
     middle = _between(rows, codes_of, n_shared) if n_shared else 0.0
     if n_shared < n_pairs:

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from gpureg.backend.place import Array, Place, namespace
-from gpureg.backend.products import row_dots
+from gpureg.backend.place import Array, Place, namespace, row_dots
 from gpureg.errors import DataError
 from gpureg.linalg.solve import Solution
 

@@ -4,10 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from gpureg.backend import products
 from gpureg.backend.block import Block
 from gpureg.backend.passes import Pass
-from gpureg.backend.place import UNIT_ROUNDOFF, Array, Place, place_of
+from gpureg.backend.place import HOST, UNIT_ROUNDOFF, Array, Place, place_of
 from gpureg.backend.tile import make_tile
 from gpureg.data.design import Design
 from gpureg.errors import warn
@@ -43,7 +42,9 @@ class Predictor:
 
 def for_rows(matrix: Array, place: Place) -> Array:
     """Move a matrix to where the rows are, and add a row of zeros for the response."""
-    return place.xp.concat([place.put(matrix), place.zeros((1, matrix.shape[1]))])
+    # On the host the row costs no launch.
+    own = HOST if place_of(matrix) is HOST else place
+    return place.put(own.xp.concat([own.put(matrix), own.zeros((1, matrix.shape[1]))]))
 
 
 def linear_predictor(block: Block, product: Array, constant: float) -> Array:
@@ -92,8 +93,7 @@ def predict(design: Design, predictor: Predictor, finish: Any, n_outputs: int) -
 
 
 def _job(design: Design, predictor: Predictor, finish: Any) -> Pass:
-    place, xp = design.place, design.place.xp
-
+    place, xp, kernels = design.place, design.place.xp, design.kernels
     centre, matrix = place.put(predictor.centre), for_rows(predictor.matrix(), place)
     covariance = predictor.covariance.moved(place)
     dependence = None if predictor.dependence is None else for_rows(predictor.dependence, place)
@@ -105,7 +105,7 @@ def _job(design: Design, predictor: Predictor, finish: Any) -> Pass:
         slack = place.put(predictor.slack) + stored @ xp.abs(dependence)
 
     def work(block: Block) -> tuple[Any, Any]:
-        product = products.times(block, centre, matrix)
+        product = kernels.times(block, centre, matrix)
         prediction, se, n_broken = linear_predictor(block, product, predictor.constant), None, 0
         total = xp.sum(prediction)
         if block.weights is not None:
@@ -121,4 +121,4 @@ def _job(design: Design, predictor: Predictor, finish: Any) -> Pass:
         return finish(block, prediction, se), (total, n_broken)
 
     width = max(matrix.shape[1], 0 if dependence is None else dependence.shape[1])
-    return Pass(work, row_cells=width, streaming=width == 1 and dependence is None, products=True)
+    return Pass(work, row_cells=width, streaming=dependence is None)

@@ -7,8 +7,7 @@ import numpy as np
 
 from gpureg.backend import tails
 from gpureg.backend.passes import add
-from gpureg.backend.place import Array, namespace, to_host
-from gpureg.backend.products import matrix_gram, row_dots
+from gpureg.backend.place import Array, namespace, row_dots, to_host
 from gpureg.inference.residuals import FittedRows, Rows
 from gpureg.inference.windows import WindowSum, differences
 
@@ -23,7 +22,6 @@ def _second_differences(matrix: Array) -> Array:
     return namespace(matrix).sum(row_dots(second, second))
 
 
-_STEPS = WindowSum(1, lambda matrix: matrix_gram(differences(matrix), None))
 _BENDS = WindowSum(2, _second_differences)
 
 
@@ -32,7 +30,12 @@ def residual_tests(rows: FittedRows) -> list[Outcome]:
     solution, sigma, n = rows.solution, rows.sigma, rows.nobs
     if not sigma:
         return [(math.nan,) * 3] * len(NAMES)
-    place, xp = rows.design.place, rows.design.place.xp
+    place, xp, matrix_gram = (
+        rows.design.place,
+        rows.design.place.xp,
+        rows.design.kernels.matrix_gram,
+    )
+    first_steps = WindowSum(1, lambda matrix: matrix_gram(differences(matrix)))
     # The fitted values less their mean, in units that keep their powers near 1.
     effects = to_host(solution.effects).copy()
     effects[: solution.factor.intercept] = 0
@@ -56,10 +59,10 @@ def residual_tests(rows: FittedRows) -> list[Outcome]:
         shape = matrix_gram(beside(fitted * fitted, fitted * fitted * fitted, scaled), part.weights)
         moments = xp.stack([xp.sum(errors), xp.sum(squares), squares @ errors, squares @ squares])
         series = part.used(part.standardised(beside(scaled)))
-        return (spread, shape, moments), _STEPS.of(series), _BENDS.of(series)
+        return (spread, shape, moments), first_steps.of(series), _BENDS.of(series)
 
     def combine(a: Any, b: Any) -> tuple[Any, ...]:
-        return add(a[0], b[0]), _STEPS.combine(a[1], b[1]), _BENDS.combine(a[2], b[2])
+        return add(a[0], b[0]), first_steps.combine(a[1], b[1]), _BENDS.combine(a[2], b[2])
 
     size = solution.factor.n_columns + 3
     sums, steps, bends = rows.whitened().reduce(

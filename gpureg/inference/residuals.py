@@ -2,34 +2,35 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
-from gpureg.backend import products
+import numpy as np
+
 from gpureg.backend.block import Block
 from gpureg.backend.passes import Pass, add
-from gpureg.backend.place import UNIT_ROUNDOFF, Array
+from gpureg.backend.place import UNIT_ROUNDOFF, Array, namespace, row_dots, to_host
+from gpureg.backend.rowwise import Outputs, Reweighting, Row, Totals
 from gpureg.data.design import Design
-from gpureg.errors import DataError
-from gpureg.inference.prediction import Predictor, for_rows, linear_predictor, whitening
+from gpureg.data.fingerprint import Fingerprint, changed
+from gpureg.inference.prediction import Predictor, for_rows, whitening
 from gpureg.linalg.condition import kept_conditions
 from gpureg.linalg.solve import Solution
 
-_RSS_AGREEMENT = 1e-8
-
 
 class Rows(NamedTuple):
-    """A block under a fit. For a generalised model, residuals and weights are the working ones.
+    """Rows under a fit. For a generalised model, residuals and weights are the working ones.
 
     `linear` is the linear predictor. `whitened` is the design in coordinates where X'WX is the
-    identity, if that was asked for.
+    identity, if that was asked for. Within a row function there is no `block`.
     """
 
-    block: Block
     linear: Array
     residuals: Array
     weights: Array | None
-    whitened: Array = None
     deviance: Array = None
+    block: Any = None
+    whitened: Array = None
 
     def weighted(self, values: Array) -> Array:
         return values if self.weights is None else values * self.weights
@@ -38,11 +39,11 @@ class Rows(NamedTuple):
         """Return `values`, a vector or a matrix, times the roots of the weights."""
         if self.weights is None:
             return values
-        roots = self.block.place.xp.sqrt(self.weights)
+        roots = namespace(self.weights).sqrt(self.weights)
         return values * (roots if values.ndim == 1 else roots[:, None])
 
     def leverage(self) -> Array:
-        return self.weighted(products.row_dots(self.whitened, self.whitened))
+        return self.weighted(row_dots(self.whitened, self.whitened))
 
     def used(self, values: Array) -> Array:
         """Return `values` without the rows of weight 0."""
@@ -79,12 +80,8 @@ class FittedRows:
         self, work: Callable[[Rows], tuple[Array, ...]], n_outputs: int
     ) -> tuple[Array, ...]:
         """Return the vectors that `work` makes from each block."""
-        vectors, total = self.design.map_rows(self._job(work, add), n_outputs)
-        if total is None:
-            # The vectors are lazy, so the check takes a pass of its own.
-            self.check()
-        else:
-            self._check(total)
+        vectors, total = self.design.map_rows(self._job(work, add), n_outputs, guarded=True)
+        self._check(*total)
         return vectors
 
     def reduce(
@@ -93,60 +90,96 @@ class FittedRows:
         """Combine the results of `work` on each block. `sizes` are those of a `Pass`."""
         job = self._job(work, lambda a, b: (combine(a[0], b[0]), add(a[1], b[1])))
         sizes["row_cells"] = max(job.row_cells, sizes.get("row_cells", 0))
-        result, total = self.design.reduce(job._replace(streaming=False, **sizes))
-        self._check(total)
+        result, total = self.design.reduce(job._replace(**sizes))
+        self._check(*total)
         return result
+
+    def reduce_weighted(
+        self,
+        weigh: Callable[[Rows, Row], Outputs],
+        product: Callable[[Block, Reweighting], tuple[Array, Totals]],
+        result_cells: int,
+    ) -> tuple[Array, list[float]]:
+        """Sum a kernel's `product` under the weights of a row function, in one read of the rows.
+
+        Also return the function's own sums.
+        """
+        under_fit, is_marked = self._under_fit(), self._combination is not None
+
+        def function(row: Row) -> Outputs:
+            rows = under_fit(row)
+            weights, _, sums, _ = weigh(rows, row)
+            marked = (row.marks * rows.standardised(rows.residuals),) if is_marked else ()
+            return Outputs(weights, row.response, (*sums, *marked))
+
+        reweighting = self._reweighting(function)
+        job = Pass(
+            lambda block: (*product(block, reweighting), block.n_rows),
+            row_cells=0,
+            result_cells=result_cells,
+            streaming=True,
+            reweighting=reweighting,
+        )
+        result, totals, n_rows = self.design.reduce(job)
+        sums = totals.on_host()
+        self._check(sums.pop() if self._combination else 0.0, n_rows)
+        return result, sums
 
     def check(self) -> None:
         """Raise if the rows have changed since the fit."""
-        self.reduce(lambda _: None)
+        self.design.check_unchanged()
+
+    def _reweighting(self, function: Any) -> Reweighting:
+        place, predictor = self.design.place, self.predictor
+        matrix = for_rows(predictor.matrix(), place)
+        return Reweighting(function, place.put(predictor.centre), matrix, matrix.shape[1] - 1)
 
     def _job(self, work: Callable[[Rows], Any], combine: Callable[[Any, Any], Any]) -> Pass:
         """Give `work` blocks under the fit, and pair its results with what `_check` needs."""
-        place, predictor = self.design.place, self.predictor
-        centre, matrix = place.put(predictor.centre), for_rows(predictor.matrix(), place)
-        under_fit, width = self._under_fit(), matrix.shape[1]
+        kernels, under_fit = self.design.kernels, self._under_fit()
+        is_marked = self._combination is not None
+        _, centre, matrix, n_whitened = self._reweighting(None)
 
         def checked(block: Block) -> tuple[Any, Any]:
-            product = products.times(block, centre, matrix)
-            rows, misfit = under_fit(block, product)
-            rows = rows._replace(whitened=product[:, :-1]) if width > 1 else rows
-            return work(rows), (misfit, block.n_rows)
+            row = Row(block, kernels.times(block, centre, matrix), n_whitened)
+            rows = under_fit(row)._replace(block=block, whitened=row.whitened)
+            marked = row.marks @ rows.standardised(rows.residuals) if is_marked else 0.0
+            return work(rows), (marked, block.n_rows)
 
-        return Pass(checked, combine, row_cells=width, streaming=width == 1, products=True)
+        return Pass(checked, combine, row_cells=n_whitened + 1, streaming=True)
 
-    def _under_fit(self) -> Callable[[Block, Array], tuple[Rows, Array]]:
-        """Return the function that gives a block's rows, and its part of the measure of misfit."""
-        unit, exact = float(self.solution.factor.scale[-1]), bool(self.solution.exact)
-        constant = self.predictor.constant
+    def _under_fit(self) -> Callable[[Row], Rows]:
+        """Return the row function that finishes the fit from a row's product with `coef`."""
+        exact, constant = bool(self.solution.exact), self.predictor.constant
 
-        def under_fit(block: Block, product: Array) -> tuple[Rows, Array]:
-            place = block.place
+        def under_fit(row: Row) -> Rows:
             # Both terms are centred, so that a large mean costs the residuals no digits.
-            residuals = (place.float64(block.target()) - constant) - product[:, -1]
-            weights = None if block.weights is None else place.float64(block.weights)
-            rows = Rows(block, linear_predictor(block, product, constant), residuals, weights)
-            scaled = residuals / unit
+            residuals = (row.target() - constant) - row.products[0]
             if exact:
                 # What remains is rounding noise, except in rows that had no weight in the fit.
-                rows = rows._replace(
-                    residuals=residuals * (0.0 if weights is None else place.float64(weights == 0))
-                )
-            return rows, scaled @ rows.weighted(scaled)
+                residuals *= 0.0 if row.weights is None else row.place.float64(row.weights == 0)
+            return Rows(row.plus_offset(row.products[0] + constant), residuals, row.weights)
 
         return under_fit
 
-    def _misfit(self) -> tuple[float, float]:
-        """Return the root of the misfit that the fit found, and how far rounding may move it."""
-        return float(self.solution.residual), 2 * float(self.solution.resolution)
+    @cached_property
+    def _combination(self) -> tuple[Fingerprint, Array] | None:
+        """The fingerprint and the residuals' coefficients, if a change would show in those.
 
-    def _check(self, total: tuple[Array, int]) -> None:
-        (expected, slack), found = self._misfit(), abs(float(total[0])) ** 0.5
-        if (
-            total[1] != self.n_kept
-            or not abs(found - expected) <= _RSS_AGREEMENT * expected + slack
-        ):
-            raise DataError(
-                "The data has changed since the model was fitted: it no longer gives the same "
-                "residuals. A fit refers to its data without copying it, so fit again."
-            )
+        The passes have the residuals anyway, which spares a pass for the check.
+        """
+        known = self.design.fingerprint
+        if known is None or not known.is_direct or bool(self.solution.exact):
+            return None
+        known = known.about(to_host(self.predictor.centre))
+        combination = np.append(-to_host(self.predictor.coef), 1.0)
+        return (known, combination) if known.shows_in(combination) else None
+
+    def _check(self, marked_sum: Array, n_rows: int) -> None:
+        if n_rows != self.n_kept:
+            raise changed()
+        if self._combination is None:
+            self.check()
+        else:
+            known, combination = self._combination
+            known.check_combination(combination, float(marked_sum))

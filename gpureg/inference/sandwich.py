@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from gpureg.backend.place import Array, place_of, to_host
-from gpureg.backend.products import matrix_gram
+from gpureg.backend.rowwise import Outputs, Row
 from gpureg.errors import DataError, check_choice, check_count, listed
 from gpureg.inference.clusters import cluster_labels, clustered
 from gpureg.inference.coefficients import CLASSICAL, Covariance
@@ -69,20 +69,20 @@ def _heteroskedastic(rows: FittedRows, name: str) -> Covariance:
     power = {"HC2": 1, "HC3": 2}.get(name, 0)
     sigma, full = rows.sigma, rows.full_leverage if power else 1.0
 
-    def work(part: Rows) -> tuple[Array, Array]:
-        xp, squares = part.block.place.xp, part.weighted(part.residuals / sigma) ** 2
+    def weigh(part: Rows, row: Row) -> Outputs:
+        squares = part.weighted(part.residuals / sigma) ** 2
         if not power:
-            return matrix_gram(part.whitened, squares), 0
-        leverage = part.leverage()
-        squares = xp.where(leverage < full, squares / (1 - leverage) ** power, 0.0)
-        return matrix_gram(part.whitened, squares), xp.count_nonzero(leverage >= full)
+            return Outputs(squares)
+        leverage = part.weighted(row.spread)
+        squares = row.place.xp.where(leverage < full, squares / (1 - leverage) ** power, 0.0)
+        return Outputs(squares, sums=(leverage >= full,))
 
     size = rows.solution.factor.n_columns
-    middle, n_full = rows.reduce(work, result_cells=size**2)
+    middle, n_full = rows.reduce_weighted(weigh, rows.design.kernels.whitened_gram, size**2)
     if name == "HC1":
         middle = middle * (rows.nobs / (rows.nobs - rows.solution.rank))
     covariance = Covariance(name, f"{name} robust standard errors", middle)
-    if not int(n_full):
+    if not any(n_full):
         return covariance
 
     def self_fitting(part: Rows) -> list[tuple[Array, Array]]:
@@ -105,11 +105,11 @@ def _newey_west(rows: FittedRows, lags: int | None) -> Covariance:
     reach = int(4 * (rows.nobs / 100) ** (2 / 9)) if lags is None else lags
     if reach >= rows.nobs:
         raise DataError(f"lags must be less than the {rows.nobs:,} rows; got {reach:,}.")
-    sigma, size = rows.sigma, rows.solution.factor.n_columns
+    sigma, size, kernels = rows.sigma, rows.solution.factor.n_columns, rows.design.kernels
 
     def of_moving_sums(scores: Array) -> Array:
         running = place_of(scores).xp.cumulative_sum(scores.mT, axis=1, include_initial=True).mT
-        return matrix_gram(differences(running, reach + 1), None)
+        return kernels.matrix_gram(differences(running, reach + 1))
 
     windows = WindowSum(reach, of_moving_sums)
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpureg.backend import products
 from gpureg.backend.block import Block
 from gpureg.backend.passes import Pass
 from gpureg.backend.place import Array, namespace, place_of, to_host
@@ -45,14 +44,14 @@ def basic(point: Point, separation: Separation) -> Point:
 def far_enough(design: Design, response: Response, separation: Separation, point: Point) -> Point:
     """Move a point along the separating direction, until the separated rows count for nothing."""
     place, xp, family = design.place, design.place.xp, response.family
-    gains_in = _gains(design, response, separation)
+    gains_in, kernels = _gains(design, response, separation), design.kernels
     centre, matrix = place.put(point.centre), for_rows(point.coef[:, None], place)
 
     def work(block: Block) -> list[Array]:
         if not block.n_rows:
             return []
         y, weights, gains = response.values(block), block.row_weights(), gains_in(block)
-        linear = linear_predictor(block, products.times(block, centre, matrix), 0.0)
+        linear = linear_predictor(block, kernels.times(block, centre, matrix), 0.0)
         separated, used = gains > SEPARATED, weights > 0
         information = weights * family.local(y, linear).variance
         found = [
@@ -74,10 +73,10 @@ def far_enough(design: Design, response: Response, separation: Separation, point
 
 def _gains(design: Design, response: Response, separation: Separation) -> Callable[[Block], Array]:
     """Return the function that gives how far the direction moves each row to its side."""
-    centre = design.place.put(separation.centre)
+    centre, kernels = design.place.put(separation.centre), design.kernels
     matrix = for_rows(separation.direction[:, None], design.place)
     return lambda block: (
-        response.family.side(response.values(block)) * products.times(block, centre, matrix)[:, 0]
+        response.family.side(response.values(block)) * kernels.times(block, centre, matrix)[:, 0]
     )
 
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpureg.backend import products
 from gpureg.backend.block import Block
 from gpureg.backend.passes import Pass
 from gpureg.backend.place import Array, place_of, to_host
@@ -134,7 +133,6 @@ def _discrete_inputs(
         columns = [(name, every[name]) for name in names]
         with table.place.active():
             used = used_rows(table, chunk.keys.weights, slice(0, table.n_rows))
-            used = None if used is None else table.place.float64(used)
             seen = {name: seen_in(c, used) for name, c in columns if isinstance(c, Labels)}
         return seen, {name for name, c in columns if isinstance(c, Numbers) and c.kind == "boolean"}
 
@@ -150,13 +148,14 @@ def _discrete_inputs(
 
 def _average_slope(rows: FittedRows, family: Family) -> tuple[float, Array]:
     """Return the average derivative of the mean in the linear predictor, and its gradient."""
-    centre, xp = rows.design.place.put(rows.predictor.centre), rows.design.place.xp
+    place, kernels = rows.design.place, rows.design.kernels
+    centre, xp = place.put(rows.predictor.centre), place.xp
 
     def work(part: Rows) -> tuple[Array, ...]:
         prior = part.block.row_weights()
         linear = xp.where(prior > 0, part.linear, 0.0)
         slopes = prior * family.slope(linear)
-        bends = products.column_sums(part.block, centre, slopes * family.bend(family.mean(linear)))
+        bends = kernels.column_sums(part.block, centre, slopes * family.bend(family.mean(linear)))
         return xp.sum(prior), xp.sum(slopes), bends[:-1]
 
     weight, slope, bends = map(to_host, rows.reduce(work))
@@ -165,12 +164,12 @@ def _average_slope(rows: FittedRows, family: Family) -> tuple[float, Array]:
 
 def _linear_in(design: Design, predictor: Predictor) -> Callable[[Block], tuple[Array, Array]]:
     """Return the function that gives a block's weights and, in used rows, its predictor."""
-    place = design.place
+    place, kernels = design.place, design.kernels
     centre, matrix = place.put(predictor.centre), for_rows(predictor.matrix(), place)
 
     def read(block: Block) -> tuple[Array, Array]:
         prior = block.row_weights()
-        linear = linear_predictor(block, products.times(block, centre, matrix), 0.0)
+        linear = linear_predictor(block, kernels.times(block, centre, matrix), 0.0)
         return prior, place.xp.where(prior > 0, linear, 0.0)
 
     return read
@@ -181,7 +180,7 @@ def _slope_in(
 ) -> tuple[float, Array]:
     """Return the average derivative of the mean in an input, and its gradient."""
     place, xp, read = design.place, design.place.xp, _linear_in(design, predictor)
-    columns = moving_columns(design, name)
+    columns, kernels = moving_columns(design, name), design.kernels
     centre, coef = place.put(predictor.centre), place.put(to_host(predictor.coef)[columns])
 
     def work(whole: Block) -> tuple[Array, ...]:
@@ -189,7 +188,7 @@ def _slope_in(
         prior, linear = read(block)
         moves, slopes = xp.where((prior > 0)[:, None], moves, 0.0), prior * family.slope(linear)
         bends = slopes * family.bend(family.mean(linear)) * (moves @ coef)
-        return xp.sum(prior), slopes @ moves, products.column_sums(block, centre, bends)[:-1]
+        return xp.sum(prior), slopes @ moves, kernels.column_sums(block, centre, bends)[:-1]
 
     job = Pass(work, row_cells=design.columns.layout.n_dense + len(columns))
     weight, direct, gradient = map(to_host, with_slopes(design, name).reduce(job))
@@ -203,15 +202,15 @@ def _mean_at(
 ) -> tuple[float, Array]:
     """Return the average prediction if all rows had one level of an input, and its gradient."""
     xp, read = design.place.xp, _linear_in(design, predictor)
-    centre = design.place.put(predictor.centre)
+    centre, kernels = design.place.put(predictor.centre), design.kernels
 
     def work(block: Block) -> tuple[Array, ...]:
         prior, linear = read(block)
-        gradient = products.column_sums(block, centre, prior * family.slope(linear))
+        gradient = kernels.column_sums(block, centre, prior * family.slope(linear))
         return xp.sum(prior), prior @ family.mean(linear), gradient[:-1]
 
     changed = with_table(design, partial(_set, name, level))
-    weight, mean, gradient = map(to_host, changed.reduce(Pass(work)))
+    weight, mean, gradient = map(to_host, changed.reduce(Pass(work, streaming=True)))
     return float(mean / weight), gradient / weight
 
 

@@ -4,13 +4,11 @@ import math
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
-from gpureg.backend import products
 from gpureg.backend.block import Block
 from gpureg.backend.passes import Pass
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, namespace, place_of, to_host
 from gpureg.data.design import Design
+from gpureg.data.fingerprint import Fingerprint
 from gpureg.inference.prediction import whitening
 from gpureg.likelihood import limit
 from gpureg.likelihood.response import Response
@@ -196,7 +194,20 @@ def _first_stage(
         # Nor may shrinking weights reopen the question.
         exact = (UNIT_ROUNDOFF,) * len(design.columns.roundoff)
         design = design._replace(columns=replace(design.columns, roundoff=exact))
+    design = design._replace(fingerprint=_fingerprint(trial.working, point, stage.unit))
     return stage._replace(optimum=stage.optimum._replace(design=design))
+
+
+def _fingerprint(working: Design, point: Point, unit: float) -> Fingerprint:
+    """Return that of the first pass, in which no row has yet lost its weight.
+
+    Reading the rows again may round their linear predictors otherwise, and so the working values.
+    """
+    assert working.fingerprint is not None
+    known = working.fingerprint.on_host()
+    size = float(abs(to_host(point.coef)) @ known.squares[:-1] ** 0.5) / (unit or 1.0)
+    known.squares[-1] += unit**2
+    return known._replace(rounding=known.rounding + 1e-13 * size, reweighting=working.reweighting)
 
 
 def _next_point(
@@ -294,11 +305,8 @@ def _moved(point: Point, step: Array) -> Point:
 def _trial(design: Design, response: Response, point: Point, firth: Any = None) -> _Trial:
     working = working_design(design._replace(relearn=None), response, point, firth=firth)
     working, moments = first_pass(working, centre=point.centre)
-    deviance, moves = moments.totals
-    towards, away = (
-        np.max([to_host(each) for each in moves], axis=0).tolist() if moves else (0.0, 0.0)
-    )
-    return _Trial(working, moments, float(deviance), towards, away)
+    deviance, *moves = moments.totals
+    return _Trial(working, moments, deviance, *(moves or (0.0, 0.0)))
 
 
 def _total_weight(trial: _Trial, solution: Solution, point: Point) -> float:
@@ -331,17 +339,18 @@ def _log_determinant(solution: Solution) -> float:
 def _with_old_hessian(design: Design, response: Response, point: Point, stage: _Stage) -> Point:
     """Take steps from the gradient alone, for as long as they shrink quickly."""
     solution, size = stage.working, stage.size
-    place, basis = design.place, whitening(solution)
+    place, kernels, basis = design.place, design.kernels, whitening(solution)
     centre = place.put(solution.factor.centre)
 
     def gradient(block: Block) -> Array:
         assert block.weights is not None
-        return products.column_sums(block, centre, block.weights * block.response)[:-1]
+        return kernels.column_sums(block, centre, block.weights * block.response)[:-1]
 
+    job = Pass(gradient, streaming=True)
     while size > _TOLERANCE * stage.unit:
         whitened = (
             place_of(basis).put(
-                working_design(design, response, point._replace(step=None)).reduce(Pass(gradient))
+                working_design(design, response, point._replace(step=None)).reduce(job)
             )
             @ basis
         )

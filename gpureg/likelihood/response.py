@@ -11,6 +11,7 @@ import numpy as np
 from gpureg.backend.block import Block
 from gpureg.backend.passes import Pass
 from gpureg.backend.place import Array, namespace, place_of, to_host
+from gpureg.backend.rowwise import Outputs, Row
 from gpureg.data.design import Design
 from gpureg.data.levels import positions_in
 from gpureg.errors import NO_USABLE_ROWS, DataError, LabelCountError
@@ -25,9 +26,9 @@ class Response:
     event: Any = None
     code: float | None = None
 
-    def values(self, block: Block) -> Array:
-        stored = block.place.float64(block.response)
-        return stored if self.code is None else block.place.float64(stored == self.code)
+    def values(self, rows: Block | Row) -> Array:
+        stored = rows.place.float64(rows.response)
+        return stored if self.code is None else rows.place.float64(stored == self.code)
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,10 @@ class Totals:
 
 
 class _Terms(NamedTuple):
-    """Elementwise expressions of the rows, whose minima, maxima and sums a pass is to find."""
+    """Elementwise expressions of the rows, whose sums and maxima a pass is to find."""
 
-    minima: tuple[Array, ...] = ()
+    sums: tuple[Array, ...]
     maxima: tuple[Array, ...] = ()
-    sums: tuple[Array, ...] = ()
 
 
 class _Rows(NamedTuple):
@@ -78,7 +78,8 @@ def read_response(design: Design, family: Family, event: Any) -> tuple[Design, R
     if event is not None and is_count:
         raise DataError("event belongs to the binomial family.")
     design, found = _summary(design, partial(_first_terms, family))
-    (lowest,), (highest, inside), (weight, y, offset, *own) = found
+    (weight, y, offset, *own), (below, highest, inside) = found
+    lowest = 0.0 - below
     plain = lowest >= 0 if is_count else (lowest, highest, inside) == (0, 1, 0)
     finite = np.isfinite([lowest, *found.sums]).all()
     if design.missing is not None and not (plain and finite):
@@ -102,8 +103,8 @@ def read_response(design: Design, family: Family, event: Any) -> tuple[Design, R
         return design, Response(Proportions()), totals
     marks, sizes = [lowest, highest], (own[0], y)
     if not plain:
-        (third,), _, sizes = _summary(design, partial(_label_terms, lowest, highest))[1]
-        marks = sorted({lowest, highest, third} - {math.inf})
+        sizes, (further,) = _summary(design, partial(_label_terms, lowest, highest))[1]
+        marks = sorted({lowest, highest, further} - {-math.inf})
     labels = [_label(design, mark) for mark in marks]
     chosen = _event_among(labels, event, name)
     response = Response(family, labels[chosen], None if plain and chosen else marks[chosen])
@@ -155,7 +156,7 @@ def _event_among(labels: list[Any], event: Any, name: str) -> int:
 
 
 def _first_terms(family: Family, rows: _Rows) -> _Terms:
-    """Give the range of y, and a maximum that is positive if some y lies between 0 and 1.
+    """Give the maxima of -y and y, and one that is positive if some y lies between 0 and 1.
 
     The sums are those of `Totals` or, in place of the saturated ones, that of 1 - y. A negative
     weight, and a NaN in y or the weights, make a sum NaN.
@@ -164,22 +165,25 @@ def _first_terms(family: Family, rows: _Rows) -> _Terms:
     zero, complement = 0 * y, 1 - y
     own = family.saturated(y) if isinstance(family, Poisson) else (complement,)
     return _Terms(
-        (rows.used(y, math.inf),),
-        (rows.used(y, -math.inf), rows.used(xp.minimum(y, complement), 0.0)),
         (
             zero + (1 if rows.weights is None else xp.sqrt(rows.weights) ** 2),
             rows.weighted(y),
             zero if rows.offset is None else rows.weighted(rows.offset),
             *map(rows.weighted, own),
         ),
+        (
+            rows.used(-y, -math.inf),
+            rows.used(y, -math.inf),
+            rows.used(xp.minimum(y, complement), 0.0),
+        ),
     )
 
 
 def _label_terms(lowest: float, highest: float, rows: _Rows) -> _Terms:
-    """Give the least of any further labels, and the weight of the lowest and of the highest."""
+    """Give the weight of the lowest and of the highest label, and the largest of any others."""
     place, low, high = place_of(rows.y), rows.y == lowest, rows.y == highest
-    further = rows.used(place.xp.where(low | high, math.inf, rows.y), math.inf)
-    return _Terms((further,), (), tuple(rows.weighted(place.float64(at)) for at in (low, high)))
+    further = rows.used(place.xp.where(low | high, -math.inf, rows.y), -math.inf)
+    return _Terms(tuple(rows.weighted(place.float64(at)) for at in (low, high)), (further,))
 
 
 def _proportion_terms(rows: _Rows) -> _Terms:
@@ -190,20 +194,11 @@ def _proportion_terms(rows: _Rows) -> _Terms:
 def _summary(design: Design, terms: Callable[[_Rows], _Terms]) -> tuple[Design, _Terms]:
     """Reduce each of the terms over all rows, to a float."""
 
-    def of_block(block: Block) -> list[tuple[Array, int, int]]:
-        if not block.n_rows:
-            return []
-        place, xp = block.place, block.place.xp
-        vectors = block.response, block.weights, block.offset
-        minima, maxima, sums = terms(
-            _Rows(*(v if v is None else place.float64(v) for v in vectors))
-        )
-        reduced = xp.stack([*map(xp.min, minima), *map(xp.max, maxima), *map(xp.sum, sums)])
-        return [(reduced, len(minima), len(minima) + len(maxima))]
+    def function(row: Row) -> Outputs:
+        return Outputs(None, None, *terms(_Rows(row.response, row.weights, row.offset)))
 
-    design, parts = design.counted(Pass(of_block, list.__add__, streaming=True))
-    if not parts:
-        raise DataError(NO_USABLE_ROWS)
-    table, (_, first, second) = np.array([to_host(part[0]) for part in parts]), parts[0]
-    found = table[:, :first].min(0), table[:, first:second].max(0), table[:, second:].sum(0)
-    return design, _Terms(*(tuple(each.tolist()) for each in found))
+    kernels = design.kernels
+    job = Pass(lambda block: kernels.totals(block, function), row_cells=0, streaming=True)
+    design, totals = design.counted(job)
+    values = totals.on_host()
+    return design, _Terms(tuple(values[: totals.n_sums]), tuple(values[totals.n_sums :]))

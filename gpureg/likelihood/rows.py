@@ -1,14 +1,13 @@
 """The fitted rows of a generalised model, as the passes of the linear model see them."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gpureg.backend.block import Block
 from gpureg.backend.place import Array
-from gpureg.inference.prediction import linear_predictor
+from gpureg.backend.rowwise import Row
 from gpureg.inference.residuals import FittedRows, Rows
 from gpureg.likelihood.response import Response
+from gpureg.likelihood.working import usable_linear
 
 
 @dataclass(frozen=True)
@@ -16,29 +15,19 @@ class LikelihoodRows(FittedRows):
     response: Response
     deviance: float
 
-    def _under_fit(self) -> Callable[[Block, Array], tuple[Rows, Array]]:
+    def _under_fit(self) -> Callable[[Row], Rows]:
         response = self.response
 
-        def under_fit(block: Block, product: Array) -> tuple[Rows, Array]:
-            place, linear = block.place, linear_predictor(block, product, 0.0)
-            prior = None if block.weights is None else place.float64(block.weights)
-            usable = linear if prior is None else linear * place.float64(prior > 0)
-            gap, variance, deviance = response.family.local(response.values(block), usable)
-            if prior is not None:
-                variance, gap, deviance = variance * prior, gap * prior, deviance * prior
-            residuals = gap / (
-                variance if prior is None else place.xp.where(prior > 0, variance, 1.0)
-            )
-            return Rows(block, linear, residuals, variance, deviance=deviance), place.xp.sum(
-                deviance
-            )
+        def under_fit(row: Row) -> Rows:
+            usable = usable_linear(row, row.products[0])
+            gap, variance, deviance = response.family.local(response.values(row), usable)
+            residuals = gap / variance
+            if row.weights is not None:
+                residuals = row.place.xp.where(row.weights > 0, residuals, 0.0)
+            linear = row.plus_offset(row.products[0])
+            return Rows(linear, residuals, row.weighted(variance), row.weighted(deviance))
 
         return under_fit
-
-    def _misfit(self) -> tuple[float, float]:
-        # The second term is the rounding of the linear predictor, which large counts magnify.
-        slack = 1e-5 + 1e-13 * float(self.solution.factor.scale[-1])
-        return math.sqrt(max(self.deviance, 0.0)), slack
 
     def deletion(self) -> Callable[..., tuple[Array, ...]]:
         deviance, df = self.deviance, self.nobs - self.solution.rank

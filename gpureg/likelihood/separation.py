@@ -17,7 +17,6 @@ Otherwise d is exhibited, and the same proof shows that no further row is separa
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gpureg.backend import products
 from gpureg.backend.block import Block
 from gpureg.backend.passes import Pass
 from gpureg.backend.place import Array, namespace, place_of, to_host
@@ -91,13 +90,13 @@ class _Search(NamedTuple):
     coef: Array
 
     def reader(self, *others: Array) -> Callable[[Block], _Rows]:
-        place, response = self.design.place, self.response
+        place, kernels, response = self.design.place, self.design.kernels, self.response
         centre = place.put(self.centre)
         matrix = for_rows(namespace(self.coef).stack([self.coef, *others], axis=1), place)
 
         def read(block: Block) -> _Rows:
             used = place.float64(block.row_weights() > 0)
-            product = products.times(block, centre, matrix) * used[:, None]
+            product = kernels.times(block, centre, matrix) * used[:, None]
             linear, *moves = (product[:, j] for j in range(matrix.shape[1]))
             return _Rows(
                 used, response.family.side(response.values(block)) * used, linear, (*moves,)
@@ -111,7 +110,7 @@ class _Search(NamedTuple):
         def work(block: Block) -> Array:
             return place.xp.stack([place.xp.sum(place.float64(t)) for t in terms(read(block))])
 
-        return to_host(self.design.reduce(Pass(work, products=True))).tolist()
+        return to_host(self.design.reduce(Pass(work, row_cells=4, streaming=True))).tolist()
 
     def working_fit(self, without: Array = None) -> tuple[Solution, Array]:
         """Return the fit that is the next step, and its weighted means.

@@ -2,13 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from gpureg.backend import products
-from gpureg.backend.block import Block
 from gpureg.backend.passes import Pass
-from gpureg.backend.place import Array
+from gpureg.backend.place import Array, place_of
+from gpureg.backend.rowwise import Outputs, Reweighting, Row
 from gpureg.data.design import Design
-from gpureg.data.reshaping import with_blocks
-from gpureg.inference.prediction import for_rows, linear_predictor
+from gpureg.inference.prediction import for_rows
 from gpureg.likelihood.response import Response
 
 # A row that is fitted this well has no say in anything, so it does not delay convergence.
@@ -23,57 +21,59 @@ class Point(NamedTuple):
     step: Array = None
 
 
+def usable_linear(row: Row, product: Array) -> Array:
+    """Return the linear predictor, or 0 in a row without weight, which may hold anything."""
+    linear = row.plus_offset(product)
+    # A NaN must still show.
+    return linear if row.weights is None else linear * row.place.float64(row.weights != 0)
+
+
 def working_design(
-    design: Design, response: Response, point: Point, *, drop_below: float = 0.0, firth: Any = None
+    design: Design, response: Response, point: Point, *, firth: Any = None
 ) -> Design:
     """Return the design whose least-squares fit is the Newton step from `point`.
 
-    Its blocks' totals are the deviance, and a list of how far the last step moved the linear
-    predictor: towards the responses, and away from them. Rows whose gap is under `drop_below` lose
-    their weight. `firth` is the centre and whitening of the information at `point`.
+    Its totals are the deviance and, after a step, how far that moved the linear predictor: towards
+    the responses, and away from them.
+    `firth` is the centre and whitening of the information at `point`.
     """
-    place, xp, family = design.place, design.place.xp, response.family
-    columns = [point.coef] if point.step is None else [point.step, point.coef]
-    centre = place.put(point.centre)
-    matrix = for_rows(xp.stack([*map(place.put, columns)], axis=1), place)
-    if firth is not None:
-        own_centre, whitening = place.put(firth[0]), for_rows(firth[1], place)
+    family, has_step, is_firth = response.family, point.step is not None, firth is not None
 
-    def change(block: Block) -> Block:
-        y, product = response.values(block), products.times(block, centre, matrix)
-        linear = linear_predictor(block, product, 0.0)
-        prior = None if block.weights is None else place.float64(block.weights)
-        if prior is not None:
-            # A row without weight may hold anything. A NaN must still show.
-            linear = linear * place.float64(prior != 0)
-        gap, variance, deviance = family.local(y, linear)
-        moves = []
-        if point.step is not None and block.n_rows:
+    def function(row: Row) -> Outputs:
+        xp, y, prior = row.place.xp, response.values(row), row.weights
+        gap, variance, deviance = family.local(y, usable_linear(row, row.products[-1]))
+        moves: tuple[Array, ...] = ()
+        if has_step:
             counts = variance > _SETTLED if prior is None else variance * prior > _SETTLED * prior
-            moved, side = xp.where(counts, product[:, 0], 0.0), family.side(y)
-            towards = side * moved
-            moves = [xp.stack([xp.max(towards), xp.max(xp.abs(moved) - towards)])]
-        weights = variance if prior is None else variance * prior
-        residuals = gap / variance
-        if firth is not None:
-            whitened = products.times(block, own_centre, whitening)
-            spread = products.row_dots(whitened, whitened)
+            moved = xp.where(counts, row.products[0], 0.0)
+            towards = family.side(y) * moved
+            moves = towards, xp.abs(moved) - towards
+        weights, residuals = row.weighted(variance), gap / variance
+        if is_firth:
             # Firth's score adds h bend / 2. Counting h as further trials keeps steps from
             # overshooting.
-            trials = 1 + variance * spread * float(family.name == "binomial")
-            residuals = (residuals + spread * family.bend(y - gap) / 2) / trials
+            trials = 1 + variance * row.spread * float(family.name == "binomial")
+            residuals = (residuals + row.spread * family.bend(y - gap) / 2) / trials
             weights = weights * trials
-        if drop_below:
-            weights = xp.where((xp.abs(gap) < drop_below) & (family.side(y) != 0), 0.0, weights)
-        total = xp.sum(deviance) if prior is None else deviance @ prior
-        return block._replace(
-            response=residuals, weights=weights, offset=None, totals=(total, moves)
-        )
+        return Outputs(weights, residuals, (row.weighted(deviance),), moves)
 
-    return with_blocks(design, change)
+    xp = place_of(point.coef).xp
+    matrix = xp.stack([point.step, point.coef], axis=1) if has_step else point.coef[:, None]
+    if is_firth:
+        matrix = xp.concat([_about(point.centre, *firth), matrix], axis=1)
+    place, n_whitened = design.place, matrix.shape[1] - 1 - has_step
+    reweighting = Reweighting(
+        function, place.put(point.centre), for_rows(matrix, place), n_whitened
+    )
+    return design._replace(reweighting=reweighting)
+
+
+def _about(centre: Array, own_centre: Array, whitening: Array) -> Array:
+    """Return the whitening for another centre. They differ only if the ones come first."""
+    first = whitening[:1, :] + (centre - own_centre)[None, :-1] @ whitening
+    return place_of(first).xp.concat([first, whitening[1:, :]])
 
 
 def deviance_at(design: Design, response: Response, point: Point) -> float:
-    return float(
-        working_design(design, response, point).reduce(Pass(lambda block: block.totals[0]))
-    )
+    job = Pass(lambda block: block.totals, streaming=True)
+    return working_design(design, response, point).reduce(job).on_host()[0]

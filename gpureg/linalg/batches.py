@@ -1,18 +1,17 @@
 """Factors for many small fits at once: by Cholesky or, where needed, by Householder QR."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from gpureg.backend import products
-from gpureg.backend.block import Block
+from gpureg.backend.block import Block, Layout
 from gpureg.backend.decompose import cholesky_each, invert_upper, qr_upper
-from gpureg.backend.groups import group_sums
 from gpureg.backend.passes import Pass
-from gpureg.backend.place import UNIT_ROUNDOFF, Array, place_of, to_host
+from gpureg.backend.place import UNIT_ROUNDOFF, Array, place_of, row_dots, to_host, to_host_together
 from gpureg.backend.tile import make_tile
 from gpureg.data.design import Design
+from gpureg.data.fingerprint import Fingerprint
 from gpureg.linalg.climb import TOLERANCE
 from gpureg.linalg.factor import SMALLEST_SCALE, Factor, stacked_qr
 from gpureg.linalg.moments import check_size, rough_centre
@@ -29,62 +28,88 @@ class FactorBatch(NamedTuple):
 
 
 def factor_each(
-    grams: Array, centre: Array, intercept: bool, accurate: Callable[[Array], Array]
+    grams: Array, centre: Array, layout: Layout, accurate: Callable[[Array, Array], Array]
 ) -> tuple[Factor, Array]:
-    """Factor a batch of cross-products. `accurate` gives R for those that would lose accuracy."""
-    place = place_of(grams)
+    """Factor a batch of cross-products.
+
+    For those that would lose accuracy, `accurate(numbers, centres)` gives R about their own means.
+    """
+    place, intercept = place_of(grams), layout.intercept
     xp, (count, size, _) = place.xp, grams.shape
     scale = xp.sqrt(xp.maximum(xp.linalg.diagonal(grams), SMALLEST_SCALE**2))
     r = cholesky_each(grams / scale[:, None, :] / scale[:, :, None])
     inverse = xp.reshape(invert_upper(r), (count, -1))
-    doubtful = ~to_host(UNIT_ROUNDOFF * size * products.row_dots(inverse, inverse) <= TOLERANCE)
+    doubtful = ~to_host(UNIT_ROUNDOFF * size * row_dots(inverse, inverse) <= TOLERANCE)
     centre = xp.broadcast_to(centre, (count, size))
     if doubtful.any():
-        redone = Factor.normalised(accurate(np.flatnonzero(doubtful)), None, intercept)
+        chosen = np.flatnonzero(doubtful)
+        sums, shared = (
+            xp.take(each, place.put(chosen), axis=0) for each in (grams[:, 0, :], centre)
+        )
+        own = _own_centres(sums, shared, layout)
+        redone = Factor.normalised(accurate(chosen, own), own, intercept)
         sources = place.put(np.where(doubtful, count + np.cumsum(doubtful) - 1, np.arange(count)))
-        r, scale = (
+        r, scale, centre = (
             xp.take(xp.concat(pair), sources, axis=0)
-            for pair in ([r, redone.r], [scale, redone.scale])
+            for pair in ([r, redone.r], [scale, redone.scale], [centre, own])
         )
     return Factor(r, scale, centre, intercept), doubtful
 
 
+def _own_centres(sums: Array, shared: Array, layout: Layout) -> Array:
+    """Return the means of some fits' columns, given their sums about the `shared` centre.
+
+    Subtracting that would cost a fit its digits, if its values are far smaller than the others'.
+    """
+    if not layout.intercept:
+        return shared
+    xp, means = place_of(sums).xp, shared + sums / sums[:, :1]
+    # A mean that is lost in the rounding of the shared centre is nearer to 0 than to that.
+    means = xp.where(xp.isfinite(means) & (xp.abs(means) > 1e-13 * xp.abs(shared)), means, 0.0)
+    for part in (slice(0, 1), *layout.coded):
+        means[:, part] = 0.0
+    return means
+
+
 def group_factors(design: Design, count: int) -> tuple[Design, FactorBatch]:
     """Return a factor for each of the `count` codes in the blocks' last groups."""
-    layout, place, xp = design.columns.layout, design.place, design.place.xp
-    size = layout.n_columns + 1
+    layout, place, kernels = design.columns.layout, design.place, design.kernels
+    xp, size = place.xp, layout.n_columns + 1
     check_size(size - 1, count)
     centre = rough_centre(design)
-
-    def work(block: Block) -> tuple[Any, ...]:
-        codes, tallies = block.groups[-1], [place.full(block.n_rows, 1.0)]
-        tallies += [] if block.weights is None else block.weight_tallies()
-        sums = tuple(group_sums(codes, count, each[:, None])[:, 0] for each in tallies)
-        return products.grams_by(block, centre, codes, count), sums
-
-    job = Pass(work, row_cells=size, result_cells=count * size**2, streaming=True)
-    design, (grams, sums) = design.counted(job)
-    if design.missing is not None and not bool(xp.all(xp.isfinite(grams))):
+    centre = xp.where(xp.isfinite(centre), centre, 0.0)
+    job = Pass(
+        lambda block: kernels.grams_by(block, centre, block.groups[-1], count),
+        row_cells=size if layout.coded else 0,
+        result_cells=count * size**2,
+        streaming=True,
+    )
+    design, sums = design.counted(job)
+    if design.missing is not None and not bool(xp.all(xp.isfinite(sums.grams))):
         return group_factors(design.screened(), count)
-    n_kept, nobs, log_weights = (*map(to_host, sums), to_host(sums[0]), np.zeros(count))[:3]
+    squares = place.full(count, 1.0) @ xp.linalg.diagonal(sums.grams)
+    design = design._replace(fingerprint=Fingerprint(centre, sums.marks, squares))
 
-    def accurate(chosen: Array) -> Array:
-        slots = np.full(count, len(chosen))
+    def accurate(chosen: Array, centres: Array) -> Array:
+        slots = np.full(count + 1, len(chosen), dtype=np.int32)
         slots[chosen] = np.arange(len(chosen))
+        slots = place.put(slots)
 
         def of_block(block: Block) -> Array:
-            own = slots[to_host(block.groups[-1])]
-            rows = np.flatnonzero(own < len(chosen))
-            return _qr_by(
-                make_tile(block.take(place.put(rows)), centre).expanded(), own[rows], len(chosen)
-            )
+            own = xp.take(slots, block.groups[-1])
+            (kept,) = xp.nonzero(own < len(chosen))
+            block, own = block.take(kept), xp.take(own, kept)
+            rows = make_tile(block._replace(weights=None), None).expanded()
+            rows = (rows - xp.take(centres, own, axis=0)) * xp.sqrt(block.row_weights())[:, None]
+            return _qr_by(rows, to_host(own), len(chosen))
 
         return design.reduce(
-            Pass(of_block, stacked_qr, row_cells=size, result_cells=2 * len(chosen) * size**2)
+            Pass(of_block, stacked_qr, row_cells=2 * size, result_cells=2 * len(chosen) * size**2)
         )
 
-    factor, by_qr = factor_each(grams, centre, layout.intercept, accurate)
-    return design, FactorBatch(factor, by_qr, n_kept, nobs, log_weights)
+    factor, by_qr = factor_each(sums.grams, centre, layout, accurate)
+    counts = to_host_together([sums.n_rows, sums.nobs, sums.log_weights])
+    return design, FactorBatch(factor, by_qr, *counts)
 
 
 def _qr_by(rows: Array, codes: Array, count: int) -> Array:

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpureg.backend import products
 from gpureg.backend.block import Block
 from gpureg.backend.decompose import cholesky, diagonal, invert_upper
 from gpureg.backend.passes import Pass
@@ -151,18 +150,18 @@ def _measured(design: Design, first: FirstStep, weak: Array) -> Array:
     """Return the `weak` columns of T' Z'WZ T, from a pass over the rows."""
     t, scale = first.inverse, first.factor.scale
     place, size, count = place_of(t), len(weak), int(weak.sum())
-    xp, centre = place.xp, design.place.put(first.factor.centre)
+    xp, kernels, centre = place.xp, design.kernels, design.place.put(first.factor.centre)
     matrix = design.place.put(xp.take(t, place.put(np.flatnonzero(weak)), axis=1) / scale[:, None])
 
     def alone(block: Block) -> Array:
-        return products.matrix_gram(products.times(block, centre, matrix), block.weights)
+        return kernels.matrix_gram(kernels.times(block, centre, matrix), block.weights)
 
     def with_all(block: Block) -> tuple[Array, Array]:
-        own = products.times(block, centre, matrix)
+        own = kernels.times(block, centre, matrix)
         weighted = (
             own if block.weights is None else own * block.place.float64(block.weights)[:, None]
         )
-        return products.transposed_times(block, centre, weighted), own.mT @ weighted
+        return kernels.transposed_times(block, centre, weighted), own.mT @ weighted
 
     if count == size:
         return place.put(design.reduce(_products_pass(alone, size, size)))
@@ -176,6 +175,4 @@ def _products_pass(work: Callable[[Block], Any], size: int, count: int) -> Pass:
     """A pass whose result is large runs on short blocks, and keeps one total for all of them."""
     if size > _THREADED_COLUMNS and size * count > _LARGE_CELLS:
         return Pass(work, row_cells=count, serial=True)
-    return Pass(
-        work, row_cells=count, result_cells=size * count, streaming=count <= 2, products=True
-    )
+    return Pass(work, row_cells=count, result_cells=size * count, streaming=True)

@@ -189,7 +189,7 @@ def _from_rows(design: Design, choice: FoldChoice | None) -> Study:
 
     def work(block: Block) -> list[tuple[Array, ...]]:
         rows = make_tile(block._replace(weights=None), None).expanded()
-        return [(to_host(rows), to_host(block.row_weights()), split.codes(block))]
+        return [(to_host(rows), to_host(block.row_weights()), to_host(split.codes(block)))]
 
     def combine(first: list[Any], second: list[Any]) -> list[Any]:
         if sum(len(part[1]) for part in first + second) > width:

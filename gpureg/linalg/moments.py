@@ -5,19 +5,27 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
-from gpureg.backend import products
+import numpy as np
+
 from gpureg.backend.block import Block, Layout
-from gpureg.backend.passes import Pass, add
-from gpureg.backend.place import Array, Place, factor_place
+from gpureg.backend.coded import Gram, assemble, side_by_side
+from gpureg.backend.decompose import diagonal
+from gpureg.backend.passes import Pass, add, downloaded
+from gpureg.backend.place import HOST, Array, Place, factor_place, namespace
+from gpureg.backend.rowwise import Outputs, Reweighting, Row
 from gpureg.backend.tile import pack
 from gpureg.data.columns import check_width
 from gpureg.data.design import Design
+from gpureg.data.fingerprint import ROUNDING, SINGLE_ROUNDING, Fingerprint
+from gpureg.data.sources import InMemory
 from gpureg.data.splits import FoldChoice, Split
 from gpureg.errors import DataError, NoRowsError, TooFewRowsError
 
 _SAMPLE_ROWS = 512
 # A fit holds up to this many matrices of the factor's size at once.
 _FACTOR_COPIES = 8
+# Each new centre is some 13 digits nearer to the means than the last.
+_MOST_CENTRES = 4
 
 
 class Moments(NamedTuple):
@@ -31,7 +39,8 @@ class Moments(NamedTuple):
     # For cross-validation: the folds, and the `gram` and `nobs` of each.
     split: Split | None = None
     folds: Sequence[tuple[Array, int]] = ()
-    totals: Any = None
+    # Those of the design's row function: its sums, and then its maxima.
+    totals: Sequence[float] = ()
 
 
 def first_pass(
@@ -39,7 +48,7 @@ def first_pass(
 ) -> tuple[Design, Moments]:
     """Return the moments, and the design without the missing rows that they brought to light.
 
-    `centre` is a rough one, if that is known already.
+    The design then has the rows' fingerprint. `centre` is a rough one, if that is known already.
     """
     design, split = folds.apply(design) if folds else (design, None)
     check_size(design.columns.layout.n_columns, split.n_folds if split else 0)
@@ -51,7 +60,31 @@ def first_pass(
         return first_pass(design.relearn(), folds, single=single)
     if not moments.nobs:
         raise NoRowsError(design.n_rows or 0, (design.n_rows or 0) - moments.n_kept)
+    sampled = centre is None and design.columns.intercept and not _is_own_sample(design)
+    for _ in range(_MOST_CENTRES * sampled):
+        if (better := _better_centre(moments, design.columns.layout)) is None:
+            break
+        design, moments = _moments(design, split, single, better)
+        assert moments is not None
     return design, moments
+
+
+def _is_own_sample(design: Design) -> bool:
+    return type(design.chunks) is InMemory and design.chunks.part.n_rows < 2 * _SAMPLE_ROWS
+
+
+def _better_centre(moments: Moments, layout: Layout) -> Array | None:
+    """Return the means, if the sample's are so far from them that they cost a column its digits."""
+    gram, centre = moments.gram, moments.centre
+    shift = gram[0, :] / gram[0, 0]
+    for part in (slice(0, 1), *layout.coded):
+        shift[part] = 0.0
+    xp = namespace(shift)
+    # A constant column is off by the rounding of its mean, which is of no account.
+    far = (shift * gram[0, :] > (1 - 1e-4) * diagonal(gram)) & (
+        xp.abs(shift) > 1e-14 * xp.abs(centre)
+    )
+    return centre + shift if bool(xp.any(far & xp.isfinite(shift))) else None
 
 
 def check_enough_rows(nobs: int, rank: int) -> None:
@@ -83,9 +116,13 @@ def working_place(design: Design) -> Place:
 
 def rough_centre(design: Design) -> Array:
     """Return the means of a sample of rows, and zero for the ones and for coded columns."""
+    return design.place.put(_sampled_centre(design))
+
+
+def _sampled_centre(design: Design) -> Array:
     if not design.columns.intercept:
-        return design.place.zeros(design.columns.layout.n_columns + 1)
-    return design.place.put(design.on_sample(sample_means, _SAMPLE_ROWS))
+        return np.zeros(design.columns.layout.n_columns + 1)
+    return design.on_sample(sample_means, _SAMPLE_ROWS)
 
 
 def predictor_means(moments: Moments, layout: Layout) -> Array:
@@ -97,52 +134,79 @@ def predictor_means(moments: Moments, layout: Layout) -> Array:
 
 
 def sample_means(block: Block) -> Array:
-    place, layout = block.place, block.layout
-    dense = pack(block)
-    totals = (dense[:, 0] if block.weights is None else place.float64(block.weights)) @ dense
+    """Return a block's rough centre, on the host."""
+    layout, dense = block.layout, pack(block)
+    weights = dense[:, 0] if block.weights is None else block.place.float64(block.weights)
+    totals = HOST.put(weights @ dense)
     if not totals[0]:
-        # No sampled row counts. The later steps make up for a poor centre.
-        return place.zeros(layout.n_columns + 1)
+        # No sampled row counts, so the first pass will have to find the centre.
+        return np.zeros(layout.n_columns + 1)
     means = totals / totals[0]
     means[0] = 0.0
-    if not layout.coded:
-        return means
-    centre = place.zeros(layout.n_columns + 1)
-    for whole, own in layout.dense_runs:
-        centre[whole] = means[own]
-    return centre
+    return (
+        side_by_side(layout, means, *map(np.zeros, layout.coded_sizes)) if layout.coded else means
+    )
+
+
+def _counting(reweighting: Reweighting) -> Reweighting:
+    """Make a row function's first sum the number of rows to which it gives weight."""
+
+    def function(row: Row) -> Outputs:
+        outputs = reweighting.function(row)
+        return outputs._replace(sums=(outputs.weights > 0, *outputs.sums))
+
+    return reweighting._replace(function=function)
+
+
+def _gram_pass(design: Design, split: Split | None, single: bool, centre: Array) -> Pass:
+    """Return the pass for the number of rows, and each fold's cross-products and weight totals.
+
+    It hands the design's row function to the kernels, so that a Newton step reads the rows once.
+    """
+    kernels, cells = design.kernels, design.columns.layout.gram_cells
+    reweighting = design.reweighting and _counting(design.reweighting)
+
+    def work(block: Block) -> tuple[Any, ...]:
+        if split:
+            codes = split.codes(block)
+            return block.n_rows, *kernels.grams_by_fold(block, centre, codes, split.n_folds)
+        gram = kernels.gram(block, centre, reweighting, single=single, marked=True)
+        return block.n_rows, (gram, None if reweighting else kernels.weight_totals(block))
+
+    return Pass(
+        work,
+        row_cells=reweighting.width if reweighting and reweighting.n_whitened else 0,
+        result_cells=cells * (split.n_folds if split else 1),
+        streaming=True,
+        reweighting=reweighting,
+    )
 
 
 def _moments(
     design: Design, split: Split | None, single: bool, centre: Array
 ) -> tuple[Design, Moments | None]:
     """Return no moments as soon as a NaN shows that the design has to be screened."""
-    layout, place = design.columns.layout, working_place(design)
-    centre = rough_centre(design) if centre is None else design.place.put(centre)
+    layout, place, reweighting = design.columns.layout, working_place(design), design.reweighting
+    centre = _sampled_centre(design) if centre is None else centre
     unscreened = design.missing is not None
     if not math.isfinite(float(centre @ centre)):
         if unscreened:
             return design, None
-        centre = design.place.xp.where(design.place.xp.isfinite(centre), centre, 0.0)
+        centre = namespace(centre).where(namespace(centre).isfinite(centre), centre, 0.0)
 
-    def work(block: Block) -> tuple[Any, ...]:
-        return (
-            products.gram(block, centre, single=single),
-            block.n_rows,
-            products.weight_totals(block),
-            block.totals,
-        )
-
-    job = Pass(work, result_cells=layout.gram_cells, streaming=True)
-    design, total = design.counted(split.each(job) if split else job)
-    folds = (
-        [(products.assemble(each[0], layout), int(each[2][0])) for each in total] if split else []
-    )
-    parts, n_kept, (nobs, log_weights), totals = reduce(add, total) if split else total
-    gram = place.put(products.assemble(parts, layout))
+    job = _gram_pass(design, split, single, design.place.put(centre))
+    read, total = (design._replace(reweighting=None) if reweighting else design).counted(job)
+    n_kept, *each = downloaded(total) if place is not design.place else total
+    parts: Gram = reduce(add, (own for own, _ in each))
+    gram, centre = place.put(assemble(parts, layout)), place.put(centre)
     # Every column meets the response, so a bad value anywhere shows in the last row.
     if unscreened and not math.isfinite(float(gram[-1, :] @ gram[-1, :])):
-        return design, None
-    return design, Moments(
-        gram, place.put(centre), n_kept, int(nobs), float(log_weights), split, folds, totals
+        return design._replace(n_rows=read.n_rows), None
+    nobs, *totals = parts.totals.on_host() if reweighting else (0,)
+    nobs, log_weights = (nobs, 0.0) if reweighting else reduce(add, (own for _, own in each))
+    folds = [(assemble(own, layout), int(n)) for own, (n, _) in each] if split else ()
+    marks, squares = side_by_side(layout, *parts.marks), diagonal(gram) * 1.0
+    fingerprint = Fingerprint(centre, marks, squares, SINGLE_ROUNDING if single else ROUNDING)
+    return design._replace(n_rows=read.n_rows, fingerprint=fingerprint), Moments(
+        gram, centre, n_kept, int(nobs), float(log_weights), split, folds, totals
     )

@@ -5,14 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpureg.backend import products
 from gpureg.backend.block import Block
+from gpureg.backend.coded import assemble, side_by_side
 from gpureg.backend.decompose import qr_upper
+from gpureg.backend.marks import row_marks
 from gpureg.backend.passes import Pass
-from gpureg.backend.place import HOST, UNIT_ROUNDOFF, Array, place_of, to_host
+from gpureg.backend.place import HOST, UNIT_ROUNDOFF, Array, place_of, row_dots, to_host
 from gpureg.backend.threads import in_order
 from gpureg.backend.tile import make_tile
 from gpureg.data.design import Design
+from gpureg.data.fingerprint import Fingerprint
+from gpureg.data.reshaping import with_columns
 from gpureg.data.screening import rows_of
 from gpureg.errors import DataError
 from gpureg.linalg.batches import FactorBatch, factor_each
@@ -23,8 +26,11 @@ from gpureg.linalg.moments import check_size
 from gpureg.linalg.solve import Solution
 
 _HOST_SLAB_CELLS = 1 << 18
-_DEVICE_SLAB_CELLS = 1 << 23
+_DEVICE_SLAB_CELLS = 1 << 20
 _SAMPLE_ROWS = 32
+# So many responses join the design as further columns, whose cross-products are one trip.
+_FEW = 16
+_MOST_CENTRES = 4
 
 
 class Projections(NamedTuple):
@@ -60,9 +66,7 @@ class Responses(NamedTuple):
 
         def of_block(block: Block) -> tuple[Array, ...]:
             prepared = prepare(block)
-            span = (
-                block.n_rows if block.pick is None else int(to_host(block.pick).max(initial=-1)) + 1
-            )
+            span = block.n_rows if block.pick is None else block.n_stored
             cells = _HOST_SLAB_CELLS if place is HOST else _DEVICE_SLAB_CELLS
             width = max(cells // max(block.n_rows * cells_each, 1), 1 if cells_each > 1 else 32)
 
@@ -97,67 +101,92 @@ class Responses(NamedTuple):
 
     def rough_centres(self) -> Array:
         """Return the mean of each response in a few rows, or 0 where that is no help."""
-        count = self.matrix.shape[1]
+        (n_rows, count), place = self.matrix.shape, self.design.place
         if not self.design.columns.intercept:
-            return self.design.place.zeros(count)
-
-        def used(block: Block) -> Array:
-            rows = np.arange(block.n_rows) if block.pick is None else to_host(block.pick)
-            rows = rows if block.weights is None else rows[to_host(block.weights) > 0]
-            return block.start + rows[:: max(len(rows) // _SAMPLE_ROWS, 1)]
-
-        home = place_of(self.matrix)
-        parts = self.design.reduce(Pass(lambda block: [used(block)], streaming=True))
-        rows = np.concatenate(parts)
-        rows = rows[:: max(len(rows) // _SAMPLE_ROWS, 1)]
-        sample = (
-            self.matrix[rows]
-            if home is HOST
-            else to_host(home.xp.take(self.matrix, home.put(rows), axis=0))
-        )
-        sample = rows_of(sample, slice(None)).astype(np.float64)
-        present = np.isfinite(sample)
-        return self.design.place.put(
-            np.where(present, sample, 0).sum(axis=0) / np.maximum(present.sum(axis=0), 1)
-        )
+            return place.zeros(count)
+        with place_of(self.matrix).active():
+            sample = rows_of(self.matrix, slice(0, n_rows, max(n_rows // _SAMPLE_ROWS, 1)))
+            sample = place.float64(place.put(sample))
+        present = place.xp.isfinite(sample)
+        sums = place.xp.sum(place.xp.where(present, sample, 0.0), axis=0)
+        return sums / place.xp.maximum(place.xp.sum(place.float64(present), axis=0), 1.0)
 
 
-def _roots(block: Block) -> Array | None:
-    return (
-        None
-        if block.weights is None
-        else block.place.xp.sqrt(block.place.float64(block.weights))[:, None]
+class _Sums(NamedTuple):
+    """For each response less its centre: its effects, its squares, and its marked sum."""
+
+    effects: Array
+    squares: Array
+    marks: Array
+
+
+def _joined_sums(responses: Responses, centre: Array, basis: Array, centres: Array) -> _Sums:
+    """Whitening last costs no accuracy, since the sums are linear in the design's rows."""
+    design, size = with_columns(*responses), basis.shape[1]
+    place, kernels, layout = design.place, design.kernels, design.columns.layout
+    centre = place.xp.concat([centre[:-1], centres, centre[-1:]])
+    job = Pass(
+        lambda block: kernels.gram(block, centre, marked=True),
+        row_cells=0,
+        result_cells=layout.gram_cells,
+        streaming=True,
     )
+    parts = design.reduce(job)
+    gram = assemble(parts, layout)
+    squares = place.xp.linalg.diagonal(gram)[size:-1]
+    return _Sums(
+        gram[size:-1, :size] @ basis[:-1, :], squares, side_by_side(layout, *parts.marks)[size:-1]
+    )
+
+
+def _slab_sums(
+    responses: Responses, centre: Array, basis: Array, centres: Array,
+    chosen: Array | None = None, known: Array | None = None,
+) -> _Sums:  # fmt: skip
+    """Given the effects that are `known`, return the sums of what they leave."""
+    place, kernels = responses.design.place, responses.design.kernels
+    own = centres if chosen is None else place.xp.take(centres, place.put(chosen))
+
+    def prepare(block: Block) -> tuple[Array, Array | None]:
+        whitened = kernels.times(block, centre, basis)
+        roots = None if block.weights is None else place.xp.sqrt(block.row_weights())[:, None]
+        whitened = whitened if roots is None else whitened * roots
+        return place.xp.concat([whitened, row_marks(block)[:, None]], axis=1), roots
+
+    def work(prepared: Any, values: Array, positions: slice) -> tuple[Array, ...]:
+        columns, roots = prepared
+        left = values - own[positions]
+        left = left if roots is None else left * roots
+        left = left if known is None else left - columns[:, :-1] @ known[positions, :].mT
+        return left.mT @ columns, row_dots(left.mT, left.mT)
+
+    products, squares = responses.reduce(prepare, work, chosen)
+    return _Sums(products[:, :-1], squares, products[:, -1])
 
 
 def project(
-    responses: Responses, solution: Solution, centres: Array, by_cholesky: bool
-) -> Projections:
-    """Project every response on the whitened design. One with a missing value gets NaN."""
+    responses: Responses, solution: Solution, by_cholesky: bool
+) -> tuple[Projections, Array]:
+    """Project every response on the whitened design. One with a missing value gets NaN.
+
+    Also return each one's entry in a fingerprint.
+    """
     place, factor = responses.design.place, solution.factor
-    xp, centre = place.xp, place.put(factor.centre)
+    xp, centre, centres = place.xp, place.put(factor.centre), responses.rough_centres()
     basis = xp.concat(
         [place.put(solution.inverse / factor.scale[:-1, None]), place.zeros((1, factor.n_columns))]
     )
-
-    def prepare(block: Block) -> tuple[Array, Array | None]:
-        whitened, roots = products.times(block, centre, basis), _roots(block)
-        return whitened if roots is None else whitened * roots, roots
-
-    def pass_over(chosen: Array | None, known: Array | None) -> tuple[Array, ...]:
-        own = centres if chosen is None else xp.take(centres, place.put(chosen))
-
-        def work(prepared: Any, values: Array, positions: slice) -> tuple[Array, ...]:
-            whitened, roots = prepared
-            left = values - own[positions]
-            left = left if roots is None else left * roots
-            left = left if known is None else left - whitened @ known[positions, :].mT
-            return left.mT @ whitened, products.row_dots(left.mT, left.mT)
-
-        return responses.reduce(prepare, work, chosen)
-
-    effects, totals = pass_over(None, None)
-    squares = totals - products.row_dots(effects, effects)
+    first_sums = _joined_sums if responses.matrix.shape[1] <= _FEW else _slab_sums
+    effects, totals, marks = first_sums(responses, centre, basis, centres)
+    for _ in range(_MOST_CENTRES * factor.intercept):
+        # A sample may be far from the rows that count, whose digits its mean would then cost.
+        shift = effects[:, 0] * basis[0, 0]
+        far = (effects[:, 0] ** 2 > (1 - 1e-4) * totals) & (xp.abs(shift) > 1e-14 * xp.abs(centres))
+        if not bool(xp.any(far)):
+            break
+        centres = xp.where(far, centres + shift, centres)
+        effects, totals, marks = first_sums(responses, centre, basis, centres)
+    squares = totals - row_dots(effects, effects)
     # That difference loses digits in a close fit. Such responses are projected again, this time
     # from their residuals.
     condition = kept_conditions(solution)[0]
@@ -167,66 +196,77 @@ def project(
         first, sources = xp.take(effects, place.put(close), axis=0), np.arange(totals.shape[0])
         sources[close] = len(sources) + np.arange(len(close))
         for _ in range(2):
-            correction, left = pass_over(close, first)
-            first, left = first + correction, left - products.row_dots(correction, correction)
+            correction, left, _ = _slab_sums(responses, centre, basis, centres, close, first)
+            first, left = first + correction, left - row_dots(correction, correction)
         effects, squares = (
             xp.take(xp.concat(pair), place.put(sources), axis=0)
             for pair in ([effects, first], [squares, left])
         )
     scale = xp.maximum(xp.sqrt(totals), SMALLEST_SCALE)
-    return Projections(
-        effects / scale[:, None], xp.sqrt(xp.maximum(squares, 0.0)) / scale, scale, centres
-    )
+    residual = xp.sqrt(xp.maximum(squares, 0.0)) / scale
+    return Projections(effects / scale[:, None], residual, scale, centres), marks
 
 
-def own_factors(responses: Responses, chosen: Array, centre: Array, centres: Array) -> FactorBatch:
-    """Return a factor for each of the `chosen` responses, over the rows in which it is present."""
+def own_factors(
+    responses: Responses, chosen: Array, centre: Array, centres: Array
+) -> tuple[FactorBatch, Fingerprint]:
+    """Return a factor for each of the `chosen` responses, over the rows in which it is present.
+
+    The arrays of the fingerprint have a row for each too.
+    """
     place, layout = responses.design.place, responses.design.columns.layout
     xp, size, centre = place.xp, layout.n_columns, place.put(centre)
     check_size(size, len(chosen))
     own = xp.take(centres, place.put(chosen))
 
-    def prepare(block: Block) -> tuple[Array, ...]:
-        tallies = [place.full(block.n_rows, 1.0), *block.weight_tallies()]
-        return (
-            make_tile(block, centre).expanded()[:, :-1],
-            xp.sqrt(block.row_weights())[:, None],
-            xp.stack(tallies, axis=1),
-        )
+    def roots_of(block: Block) -> Array:
+        return xp.sqrt(block.row_weights())[:, None]
 
-    def centred(values: Array, roots: Array, middles: Array) -> tuple[Array, Array]:
-        present = ~xp.isnan(values)
-        return xp.where(present, values - middles, 0.0) * roots, place.float64(present)
+    def prepare(block: Block) -> tuple[Array, ...]:
+        weights = block.row_weights()
+        counted = place.float64(weights > 0)
+        tallies = [xp.ones_like(weights), counted, xp.log(xp.where(weights > 0, weights, 1.0))]
+        rows = make_tile(block, centre).expanded()[:, :-1]
+        return rows, roots_of(block), row_marks(block)[:, None], xp.stack(tallies, axis=1)
 
     def cross_products(prepared: Any, values: Array, positions: slice) -> tuple[Array, ...]:
-        rows, roots, tallies = prepared
-        left, present = centred(values, roots, own[positions])
+        rows, roots, marks, tallies = prepared
+        left = xp.where(xp.isnan(values), 0.0, values - own[positions]) * roots
+        present = place.float64(~xp.isnan(values))
         among = xp.stack([present.mT @ (rows * rows[:, j : j + 1]) for j in range(size)], axis=1)
-        cross, squares = left.mT @ rows, products.row_dots(left.mT, left.mT)
+        cross, squares = left.mT @ rows, row_dots(left.mT, left.mT)
         last = xp.concat([cross, squares[:, None]], axis=1)
         grams = xp.concat([xp.concat([among, cross[:, :, None]], axis=2), last[:, None, :]], axis=1)
-        return grams, present.mT @ tallies, place.float64(xp.any(xp.isinf(values.mT), axis=1))
+        marked = xp.concat([present.mT @ (rows * marks), left.mT @ marks], axis=1)
+        infinite = place.float64(xp.any(xp.isinf(values.mT), axis=1))
+        return grams, marked, present.mT @ tallies, infinite
 
-    def accurate(doubtful: Array) -> Array:
-        middles = xp.take(own, place.put(doubtful))
+    def accurate(doubtful: Array, middles: Array) -> Array:
+        def uncentred(block: Block) -> tuple[Array, Array]:
+            return make_tile(block._replace(weights=None), None).expanded()[:, :-1], roots_of(block)
 
         def uppers(prepared: Any, values: Array, positions: slice) -> tuple[Array]:
-            left, present = centred(values, prepared[1], middles[positions])
-            return (
-                qr_upper(
-                    xp.concat([present.mT[:, :, None] * prepared[0], left.mT[:, :, None]], axis=2)
-                ),
+            (rows, roots), values = prepared, values.mT[:, :, None]
+            rows = xp.concat(
+                [xp.broadcast_to(rows, (values.shape[0], *rows.shape)), values], axis=2
             )
+            rows = xp.where(xp.isnan(values), 0.0, rows - middles[positions, :][:, None, :])
+            return (qr_upper(rows * roots),)
 
         return responses.reduce(
-            prepare, uppers, chosen[doubtful], size + 1, lambda a, b: (stacked_qr(a[0], b[0]),)
+            uncentred,
+            uppers,
+            chosen[doubtful],
+            3 * size + 1,
+            lambda a, b: (stacked_qr(a[0], b[0]),),
         )[0]
 
-    grams, tallies, infinite = responses.reduce(prepare, cross_products, chosen)
+    grams, marked, tallies, infinite = responses.reduce(prepare, cross_products, chosen)
     if bool(xp.any(infinite > 0)):
         raise DataError(
             f"Y has an infinite value in column {chosen[to_host(infinite).argmax()]} "
             "(counting from 0)."
         )
     whole = xp.concat([xp.broadcast_to(centre[:-1], (len(chosen), size)), own[:, None]], axis=1)
-    return FactorBatch(*factor_each(grams, whole, layout.intercept, accurate), *to_host(tallies).T)
+    batch = FactorBatch(*factor_each(grams, whole, layout, accurate), *to_host(tallies).T)
+    return batch, Fingerprint(whole, marked, xp.linalg.diagonal(grams) * 1.0)

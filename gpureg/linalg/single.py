@@ -3,10 +3,11 @@
 import math
 from typing import Any
 
-from gpureg.backend import products
+import numpy as np
+
 from gpureg.backend.block import Block
 from gpureg.backend.passes import Pass
-from gpureg.backend.place import Array, place_of
+from gpureg.backend.place import Array, Place, place_of
 from gpureg.data.design import Design
 from gpureg.linalg.cholesky import first_step
 from gpureg.linalg.climb import TOLERANCE, Estimate
@@ -18,6 +19,12 @@ from gpureg.linalg.solve import Solution, solve
 _ROUNDING = 4 * 2.0**-24
 _ERRORS_TOLERANCE = 1e-5
 _MOST_STEPS = 5
+
+
+def has_true_single(place: Place) -> bool:
+    """Say whether float32 products keep their digits. Under the setting TF32 they lose half."""
+    probe = place.put(np.eye(64, dtype=np.float32) * np.float32(1 + 2.0**-20))
+    return float((probe @ probe)[0, 0]) > 1
 
 
 def from_single(design: Design, moments: Moments) -> Estimate | None:
@@ -48,18 +55,19 @@ def from_single(design: Design, moments: Moments) -> Estimate | None:
 def _corrected(design: Design, solution: Solution) -> tuple[Solution, float]:
     """Take one step of refinement, and return its size in the factor's units."""
     factor, place, rows_place = solution.factor, place_of(solution.coef), design.place
+    kernels = design.kernels
     xp, scale, coef = place.xp, factor.scale, solution.centred_coef
     centre = rows_place.put(factor.centre)
     vector = rows_place.put(xp.concat([-coef, place.full(1, 1.0)]))
 
     def work(block: Block) -> tuple[Any, Array]:
-        residuals = products.times(block, centre, vector[:, None])[:, 0]
+        residuals = kernels.times(block, centre, vector[:, None])[:, 0]
         weighted = (
             residuals if block.weights is None else residuals * block.place.float64(block.weights)
         )
-        return products.column_sums(block, centre, weighted), residuals @ weighted
+        return kernels.column_sums(block, centre, weighted), residuals @ weighted
 
-    gradient, squares = map(place.put, design.reduce(Pass(work)))
+    gradient, squares = map(place.put, design.reduce(Pass(work, streaming=True)))
     step = (gradient / scale)[:-1] @ solution.inverse / scale[-1]
     coef = coef + solution.inverse @ step * (scale[-1] / scale[:-1])
     residual = xp.sqrt(squares / scale[-1] ** 2 - step @ step)

@@ -28,6 +28,7 @@ def effect_of(fit: Any, name: str, level: float) -> Effect:
     )
     if name not in inputs:
         raise DataError(unknown_name(str(name), dict.fromkeys(inputs), "The model"))
+    origin.rows().check_unchanged()
     sample = raw_sample(origin.rows(), _SAMPLE_ROWS)
     rows = {each: sample.columns[each] for each in inputs}
     offset = float(np.median(sample.offset))

@@ -21,7 +21,7 @@ from gpureg.inference.residuals import FittedRows
 from gpureg.inference.sandwich import choose_covariance
 from gpureg.linalg.climb import SOLVERS, Estimate, least_squares
 from gpureg.linalg.moments import first_pass
-from gpureg.linalg.single import from_single
+from gpureg.linalg.single import from_single, has_true_single
 from gpureg.models import validation
 from gpureg.models.result import Origin, on_device
 from gpureg.models.wald import WaldFit
@@ -84,7 +84,8 @@ def ols(
     design = open_design(X, y, options)
     with design.active():
         estimate = None
-        if precision == "single" and solver != "qr" and design.place is not HOST:
+        elsewhere = design.place is not HOST
+        if precision == "single" and solver != "qr" and elsewhere and has_true_single(design.place):
             design, moments = first_pass(design, single=True)
             estimate = from_single(design, moments)
         if estimate is None:
@@ -97,7 +98,7 @@ def ols(
             fit = replace(fit, _remarks=(_PRECISIONS[fit.precision],))
         for message in fit._warnings():
             warn(message)
-    return fit if choice.name == "classical" else fit._under(choice, reopen=False)
+        return fit if choice.name == "classical" else fit._under(choice, reopen=False)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpureg.backend.place import Array, place_of, roundoff, to_host
 from gpureg.data.design import Design
+from gpureg.data.fingerprint import Fingerprint
 from gpureg.data.grouping import group_sizes, grouped, of_group
 from gpureg.data.inputs import open_design, table_input
 from gpureg.data.options import RowOptions
@@ -48,6 +49,9 @@ def ols_many(
             raise DataError(
                 f"Y has {matrix.shape[0]:,} rows, but the predictors have {design.n_rows:,}."
             )
+        if not moments.gram[-1, -1]:
+            # A response of zeros would pass for a dependency, and cost another pass.
+            moments.gram[-1, -1] = 1.0
         solution, solver, _ = factorise(design, moments, "auto")
         check_enough_rows(moments.nobs, solution.rank)
         columns = replace(
@@ -58,8 +62,7 @@ def ols_many(
             _beside_rows(solution, design)._replace(roundoff=columns.roundoff),
         )
         responses = Responses(design, matrix)
-        centres = responses.rough_centres()
-        projections = project(responses, solution, centres, solver == "cholesky")
+        projections, marks = project(responses, solution, solver == "cholesky")
         shared = [design.n_rows, moments.n_kept, moments.nobs, moments.log_weights, 0, -1]
         counts, own = np.tile(np.array(shared, dtype=float)[:, None], len(keys)), None
         # Squares that are not finite come from a missing value, and those at the floor may have
@@ -75,13 +78,24 @@ def ols_many(
                     0,
                     "raise",
                 )
-            own, by_qr, *tallies = own_factors(
-                responses, irregular, solution.factor.centre, centres
+            (own, by_qr, *tallies), own_prints = own_factors(
+                responses, irregular, solution.factor.centre, projections.centre
             )
             counts[1:, irregular] = [*tallies, by_qr, np.arange(len(irregular))]
 
+    def fingerprint_of(number: int) -> Fingerprint:
+        if (position := int(counts[5, number])) >= 0:
+            return Fingerprint(*(each[position, :] for each in own_prints[:3]))
+        assert design.fingerprint is not None
+        last = projections.centre[number], marks[number], projections.scale[number] ** 2
+        pairs = zip(design.fingerprint.on_host()[:3], map(float, last), strict=True)
+        centre, sums, squares = (np.append(shared[:-1], value) for shared, value in pairs)
+        return Fingerprint(centre, sums, squares)
+
     def design_of(number: int) -> Design:
-        return with_response(design, matrix[:, number], has_gaps=counts[1, number] < moments.n_kept)
+        has_gaps = counts[1, number] < moments.n_kept
+        member = with_response(design, matrix[:, number], has_gaps=has_gaps)
+        return member._replace(fingerprint=fingerprint_of(number))
 
     origin = Origin.of(design, options, moments.n_kept)
     return _warned(

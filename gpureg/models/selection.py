@@ -139,7 +139,8 @@ def _fit_terms(study: Study, terms: Sequence[int], options: RowOptions) -> Linea
             solve(subset(whole.solution.factor, columns), design.columns.roundoff), whole.solver
         )
     else:
-        estimate = least_squares(*first_pass(design))
+        design, moments = first_pass(design)
+        estimate = least_squares(design, moments)
     origin = Origin.of(design, options, study.n_kept)
     return replace(
         LinearFit.of(origin, estimate, study.whole.nobs, study.log_weights),

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from gpureg.backend import products
 from gpureg.backend.block import Block
 from gpureg.backend.passes import Pass
 from gpureg.backend.place import Array, to_host
@@ -55,7 +54,8 @@ def likelihood_errors(
     design, split = folds.apply(design)
     if split.n_folds < 2:
         raise DataError("Cross-validation needs at least two folds that have rows.")
-    place, xp, family = design.place, design.place.xp, response.family
+    place, kernels, family = design.place, design.kernels, response.family
+    xp = place.xp
 
     @cache
     def tiebreak() -> Tiebreak:
@@ -64,7 +64,7 @@ def likelihood_errors(
     def only(wanted: Callable[[Array], Array]) -> Design:
         def change(block: Block) -> Block:
             return block._replace(
-                weights=block.row_weights() * place.asarray(wanted(split.codes(block)))
+                weights=block.row_weights() * place.float64(wanted(split.codes(block)))
             )
 
         return with_blocks(design, change)
@@ -78,14 +78,14 @@ def likelihood_errors(
 
         def work(block: Block) -> Array:
             weights = block.row_weights()
-            linear = linear_predictor(block, products.times(block, centre, matrix), 0.0)
+            linear = linear_predictor(block, kernels.times(block, centre, matrix), 0.0)
             gap, _, deviance = family.local(
                 response.values(block), xp.where(weights > 0, linear, 0.0)
             )
             each = (gap * gap, deviance, place.float64(xp.abs(gap) > 0.5))
             return xp.stack([*(weights @ loss for loss in each), xp.sum(weights)])
 
-        return to_host(only(lambda codes: codes == fold).reduce(Pass(work)))
+        return to_host(only(lambda codes: codes == fold).reduce(Pass(work, streaming=True)))
 
     with design.progress.stage(split.n_folds, " folds") as stage:
         sums = []

@@ -62,7 +62,9 @@ class WaldFit(Result):
 
     @property
     def rank(self) -> int:
-        return int(self._solution.rank)
+        if self._solution.dependence is None:
+            return len(self._origin.columns.names)
+        return len(self._origin.columns.names) - len(self.aliased)
 
     @property
     def df_model(self) -> int:
@@ -77,7 +79,8 @@ class WaldFit(Result):
         """The columns that depend on earlier ones, and so have no estimate."""
         if self._solution.dependence is None:
             return []
-        flags = to_host(self._solution.aliased)
+        with self._origin.active():
+            flags = to_host(self._solution.aliased)
         return [name for name, flag in zip(self.names, flags, strict=True) if flag]
 
     @cached_property
@@ -190,9 +193,12 @@ class WaldFit(Result):
             )
         for _, labels in groups:
             shared_index({option: labels}, rows.design.index)
-        design = rows.design.reopen(groups)
+        design = rows.design.reopen(groups)._replace(fingerprint=rows.design.fingerprint)
         rows = replace(rows, design=design if rows.design.missing else design.screened())
-        if rows.design.reduce(Pass(lambda block: block.n_rows, streaming=True)) != rows.n_kept:
+        if (
+            rows.design.reduce(Pass(lambda block: block.n_rows, row_cells=0, streaming=True))
+            != rows.n_kept
+        ):
             remedy = " Pass cluster= when fitting, so that rows without a label are dropped."
             raise DataError(
                 f"{option} is missing in rows that were fitted, or the data has changed."

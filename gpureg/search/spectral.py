@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from gpureg.backend import products
 from gpureg.backend.block import Block
 from gpureg.backend.decompose import qr_upper
 from gpureg.backend.passes import Pass
@@ -61,9 +60,10 @@ def leave_one_out(design: Design, problem: Standardised, penalties: Array) -> Cu
     matrix = place.put(np.hstack([shrinking, fixed, residuals]))
     shares = place.put(shares / data.weight)
     centre = place.put(np.append(0.0, data.means * problem.intercept))
+    kernels = design.kernels
 
     def work(block: Block) -> tuple[Any, Any]:
-        product = products.times(block, centre, matrix)
+        product = kernels.times(block, centre, matrix)
         scores, errors = product[:, : shares.shape[0]], product[:, shares.shape[0] :]
         weights = block.row_weights()
         squares = (errors / (1 - weights[:, None] * ((scores * scores) @ shares))) ** 2

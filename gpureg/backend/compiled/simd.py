@@ -49,6 +49,13 @@ def _grid(builder: Any) -> list[list[Any]]:
     return grid
 
 
+def _vectors(builder: Any, base: Any, stride: Any, index: Any, count: int) -> list[Any]:
+    """Load the vector numbered `index` from each of `count` columns."""
+    down = (index, _VECTOR_BYTES)
+    columns = (_at(builder, _VECTOR, base, (i, stride), down) for i in range(count))
+    return [builder.load(column, align=8) for column in columns]
+
+
 def _add_outer(builder: Any, grid: list[list[Any]], short: list[Any], long: list[Any]) -> None:
     for row, a in zip(grid, short, strict=True):
         for cell, b in zip(row, long, strict=True):
@@ -88,17 +95,35 @@ def add_dots(
     ) -> None:
         grid = _grid(builder)
         with cgutils.for_range(builder, builder.udiv(n_rows, n_rows.type(LANES))) as loop:
-
-            def load(base: Any, count: int) -> list[Any]:
-                down = (loop.index, _VECTOR_BYTES)
-                columns = (_at(builder, _VECTOR, base, (i, stride), down) for i in range(count))
-                return [builder.load(column, align=8) for column in columns]
-
-            _add_outer(builder, grid, load(short, SHORT), load(long, LONG))
+            left = _vectors(builder, short, stride, loop.index, SHORT)
+            _add_outer(builder, grid, left, _vectors(builder, long, stride, loop.index, LONG))
         for i, row in enumerate(grid):
             sums = _lane_sums(builder, [builder.load(cell) for cell in row])
             target = _at(builder, sums.type, out, (i, out_stride))
             builder.store(builder.fadd(builder.load(target, align=8), sums), target, align=8)
+
+    return _on_integers(6, generate)
+
+
+@intrinsic
+def add_last_dots(
+    _context: Any, short: Any, last: Any, stride: Any, n_rows: Any, out: Any, out_stride: Any
+) -> Any:
+    """Add to a column at `out` the dot products of SHORT columns with one more."""
+
+    def generate(
+        builder: Any, short: Any, last: Any, stride: Any, n_rows: Any, out: Any, out_stride: Any
+    ) -> None:
+        grid = _grid(builder)[:1]
+        with cgutils.for_range(builder, builder.udiv(n_rows, n_rows.type(LANES))) as loop:
+            # With SHORT below LONG, the column that is one too many has its sum ignored.
+            columns = _vectors(builder, short, stride, loop.index, LONG)
+            _add_outer(builder, grid, _vectors(builder, last, stride, loop.index, 1), columns)
+        sums = _lane_sums(builder, [builder.load(cell) for cell in grid[0]])
+        for i in range(SHORT):
+            target = _at(builder, _DOUBLE, out, (i, out_stride))
+            total = builder.fadd(builder.load(target), builder.extract_element(sums, _INT(i)))
+            builder.store(total, target)
 
     return _on_integers(6, generate)
 

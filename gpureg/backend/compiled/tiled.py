@@ -3,7 +3,7 @@
 A block is described to them by a table of addresses and strides, so one compiled version serves
 both memory orders, views, float32 and the separate columns of a frame. They copy a few hundred
 rows at a time into a tile that stays in cache, stored by column, and while they multiply that
-tile they prefetch the next. `products` has the portable functions that they stand in for.
+tile they prefetch the next.
 """
 
 from typing import Any
@@ -11,20 +11,20 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from gpureg.backend import thin
+from gpureg.backend import marks
 from gpureg.backend.block import Block
+from gpureg.backend.compiled import thin
+from gpureg.backend.compiled.simd import (
+    LANES,
+    LONG,
+    SHORT,
+    add_dots,
+    add_last_dots,
+    centred,
+    combine_columns,
+    prefetch,
+)
 from gpureg.backend.place import Array
-from gpureg.backend.simd import LANES, LONG, SHORT, add_dots, centred, combine_columns, prefetch
-
-__all__ = [
-    "LANES",
-    "gram",
-    "group_grams",
-    "group_sums",
-    "times",
-    "transposed_times",
-    "weight_totals",
-]
 
 _LINE = 64
 # The rows that one call of `combine_columns` writes. A tile's height is a multiple of it.
@@ -35,6 +35,9 @@ _PANEL = 144
 _RUN = 24
 # A product with up to this many columns is quicker without a tile.
 _THIN = 2
+# A group's sums join its totals after so many rows.
+_GROUP_RUN = 128
+_MARK_SQUARE, _MARK_LINEAR = np.uint32(marks.SQUARE), np.uint32(marks.LINEAR)
 _DIRECT = (np.dtype(np.float64), np.dtype(np.float32))
 _NO_WEIGHTS = np.empty(0)
 _EVERY_ROW = np.empty(0, np.int64)
@@ -43,12 +46,13 @@ _OPTIONS: dict[str, Any] = {"nogil": True, "cache": True, "error_model": "numpy"
 _BLOCK = "i8[:, ::1], i8[::1], i8, b1, f8[::1]"
 
 
-def gram(block: Block, centre: Array | None) -> Array:
+def gram(block: Block, centre: Array | None, *, marked: bool) -> tuple[Array, Array]:
+    """Return the cross-products and, if `marked`, the products of the columns with the marks."""
     width = block.layout.n_dense
     _pieces, arguments = _describe(block, centre)
     product = np.zeros((width + LONG,) * 2)
-    _gram(*arguments, _NO_WEIGHTS if block.weights is None else _plain(block.weights), product)
-    return product[:width, :width]
+    _gram(*arguments, _weights(block), block.start if marked else -1, product)
+    return product[:width, :width], product[:width, width]
 
 
 def times(block: Block, centre: Array | None, matrix: Array) -> Array:
@@ -64,26 +68,26 @@ def times(block: Block, centre: Array | None, matrix: Array) -> Array:
 
 
 def transposed_times(block: Block, centre: Array, matrix: Array) -> Array:
-    _pieces, arguments = _describe(block, centre)
+    """Return `matrix`' (Z - centre)."""
+    _pieces, arguments = _describe(block, centre, matrix)
     out = np.zeros((matrix.shape[1], block.layout.n_dense))
     thin.multiply(*arguments, out, _plain(matrix.T), True)
-    return out.T
+    return out
 
 
-def group_sums(block: Block, centre: Array, codes: Array, n_groups: int, factors: Array) -> Array:
-    _pieces, arguments = _describe(block, centre)
+def group_sums(block: Block, centre: Array, codes: Array, n_groups: int) -> Array:
+    _pieces, arguments = _describe(block, centre, codes)
     sums = np.zeros((n_groups, block.layout.n_dense))
-    _group_sums(*arguments, np.array(codes, dtype=np.int64), _plain(factors), sums)
+    _group_sums(*arguments, _codes(codes), _weights(block), sums, np.zeros(sums.shape))
     return sums
 
 
 def group_grams(block: Block, centre: Array, codes: Array, n_groups: int) -> Array:
-    _pieces, arguments = _describe(block, centre)
+    _pieces, arguments = _describe(block, centre, codes)
     width = block.layout.n_dense
     rows, columns = np.triu_indices(width)
     sums = np.zeros((n_groups, len(rows)))
-    weights = _NO_WEIGHTS if block.weights is None else _plain(block.weights)
-    _group_grams(*arguments, np.array(codes, dtype=np.int64), weights, sums)
+    _group_grams(*arguments, _codes(codes), _weights(block), sums, np.zeros(sums.shape))
     cells = np.empty((width, width), dtype=np.intp)
     cells[rows, columns] = cells[columns, rows] = np.arange(len(rows))
     return np.take(sums, cells, axis=1)
@@ -93,17 +97,28 @@ def weight_totals(weights: Array) -> tuple[int, float]:
     return _weight_totals(_plain(weights))
 
 
+def _weights(block: Block) -> Array:
+    return _NO_WEIGHTS if block.weights is None else _plain(block.weights)
+
+
+def _codes(codes: Array) -> Array:
+    return codes if codes.dtype == np.int32 and codes.flags.carray else codes.astype(np.int32)
+
+
 def _plain(array: Array) -> Array:
     """Return the one kind of array that the kernels are compiled for."""
     ready = array.dtype == np.float64 and array.flags.carray
     return array if ready else np.array(array, dtype=np.float64, order="C")
 
 
-def _describe(block: Block, centre: Array | None) -> tuple[list[Array], tuple[Any, ...]]:
+def _describe(
+    block: Block, centre: Array | None, *vectors: Array
+) -> tuple[list[Array], tuple[Any, ...]]:
     """Return the pieces, which must outlive the kernel's run, and the arguments that locate them.
 
     The response is the last piece. `block.pick` does not apply to it.
     """
+    block.check_lengths(*vectors)
     pieces = [
         piece if piece.dtype in _DIRECT else piece.astype(np.float64)
         for piece in (*block.dense, block.target()[:, None])
@@ -218,7 +233,25 @@ def _fill(
             tile[each, spare] = 0.0
 
 
-@njit(f"void({_BLOCK}, f8[::1], f8[:, ::1])", **_OPTIONS)
+@njit(inline="always")
+def _mark(number: int) -> float:
+    """The same number as `marks.row_marks` gives."""
+    count = np.uint32(number + 1)
+    return np.int32(count * np.uint32(count * _MARK_SQUARE + _MARK_LINEAR)) * 2.0**-31
+
+
+@njit(**_OPTIONS)
+def _fill_marks(column: Array, pick: Array, first: int, n_rows: int, start: int) -> None:
+    if len(pick):
+        own = pick[first:]
+        for row in range(n_rows):
+            column[row] = _mark(start + own[row])
+    else:
+        for row in range(n_rows):
+            column[row] = _mark(start + first + row)
+
+
+@njit(f"void({_BLOCK}, f8[::1], i8, f8[:, ::1])", **_OPTIONS)
 def _gram(
     table: Array,
     pick: Array,
@@ -226,8 +259,10 @@ def _gram(
     intercept: bool,
     centre: Array,
     weights: Array,
+    start: int,
     product: Array,
 ) -> None:
+    """Unless `start` is negative, the marks of the rows from there are one more column."""
     width = len(centre)
     tile, height = _new_tile(width)
     lines = _cache_lines(table, height)
@@ -239,9 +274,16 @@ def _gram(
     for first in range(0, n_rows, height):
         count = min(height, n_rows - first)
         _fill(tile, table, pick, first, count, intercept, centre, weights)
+        if start >= 0:
+            _fill_marks(tile[width], pick, first, count, start)
         count += -count % LANES
         fetched, ahead = 0, _source_row(pick, first + height)
         for panel in range(0, width, _PANEL):
+            # The last block of columns has room for the marks, unless it is full.
+            for i in range(panel, min(panel + _PANEL, width), SHORT):
+                if start >= 0 and width % LONG == 0:
+                    cell, last = out + i * out_stride + 8 * width, base + width * stride
+                    add_last_dots(base + i * stride, last, stride, count, cell, out_stride)
             for j in range(panel, width, LONG):
                 for i in range(panel, min(panel + _PANEL, j + LONG, width), SHORT):
                     fetched = _fetch(lines, fetched, per_call, ahead)
@@ -249,7 +291,7 @@ def _gram(
                     add_dots(base + i * stride, base + j * stride, stride, count, cell, out_stride)
         if n_rows > _RUN * height and (first // height % _RUN == 0 or first + height >= n_rows):
             for i in range(width):
-                for j in range(i, width):
+                for j in range(i, width + 1):
                     product[i, j] += recent[i, j]
                     recent[i, j] = 0.0
     for top in range(0, width, 16):
@@ -298,32 +340,56 @@ def _times(
                 combine_columns(base + 8 * strip, stride, used[group], own, cell, out_stride)
 
 
-@njit(f"void({_BLOCK}, i8[::1], f8[::1], f8[:, ::1])", **_OPTIONS)
+@njit(inline="always")
+def _count_row(counts: Array, code: int, sums: Array, earlier: Array) -> None:
+    """Rounding errors of one running sum all lean the same way on data with few distinct values."""
+    counts[code] += 1
+    if counts[code] % _GROUP_RUN == 0:
+        for cell in range(sums.shape[1]):
+            earlier[code, cell] += sums[code, cell]
+            sums[code, cell] = 0.0
+
+
+@njit(inline="always")
+def _add_earlier(counts: Array, sums: Array, earlier: Array) -> None:
+    for code in range(len(counts)):
+        for cell in range(sums.shape[1] if counts[code] >= _GROUP_RUN else 0):
+            sums[code, cell] += earlier[code, cell]
+
+
+@njit(f"void({_BLOCK}, i4[::1], f8[::1], f8[:, ::1], f8[:, ::1])", **_OPTIONS)
 def _group_sums(
     table: Array, pick: Array, n_rows: int, intercept: bool, centre: Array, codes: Array,
-    factors: Array, sums: Array,
+    factors: Array, sums: Array, earlier: Array,
 ) -> None:  # fmt: skip
     tile, height = _new_tile(len(centre))
     lines, no_weights = _cache_lines(table, height), np.empty(0)
+    counts = np.zeros(len(sums), np.uint32)
     for first in range(0, n_rows, height):
         count = min(height, n_rows - first)
         _fill(tile, table, pick, first, count, intercept, centre, no_weights)
         fetched, ahead = 0, _source_row(pick, first + height)
         for row in range(count):
             fetched = _fetch(lines, fetched, len(lines) // height + 1, ahead)
-            code, factor = codes[first + row], factors[first + row]
+            code, factor = (
+                np.uint64(codes[first + row]),
+                factors[first + row] if len(factors) else 1.0,
+            )
             for column in range(len(centre)):
                 sums[code, column] += factor * tile[column, row]
+            _count_row(counts, code, sums, earlier)
+    _add_earlier(counts, sums, earlier)
 
 
-@njit(f"void({_BLOCK}, i8[::1], f8[::1], f8[:, ::1])", **_OPTIONS)
+@njit(f"void({_BLOCK}, i4[::1], f8[::1], f8[:, ::1], f8[:, ::1])", **_OPTIONS)
 def _group_grams(
     table: Array, pick: Array, n_rows: int, intercept: bool, centre: Array, codes: Array,
-    weights: Array, sums: Array,
+    weights: Array, sums: Array, earlier: Array,
 ) -> None:  # fmt: skip
     """Add each row's products to the packed upper triangle of its group."""
     width, base = np.uint64(len(centre)), np.int64(sums.ctypes.data)
     tile, height = _new_tile(len(centre))
+    counts = np.zeros(len(sums), np.uint32)
     for first in range(0, n_rows, height):
         count = min(height, n_rows - first)
         _fill(tile, table, pick, first, count, intercept, centre, weights)
@@ -337,6 +403,8 @@ def _group_grams(
                 for j in range(i, width):
                     sums[code, cell] += value * tile[j, row]
                     cell += np.uint64(1)
+            _count_row(counts, code, sums, earlier)
+    _add_earlier(counts, sums, earlier)
 
 
 @njit("Tuple((i8, f8))(f8[::1])", fastmath={"reassoc"}, **_OPTIONS)

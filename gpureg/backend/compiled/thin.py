@@ -1,15 +1,15 @@
 """Numba kernels for the products of a block with a few vectors, from either side.
 
 There is too little arithmetic in them to repay a tile, so they read the block where it lies. They
-take the table of addresses that `fused` makes.
+take the table of addresses that `tiled` makes.
 """
 
 from typing import Any
 
 from numba import float32, njit
 
+from gpureg.backend.compiled.simd import centred, prefetch
 from gpureg.backend.place import Array
-from gpureg.backend.simd import centred, prefetch
 
 _OPTIONS: dict[str, Any] = {"nogil": True, "cache": True, "fastmath": {"reassoc", "contract"}}
 # So many cells stay in cache from one vector to the next.

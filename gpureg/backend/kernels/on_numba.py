@@ -1,0 +1,67 @@
+"""The kernel interface on the CPU's vector units, through Numba."""
+
+import os
+
+from gpureg.backend.block import Block, Layout
+from gpureg.backend.coded import Gram
+from gpureg.backend.compiled import tiled
+from gpureg.backend.compiled.simd import LANES
+from gpureg.backend.kernels import sizes
+from gpureg.backend.kernels.fused import FusedKernels
+from gpureg.backend.kernels.sizes import Reading
+from gpureg.backend.passes import Pass
+from gpureg.backend.place import HOST, Array
+from gpureg.backend.threads import SCRATCH_BYTES
+
+# On fewer cells than this, describing a block to the kernels takes longer than NumPy does.
+SMALLEST_BLOCK = 20_000
+# BLAS is poor on designs up to this wide, whatever the processor.
+_ALWAYS_FASTER = 130
+
+
+def _beats_blas(layout: Layout) -> bool:
+    width = layout.n_dense
+    # Each worker holds a product of its own, where BLAS's threads share one.
+    return width <= _ALWAYS_FASTER or (
+        LANES == 8 and 16 * width**2 * (os.cpu_count() or 1) <= SCRATCH_BYTES
+    )
+
+
+class NumbaKernels(FusedKernels):
+    name = "Numba"
+    most_outputs, most_transposed_outputs = float("inf"), 8
+
+    def _takes(self, block: Block) -> bool:
+        is_large = block.n_rows * block.layout.n_dense >= SMALLEST_BLOCK
+        return is_large and block.place is HOST and _beats_blas(block.layout)
+
+    def block_size(self, job: Pass, reading: Reading) -> tuple[int, int]:
+        return (sizes.for_numba if _beats_blas(reading.layout) else sizes.for_tiles)(job, reading)
+
+    def _dense_gram(self, block: Block, centre: Array, *, single: bool, marked: bool) -> Gram:
+        product, marks = tiled.gram(block, centre, marked=marked)
+        return Gram(product, marks=(marks,) * marked)
+
+    def _dense_times(self, block: Block, centre: Array, matrix: Array) -> Array:
+        return tiled.times(block, centre, matrix)
+
+    def _dense_transposed_times(self, block: Block, centre: Array, matrix: Array) -> Array:
+        return tiled.transposed_times(block, centre, matrix)
+
+    def _dense_sums(self, block: Block, centre: Array, codes: Array, n_groups: int) -> Array:
+        if not self._takes(block):
+            return super()._dense_sums(block, centre, codes, n_groups)
+        return tiled.group_sums(block, centre, codes, n_groups)
+
+    def _grams_by(self, block: Block, centre: Array, codes: Array, n_groups: int) -> Array:
+        if block.coded or not self._takes(block):
+            return super()._grams_by(block, centre, codes, n_groups)
+        return tiled.group_grams(block, centre, codes, n_groups)
+
+    def weight_totals(self, block: Block) -> tuple[Array, Array]:
+        if block.weights is None or not self._takes(block):
+            return super().weight_totals(block)
+        return tiled.weight_totals(block.weights)
+
+
+NUMBA = NumbaKernels()

@@ -1,0 +1,240 @@
+"""The kernel interface, in the Array API. The tuned implementations override parts of it."""
+
+from collections.abc import Callable
+from itertools import combinations
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from gpureg.backend import coded, cuda_blas
+from gpureg.backend.block import Block
+from gpureg.backend.coded import Gram
+from gpureg.backend.groups import group_sums
+from gpureg.backend.kernels import sizes
+from gpureg.backend.kernels.sizes import Reading
+from gpureg.backend.marks import row_marks
+from gpureg.backend.passes import Pass
+from gpureg.backend.place import HOST, Array, place_of, to_host
+from gpureg.backend.rowwise import Outputs, Reweighting, Row, RowFunction, Totals
+from gpureg.backend.tile import make_tile
+
+Result = TypeVar("Result")
+
+_RUN_ROWS = 256
+
+
+class GroupGrams(NamedTuple):
+    """For each group: its cross-products, its rows, those with a weight, and their logs' sum."""
+
+    grams: Array
+    n_rows: Array
+    nobs: Array
+    log_weights: Array
+    # Of all the groups' rows together.
+    marks: Array
+
+
+class Kernels:
+    """The products of a block, whose columns are Z = [design, response] and whose weights are W.
+
+    `centre` has an entry for each column of Z. A `reweighting` replaces the weights and the
+    response first, which a tuned kernel does within the same read of the rows.
+    """
+
+    name = "portable"
+
+    def block_size(self, job: Pass, reading: Reading) -> tuple[int, int]:
+        """Return the rows in a block and the bytes that a thread needs for one."""
+        return sizes.for_tiles(job, reading)
+
+    def run(self, whole_pass: Callable[[], Result]) -> Result:
+        """Run a pass, including its choice of a block size."""
+        return whole_pass()
+
+    def gram(
+        self, block: Block, centre: Array | None, reweighting: Reweighting | None = None, *,
+        single: bool = False, marked: bool = False,
+    ) -> Gram:  # fmt: skip
+        """Return (Z - centre)' W (Z - centre), and if `marked` what `mark_sums` gives.
+
+        `single` allows dense products in float32.
+        """
+        block = self.reweighted(block, reweighting) if reweighting else block
+        xp, tile = block.place.xp, make_tile(block, centre)
+        dense = self._cross_products(xp.astype(tile.dense, xp.float32) if single else tile.dense)
+        marks = row_marks(block) if marked else None
+        marked_sums = () if marks is None else (marks @ tile.dense,)
+        if not tile.coded:
+            return Gram(dense, marks=marked_sums, totals=block.totals)
+
+        def sum_by(codes: Array, size: int, first: Array, second: Array) -> Array:
+            return group_sums(codes, size, first[:, None], second)[:, 0]
+
+        parts = list(zip(tile.coded, block.layout.coded_sizes, strict=True))
+        cross = tuple(group_sums(codes, n, tile.dense, values) for (codes, values), n in parts)
+        squares = tuple(
+            sums[:, 0] if block.layout.intercept and own.values is None else sum_by(codes, n, v, v)
+            for ((codes, v), n), own, sums in zip(parts, block.coded, cross, strict=True)
+        )
+        pairs = tuple(
+            xp.reshape(sum_by(coded.crossed(a, b, n_b), n_a * n_b, u, v), (n_a, n_b))
+            for ((a, u), n_a), ((b, v), n_b) in combinations(parts, 2)
+        )
+        if marks is not None:
+            marked_sums += tuple(sum_by(codes, n, marks, values) for (codes, values), n in parts)
+        return Gram(dense, cross, squares, pairs, marked_sums, block.totals)
+
+    def _cross_products(self, matrix: Array) -> Array:
+        """Return `matrix`' `matrix`, summed in short runs of rows.
+
+        On data with few distinct values, the rounding errors of one long running sum all lean the
+        same way. The host's BLAS sums in runs by itself, and its blocks are short.
+        """
+        place, (n_rows, width) = place_of(matrix), matrix.shape
+        if place is HOST:
+            return matrix.mT @ matrix
+        xp, run = place.xp, max(_RUN_ROWS, 2 * width)
+        count = n_rows // run
+        whole = count * run
+        total = (
+            place.float64(matrix[whole:, :].mT @ matrix[whole:, :])
+            if whole < n_rows
+            else place.zeros((width, width))
+        )
+        if count:
+            runs = xp.reshape(matrix[:whole, :], (count, run, width))
+            each = cuda_blas.run_products(runs) if place.is_cupy else runs.mT @ runs
+            each = place.float64(xp.reshape(each, (count, width * width)))
+            total += xp.reshape(place.full(count, 1.0) @ each, (width, width))
+        return total
+
+    def matrix_gram(self, matrix: Array, weights: Array | None = None) -> Array:
+        """Return `matrix`' W `matrix`."""
+        return self.run(lambda: self.gram(Block.of_matrix(matrix, weights), None).dense)
+
+    def whitened_gram(self, block: Block, reweighting: Reweighting) -> tuple[Array, Totals]:
+        """Return the cross-products of the whitened design under a row function's weights."""
+        row = self._row(block, reweighting)
+        weighted = self._mapped(block, reweighting, row)
+        return self.matrix_gram(row.whitened, weighted.weights), weighted.totals
+
+    def times(self, block: Block, centre: Array | None, matrix: Array) -> Array:
+        """Return (Z - centre) `matrix`, without the weights."""
+        return make_tile(block._replace(weights=None), centre).times(matrix)
+
+    def transposed_times(self, block: Block, centre: Array, matrix: Array) -> Array:
+        """Return (Z - centre)' `matrix`, without the weights."""
+        return make_tile(block._replace(weights=None), centre).transposed_times(matrix)
+
+    def column_sums(self, block: Block, centre: Array, factors: Array) -> Array:
+        """Return the sum of the rows of Z - centre, each times its entry of `factors`."""
+        return self.transposed_times(block, centre, factors[:, None])[:, 0]
+
+    def mark_sums(self, block: Block, centre: Array) -> Array:
+        """Return the sum of the rows of sqrt(W) (Z - centre), each times its mark."""
+        return self.column_sums(block, centre, Row(block).standardised(row_marks(block)))
+
+    def sums_by(
+        self, block: Block, centre: Array, codes: Array, n_groups: int, reweighting: Reweighting
+    ) -> tuple[Array, Totals]:
+        """Sum the rows of Z - centre by their codes, under weights that may be negative."""
+        block = self.reweighted(block, reweighting)
+        layout, own_centre = block.layout, coded.dense_rows(block.layout, centre, block.place)
+        dense = self._dense_sums(block.dense_part(), own_centre, codes, n_groups)
+        parts = coded.sums_by(layout, block.coded, codes, n_groups, block.weights)
+        return coded.side_by_side(layout, dense, *parts), block.totals
+
+    def _dense_sums(self, block: Block, centre: Array, codes: Array, n_groups: int) -> Array:
+        """Sum the weighted rows of a block without coded columns by their codes."""
+        tile = make_tile(block._replace(weights=None), centre)
+        return group_sums(codes, n_groups, tile.dense, block.weights)
+
+    def sum_by(self, block: Block, function: RowFunction, codes: Array, n_groups: int) -> Array:
+        """Sum the weights that a row function makes by the rows' codes."""
+        values = block._replace(weights=function(Row(block)).weights).row_weights()
+        return group_sums(codes, n_groups, values[:, None])[:, 0]
+
+    def grams_by(self, block: Block, centre: Array, codes: Array, n_groups: int) -> GroupGrams:
+        """Return (Z - centre)' W (Z - centre) over the rows with each code."""
+        place, ones = block.place, block.place.full((block.n_rows, 1), 1.0)
+        n_rows = group_sums(codes, n_groups, ones)[:, 0]
+        tallies = self._weight_totals_by(block, codes, n_groups)
+        nobs, log_weights = tallies or (n_rows, place.zeros(n_groups))
+        grams = self._grams_by(block, centre, codes, n_groups)
+        return GroupGrams(grams, n_rows, nobs, log_weights, self.mark_sums(block, centre))
+
+    def _grams_by(self, block: Block, centre: Array, codes: Array, n_groups: int) -> Array:
+        rows = make_tile(block, centre).expanded()
+        rows = np.ascontiguousarray(rows) if block.place is HOST else rows
+        return block.place.xp.stack(
+            [group_sums(codes, n_groups, rows, rows[:, j]) for j in range(rows.shape[1])], axis=1
+        )
+
+    def _weight_totals_by(self, block: Block, codes: Array, n_groups: int) -> tuple[Array, ...]:
+        functions = () if block.weights is None else (_has_weight, _log_weight)
+        return tuple(self.sum_by(block, function, codes, n_groups) for function in functions)
+
+    def grams_by_fold(
+        self, block: Block, centre: Array, codes: Array, n_folds: int
+    ) -> list[tuple[Gram, tuple[Array, Array]]]:
+        """Return the marked `gram` and the `weight_totals` of each of a few large groups."""
+        return [
+            (self.gram(part, centre, marked=True), self.weight_totals(part))
+            for part in split_rows(block, codes, n_folds)
+        ]
+
+    def weight_totals(self, block: Block) -> tuple[Array, Array]:
+        """Return the number of rows with a positive weight, and the sum of those weights' logs."""
+        if block.weights is None:
+            return block.n_rows, 0.0
+        values = self.totals(block._replace(response=None, offset=None), _weight_tallies).values
+        return values[0], values[1]
+
+    def totals(self, block: Block, function: RowFunction) -> Totals:
+        """Return the totals of a row function that needs no product with the columns."""
+        return Totals.of(function(Row(block)), block.place, block.n_rows)
+
+    def reweighted(self, block: Block, reweighting: Reweighting) -> Block:
+        """Return the block with the weights, the response and the totals of a row function."""
+        return self._mapped(block, reweighting, self._row(block, reweighting))
+
+    def _row(self, block: Block, reweighting: Reweighting) -> Row:
+        _, centre, matrix, n_whitened = reweighting
+        return Row(block, None if matrix is None else self.times(block, centre, matrix), n_whitened)
+
+    def _mapped(self, block: Block, reweighting: Reweighting, row: Row) -> Block:
+        outputs = reweighting.function(row)
+        totals = Totals.of(outputs, block.place, block.n_rows)
+        return block._replace(
+            weights=outputs.weights, response=outputs.response, offset=None, totals=totals
+        )
+
+
+PORTABLE = Kernels()
+
+
+def split_rows(block: Block, codes: Array, n_groups: int) -> list[Block]:
+    """Return the rows with each code."""
+    place = block.place
+    if place is HOST:
+        # NumPy sorts small integers by radix.
+        order = np.argsort(codes.astype(np.min_scalar_type(n_groups)), kind="stable")
+        stops = np.cumsum(np.bincount(codes, minlength=n_groups)[:n_groups]).tolist()
+    else:
+        xp, order = place.xp, place.xp.argsort(codes, stable=True)
+        groups = xp.arange(n_groups, dtype=codes.dtype, device=place.device)
+        stops = to_host(xp.searchsorted(xp.take(codes, order), groups, side="right")).tolist()
+    return [block.take(order[start:stop]) for start, stop in zip([0, *stops], stops, strict=False)]
+
+
+def _has_weight(row: Row) -> Outputs:
+    return Outputs(row.place.float64(row.weights > 0))
+
+
+def _log_weight(row: Row) -> Outputs:
+    xp = row.place.xp
+    return Outputs(xp.log(xp.where(row.weights > 0, row.weights, 1.0)))
+
+
+def _weight_tallies(row: Row) -> Outputs:
+    return Outputs(sums=(row.weights > 0, _log_weight(row).weights))

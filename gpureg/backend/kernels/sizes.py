@@ -1,0 +1,105 @@
+"""How many rows a block has. It never depends on the number of threads, so neither do the sums.
+
+Each function returns the rows, and the bytes that a thread needs for one block. Sizes are in cells.
+"""
+
+from typing import NamedTuple
+
+from gpureg.backend.block import Layout
+from gpureg.backend.passes import SMALL_CELLS, Pass
+from gpureg.backend.place import HOST, Place
+
+# On the host a tile fits a core's cache. Numba's kernels do their own tiling.
+_HOST_CELLS = SMALL_CELLS
+_NUMBA_CELLS = 1 << 20
+# A block that is read twice, with vectors made in between, must stay in cache.
+_REVISITED_ROWS = 1 << 15
+# All that a block takes on a device. One that takes nothing is limited by its labels' few bytes.
+_DEVICE_CELLS = 6_500_000
+_CUDA_ROWS = 1 << 25
+# The most vectors that a row function has at once, where it runs as array calls.
+_VECTORS = 12
+# BLAS needs this many rows to reach its speed on wide blocks.
+_FEWEST_ROWS = 2048
+# A wide block's product must outlast its launches, which takes rows in proportion to its columns.
+_WIDE_ROWS_EACH = 16
+_WIDE_CELLS = 1 << 25
+
+
+class Reading(NamedTuple):
+    """The rows that a pass reads. Reading one makes `copied` cells, and none if it gives views.
+
+    `revisited` blocks are changed through a product of their own before the pass sees them.
+    """
+
+    place: Place
+    layout: Layout
+    n_rows: int
+    copied: int
+    revisited: bool
+
+
+def for_tiles(job: Pass, reading: Reading) -> tuple[int, int]:
+    job = _unfused(job)
+    width = _width(job, reading.layout)
+    if reading.place is HOST:
+        return _on_host(job, reading, _HOST_CELLS, width)
+    makes_vectors = job.row_cells or reading.revisited
+    per_row = reading.copied + width + 2 * job.row_cells + (_VECTORS if makes_vectors else 4)
+    for_width = min(_WIDE_ROWS_EACH * reading.layout.n_dense, _WIDE_CELLS // per_row)
+    return _on_device(job, reading, max(_DEVICE_CELLS // per_row, for_width), width)
+
+
+def for_numba(job: Pass, reading: Reading) -> tuple[int, int]:
+    job = _unfused(job)
+    width = _width(job, reading.layout)
+    if not job.streaming:
+        return for_tiles(job, reading)
+    if reading.copied or job.row_cells > 2:
+        # Between calls of the kernels, the threads wait for Python's lock.
+        return _on_host(job, reading, 3 * _HOST_CELLS, width, copies=2)
+    cells = min(max(reading.n_rows * width // 16, _NUMBA_CELLS // 2), _NUMBA_CELLS)
+    if reading.revisited or job.reweighting or reading.layout.coded:
+        cells = min(cells, _REVISITED_ROWS * width)
+    rows = _even(reading.n_rows, max(cells, 4 * job.result_cells) // width, width)
+    return rows, 8 * (256 * width + job.result_cells)
+
+
+def for_cuda(job: Pass, reading: Reading, *, is_fused: bool) -> tuple[int, int]:
+    """`is_fused` says that the pass's row function, if it has one, runs within its kernel."""
+    job = job if is_fused else _unfused(job)
+    if not job.streaming or job.row_cells > 2:
+        return for_tiles(job, reading)
+    per_row = reading.copied + (_VECTORS if job.row_cells or reading.revisited else 0)
+    rows = min(_DEVICE_CELLS // per_row, _CUDA_ROWS) if per_row else _CUDA_ROWS
+    return _on_device(job, reading, rows, _width(job, reading.layout))
+
+
+def _unfused(job: Pass) -> Pass:
+    """Count the products that a row function is given, if it runs apart from the kernel."""
+    if job.reweighting is None:
+        return job
+    return job._replace(row_cells=max(job.row_cells, job.reweighting.width, 1))
+
+
+def _width(job: Pass, layout: Layout) -> int:
+    return max(job.row_cells, layout.n_dense + 2 * len(layout.coded))
+
+
+def _on_host(
+    job: Pass, reading: Reading, cells: int, width: int, copies: int = 1
+) -> tuple[int, int]:
+    rows = _even(reading.n_rows, max(cells, 2 * job.result_cells) // width, width)
+    return rows, 8 * (copies * rows * width + job.result_cells)
+
+
+def _on_device(job: Pass, reading: Reading, rows: int, width: int) -> tuple[int, int]:
+    return _even(reading.n_rows, max(rows, 2 * job.result_cells // width), width), 1
+
+
+def _even(n_rows: int, rows: int, width: int) -> int:
+    """Equal blocks in an even number keep the last threads from idling."""
+    n_blocks = -(-n_rows // max(rows, _FEWEST_ROWS))
+    if n_blocks < 2 or n_rows * width <= _HOST_CELLS:
+        return max(n_rows, 1)
+    return -(-n_rows // (n_blocks + n_blocks % 2))
