@@ -11,8 +11,8 @@ COPY pyproject.toml README.md /src/
 COPY gpureg /src/gpureg
 RUN pip install --no-cache-dir "/src[cuda13,plot]" && rm -r /src
 
-RUN useradd --create-home gpureg
-USER gpureg
+# Ubuntu's own user has the number 1000, which most often owns a folder that is mounted here.
+USER 1000
 # The installed package is not writable, so compiled kernels are kept here.
 ENV NUMBA_CACHE_DIR=/tmp/numba CUPY_CACHE_DIR=/tmp/cupy
 WORKDIR /data
