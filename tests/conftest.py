@@ -73,7 +73,7 @@ def portable_kernels(monkeypatch):
 @pytest.fixture
 def fused_kernels(monkeypatch, portable_kernels):
     jit.load()
-    monkeypatch.setattr("gpureg.backend.kernels.on_numba.SMALLEST_BLOCK", 0)
+    monkeypatch.setattr(jit, "SMALLEST_BLOCK", 0)
 
 
 @pytest.fixture(params=["cupy"])

@@ -106,12 +106,14 @@ class Block(NamedTuple):
 
     def check_lengths(self, *others: Array | None) -> None:
         """Raise unless every array has its rows. A kernel is given only their addresses."""
-        vectors = (self.response, self.weights, self.offset, self.pick, *others)
-        lengths = {vector.shape[0] for vector in vectors if vector is not None} | {self.n_rows}
-        stored = {piece.shape[0] for piece in self.dense}
-        stored.add(self.n_rows if self.pick is None else max(stored | {self.n_stored}))
-        width = sum(piece.shape[1] for piece in self.dense) + self.layout.intercept + 1
-        if len(lengths) > 1 or len(stored) > 1 or width != self.layout.n_dense:
+        n_rows, width = self.n_rows, self.layout.intercept + 1
+        fits = self.pick is None or len(self.pick) == n_rows
+        for vector in (self.response, self.weights, self.offset, *others):
+            fits &= vector is None or len(vector) == n_rows
+        for piece in self.dense:
+            fits &= len(piece) == (n_rows if self.pick is None else self.n_stored)
+            width += piece.shape[1]
+        if not fits or width != self.layout.n_dense:
             raise DataError(
                 "The data has changed since it was first read: its columns no longer have the "
                 "same length. Fit again."

@@ -28,11 +28,12 @@ def group_sums(codes: Array, n_groups: int, matrix: Array, factors: Array | None
             return sums[0] if len(sums) == 1 else xp.concat(sums, axis=1)
     run = max(_RUN_ROWS, _RUN_ROWS_EACH * n_groups)
     n_runs = -(-n_rows // run)
-    if n_runs < 2:
+    if n_runs <= 4:
         return _running_sums(codes, n_groups, matrix, factors)
     firsts = xp.arange(0, n_runs * n_groups, n_groups, dtype=xp.int32, device=place.device)
-    firsts = xp.reshape(xp.broadcast_to(firsts[:, None], (n_runs, run)), (-1,))
-    sums = _running_sums(codes + firsts[:n_rows], n_runs * n_groups, matrix, factors)
+    sums = _running_sums(
+        codes + xp.repeat(firsts, run)[:n_rows], n_runs * n_groups, matrix, factors
+    )
     return xp.reshape(place.full(n_runs, 1.0) @ xp.reshape(sums, (n_runs, -1)), (n_groups, width))
 
 

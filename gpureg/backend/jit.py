@@ -9,7 +9,9 @@ import os
 import threading
 from typing import Any
 
-# All in cells, that is rows times columns.
+# All in cells, that is rows times columns. On fewer than the first, describing a block to the
+# kernels takes longer than NumPy does.
+SMALLEST_BLOCK = 20_000
 SMALLEST_JOB = 200_000
 LOAD_AFTER = 20_000_000
 # One job that is this large repays the load. For a stream the cores are shared with the reading.
@@ -24,6 +26,8 @@ _loading = threading.Lock()
 def for_job(cells: int, *, streamed: bool = False) -> Any:
     """Record that a job of this size starts on the host. Return the kernels, once it is time."""
     global _cells_seen
+    if cells < SMALLEST_BLOCK and not streamed:
+        return None
     if _kernels is None and cells >= SMALLEST_JOB:
         if _cells_seen >= LOAD_AFTER or cells >= (LOAD_FOR_STREAM if streamed else LOAD_AT_ONCE):
             load()

@@ -141,6 +141,11 @@ def to_host_together(arrays: Sequence[Array]) -> list[Array]:
     return [part.reshape(each.shape) for part, each in zip(parts, arrays, strict=True)]
 
 
+def dot(first: Array, second: Array) -> Array:
+    """Return `first @ second`, of two axes at most. NumPy's method starts sooner."""
+    return first.dot(second) if type(first) is np.ndarray else first @ second
+
+
 def row_dots(first: Array, second: Array) -> Array:
     """Return the dot product of each row of `first` with the same row of `second`."""
     place = place_of(first)

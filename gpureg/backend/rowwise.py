@@ -6,7 +6,6 @@ block's vectors, and the CUDA kernels trace it into C and run it while the row i
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from gpureg.backend.block import Block
@@ -22,32 +21,20 @@ class Row:
     """
 
     def __init__(self, block: Block, product: Array = None, n_whitened: int = 0) -> None:
-        self.place = block.place
+        self.place, self._block = block.place, block
+        self.response, self.weights, self.offset = [
+            None if vector is None else block.place.float64(vector)
+            for vector in (block.response, block.weights, block.offset)
+        ]
         width = 0 if product is None else product.shape[1]
-        self.products = tuple(product[:, j] for j in range(n_whitened, width))
+        self.products = [product[:, j] for j in range(n_whitened, width)]
         self.whitened = product[:, :n_whitened] if n_whitened else None
-        self._block = block
 
-    def _float64(self, vector: Array | None) -> Array:
-        return None if vector is None else self.place.float64(vector)
-
-    @cached_property
-    def response(self) -> Array:
-        return self._float64(self._block.response)
-
-    @cached_property
-    def weights(self) -> Array:
-        return self._float64(self._block.weights)
-
-    @cached_property
-    def offset(self) -> Array:
-        return self._float64(self._block.offset)
-
-    @cached_property
+    @property
     def spread(self) -> Array:
         return row_dots(self.whitened, self.whitened)
 
-    @cached_property
+    @property
     def marks(self) -> Array:
         return row_marks(self._block)
 

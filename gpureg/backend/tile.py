@@ -56,7 +56,7 @@ class Tile(NamedTuple):
 def make_tile(block: Block, centre: Array | None) -> Tile:
     """Convert, centre and weight a block. `centre` has an entry for each column of Z."""
     place = block.place
-    dense = pack(block, dense_rows(block.layout, centre, place))
+    dense = pack(block, dense_rows(block.layout, centre, place) if block.coded else centre)
     roots = None
     if block.weights is not None:
         roots = place.xp.sqrt(place.float64(block.weights))

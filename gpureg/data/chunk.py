@@ -7,7 +7,7 @@ import numpy as np
 
 from gpureg.backend.block import Block, Layout
 from gpureg.backend.kernels import Kernels
-from gpureg.backend.kernels.sizes import Reading
+from gpureg.backend.kernels.sizes import Reading, is_one_block
 from gpureg.backend.passes import Pass, fold_spans
 from gpureg.backend.place import HOST, Array, Place
 from gpureg.backend.resident import Uploaded
@@ -62,8 +62,8 @@ class Chunk(NamedTuple):
         return self if found is None else self._replace(left_out=found.either(self.left_out))
 
     def block(self, rows: slice) -> Block:
-        if self.home == self.place:
-            block = self._labelled(rows)
+        if self.home is self.place or self.home == self.place:
+            block = self._labelled(rows) if self.group_codes else self.read(rows)
         else:
             with self.home.active():
                 block = self._labelled(rows)
@@ -74,10 +74,7 @@ class Chunk(NamedTuple):
         return self.change(block) if self.change else block
 
     def _labelled(self, rows: slice) -> Block:
-        block = self.read(rows)
-        if not self.group_codes:
-            return block
-        return block._replace(
+        return self.read(rows)._replace(
             groups=tuple(self.shared_codes(i, rows) for i in range(len(self.group_codes)))
         )
 
@@ -127,6 +124,8 @@ class Chunk(NamedTuple):
     def _fold(
         self, work: Callable[[slice], Any], job: Pass, kernels: Kernels, advance: Advance
     ) -> Any:
+        if advance is None and self.place is HOST and is_one_block(job, self.layout, self.n_rows):
+            return work(slice(0, self.n_rows))
         copied = self.copied
         if self.home != self.place:
             copied = 0 if self.keep and self.keep() else self.layout.n_dense + 2

@@ -160,7 +160,11 @@ class _Split(NamedTuple):
         reader, rows, start = csv.reader(lines, delimiter=separator, escapechar=escape), [], 0
         for cells in reader:
             text = "".join(lines[start : reader.line_num]).rstrip("\r\n")
-            row = _Row(list(map(clean_text, cells)), text, start := reader.line_num)
+            row = _Row(
+                list(map(clean_text if '"' in text else str.strip, cells)),
+                text,
+                start := reader.line_num,
+            )
             if any(row.cells):
                 rows.append(row)
         widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)

@@ -34,6 +34,8 @@ class Fingerprint(NamedTuple):
     source: Any = None
 
     def on_host(self) -> "Fingerprint":
+        if type(self.sums) is type(self.centre) is np.ndarray:
+            return self
         centre, sums, squares = map(to_host, self[:3])
         return self._replace(centre=centre, sums=sums, squares=squares)
 
@@ -69,13 +71,23 @@ class Fingerprint(NamedTuple):
         if not (np.abs(sums - self.sums) <= self.slack).all():
             raise changed()
 
-    def shows_in(self, combination: Array) -> bool:
-        """Say whether a change to any column would show in this combination of them."""
-        parts = np.abs(combination) * self.slack
-        return bool(parts.min() > 1e-6 * parts.sum())
+    def probe(self, centre: Array, combination: Array, *, intercept: bool) -> "Probe | None":
+        """Return the probe of a combination of the columns, if a change to any shows in it."""
+        known = self.about(centre)
+        parts = np.abs(combination) * known.slack
+        slack = float(parts.sum())
+        shows = self.is_direct and parts[intercept:].min() > 1e-7 * slack
+        return Probe(float(known.sums @ combination), slack) if shows else None
 
-    def check_combination(self, combination: Array, total: float) -> None:
-        if not abs(total - self.sums @ combination) <= self.slack @ np.abs(combination):
+
+class Probe(NamedTuple):
+    """The marked sum of one combination of the columns, and how far rounding may move it."""
+
+    total: float
+    slack: float
+
+    def check(self, total: float) -> None:
+        if not abs(total - self.total) <= self.slack:
             raise changed()
 
 

@@ -74,8 +74,10 @@ class RowMask:
 
 def rows_of(array: Array, rows: slice) -> Array:
     """Return a view of some rows or, of a masked array, a copy with NaN under the mask."""
+    if type(array) is np.ndarray:
+        return array[rows]
     view = array[rows, ...]
-    if type(view) is not np.ndarray and isinstance(view, np.ndarray):
+    if isinstance(view, np.ndarray):
         return np.ma.filled(view.astype(np.float64), np.nan)
     return view
 

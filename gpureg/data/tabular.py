@@ -14,7 +14,7 @@ from gpureg.data.learning import learn_encoding, learned_factors
 from gpureg.data.options import RowOptions
 from gpureg.data.progress import Progress
 from gpureg.data.scope import screened
-from gpureg.data.sources import InMemory, Source, Stream
+from gpureg.data.sources import InMemory, Source
 from gpureg.data.table import (
     OFFSET,
     RESPONSE,
@@ -220,7 +220,7 @@ def _design(
     columns = encoding.columns(first, fitting=fitting)
     n_rows = first.n_rows if isinstance(tables, InMemory) else data.n_rows
     place = choose_place(options.device, data.place, n_rows or 0, columns.layout.n_columns)
-    streamed = isinstance(tables, Stream)
+    streamed = not isinstance(tables, InMemory)
     kernels = choose_kernels(place, columns.layout, n_rows or first.n_rows, streamed=streamed)
     chunks: Any = tables.map(lambda table: encoded(encoding, table, keys, place, fitting=fitting))
     chunks = chunks.at(place, options.device) if data.outline else chunks

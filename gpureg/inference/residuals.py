@@ -9,10 +9,10 @@ import numpy as np
 
 from gpureg.backend.block import Block
 from gpureg.backend.passes import Pass, add
-from gpureg.backend.place import UNIT_ROUNDOFF, Array, namespace, row_dots, to_host
+from gpureg.backend.place import UNIT_ROUNDOFF, Array, dot, namespace, row_dots, to_host
 from gpureg.backend.rowwise import Outputs, Reweighting, Row, Totals
 from gpureg.data.design import Design
-from gpureg.data.fingerprint import Fingerprint, changed
+from gpureg.data.fingerprint import Probe, changed
 from gpureg.inference.prediction import Predictor, for_rows, whitening
 from gpureg.linalg.condition import kept_conditions
 from gpureg.linalg.solve import Solution
@@ -104,7 +104,7 @@ class FittedRows:
 
         Also return the function's own sums.
         """
-        under_fit, is_marked = self._under_fit(), self._combination is not None
+        under_fit, is_marked = self._under_fit(), self._probe is not None
 
         def function(row: Row) -> Outputs:
             rows = under_fit(row)
@@ -122,7 +122,7 @@ class FittedRows:
         )
         result, totals, n_rows = self.design.reduce(job)
         sums = totals.on_host()
-        self._check(sums.pop() if self._combination else 0.0, n_rows)
+        self._check(sums.pop() if self._probe else 0.0, n_rows)
         return result, sums
 
     def check(self) -> None:
@@ -137,13 +137,13 @@ class FittedRows:
     def _job(self, work: Callable[[Rows], Any], combine: Callable[[Any, Any], Any]) -> Pass:
         """Give `work` blocks under the fit, and pair its results with what `_check` needs."""
         kernels, under_fit = self.design.kernels, self._under_fit()
-        is_marked = self._combination is not None
+        is_marked = self._probe is not None
         _, centre, matrix, n_whitened = self._reweighting(None)
 
         def checked(block: Block) -> tuple[Any, Any]:
             row = Row(block, kernels.times(block, centre, matrix), n_whitened)
             rows = under_fit(row)._replace(block=block, whitened=row.whitened)
-            marked = row.marks @ rows.standardised(rows.residuals) if is_marked else 0.0
+            marked = dot(row.marks, rows.standardised(rows.residuals)) if is_marked else 0.0
             return work(rows), (marked, block.n_rows)
 
         return Pass(checked, combine, row_cells=n_whitened + 1, streaming=True)
@@ -163,23 +163,19 @@ class FittedRows:
         return under_fit
 
     @cached_property
-    def _combination(self) -> tuple[Fingerprint, Array] | None:
-        """The fingerprint and the residuals' coefficients, if a change would show in those.
-
-        The passes have the residuals anyway, which spares a pass for the check.
-        """
-        known = self.design.fingerprint
-        if known is None or not known.is_direct or bool(self.solution.exact):
+    def _probe(self) -> Probe | None:
+        """That of the residuals. The passes have those anyway, which spares one for the check."""
+        known, predictor = self.design.fingerprint, self.predictor
+        if known is None or bool(self.solution.exact):
             return None
-        known = known.about(to_host(self.predictor.centre))
-        combination = np.append(-to_host(self.predictor.coef), 1.0)
-        return (known, combination) if known.shows_in(combination) else None
+        combination = np.concatenate([-to_host(predictor.coef), [1.0]])
+        intercept = self.design.columns.intercept
+        return known.probe(to_host(predictor.centre), combination, intercept=intercept)
 
     def _check(self, marked_sum: Array, n_rows: int) -> None:
         if n_rows != self.n_kept:
             raise changed()
-        if self._combination is None:
+        if self._probe is None:
             self.check()
         else:
-            known, combination = self._combination
-            known.check_combination(combination, float(marked_sum))
+            self._probe.check(float(marked_sum))

@@ -52,8 +52,9 @@ def working_design(
         if is_firth:
             # Firth's score adds h bend / 2. Counting h as further trials keeps steps from
             # overshooting.
-            trials = 1 + variance * row.spread * float(family.name == "binomial")
-            residuals = (residuals + row.spread * family.bend(y - gap) / 2) / trials
+            spread = row.spread
+            trials = 1 + variance * spread * float(family.name == "binomial")
+            residuals = (residuals + spread * family.bend(y - gap) / 2) / trials
             weights = weights * trials
         return Outputs(weights, residuals, (row.weighted(deviance),), moves)
 

@@ -106,9 +106,10 @@ def _from_factors(design: Design, choice: FoldChoice | None) -> Study:
 
 def _of_factor(factor: Factor, nobs: int, roundoff: Array) -> Condensed:
     root_weight, means = abs(float(factor.r[0, 0] * factor.scale[0])), factor.means
-    rows = factor.r[1:, 1:] * factor.scale[1:]
-    noise = _noise(roundoff, root_weight * means, column_norms(rows), factor.scale[1:])
-    return Condensed(rows, means, root_weight**2, nobs, noise)
+    unit, scale = factor.r[1:, 1:], factor.scale[1:]
+    spreads = np.sqrt(np.vecdot(unit, unit, axis=0)) * scale
+    noise = _noise(roundoff, root_weight * means, spreads, scale)
+    return Condensed(unit * scale, means, root_weight**2, nobs, noise)
 
 
 def _noise(roundoff: Array, offsets: Array, spreads: Array, scales: Array) -> Array:

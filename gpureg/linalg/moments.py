@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpureg.backend.block import Block, Layout
-from gpureg.backend.coded import Gram, assemble, side_by_side
+from gpureg.backend.coded import assemble, side_by_side
 from gpureg.backend.decompose import diagonal
 from gpureg.backend.passes import Pass, add, downloaded
-from gpureg.backend.place import HOST, Array, Place, factor_place, namespace
+from gpureg.backend.place import HOST, Array, Place, dot, factor_place, namespace
 from gpureg.backend.rowwise import Outputs, Reweighting, Row
 from gpureg.backend.tile import pack
 from gpureg.data.columns import check_width
@@ -76,15 +76,17 @@ def _is_own_sample(design: Design) -> bool:
 def _better_centre(moments: Moments, layout: Layout) -> Array | None:
     """Return the means, if the sample's are so far from them that they cost a column its digits."""
     gram, centre = moments.gram, moments.centre
-    shift = gram[0, :] / gram[0, 0]
+    xp, sums = namespace(gram), gram[0, :]
+    shift = sums / sums[0]
+    far = shift * sums > (1 - 1e-4) * diagonal(gram)
+    # The ones are always so.
+    if int(xp.count_nonzero(far)) < 2:
+        return None
     for part in (slice(0, 1), *layout.coded):
         shift[part] = 0.0
-    xp = namespace(shift)
     # A constant column is off by the rounding of its mean, which is of no account.
-    far = (shift * gram[0, :] > (1 - 1e-4) * diagonal(gram)) & (
-        xp.abs(shift) > 1e-14 * xp.abs(centre)
-    )
-    return centre + shift if bool(xp.any(far & xp.isfinite(shift))) else None
+    far &= (xp.abs(shift) > 1e-14 * xp.abs(centre)) & xp.isfinite(shift)
+    return centre + shift if bool(xp.any(far)) else None
 
 
 def check_enough_rows(nobs: int, rank: int) -> None:
@@ -137,7 +139,7 @@ def sample_means(block: Block) -> Array:
     """Return a block's rough centre, on the host."""
     layout, dense = block.layout, pack(block)
     weights = dense[:, 0] if block.weights is None else block.place.float64(block.weights)
-    totals = HOST.put(weights @ dense)
+    totals = HOST.put(dot(weights, dense))
     if not totals[0]:
         # No sampled row counts, so the first pass will have to find the centre.
         return np.zeros(layout.n_columns + 1)
@@ -189,7 +191,7 @@ def _moments(
     layout, place, reweighting = design.columns.layout, working_place(design), design.reweighting
     centre = _sampled_centre(design) if centre is None else centre
     unscreened = design.missing is not None
-    if not math.isfinite(float(centre @ centre)):
+    if not math.isfinite(float(dot(centre, centre))):
         if unscreened:
             return design, None
         centre = namespace(centre).where(namespace(centre).isfinite(centre), centre, 0.0)
@@ -197,15 +199,15 @@ def _moments(
     job = _gram_pass(design, split, single, design.place.put(centre))
     read, total = (design._replace(reweighting=None) if reweighting else design).counted(job)
     n_kept, *each = downloaded(total) if place is not design.place else total
-    parts: Gram = reduce(add, (own for own, _ in each))
+    parts, tallies = reduce(add, each)
     gram, centre = place.put(assemble(parts, layout)), place.put(centre)
     # Every column meets the response, so a bad value anywhere shows in the last row.
-    if unscreened and not math.isfinite(float(gram[-1, :] @ gram[-1, :])):
+    if unscreened and not math.isfinite(float(dot(gram[-1, :], gram[-1, :]))):
         return design._replace(n_rows=read.n_rows), None
-    nobs, *totals = parts.totals.on_host() if reweighting else (0,)
-    nobs, log_weights = (nobs, 0.0) if reweighting else reduce(add, (own for _, own in each))
+    totals = parts.totals.on_host() if reweighting else []
+    nobs, log_weights = tallies or (totals.pop(0), 0.0)
     folds = [(assemble(own, layout), int(n)) for own, (n, _) in each] if split else ()
-    marks, squares = side_by_side(layout, *parts.marks), diagonal(gram) * 1.0
+    marks, squares = side_by_side(layout, *parts.marks), +diagonal(gram)
     fingerprint = Fingerprint(centre, marks, squares, SINGLE_ROUNDING if single else ROUNDING)
     return design._replace(n_rows=read.n_rows, fingerprint=fingerprint), Moments(
         gram, centre, n_kept, int(nobs), float(log_weights), split, folds, totals

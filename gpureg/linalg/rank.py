@@ -104,11 +104,11 @@ def _judge(r: Array, noise: Array, guess: Array) -> tuple[Reduced, Array]:
     xp, size = place.xp, r.shape[-1] - 1
     last = np.concatenate([guess, np.ones_like(guess[..., :1])], axis=-1)
     order = np.argsort(last, axis=-1, kind="stable")
-    n_earlier = np.take_along_axis(np.cumsum(~last, axis=-1) - ~last, order, axis=-1)
+    n_earlier = _reordered(np.cumsum(~last, axis=-1) - ~last, order)
     kept = place.put(np.sort(guess, axis=-1) == 0)
     back, order = place.put(np.argsort(order[..., :-1], axis=-1)), place.put(order)
 
-    upper = qr_upper(xp.take_along_axis(r, order[..., None, :], axis=-1))
+    upper = qr_upper(_reordered(r, order))
     pivots = xp.linalg.diagonal(upper)[..., :-1]
     pivots = xp.where(kept & (pivots != 0), pivots, 1.0)
     rows = xp.arange(size + 1, device=place.device)[:, None]
@@ -117,7 +117,7 @@ def _judge(r: Array, noise: Array, guess: Array) -> tuple[Reduced, Array]:
     squares = xp.vecdot(upper, upper, axis=-2)
     del upper
 
-    effects = xp.take_along_axis(earlier[..., :-1, -1], back, axis=-1)
+    effects = _reordered(earlier[..., :-1, -1], back)
     earlier, mask = earlier[..., :-1, :-1], place.float64(kept)[..., None, :]
     inverse = invert_upper(with_diagonal(earlier * mask, pivots))
     inverse *= mask
@@ -125,10 +125,20 @@ def _judge(r: Array, noise: Array, guess: Array) -> tuple[Reduced, Array]:
     del earlier
     combination *= -1
     combination = with_diagonal(combination, place.full(pivots.shape, 1.0))
-    allowed = _carried_squares(xp.take_along_axis(noise, order[..., :-1], axis=-1), combination)
-    aliased = xp.take_along_axis(~(squares[..., :-1] > allowed), back, axis=-1)
+    allowed = _carried_squares(_reordered(noise, order[..., :-1]), combination)
+    aliased = _reordered(~(squares[..., :-1] > allowed), back)
     combination *= 1 - mask
-    for axis, positions in ((-1, back[..., None, :]), (-2, back[..., None])):
-        inverse = xp.take_along_axis(inverse, positions, axis=axis)
-        combination = xp.take_along_axis(combination, positions, axis=axis)
+    for axis in (-1, -2):
+        inverse = _reordered(inverse, back, axis)
+        combination = _reordered(combination, back, axis)
     return Reduced(inverse, effects, xp.sqrt(squares[..., -1]), combination), to_host(aliased)
+
+
+def _reordered(array: Array, order: Array, axis: int = -1) -> Array:
+    """Put each fit's entries along an axis in its own `order`."""
+    xp = namespace(array)
+    if order.ndim == 1:
+        return xp.take(array, order, axis=array.ndim + axis)
+    if array.ndim > order.ndim:
+        order = xp.expand_dims(order, axis=-3 - axis)
+    return xp.take_along_axis(array, order, axis=axis)

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from gpureg.backend.place import UNIT_ROUNDOFF, Array, namespace, place_of
+from gpureg.backend.place import UNIT_ROUNDOFF, Array, dot, namespace, place_of
 from gpureg.linalg.factor import Factor
 from gpureg.linalg.rank import (
     FACTOR_NOISE,
@@ -181,7 +181,7 @@ def solve_inverted(
     The bound nearly always shows that no column can be aliased, which spares judging them.
     """
     offsets, r = factor.offsets, factor.r
-    noise = max(4 * max(roundoff), NORM_NOISE) * (1 + float(offsets @ offsets) ** 0.5)
+    noise = max(4 * max(roundoff), NORM_NOISE) * (1 + float(dot(offsets, offsets)) ** 0.5)
     if not (noise + FACTOR_NOISE) * inverse_bound < 0.5:
         return solve(factor, roundoff)
     reduced = Reduced(inverse[:-1, :-1], r[:-1, -1], r[-1, -1])

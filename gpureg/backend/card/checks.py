@@ -74,7 +74,8 @@ def _cases(launch: Launcher, job: Job, like: Block) -> Iterator[_Case]:
             vectors = {name: v for name, v in vectors.items() if getattr(like, name) is not None}
         elif storage == "view":
             vectors = {}
-        host = Block(HOST, layout, n_rows, (values,), start=2**32 + 5, pick=pick, **vectors)
+        host = Block(HOST, layout, n_rows, (values,), pick=pick, n_stored=n_stored, **vectors)
+        host = host._replace(start=2**32 - 5)
         ones = np.ones((n_rows, int(layout.intercept)))
         z = np.column_stack([ones, *host.dense_pieces(), host.target()])
         centre, own_centre = rng.integers(0, 4, (2, layout.n_dense)).astype(float)

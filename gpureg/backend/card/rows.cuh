@@ -88,10 +88,13 @@ __device__ inline int source_of(const Rows& rows, int row) {
     return rows.pick ? (int)rows.pick[row] : row;
 }
 
-// The same number as `marks.row_marks` gives.
-__device__ inline double mark_of(int64 number) {
-    const unsigned count = (unsigned)(number + 1);
+__device__ inline double scrambled(unsigned count) {
     return (int)(count * (count * MARK_SQUARE + MARK_LINEAR)) * (1.0 / 2147483648.0);
+}
+
+// The same number as `marks.row_marks` gives.
+__device__ inline double mark_of(unsigned long long number) {
+    return scrambled(number % PAGE_ROWS + 1) * (scrambled(number / PAGE_ROWS) / 2 + 1);
 }
 
 // The columns in shared memory, where a warp can read different ones at once.

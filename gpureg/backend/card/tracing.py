@@ -123,13 +123,18 @@ class _TracedRow(Row):
     def __init__(self, program: _Program, block: Block, n_products: int) -> None:
         inputs = [Value(program, float64, f"in[{i}]") for i in range(5 + n_products)]
         self.place = Place(sys.modules[__name__], None)
-        self.response, self.weights, self.offset = (
-            None if vector is None else value
-            for vector, value in zip(
-                (block.response, block.weights, block.offset), inputs, strict=False
-            )
-        )
-        self.marks, self.spread, self.products = inputs[3], inputs[4], tuple(inputs[5:])
+        self.response = None if block.response is None else inputs[0]
+        self.weights = None if block.weights is None else inputs[1]
+        self.offset = None if block.offset is None else inputs[2]
+        self._marks, self._spread, *self.products = inputs[3:]
+
+    @property
+    def spread(self) -> Value:
+        return self._spread
+
+    @property
+    def marks(self) -> Value:
+        return self._marks
 
 
 def trace(block: Block, reweighting: Reweighting) -> Traced:

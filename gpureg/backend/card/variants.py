@@ -56,6 +56,7 @@ class Variant:
             "PADDED": self.columns,
             "KIND": self.kind,
             "MOST_CONSTANTS": MOST_CONSTANTS,
+            "PAGE_ROWS": marks.PAGE_ROWS,
             "MARK_SQUARE": f"{marks.SQUARE}u",
             "MARK_LINEAR": f"{marks.LINEAR}u",
             **dict(self.macros),

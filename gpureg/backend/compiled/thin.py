@@ -11,7 +11,12 @@ from numba import float32, njit
 from gpureg.backend.compiled.simd import centred, prefetch
 from gpureg.backend.place import Array
 
-_OPTIONS: dict[str, Any] = {"nogil": True, "cache": True, "fastmath": {"reassoc", "contract"}}
+_OPTIONS: dict[str, Any] = {
+    "nogil": True,
+    "cache": True,
+    "fastmath": {"reassoc", "contract"},
+    "_nrt": False,
+}
 # So many cells stay in cache from one vector to the next.
 _CELLS = 1 << 15
 _BYTES_AHEAD = 4096

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from gpureg.backend import marks
 from gpureg.backend.block import Block
 from gpureg.backend.compiled import thin
 from gpureg.backend.compiled.simd import (
@@ -24,6 +23,7 @@ from gpureg.backend.compiled.simd import (
     combine_columns,
     prefetch,
 )
+from gpureg.backend.marks import PAGE, PAGE_ROWS, scrambled
 from gpureg.backend.place import Array
 
 _LINE = 64
@@ -37,12 +37,14 @@ _RUN = 24
 _THIN = 2
 # A group's sums join its totals after so many rows.
 _GROUP_RUN = 128
-_MARK_SQUARE, _MARK_LINEAR = np.uint32(marks.SQUARE), np.uint32(marks.LINEAR)
 _DIRECT = (np.dtype(np.float64), np.dtype(np.float32))
 _NO_WEIGHTS = np.empty(0)
 _EVERY_ROW = np.empty(0, np.int64)
 
 _OPTIONS: dict[str, Any] = {"nogil": True, "cache": True, "error_model": "numpy"}
+_scrambled = njit(inline="always")(scrambled)
+# Counting references to the views that a small step makes would take a tenth of its time.
+_STEP = _OPTIONS | {"_nrt": False}
 _BLOCK = "i8[:, ::1], i8[::1], i8, b1, f8[::1]"
 
 
@@ -169,7 +171,7 @@ def _cache_lines(table: Array, height: int) -> Array:
     return lines[:count]
 
 
-@njit(inline="always")
+@njit(**_STEP)
 def _fetch(lines: Array, done: int, count: int, row: int) -> int:
     """Prefetch `count` more lines of the tile that starts at `row`."""
     stop = min(done + count, len(lines))
@@ -178,7 +180,7 @@ def _fetch(lines: Array, done: int, count: int, row: int) -> int:
     return stop
 
 
-@njit(inline="always")
+@njit(**_STEP)
 def _source_row(pick: Array, row: int) -> int:
     return pick[row] if row < len(pick) else row
 
@@ -202,7 +204,7 @@ def _copy_piece(
                 target[row] = centred(top + row * down, like, middle) * roots[row]
 
 
-@njit(**_OPTIONS)
+@njit(**_STEP)
 def _fill(
     tile: Array, table: Array, pick: Array, first: int, n_rows: int, intercept: bool,
     centre: Array, weights: Array,
@@ -233,22 +235,18 @@ def _fill(
             tile[each, spare] = 0.0
 
 
-@njit(inline="always")
-def _mark(number: int) -> float:
-    """The same number as `marks.row_marks` gives."""
-    count = np.uint32(number + 1)
-    return np.int32(count * np.uint32(count * _MARK_SQUARE + _MARK_LINEAR)) * 2.0**-31
-
-
-@njit(**_OPTIONS)
-def _fill_marks(column: Array, pick: Array, first: int, n_rows: int, start: int) -> None:
-    if len(pick):
-        own = pick[first:]
-        for row in range(n_rows):
-            column[row] = _mark(start + own[row])
-    else:
-        for row in range(n_rows):
-            column[row] = _mark(start + first + row)
+@njit(**_STEP)
+def _fill_marks(tile: Array, column: int, pick: Array, first: int, n_rows: int, start: int) -> None:
+    """Write the same numbers as `marks.row_marks` gives."""
+    page, own = divmod(start + first, PAGE_ROWS)
+    if not len(pick) and own + n_rows <= PAGE_ROWS:
+        factor = _scrambled(page) * 2.0**-32 + 1
+        for row in range(np.uint64(n_rows)):
+            tile[column, row] = PAGE[np.uint64(own) + row] * factor
+        return
+    for row in range(n_rows):
+        page, own = divmod(start + _source_row(pick, first + row), PAGE_ROWS)
+        tile[column, row] = PAGE[own] * (_scrambled(page) * 2.0**-32 + 1)
 
 
 @njit(f"void({_BLOCK}, f8[::1], i8, f8[:, ::1])", **_OPTIONS)
@@ -275,20 +273,20 @@ def _gram(
         count = min(height, n_rows - first)
         _fill(tile, table, pick, first, count, intercept, centre, weights)
         if start >= 0:
-            _fill_marks(tile[width], pick, first, count, start)
+            _fill_marks(tile, width, pick, first, count, start)
         count += -count % LANES
         fetched, ahead = 0, _source_row(pick, first + height)
         for panel in range(0, width, _PANEL):
-            # The last block of columns has room for the marks, unless it is full.
-            for i in range(panel, min(panel + _PANEL, width), SHORT):
-                if start >= 0 and width % LONG == 0:
-                    cell, last = out + i * out_stride + 8 * width, base + width * stride
-                    add_last_dots(base + i * stride, last, stride, count, cell, out_stride)
             for j in range(panel, width, LONG):
                 for i in range(panel, min(panel + _PANEL, j + LONG, width), SHORT):
                     fetched = _fetch(lines, fetched, per_call, ahead)
                     cell = out + i * out_stride + 8 * j
                     add_dots(base + i * stride, base + j * stride, stride, count, cell, out_stride)
+        # The last block of columns has room for the marks, unless it is full.
+        for i in range(0, width if start >= 0 and width % LONG == 0 else 0, SHORT):
+            fetched = _fetch(lines, fetched, per_call, ahead)
+            cell, last = out + i * out_stride + 8 * width, base + width * stride
+            add_last_dots(base + i * stride, last, stride, count, cell, out_stride)
         if n_rows > _RUN * height and (first // height % _RUN == 0 or first + height >= n_rows):
             for i in range(width):
                 for j in range(i, width + 1):

@@ -2,6 +2,7 @@
 
 import os
 
+from gpureg.backend import jit
 from gpureg.backend.block import Block, Layout
 from gpureg.backend.coded import Gram
 from gpureg.backend.compiled import tiled
@@ -13,8 +14,6 @@ from gpureg.backend.passes import Pass
 from gpureg.backend.place import HOST, Array
 from gpureg.backend.threads import SCRATCH_BYTES
 
-# On fewer cells than this, describing a block to the kernels takes longer than NumPy does.
-SMALLEST_BLOCK = 20_000
 # BLAS is poor on designs up to this wide, whatever the processor.
 _ALWAYS_FASTER = 130
 
@@ -32,7 +31,7 @@ class NumbaKernels(FusedKernels):
     most_outputs, most_transposed_outputs = float("inf"), 8
 
     def _takes(self, block: Block) -> bool:
-        is_large = block.n_rows * block.layout.n_dense >= SMALLEST_BLOCK
+        is_large = block.n_rows * block.layout.n_dense >= jit.SMALLEST_BLOCK
         return is_large and block.place is HOST and _beats_blas(block.layout)
 
     def block_size(self, job: Pass, reading: Reading) -> tuple[int, int]:

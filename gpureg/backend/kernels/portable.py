@@ -14,7 +14,7 @@ from gpureg.backend.kernels import sizes
 from gpureg.backend.kernels.sizes import Reading
 from gpureg.backend.marks import row_marks
 from gpureg.backend.passes import Pass
-from gpureg.backend.place import HOST, Array, place_of, to_host
+from gpureg.backend.place import HOST, Array, dot, place_of, to_host
 from gpureg.backend.rowwise import Outputs, Reweighting, Row, RowFunction, Totals
 from gpureg.backend.tile import make_tile
 
@@ -63,7 +63,7 @@ class Kernels:
         xp, tile = block.place.xp, make_tile(block, centre)
         dense = self._cross_products(xp.astype(tile.dense, xp.float32) if single else tile.dense)
         marks = row_marks(block) if marked else None
-        marked_sums = () if marks is None else (marks @ tile.dense,)
+        marked_sums = () if marks is None else (dot(marks, tile.dense),)
         if not tile.coded:
             return Gram(dense, marks=marked_sums, totals=block.totals)
 
@@ -92,7 +92,7 @@ class Kernels:
         """
         place, (n_rows, width) = place_of(matrix), matrix.shape
         if place is HOST:
-            return matrix.mT @ matrix
+            return matrix.T.dot(matrix)
         xp, run = place.xp, max(_RUN_ROWS, 2 * width)
         count = n_rows // run
         whole = count * run

@@ -39,6 +39,11 @@ class Reading(NamedTuple):
     revisited: bool
 
 
+def is_one_block(job: Pass, layout: Layout, n_rows: int) -> bool:
+    """Say whether the rows are so few that no kernels would cut them."""
+    return n_rows * _width(job, layout) <= _HOST_CELLS
+
+
 def for_tiles(job: Pass, reading: Reading) -> tuple[int, int]:
     job = _unfused(job)
     width = _width(job, reading.layout)
