@@ -26,7 +26,7 @@ from gpureg.backend.place import to_host
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS = 480
 # They hold the kernels' own tests and the certified digits, and compile few variants.
-FIRST_TESTS = ("tests/test_cuda_kernels.py", "tests/test_reference_lm.py")
+FIRST_TESTS = ("tests/backend/test_cuda_kernels.py", "tests/inference/test_reference_lm.py")
 
 
 class Session:

@@ -16,7 +16,8 @@ import tables
 from harness import Bench, describe_machine, optional
 
 import gpureg
-from gpureg.backend import devices, jit
+from gpureg.backend import devices
+from gpureg.backend.kernels import jit
 
 SUITES = {
     **least_squares.SUITES,

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from gpureg.backend import devices, jit, place
-from gpureg.backend.kernels import sizes
+from gpureg.backend import devices, place
+from gpureg.backend.kernels import jit, sizes
 from gpureg.backend.place import HOST, Place
 
 
@@ -73,7 +73,7 @@ def portable_kernels(monkeypatch):
 @pytest.fixture
 def fused_kernels(monkeypatch, portable_kernels):
     jit.load()
-    monkeypatch.setattr(jit, "SMALLEST_BLOCK", 0)
+    monkeypatch.setattr(sizes, "SMALLEST_BLOCK", 0)
 
 
 @pytest.fixture(params=["cupy"])

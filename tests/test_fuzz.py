@@ -57,7 +57,7 @@ def places(value):
 
 
 @pytest.mark.parametrize(
-    "path", sorted(Path(__file__).with_name("saved").iterdir()), ids=lambda path: path.stem
+    "path", sorted(Path(__file__).parent.glob("storage/saved/*.gpureg")), ids=lambda path: path.stem
 )
 def test_headers_with_one_wrong_value(path, tmp_path, rng):
     wrong, refused = [None, -1, 10**30, 0.5, "x", [], [[]], {}, True, {"$array": "0.npy"}], 0

@@ -7,8 +7,9 @@ import numpy as np
 from scipy.linalg import lapack
 
 from gpureg.backend import cuda
-from gpureg.backend.card import KernelFaultError, card_at
+from gpureg.backend.kernels.card.opening import card_at
 from gpureg.backend.place import HOST, Array, place_of
+from gpureg.backend.selfcheck import KernelFaultError
 
 # Larger matrices fill a card one at a time.
 _BATCHED_QR_CELLS = 1 << 15

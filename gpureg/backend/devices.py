@@ -6,8 +6,8 @@ import warnings
 import numpy as np
 
 from gpureg.backend import cuda, selfcheck
-from gpureg.backend.block import Layout
-from gpureg.backend.kernels import choose_kernels
+from gpureg.backend.kernels.block import Layout
+from gpureg.backend.kernels.choice import choose_kernels
 from gpureg.backend.place import HOST, Place, current_gpu
 from gpureg.errors import DeviceError, FitWarning
 

@@ -23,6 +23,10 @@ class MismatchError(Exception):
     """A check gave a wrong answer."""
 
 
+class KernelFaultError(Exception):
+    """A kernel failed its self-check. The work must be done again on the portable path."""
+
+
 def why_portable(device: Any) -> str:
     """Say why the CUDA kernels, the symmetric product and pinned uploads are off, if they are."""
     if os.environ.get("GPUREG_CUDA_KERNELS") == "0":

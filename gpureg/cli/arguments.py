@@ -4,7 +4,7 @@ import argparse
 from typing import Any, NoReturn
 
 import gpureg
-from gpureg.data.levels import NUMBER
+from gpureg.data.tables.levels import NUMBER
 from gpureg.errors import DataError
 from gpureg.report.export import FORMATS
 

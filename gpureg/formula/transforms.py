@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpureg.backend.passes import add
+from gpureg.backend.kernels.passes import add
 from gpureg.backend.place import Array, namespace, place_of, to_host
 from gpureg.errors import DataError
 from gpureg.formula import splines, statistics

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpureg.backend.block import Block
-from gpureg.backend.groups import add_group_sums
-from gpureg.backend.passes import Pass
+from gpureg.backend.kernels.block import Block
+from gpureg.backend.kernels.groups import add_group_sums
+from gpureg.backend.kernels.passes import Pass
+from gpureg.backend.kernels.rowwise import Outputs, Reweighting, Row, Totals
+from gpureg.backend.kernels.tile import make_tile
 from gpureg.backend.place import HOST, Array
-from gpureg.backend.rowwise import Outputs, Reweighting, Row, Totals
-from gpureg.backend.tile import make_tile
-from gpureg.data.grouping import grouped
-from gpureg.data.series import column_names, is_frame
+from gpureg.data.design.grouping import grouped
+from gpureg.data.tables.series import column_names, is_frame
 from gpureg.errors import DataError
 from gpureg.inference.coefficients import Covariance
 from gpureg.inference.prediction import for_rows, whitening

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpureg.backend.groups import largest_positions
+from gpureg.backend.kernels.groups import largest_positions
 from gpureg.backend.place import Array, namespace, to_host
 from gpureg.inference.influence import influence_measures
 from gpureg.inference.residuals import FittedRows, Rows

@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from gpureg.backend.block import Block
-from gpureg.backend.passes import Pass
+from gpureg.backend.kernels.block import Block
+from gpureg.backend.kernels.passes import Pass
+from gpureg.backend.kernels.tile import make_tile
 from gpureg.backend.place import HOST, UNIT_ROUNDOFF, Array, Place, place_of
-from gpureg.backend.tile import make_tile
-from gpureg.data.design import Design
+from gpureg.data.design.design import Design
 from gpureg.errors import warn
 from gpureg.inference.coefficients import CLASSICAL, Covariance
 from gpureg.linalg.solve import Solution

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpureg.backend import tails
-from gpureg.backend.passes import add
+from gpureg.backend.kernels.passes import add
 from gpureg.backend.place import Array, namespace, row_dots, to_host
 from gpureg.inference.residuals import FittedRows, Rows
 from gpureg.inference.windows import WindowSum, differences

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpureg.backend.block import Block
-from gpureg.backend.passes import Pass, add
+from gpureg.backend.kernels.block import Block
+from gpureg.backend.kernels.passes import Pass, add
+from gpureg.backend.kernels.rowwise import Outputs, Reweighting, Row, Totals
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, dot, namespace, row_dots, to_host
-from gpureg.backend.rowwise import Outputs, Reweighting, Row, Totals
-from gpureg.data.design import Design
-from gpureg.data.fingerprint import Probe, changed
+from gpureg.data.design.design import Design
+from gpureg.data.design.fingerprint import Probe, changed
 from gpureg.inference.prediction import Predictor, for_rows, whitening
 from gpureg.linalg.condition import kept_conditions
 from gpureg.linalg.solve import Solution

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from gpureg.backend.place import Array, to_host
-from gpureg.data.arrays import as_array
-from gpureg.data.columns import Columns
+from gpureg.data.encoding.columns import Columns
+from gpureg.data.tables.arrays import as_array
 from gpureg.errors import DataError, FormulaError
 from gpureg.formula.terms import unknown_name
 from gpureg.formula.text import MOST_NESTING, excerpt, protect

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from gpureg.backend.kernels.rowwise import Outputs, Row
 from gpureg.backend.place import Array, place_of, to_host
-from gpureg.backend.rowwise import Outputs, Row
 from gpureg.errors import DataError, check_choice, check_count, listed
 from gpureg.inference.clusters import cluster_labels, clustered
 from gpureg.inference.coefficients import CLASSICAL, Covariance

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gpureg.backend.passes import add
+from gpureg.backend.kernels.passes import add
 from gpureg.backend.place import Array, namespace
 
 

@@ -5,8 +5,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from gpureg.backend.place import Array, place_of
-from gpureg.data.design import Design
-from gpureg.data.reshaping import projected, thinned, with_terms
+from gpureg.data.design.design import Design
+from gpureg.data.design.reshaping import projected, thinned, with_terms
 from gpureg.errors import DataError
 from gpureg.inference.prediction import whitening
 from gpureg.likelihood.families import Family

@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpureg.backend.block import Block
-from gpureg.backend.passes import Pass
+from gpureg.backend.kernels.block import Block
+from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.place import Array, namespace, place_of, to_host
-from gpureg.data.design import Design
-from gpureg.data.reshaping import with_blocks
+from gpureg.data.design.design import Design
+from gpureg.data.design.reshaping import with_blocks
 from gpureg.inference.prediction import for_rows, linear_predictor, whitening
 from gpureg.likelihood.response import Response
 from gpureg.likelihood.separation import SEPARATED, Separation, null_space, open_part

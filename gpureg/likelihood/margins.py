@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpureg.backend.block import Block
-from gpureg.backend.passes import Pass
+from gpureg.backend.kernels.block import Block
+from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.place import Array, place_of, to_host
-from gpureg.data.chunk import Chunk
-from gpureg.data.design import Design
-from gpureg.data.levels import Seen, seen_in
-from gpureg.data.reshaping import with_table
-from gpureg.data.scope import used_rows
-from gpureg.data.slopes import moving_columns, split_slopes, with_slopes
-from gpureg.data.table import Labels, Numbers, Table
+from gpureg.data.design.chunk import Chunk
+from gpureg.data.design.design import Design
+from gpureg.data.design.reshaping import with_table
+from gpureg.data.design.slopes import moving_columns, split_slopes, with_slopes
+from gpureg.data.encoding.scope import used_rows
+from gpureg.data.tables.levels import Seen, seen_in
+from gpureg.data.tables.table import Labels, Numbers, Table
 from gpureg.formula.derivatives import is_differentiable
 from gpureg.inference.coefficients import Covariance
 from gpureg.inference.prediction import Predictor, for_rows, linear_predictor, whitening

@@ -4,11 +4,11 @@ import math
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
-from gpureg.backend.block import Block
-from gpureg.backend.passes import Pass
+from gpureg.backend.kernels.block import Block
+from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, namespace, place_of, to_host
-from gpureg.data.design import Design
-from gpureg.data.fingerprint import Fingerprint
+from gpureg.data.design.design import Design
+from gpureg.data.design.fingerprint import Fingerprint
 from gpureg.inference.prediction import whitening
 from gpureg.likelihood import limit
 from gpureg.likelihood.response import Response

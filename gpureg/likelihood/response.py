@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpureg.backend.block import Block
-from gpureg.backend.passes import Pass
+from gpureg.backend.kernels.block import Block
+from gpureg.backend.kernels.passes import Pass
+from gpureg.backend.kernels.rowwise import Outputs, Row
 from gpureg.backend.place import Array, namespace, place_of, to_host
-from gpureg.backend.rowwise import Outputs, Row
-from gpureg.data.design import Design
-from gpureg.data.levels import positions_in
+from gpureg.data.design.design import Design
+from gpureg.data.tables.levels import positions_in
 from gpureg.errors import NO_USABLE_ROWS, DataError, LabelCountError
 from gpureg.likelihood.families import Family, Poisson, Proportions
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from gpureg.backend.kernels.rowwise import Row
 from gpureg.backend.place import Array
-from gpureg.backend.rowwise import Row
 from gpureg.inference.residuals import FittedRows, Rows
 from gpureg.likelihood.response import Response
 from gpureg.likelihood.working import usable_linear

@@ -17,11 +17,11 @@ Otherwise d is exhibited, and the same proof shows that no further row is separa
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gpureg.backend.block import Block
-from gpureg.backend.passes import Pass
+from gpureg.backend.kernels.block import Block
+from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.place import Array, namespace, place_of, to_host
-from gpureg.data.design import Design
-from gpureg.data.reshaping import with_blocks
+from gpureg.data.design.design import Design
+from gpureg.data.design.reshaping import with_blocks
 from gpureg.inference.prediction import for_rows
 from gpureg.likelihood.response import Response
 from gpureg.likelihood.steps import next_centre, not_converged, recentred, solved, step_of

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from gpureg.backend.place import Array, namespace, place_of, to_host
-from gpureg.data.design import Design
+from gpureg.data.design.design import Design
 from gpureg.errors import DataError
 from gpureg.inference.prediction import whitening
 from gpureg.linalg.climb import Estimate, factorise, is_small

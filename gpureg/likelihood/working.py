@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from gpureg.backend.passes import Pass
+from gpureg.backend.kernels.passes import Pass
+from gpureg.backend.kernels.rowwise import Outputs, Reweighting, Row
 from gpureg.backend.place import Array, place_of
-from gpureg.backend.rowwise import Outputs, Reweighting, Row
-from gpureg.data.design import Design
+from gpureg.data.design.design import Design
 from gpureg.inference.prediction import for_rows
 from gpureg.likelihood.response import Response
 

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpureg.backend.block import Block, Layout
 from gpureg.backend.decompose import cholesky_each, invert_upper, qr_upper
-from gpureg.backend.passes import Pass
+from gpureg.backend.kernels.block import Block, Layout
+from gpureg.backend.kernels.passes import Pass
+from gpureg.backend.kernels.tile import make_tile
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, place_of, row_dots, to_host, to_host_together
-from gpureg.backend.tile import make_tile
-from gpureg.data.design import Design
-from gpureg.data.fingerprint import Fingerprint
+from gpureg.data.design.design import Design
+from gpureg.data.design.fingerprint import Fingerprint
 from gpureg.linalg.climb import TOLERANCE
 from gpureg.linalg.factor import SMALLEST_SCALE, Factor, stacked_qr
 from gpureg.linalg.moments import check_size, rough_centre

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpureg.backend.block import Block
 from gpureg.backend.decompose import cholesky, diagonal, invert_upper
-from gpureg.backend.passes import Pass
+from gpureg.backend.kernels.block import Block
+from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, namespace, place_of, to_host
-from gpureg.data.design import Design
+from gpureg.data.design.design import Design
 from gpureg.linalg.condition import kept_conditions, product_norm
 from gpureg.linalg.factor import SMALLEST_SCALE, Factor, with_diagonal
 from gpureg.linalg.solve import Solution, solve

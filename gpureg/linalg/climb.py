@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpureg.backend.block import Block
 from gpureg.backend.decompose import qr_upper
-from gpureg.backend.passes import Pass
+from gpureg.backend.kernels.block import Block
+from gpureg.backend.kernels.passes import Pass
+from gpureg.backend.kernels.tile import make_tile
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, namespace, place_of, to_host
-from gpureg.backend.tile import make_tile
-from gpureg.data.design import Design
-from gpureg.data.reshaping import with_ones
+from gpureg.data.design.design import Design
+from gpureg.data.design.reshaping import with_ones
 from gpureg.errors import DataError, warn
 from gpureg.linalg.cholesky import first_step, second_step
 from gpureg.linalg.condition import kept_conditions, spectral_norm, squared_condition

@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpureg.backend.block import Block, Layout
-from gpureg.backend.coded import assemble, side_by_side
 from gpureg.backend.decompose import diagonal
-from gpureg.backend.passes import Pass, add, downloaded
+from gpureg.backend.kernels.block import Block, Layout
+from gpureg.backend.kernels.coded import assemble, side_by_side
+from gpureg.backend.kernels.passes import Pass, add, downloaded
+from gpureg.backend.kernels.rowwise import Outputs, Reweighting, Row
+from gpureg.backend.kernels.tile import pack
 from gpureg.backend.place import HOST, Array, Place, dot, factor_place, namespace
-from gpureg.backend.rowwise import Outputs, Reweighting, Row
-from gpureg.backend.tile import pack
-from gpureg.data.columns import check_width
-from gpureg.data.design import Design
-from gpureg.data.fingerprint import ROUNDING, SINGLE_ROUNDING, Fingerprint
-from gpureg.data.sources import InMemory
-from gpureg.data.splits import FoldChoice, Split
+from gpureg.data.design.design import Design
+from gpureg.data.design.fingerprint import ROUNDING, SINGLE_ROUNDING, Fingerprint
+from gpureg.data.design.splits import FoldChoice, Split
+from gpureg.data.encoding.columns import check_width
+from gpureg.data.tables.sources import InMemory
 from gpureg.errors import DataError, NoRowsError, TooFewRowsError
 
 _SAMPLE_ROWS = 512

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from gpureg.backend.block import Block
 from gpureg.backend.decompose import cholesky, invert_upper
-from gpureg.backend.passes import Pass
+from gpureg.backend.kernels.block import Block
+from gpureg.backend.kernels.passes import Pass
+from gpureg.backend.kernels.tile import Tile, dense_rows, make_tile
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, namespace, place_of, to_host
-from gpureg.backend.tile import Tile, dense_rows, make_tile
-from gpureg.data.design import Design
+from gpureg.data.design.design import Design
 from gpureg.linalg import compensated
 from gpureg.linalg.compensated import Double
 from gpureg.linalg.solve import Solution

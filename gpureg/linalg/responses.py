@@ -5,18 +5,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpureg.backend.block import Block
-from gpureg.backend.coded import assemble, side_by_side
 from gpureg.backend.decompose import qr_upper
-from gpureg.backend.marks import row_marks
-from gpureg.backend.passes import Pass
+from gpureg.backend.kernels.block import Block
+from gpureg.backend.kernels.coded import assemble, side_by_side
+from gpureg.backend.kernels.marks import row_marks
+from gpureg.backend.kernels.passes import Pass
+from gpureg.backend.kernels.tile import make_tile
 from gpureg.backend.place import HOST, UNIT_ROUNDOFF, Array, place_of, row_dots, to_host
 from gpureg.backend.threads import in_order
-from gpureg.backend.tile import make_tile
-from gpureg.data.design import Design
-from gpureg.data.fingerprint import Fingerprint
-from gpureg.data.reshaping import with_columns
-from gpureg.data.screening import rows_of
+from gpureg.data.design.design import Design
+from gpureg.data.design.fingerprint import Fingerprint
+from gpureg.data.design.reshaping import with_columns
+from gpureg.data.tables.screening import rows_of
 from gpureg.errors import DataError
 from gpureg.linalg.batches import FactorBatch, factor_each
 from gpureg.linalg.climb import TOLERANCE

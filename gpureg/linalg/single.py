@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from gpureg.backend.block import Block
-from gpureg.backend.passes import Pass
+from gpureg.backend.kernels.block import Block
+from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.place import Array, Place, place_of
-from gpureg.data.design import Design
+from gpureg.data.design.design import Design
 from gpureg.linalg.cholesky import first_step
 from gpureg.linalg.climb import TOLERANCE, Estimate
 from gpureg.linalg.condition import kept_conditions

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from gpureg.backend.passes import add
+from gpureg.backend.kernels.passes import add
 from gpureg.backend.place import UNIT_ROUNDOFF
-from gpureg.data.columns import Columns
-from gpureg.data.encoding import Encoding
-from gpureg.data.growing import GrowingEncoding, joined, recoding
-from gpureg.data.inputs import open_design
-from gpureg.data.levels import Seen
-from gpureg.data.options import RowOptions
-from gpureg.data.spelling import plain_label
+from gpureg.data.design.inputs import open_design
+from gpureg.data.design.options import RowOptions
+from gpureg.data.encoding.columns import Columns
+from gpureg.data.encoding.encoding import Encoding
+from gpureg.data.encoding.growing import GrowingEncoding, joined, recoding
+from gpureg.data.tables.levels import Seen
+from gpureg.data.tables.spelling import plain_label
 from gpureg.errors import DataError, FormulaError, NoRowsError, listed, warn
 from gpureg.linalg.climb import Estimate, factorise, is_small, warn_of_lost_digits
 from gpureg.linalg.condition import kept_conditions

@@ -8,15 +8,15 @@ from typing import Any, Self
 import numpy as np
 
 from gpureg.backend.place import Array
-from gpureg.data.inputs import open_design
-from gpureg.data.options import RowOptions
-from gpureg.data.splits import choose_folds
+from gpureg.data.design.inputs import open_design
+from gpureg.data.design.options import RowOptions
+from gpureg.data.design.splits import choose_folds
 from gpureg.errors import DataError, check_choice, check_count
-from gpureg.linalg.condensed import Condensed, condense
 from gpureg.models.path_fit import PathFit
 from gpureg.report.summary import Summary
+from gpureg.search.condensed import Condensed, condense
 from gpureg.search.crossvalidation import RULES, cross_validate
-from gpureg.search.spectral import component_path
+from gpureg.search.penalised.spectral import component_path
 from gpureg.search.standardised import Standardised, standardise
 from gpureg.storage.archive import Record, array
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from gpureg.backend.place import Array
-from gpureg.data.levels import positions_in
-from gpureg.data.sampling import raw_sample
-from gpureg.data.table import Column, Labels, Numbers
+from gpureg.data.design.sampling import raw_sample
+from gpureg.data.tables.levels import positions_in
+from gpureg.data.tables.table import Column, Labels, Numbers
 from gpureg.errors import DataError
 from gpureg.formula.terms import unknown_name
 from gpureg.report.plots import Effect

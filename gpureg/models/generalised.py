@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from gpureg.backend import tails
-from gpureg.backend.block import Block
+from gpureg.backend.kernels.block import Block
 from gpureg.backend.place import Array, place_of, to_host
-from gpureg.data.inputs import open_design
-from gpureg.data.options import RowOptions
-from gpureg.data.splits import FoldChoice
+from gpureg.data.design.inputs import open_design
+from gpureg.data.design.options import RowOptions
+from gpureg.data.design.splits import FoldChoice
 from gpureg.errors import DataError, check_choice, listed, warn
 from gpureg.inference import anova, hypotheses, prediction
 from gpureg.inference.coefficients import CLASSICAL, Covariance

@@ -7,11 +7,11 @@ from functools import cached_property
 from itertools import compress
 from typing import TYPE_CHECKING, Any, Self
 
-from gpureg.backend.block import Block
+from gpureg.backend.kernels.block import Block
 from gpureg.backend.place import HOST, Array, place_of, to_host
-from gpureg.data.inputs import open_design
-from gpureg.data.options import RowOptions
-from gpureg.data.splits import FoldChoice
+from gpureg.data.design.inputs import open_design
+from gpureg.data.design.options import RowOptions
+from gpureg.data.design.splits import FoldChoice
 from gpureg.errors import check_choice, listed, warn
 from gpureg.inference import hypotheses, prediction, residual_tests
 from gpureg.inference.coefficients import CLASSICAL

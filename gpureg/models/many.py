@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from gpureg.backend.place import Array, place_of, roundoff, to_host
-from gpureg.data.design import Design
-from gpureg.data.fingerprint import Fingerprint
-from gpureg.data.grouping import group_sizes, grouped, of_group
-from gpureg.data.inputs import open_design, table_input
-from gpureg.data.options import RowOptions
-from gpureg.data.responses import open_responses, with_response
-from gpureg.data.screening import Input, rows_of, screen
+from gpureg.data.design.design import Design
+from gpureg.data.design.fingerprint import Fingerprint
+from gpureg.data.design.grouping import group_sizes, grouped, of_group
+from gpureg.data.design.inputs import open_design, table_input
+from gpureg.data.design.options import RowOptions
+from gpureg.data.design.responses import open_responses, with_response
+from gpureg.data.tables.screening import Input, rows_of, screen
 from gpureg.errors import DataError, listed, warn
 from gpureg.linalg.batches import group_factors
 from gpureg.linalg.climb import factorise

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpureg.backend.place import Array
-from gpureg.data.options import RowOptions
+from gpureg.data.design.options import RowOptions
 from gpureg.inference import prediction
-from gpureg.linalg.condensed import Study
 from gpureg.models.result import Origin, Result
 from gpureg.report import numbers, paths
 from gpureg.report.summary import Summary
 from gpureg.report.tables import frame
+from gpureg.search.condensed import Study
 from gpureg.search.crossvalidation import RULES, Curve
 from gpureg.storage.archive import Record, array, count, optional_array
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from gpureg.backend.block import Layout
+from gpureg.backend.kernels.block import Layout
 from gpureg.backend.place import Array, to_host
-from gpureg.data.columns import Columns, Term
-from gpureg.data.encoding import Encoding
+from gpureg.data.encoding.columns import Columns, Term
+from gpureg.data.encoding.encoding import Encoding
 from gpureg.formula.evaluate import column_labels
 from gpureg.formula.expression import Expression, Node, parse_expression
 from gpureg.formula.terms import Formula

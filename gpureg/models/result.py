@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import wraps
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar, cast
 
-from gpureg.backend.passes import working
+from gpureg.backend.kernels.passes import working
 from gpureg.backend.place import HOST, Array, Place
-from gpureg.data.columns import Columns
-from gpureg.data.design import Design
-from gpureg.data.encoding import Encoding
-from gpureg.data.new_rows import open_new
-from gpureg.data.options import RowOptions
+from gpureg.data.design.design import Design
+from gpureg.data.design.new_rows import open_new
+from gpureg.data.design.options import RowOptions
+from gpureg.data.encoding.columns import Columns
+from gpureg.data.encoding.encoding import Encoding
 from gpureg.errors import DataError, listed
 from gpureg.models import records
 from gpureg.report import numbers

@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from gpureg.backend.place import Array
-from gpureg.data.inputs import open_design
-from gpureg.data.options import RowOptions
-from gpureg.data.reshaping import with_terms
-from gpureg.data.splits import choose_folds
+from gpureg.data.design.inputs import open_design
+from gpureg.data.design.options import RowOptions
+from gpureg.data.design.reshaping import with_terms
+from gpureg.data.design.splits import choose_folds
 from gpureg.errors import DataError, check_choice, check_count, listed, warn
 from gpureg.linalg.climb import Estimate, least_squares
-from gpureg.linalg.condensed import Study, condense
 from gpureg.linalg.factor import subset
 from gpureg.linalg.moments import first_pass
 from gpureg.linalg.solve import solve
@@ -23,9 +22,10 @@ from gpureg.report import paths
 from gpureg.report.export import cell
 from gpureg.report.summary import Summary
 from gpureg.report.tables import frame
-from gpureg.search import best
-from gpureg.search.candidates import CRITERIA, Candidates
-from gpureg.search.terms import Search, rules_of
+from gpureg.search.condensed import Study, condense
+from gpureg.search.subsets import best
+from gpureg.search.subsets.candidates import CRITERIA, Candidates
+from gpureg.search.subsets.terms import Search, rules_of
 from gpureg.storage.archive import Record, array, count, field, items
 
 if TYPE_CHECKING:

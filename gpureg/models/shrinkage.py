@@ -8,20 +8,21 @@ from typing import Any, Self
 import numpy as np
 
 from gpureg.backend.place import Array, to_host
-from gpureg.data.arrays import as_array
-from gpureg.data.columns import Columns
-from gpureg.data.design import Design
-from gpureg.data.inputs import open_design
-from gpureg.data.options import RowOptions
-from gpureg.data.splits import FoldChoice, choose_folds, is_one_out
+from gpureg.data.design.design import Design
+from gpureg.data.design.inputs import open_design
+from gpureg.data.design.options import RowOptions
+from gpureg.data.design.splits import FoldChoice, choose_folds, is_one_out
+from gpureg.data.encoding.columns import Columns
+from gpureg.data.tables.arrays import as_array
 from gpureg.errors import DataError, check_choice, warn
 from gpureg.formula.terms import unknown_name
-from gpureg.linalg.condensed import Condensed, condense
 from gpureg.models.path_fit import PathFit
 from gpureg.report import numbers
 from gpureg.report.summary import Summary
-from gpureg.search import grids, sparse, spectral
+from gpureg.search.condensed import Condensed, condense
 from gpureg.search.crossvalidation import RULES, Curve, cross_validate
+from gpureg.search.penalised import grids, spectral
+from gpureg.search.penalised import lasso as sparse
 from gpureg.search.standardised import Standardised, standardise
 from gpureg.storage.archive import Record, array, field
 

@@ -6,21 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from gpureg.backend.block import Block
-from gpureg.backend.passes import Pass
+from gpureg.backend.kernels.block import Block
+from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.place import Array, to_host
-from gpureg.data.design import Design
-from gpureg.data.reshaping import with_blocks
-from gpureg.data.splits import FoldChoice
+from gpureg.data.design.design import Design
+from gpureg.data.design.reshaping import with_blocks
+from gpureg.data.design.splits import FoldChoice
 from gpureg.errors import DataError
 from gpureg.inference.prediction import for_rows, linear_predictor
 from gpureg.inference.residuals import FittedRows, Rows
 from gpureg.likelihood.newton import Optimum, maximise
 from gpureg.likelihood.response import Response
 from gpureg.likelihood.working import Point
-from gpureg.linalg.condensed import condense
+from gpureg.search.condensed import condense
 from gpureg.search.crossvalidation import Curve, cross_validate, curve_of
-from gpureg.search.terms import tiebreak_of
+from gpureg.search.subsets.terms import tiebreak_of
 from gpureg.search.undetermined import Tiebreak
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
 from gpureg.backend.place import Array, to_host
-from gpureg.data.arrays import computed
+from gpureg.data.tables.arrays import computed
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpureg.backend.place import Array
 from gpureg.backend.threads import SCRATCH_BYTES, in_order
-from gpureg.linalg.condensed import Condensed, Fold, Study
+from gpureg.search.condensed import Condensed, Fold, Study
 
 RULES = ("min", "1se")
 _THREADED_CELLS = 4000

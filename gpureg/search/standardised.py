@@ -9,8 +9,8 @@ from scipy.linalg.lapack import dgejsv
 
 from gpureg.backend.place import Array
 from gpureg.errors import DataError
-from gpureg.linalg.condensed import Condensed
 from gpureg.linalg.factor import column_norms
+from gpureg.search.condensed import Condensed
 
 
 @dataclass(frozen=True)

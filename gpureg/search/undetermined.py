@@ -13,9 +13,9 @@ import numpy as np
 
 from gpureg.backend.decompose import qr_upper
 from gpureg.backend.place import Array
-from gpureg.linalg.condensed import Condensed
 from gpureg.linalg.factor import column_norms
 from gpureg.linalg.rank import without_aliased
+from gpureg.search.condensed import Condensed
 
 _NEGLIGIBLE = 1e-9
 

@@ -2,12 +2,12 @@
 
 from itertools import combinations
 
-from gpureg.backend import coded
-from gpureg.backend.block import Block
-from gpureg.backend.coded import Gram, dense_rows, product_of
+from gpureg.backend.kernels import coded
+from gpureg.backend.kernels.block import Block
+from gpureg.backend.kernels.coded import Gram, dense_rows, product_of
 from gpureg.backend.kernels.portable import Kernels
+from gpureg.backend.kernels.rowwise import Outputs, Reweighting, Row, RowFunction
 from gpureg.backend.place import Array
-from gpureg.backend.rowwise import Outputs, Reweighting, Row, RowFunction
 
 
 class FusedKernels(Kernels):

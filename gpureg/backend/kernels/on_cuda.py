@@ -3,18 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
-from gpureg.backend.block import Block, Layout
-from gpureg.backend.card import MOST_COLUMNS, REGISTER_COLUMNS, KernelFaultError, card_at
-from gpureg.backend.card.card import Card
-from gpureg.backend.coded import Gram
 from gpureg.backend.kernels import sizes
+from gpureg.backend.kernels.block import Block, Layout
+from gpureg.backend.kernels.card.card import Card
+from gpureg.backend.kernels.card.opening import MOST_COLUMNS, card_at
+from gpureg.backend.kernels.card.variants import REGISTER_COLUMNS
+from gpureg.backend.kernels.coded import Gram
 from gpureg.backend.kernels.fused import FusedKernels
+from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.kernels.portable import GroupGrams, Result
+from gpureg.backend.kernels.rowwise import Outputs, Reweighting, Row, RowFunction, Totals
 from gpureg.backend.kernels.sizes import Reading
-from gpureg.backend.passes import Pass
+from gpureg.backend.kernels.tile import make_tile
 from gpureg.backend.place import Array, place_of
-from gpureg.backend.rowwise import Outputs, Reweighting, Row, RowFunction, Totals
-from gpureg.backend.tile import make_tile
+from gpureg.backend.selfcheck import KernelFaultError
 
 
 def _fits(layout: Layout) -> bool:

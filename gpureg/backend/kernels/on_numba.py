@@ -2,15 +2,14 @@
 
 import os
 
-from gpureg.backend import jit
-from gpureg.backend.block import Block, Layout
-from gpureg.backend.coded import Gram
-from gpureg.backend.compiled import tiled
-from gpureg.backend.compiled.simd import LANES
 from gpureg.backend.kernels import sizes
+from gpureg.backend.kernels.block import Block, Layout
+from gpureg.backend.kernels.coded import Gram
+from gpureg.backend.kernels.compiled import tiled
+from gpureg.backend.kernels.compiled.simd import LANES
 from gpureg.backend.kernels.fused import FusedKernels
+from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.kernels.sizes import Reading
-from gpureg.backend.passes import Pass
 from gpureg.backend.place import HOST, Array
 from gpureg.backend.threads import SCRATCH_BYTES
 
@@ -31,7 +30,7 @@ class NumbaKernels(FusedKernels):
     most_outputs, most_transposed_outputs = float("inf"), 8
 
     def _takes(self, block: Block) -> bool:
-        is_large = block.n_rows * block.layout.n_dense >= jit.SMALLEST_BLOCK
+        is_large = block.n_rows * block.layout.n_dense >= sizes.SMALLEST_BLOCK
         return is_large and block.place is HOST and _beats_blas(block.layout)
 
     def block_size(self, job: Pass, reading: Reading) -> tuple[int, int]:

@@ -6,17 +6,17 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from gpureg.backend import coded, cuda_blas
-from gpureg.backend.block import Block
-from gpureg.backend.coded import Gram
-from gpureg.backend.groups import group_sums
-from gpureg.backend.kernels import sizes
+from gpureg.backend import cuda_blas
+from gpureg.backend.kernels import coded, sizes
+from gpureg.backend.kernels.block import Block
+from gpureg.backend.kernels.coded import Gram
+from gpureg.backend.kernels.groups import group_sums
+from gpureg.backend.kernels.marks import row_marks
+from gpureg.backend.kernels.passes import Pass
+from gpureg.backend.kernels.rowwise import Outputs, Reweighting, Row, RowFunction, Totals
 from gpureg.backend.kernels.sizes import Reading
-from gpureg.backend.marks import row_marks
-from gpureg.backend.passes import Pass
+from gpureg.backend.kernels.tile import make_tile
 from gpureg.backend.place import HOST, Array, dot, place_of, to_host
-from gpureg.backend.rowwise import Outputs, Reweighting, Row, RowFunction, Totals
-from gpureg.backend.tile import make_tile
 
 Result = TypeVar("Result")
 

@@ -5,13 +5,15 @@ Each function returns the rows, and the bytes that a thread needs for one block.
 
 from typing import NamedTuple
 
-from gpureg.backend.block import Layout
-from gpureg.backend.passes import SMALL_CELLS, Pass
+from gpureg.backend.kernels.block import Layout
+from gpureg.backend.kernels.passes import SMALL_CELLS, Pass
 from gpureg.backend.place import HOST, Place
 
 # On the host a tile fits a core's cache. Numba's kernels do their own tiling.
 _HOST_CELLS = SMALL_CELLS
 _NUMBA_CELLS = 1 << 20
+# On fewer, describing a block to those takes longer than NumPy does.
+SMALLEST_BLOCK = 20_000
 # A block that is read twice, with vectors made in between, must stay in cache.
 _REVISITED_ROWS = 1 << 15
 # All that a block takes on a device. One that takes nothing is limited by its labels' few bytes.

@@ -1,0 +1,1 @@
+"""The CUDA kernels: their source, their launches and their self-check."""

@@ -1,0 +1,54 @@
+"""Codes for the distinct numbers of a vector, made where it lives."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gpureg.backend import cuda
+from gpureg.backend.kernels.block import Block
+from gpureg.backend.kernels.choice import choose_kernels
+from gpureg.backend.kernels.groups import group_sums
+from gpureg.backend.kernels.rowwise import Outputs, Row
+from gpureg.backend.place import Array, place_of, to_host
+
+
+def code_numbers(values: Array) -> tuple[Array, Sequence[Any]]:
+    """Return int32 codes and the sorted values that they stand for. NaN gets the next code."""
+    place = place_of(values)
+    if place.is_cupy and values.shape[0] and (found := _by_range(values)):
+        return found
+    xp = place.xp
+    distinct = xp.sort(xp.unique_values(values[values == values]))
+    codes = xp.searchsorted(distinct, xp.asarray(values, copy=True))
+    codes = xp.astype(xp.where(values == values, codes, distinct.shape[0]), xp.int32)
+    return codes, to_host(distinct).tolist()
+
+
+def _extremes(row: Row) -> Outputs:
+    xp, value = row.place.xp, row.response
+    present = value == value
+    return Outputs(maxima=(
+        xp.where(present, -value, -xp.inf),
+        xp.where(present, value, -xp.inf),
+        xp.where(present, value - xp.floor(value), 0.0),
+    ))  # fmt: skip
+
+
+def _by_range(values: Array) -> tuple[Array, Sequence[Any]] | None:
+    """Code whole numbers that lie close together by counting them, which spares a sort."""
+    place, block = place_of(values), Block.of_matrix(values[:, None])
+    kernels = choose_kernels(place, block.layout, block.n_rows)
+    lowest, highest, fraction = kernels.run(lambda: kernels.totals(block, _extremes)).on_host()
+    lowest = -lowest
+    is_close = -(2**53) < lowest <= highest < min(lowest + max(block.n_rows, 1000), 2**53)
+    if fraction != 0 or not is_close:
+        return None
+    span = int(highest - lowest) + 1
+    offsets = cuda.offsets_from(values, lowest, span)
+    ones = place.xp.broadcast_to(place.full(1, 1.0), (block.n_rows, 1))
+    present = group_sums(offsets, span + 1, ones)[:, 0] > 0
+    distinct = to_host(present)[:-1].nonzero()[0]
+    if len(distinct) < span:
+        offsets = place.xp.take(present.cumsum(dtype=np.int32) - present, offsets)
+    return offsets, (distinct + int(lowest)).tolist()

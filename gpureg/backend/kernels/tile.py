@@ -1,0 +1,119 @@
+"""A block in float64, centred and weighted, and the portable products with it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpureg.backend.kernels import coded
+from gpureg.backend.kernels.block import Block, Coded, Layout
+from gpureg.backend.kernels.coded import dense_rows
+from gpureg.backend.place import HOST, Array, Place
+
+# NumPy's loops are fast along long axes only, so narrower tiles are stored by column.
+_NARROW = 24
+
+
+class Tile(NamedTuple):
+    """The matrix sqrt(W) (Z - centre) of one block. Coded columns are never centred."""
+
+    place: Place
+    layout: Layout
+    dense: Array
+    coded: tuple[Coded, ...]
+
+    def times(self, matrix: Array) -> Array:
+        """Return this tile times `matrix`, which has a row for each column of Z."""
+        product = self.dense @ dense_rows(self.layout, matrix, self.place)
+        return coded.add_times(product, self.layout, self.coded, matrix) if self.coded else product
+
+    def transposed_times(self, matrix: Array) -> Array:
+        """Return the transpose of this tile times `matrix`, which has a row for each row."""
+        parts = coded.transposed_times(self.layout, self.coded, matrix)
+        return coded.side_by_side(self.layout, matrix.mT @ self.dense, *parts).mT
+
+    def expanded(self) -> Array:
+        """Return the tile as one matrix, with its coded columns written out."""
+        xp, parts = self.place.xp, []
+        for size, (codes, values) in zip(self.layout.coded_sizes, self.coded, strict=True):
+            columns = xp.arange(size, dtype=codes.dtype, device=self.place.device)
+            parts.append(
+                self.place.float64(codes[:, None] == columns) * xp.expand_dims(values, axis=1)
+            )
+        return coded.side_by_side(self.layout, self.dense, *parts)
+
+    def arrays(self) -> list[Array]:
+        """Return the arrays that hold the tile's values."""
+        return [self.dense, *(part.values for part in self.coded)]
+
+    def holding(self, arrays: list[Array]) -> "Tile":
+        """Return a tile of the same pattern with other values, given as `arrays` lists them."""
+        parts = zip(self.coded, arrays[1:], strict=True)
+        return Tile(
+            self.place, self.layout, arrays[0], tuple(Coded(c.codes, new) for c, new in parts)
+        )
+
+
+def make_tile(block: Block, centre: Array | None) -> Tile:
+    """Convert, centre and weight a block. `centre` has an entry for each column of Z."""
+    place = block.place
+    dense = pack(block, dense_rows(block.layout, centre, place) if block.coded else centre)
+    roots = None
+    if block.weights is not None:
+        roots = place.xp.sqrt(place.float64(block.weights))
+        dense *= roots[:, None]
+    if not block.coded:
+        return Tile(place, block.layout, dense, ())
+    roots = place.full(block.n_rows, 1.0) if roots is None else roots
+    parts = tuple(
+        Coded(codes, roots if values is None else roots * values) for codes, values in block.coded
+    )
+    return Tile(place, block.layout, dense, parts)
+
+
+def pack(block: Block, centre: Array | None = None) -> Array:
+    """Return the dense columns of Z, less `centre`, as one new float64 matrix."""
+    place = block.place
+    if place is HOST:
+        dense = _pack_on_host(block)
+    elif place.is_cupy:
+        return _pack_on_gpu(block, centre)
+    else:
+        ones = [place.full((block.n_rows, 1), 1.0)] if block.layout.intercept else []
+        pieces = [*ones, *block.dense_pieces(), block.target()[:, None]]
+        dense = place.xp.concat([place.float64(piece) for piece in pieces], axis=1)
+    if centre is not None:
+        dense -= centre
+    return dense
+
+
+def _pack_on_host(block: Block) -> Array:
+    """Make one copy instead of two, in the memory order that is fastest."""
+    width = block.layout.n_dense
+    by_row = width > _NARROW and any(
+        piece.shape[1] > _NARROW and abs(piece.strides[0]) > abs(piece.strides[1])
+        for piece in block.dense
+    )
+    dense = np.empty((block.n_rows, width), order="C" if by_row else "F")
+    column = int(block.layout.intercept)
+    if column:
+        dense[:, 0] = 1.0
+    for piece in block.dense_pieces():
+        dense[:, column : column + piece.shape[1]] = piece
+        column += piece.shape[1]
+    dense[:, column] = block.target()
+    return dense
+
+
+def _pack_on_gpu(block: Block, centre: Array | None) -> Array:
+    """Convert and centre in one trip. CuPy's kernels walk in C order, so the tile has it too."""
+    xp, column = block.place.xp, int(block.layout.intercept)
+    dense = xp.empty((block.n_rows, block.layout.n_dense), dtype=np.float64)
+    if column:
+        dense[:, 0] = 1.0
+    for piece in (*block.dense_pieces(), block.target()[:, None]):
+        own = slice(column, column := column + piece.shape[1])
+        if centre is None:
+            dense[:, own] = piece
+        else:
+            xp.subtract(piece, centre[own], out=dense[:, own])
+    return dense

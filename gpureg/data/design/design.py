@@ -1,0 +1,210 @@
+"""The one way in which a model reads rows."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+from gpureg.backend.kernels.block import Block
+from gpureg.backend.kernels.passes import Pass, working
+from gpureg.backend.kernels.portable import Kernels
+from gpureg.backend.kernels.rowwise import Reweighting
+from gpureg.backend.place import Array, Place, to_host
+from gpureg.data.design.chunk import Advance, Chunk
+from gpureg.data.design.fingerprint import Fingerprint, changed, of_vector
+from gpureg.data.design.progress import Progress
+from gpureg.data.encoding.columns import Columns
+from gpureg.data.encoding.encoding import Encoding
+from gpureg.data.tables.sources import InMemory, Source, Stream
+from gpureg.errors import DataError
+
+_TRACKED_CELLS = 100_000
+
+
+class Design(NamedTuple):
+    """Named columns over a source of chunks. Passes run at `place`, and results go to `home`."""
+
+    columns: Columns
+    chunks: Source
+    # None until a source whose length is unknown has been read once.
+    n_rows: int | None
+    place: Place
+    home: Place
+    kernels: Kernels
+    # What to do with missing values, or None once they have been looked for. Most data has none,
+    # so a fit looks only after its first pass has produced a NaN.
+    missing: str | None
+    progress: Progress
+    # How a table became these columns, and its pandas index. A matrix has neither.
+    encoding: Encoding | None = None
+    index: Any = None
+    # The number of rows without missing values from which the encoding was learned. If only some
+    # columns were scanned for it, `relearn` builds the design again from all of them.
+    n_complete: int | None = None
+    relearn: Callable[[], "Design"] | None = None
+    # Opens the same rows again with other `groups` beside them.
+    reopen: Callable[[Any], "Design"] | None = None
+    # The design without an intercept that this one adds a column of ones to.
+    plain: "Design | None" = None
+    # The label for each code of a response that holds text or truth values.
+    response_levels: tuple[Any, ...] = ()
+    # The row function that gives each block its weights and its response, after all other changes.
+    reweighting: Reweighting | None = None
+    # That of the rows as the fit's first pass saw them.
+    fingerprint: Fingerprint | None = None
+
+    def active(self) -> AbstractContextManager[object]:
+        return working(self.place, self.n_rows, self.columns.layout.n_columns)
+
+    def screened(self) -> "Design":
+        """Return the design without its missing rows. Raise if it holds an invalid value."""
+        missing = self.missing
+        if missing is None:
+            return self
+        return self._replace(chunks=self.chunks.map(lambda c: c.screened(missing)), missing=None)
+
+    def on_sample(self, work: Callable[[Block], Any], count: int) -> Any:
+        """Return `work` of about `count` rows, from the first chunk that has any."""
+        kernels = self.kernels
+        work = self._reweighted(Pass(work)).work if self.reweighting else work
+        if type(self.chunks) is InMemory:
+            return self.chunks.part.on_sample(work, count, kernels)
+
+        def attempt(chunk: Chunk) -> tuple[bool, Any]:
+            n_left_out = chunk.left_out.count if chunk.left_out else 0
+            return chunk.n_rows > n_left_out, chunk.on_sample(work, count, kernels)
+
+        for has_rows, result in self.chunks.each(attempt):
+            if has_rows:
+                return result
+        return result
+
+    def pieces(self) -> Iterator["Design"]:
+        """Yield a design for each chunk."""
+        return self.chunks.each(
+            lambda chunk: self._replace(chunks=InMemory(chunk), n_rows=chunk.n_rows)
+        )
+
+    def reduce(self, job: Pass) -> Any:
+        """Return the combination, in row order, of `job`'s results on every block."""
+        return self.counted(job)[1]
+
+    def counted(self, job: Pass) -> tuple["Design", Any]:
+        """Do as `reduce`, and also return the design with its number of rows."""
+        kernels, job = self.kernels, self._reweighted(job)
+
+        def work(chunk: Chunk, advance: Advance) -> tuple[Any, int]:
+            return chunk.reduce(job, kernels, advance), chunk.n_rows
+
+        total, n_rows = self._run(work, job)
+        self._check_length(n_rows)
+        return self._replace(n_rows=n_rows) if self.n_rows is None else self, total
+
+    def _reweighted(self, job: Pass) -> Pass:
+        kernels, reweighting, work = self.kernels, self.reweighting, job.work
+        if reweighting is None:
+            return job
+        return job._replace(
+            work=lambda block: work(kernels.reweighted(block, reweighting)),
+            row_cells=max(job.row_cells, reweighting.width, 1),
+            reweighting=job.reweighting or reweighting,
+        )
+
+    def check_unchanged(self) -> None:
+        """Read the rows, and raise unless they have the fingerprint that the fit took."""
+        if self.fingerprint is None:
+            return
+        known = self.fingerprint.on_host()
+        design = (known.source or self)._replace(reweighting=known.reweighting)
+        kernels, centre = design.kernels, design.place.put(known.centre)
+        job = Pass(lambda block: kernels.mark_sums(block, centre), row_cells=0, streaming=True)
+        known.check(to_host(design.reduce(job)))
+
+    def counted_up_to(self, limit: int) -> "Design":
+        """Return the design with its number of rows, unless that is found to exceed `limit`."""
+        if self.n_rows is not None:
+            return self
+        n_rows = 0
+        for length in self.chunks.each(lambda chunk: chunk.n_rows):
+            if (n_rows := n_rows + length) > limit:
+                return self
+        return self._replace(n_rows=n_rows)
+
+    def map_rows(
+        self, job: Pass, n_outputs: int, *, guarded: bool = False
+    ) -> tuple[tuple[Array, ...], Any]:
+        """Return `job`'s vectors, with an entry for every input row, and its combined total.
+
+        For Dask the vectors are lazy, and the total is None. If they are `guarded`, a pass is made
+        for the total, and computing them later raises unless they come out as they did then.
+        """
+        kernels, job = self.kernels, self._reweighted(job)
+        if not isinstance(self.chunks, InMemory | Stream):
+            return _lazy_rows(self.chunks, job, n_outputs, kernels, guarded)
+
+        home, known = self.home, None if isinstance(self.chunks, InMemory) else self.n_rows
+        with home.active():
+            outputs = [[] if known is None else [home.zeros(known)] for _ in range(n_outputs)]
+        filled = 0
+
+        def work(chunk: Chunk, advance: Advance) -> tuple[Any, int]:
+            nonlocal filled
+            vectors, total = chunk.map_rows(job, n_outputs, kernels, advance)
+            rows, filled = slice(filled, filled + chunk.n_rows), filled + chunk.n_rows
+            with home.active():
+                for parts, vector in zip(outputs, map(home.put, vectors), strict=True):
+                    if known is None:
+                        parts.append(vector)
+                    elif filled <= known:
+                        parts[0][rows] = vector
+            return total, chunk.n_rows
+
+        total, n_rows = self._run(work, job)
+        self._check_length(n_rows)
+        with home.active():
+            # Each vector's parts are let go before the next is joined.
+            each = (outputs.pop(0) for _ in range(n_outputs))
+            return tuple(own[0] if len(own) == 1 else home.xp.concat(own) for own in each), total
+
+    def _run(self, work: Callable[[Chunk, Advance], Any], job: Pass) -> Any:
+        def combine(first: Any, second: Any) -> tuple[Any, int]:
+            return job.combine(first[0], second[0]), first[1] + second[1]
+
+        small = (
+            type(self.chunks) is InMemory
+            and self.chunks.part.n_rows * self.columns.layout.n_columns < _TRACKED_CELLS
+        )
+        # Dask has progress displays of its own.
+        if (small and not self.progress.wanted) or not isinstance(self.chunks, InMemory | Stream):
+            return self.chunks.fold(lambda chunk: work(chunk, None), combine)
+        with self.progress.stage(self.n_rows) as stage:
+            return self.chunks.fold(lambda chunk: work(chunk, stage.advance), combine)
+
+    def _check_length(self, n_rows: int) -> None:
+        if self.n_rows not in (None, n_rows):
+            raise DataError(
+                f"The data has changed since it was first read: it had {self.n_rows:,} rows and "
+                f"now has {n_rows:,}. Fit again."
+            )
+
+
+def _lazy_rows(
+    chunks: Any, job: Pass, n_outputs: int, kernels: Kernels, guarded: bool
+) -> tuple[tuple[Array, ...], Any]:
+    def first(chunk: Chunk) -> tuple[Any, dict[tuple[int, int], Any]]:
+        vectors, total = chunk.map_rows(job, n_outputs, kernels)
+        return total, {(chunk.start, chunk.n_rows): list(map(of_vector, vectors))}
+
+    total, known = None, {}
+    if guarded:
+        total, known = chunks.fold(first, lambda a, b: (job.combine(a[0], b[0]), a[1] | b[1]))
+
+    def later(chunk: Chunk) -> tuple[Array, ...]:
+        vectors = chunk.map_rows(job, n_outputs, kernels)[0]
+        if guarded:
+            if (key := (chunk.start, chunk.n_rows)) not in known:
+                raise changed()
+            for fingerprint, vector in zip(known[key], vectors, strict=True):
+                fingerprint.check(of_vector(vector).sums)
+        return vectors
+
+    return chunks.gather(later, n_outputs), total

@@ -1,0 +1,163 @@
+"""From a fitter's first two arguments to a design."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from gpureg.data.csv_options import CsvFile
+from gpureg.data.design.design import Design
+from gpureg.data.design.matrix import matrix_design
+from gpureg.data.design.options import RowOptions
+from gpureg.data.design.tabular import fitted_design
+from gpureg.data.tables import frames
+from gpureg.data.tables.containers import container_kind, field_names, is_lazy, is_series, native
+from gpureg.data.tables.files import file_input
+from gpureg.data.tables.levels import positions_in, seen_in
+from gpureg.data.tables.pairing import loaded, unwrapped
+from gpureg.data.tables.series import as_column, as_numbers, shared_index
+from gpureg.data.tables.stacking import list_input
+from gpureg.data.tables.table import RESPONSE, Labels, TableInput
+from gpureg.errors import DataError, FormulaError, NoRowsError, UnknownColumnError, warn
+from gpureg.formula.expression import Expression, Node, column
+from gpureg.formula.terms import Formula, parse_formula
+
+
+def open_design(first: Any, second: Any, options: RowOptions) -> Design:
+    options.check()
+    if second is None:
+        raise DataError("The second argument is None. Pass (X, y), or (formula, data).")
+    if isinstance(first, str):
+        design = _formula_design(first, table_input(second), options)
+    elif (type(first) is not np.ndarray or first.dtype.names) and has_columns(first):
+        design = _frame_design(first, second, options)
+    else:
+        design = (_labelled_design if options.labelled else array_design)(first, second, options)
+        if design.n_rows == 0:
+            raise NoRowsError(0, 0)
+    if not design.columns.names:
+        raise DataError("The model has no columns: no predictors, and no intercept.")
+    return design
+
+
+def has_columns(value: Any) -> bool:
+    """Say whether `value` is a table or a series, whose columns have names and types."""
+    return (
+        isinstance(value, Mapping)
+        or container_kind(value) in ("frame", "series", "query")
+        or bool(field_names(value))
+    )
+
+
+def as_table(value: Any, name: Any = None) -> Any:
+    """Return a series as a table of one column, which is called `name` if it has no name."""
+    if not is_series(value := native(value)):
+        return value
+    name = name if getattr(value, "name", None) in (None, "") else value.name
+    return value.to_frame(name) if is_lazy(value) else {name: value}
+
+
+def table_input(data: Any) -> TableInput:
+    if isinstance(data, str | os.PathLike | CsvFile):
+        return file_input(data)
+    if isinstance(data, list | tuple):
+        if any(isinstance(each, str | os.PathLike) for each in data):
+            raise DataError(
+                'A list must hold frames. For several files, pass a glob such as "*.csv".'
+            )
+        return list_input(data)
+    return frames.one_input(data)
+
+
+def reserved(options: RowOptions) -> tuple[str, ...]:
+    """Return the columns that a dot leaves out. A cluster may well be a predictor too."""
+    others = [value for option, value in options.groups if option != "cluster"]
+    return tuple(
+        name for name in (options.weights, options.offset, *others) if isinstance(name, str)
+    )
+
+
+def _formula_design(text: str, data: TableInput, options: RowOptions) -> Design:
+    options.check_for_formula()
+    try:
+        formula = parse_formula(text, data.names, reserved(options) + data.index_names)
+    except UnknownColumnError as error:
+        raise FormulaError(f"{error}{data.advice}") from None
+    if formula.repeats:
+        warn("The response also stands on the right of the formula, and was left out there.")
+    return fitted_design(data, formula, options)
+
+
+def _frame_design(predictors: Any, response: Any, options: RowOptions) -> Design:
+    data = frames.one_input(as_table(predictors, "x1"))
+    if isinstance(response, str):
+        raise DataError(
+            f'y must hold the values. To name a column, use a formula: "{response} ~ .".'
+        )
+    beside = {*reserved(options), *(value for _, value in options.groups if isinstance(value, str))}
+    names = [name for name in data.names if name not in beside and name not in data.index_names]
+    factors = list(map(column, names))
+    if options.names is not None:
+        given = options.given_names(len(names))
+        factors = [
+            Expression(text, Node("column", value=name))
+            for text, name in zip(given, names, strict=True)
+        ]
+    title = (
+        None if container_kind(response) in ("frame", "query") else getattr(response, "name", None)
+    )
+    left = Expression(
+        title if isinstance(title, str) and title else "y", Node("column", value=RESPONSE)
+    )
+    formula = Formula(
+        left, tuple((factor,) for factor in factors), bool(options.intercept), from_frame=True
+    )
+    return fitted_design(
+        data, formula, options._replace(missing=options.missing or "raise"), response
+    )
+
+
+def _labelled_design(predictors: Any, response: Any, options: RowOptions) -> Design:
+    """Return the design of a matrix and a response that may hold text or truth values."""
+    predictors, beside = _unwrapped(predictors, options.beside(response))
+    if not is_lazy(predictors):
+        beside = loaded(beside)
+    elif is_lazy(beside["y"]) and getattr(beside["y"], "dtype", np.dtype("O")).kind in "fiub":
+        return array_design(predictors, *options.with_beside(beside))
+    else:
+        beside["y"] = loaded({"y": beside["y"]})["y"]
+    response, options = options.with_beside(beside)
+    column, index = as_column(response, RESPONSE), shared_index(beside)
+    levels: tuple[Any, ...]
+    if isinstance(column, Labels):
+        levels = seen_in(column, None).ordered()
+        positions = positions_in(levels, column.levels)
+        values = np.where(positions < 0, np.nan, positions)[column.codes]
+    else:
+        values, levels = column.values, (False, True) * (column.kind == "boolean")
+    return array_design(predictors, values, options)._replace(index=index, response_levels=levels)
+
+
+def _unwrapped(predictors: Any, beside: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    if not any(map(container_kind, (predictors, *beside.values()))):
+        return predictors, beside
+    values = unwrapped({"X": predictors} | beside)
+    return values.pop("X"), values
+
+
+def array_design(predictors: Any, response: Any, options: RowOptions) -> Design:
+    given: tuple[Any, ...] = predictors, response, options.weights, options.offset
+    if options.groups:
+        given += tuple(value for _, value in options.groups)
+    if not any(map(container_kind, given)):
+        return matrix_design(predictors, response, options)
+    predictors, beside = _unwrapped(predictors, options.beside(response))
+    if is_lazy(predictors):
+        from gpureg.data.design.lazy import lazy_design
+
+        return lazy_design(predictors, *options.with_beside(beside))
+    beside = loaded(beside)
+    index = shared_index(beside)
+    numbers = {name: as_numbers(beside[name], name) for name in ("y", "weights", "offset")}
+    return matrix_design(predictors, *options.with_beside(beside | numbers))._replace(index=index)

@@ -1,0 +1,73 @@
+"""Designs whose predictors are a Dask array."""
+
+from typing import Any
+
+import numpy as np
+
+from gpureg.backend.devices import choose_place
+from gpureg.backend.kernels.choice import choose_kernels
+from gpureg.backend.place import Array, place_of
+from gpureg.data.design.design import Design
+from gpureg.data.design.matrix import matrix_design
+from gpureg.data.design.options import RowOptions
+from gpureg.data.tables.partitions import (
+    Partitions,
+    check_length,
+    in_row_blocks,
+    paired_with,
+    partition_arguments,
+)
+from gpureg.data.tables.series import as_numbers
+from gpureg.data.tables.workers import Workers
+from gpureg.errors import DataError
+
+
+def lazy_design(matrix: Any, response: Any, options: RowOptions) -> Design:
+    """Return the design of a Dask array. `response` is None for new rows."""
+    options.check_for_array(response)
+    if matrix.ndim not in (1, 2):
+        raise DataError(f"X must have one or two dimensions, but has {matrix.ndim}.")
+    matrix, beside = paired_with(matrix, options.beside(response))
+    response, options = options.with_beside(beside)
+    matrix = in_row_blocks(matrix[:, None] if matrix.ndim == 1 else matrix)
+    arguments, lengths = partition_arguments(matrix, beside)
+    home = place_of(matrix._meta)
+    place = choose_place(options.device, home, matrix.shape[0], matrix.shape[-1])
+    bare = options._replace(weights=None, offset=None, groups=(), device=None, progress=False)
+    kinds, missing = [name for name, _ in options.groups], options.missing or "raise"
+
+    def make(
+        start: int, n: int, rows: Array, y: Any, weights: Any, offset: Any, *groups: Any
+    ) -> Any:
+        check_length(rows.shape[0], n)
+        own = bare._replace(
+            weights=as_numbers(weights, "weights"),
+            offset=as_numbers(offset, "offset"),
+            groups=tuple(zip(kinds, groups, strict=True)),
+            device=f"cuda:{place.device.id}" if place.is_cupy else "cpu",
+        )
+        (chunk,) = matrix_design(rows, as_numbers(y, "y"), own, start).chunks.each(lambda x: x)
+        return chunk.screened(missing) if y is None else chunk
+
+    def reopen(groups: Any) -> Design:
+        return lazy_design(matrix, response, options._replace(groups=(*groups, *options.groups)))
+
+    y_type = getattr(response, "dtype", None)
+    y_type = getattr(y_type, "numpy_dtype", y_type)
+    y_type = y_type if isinstance(y_type, np.dtype) else np.dtype(float)
+    outline = matrix_design(
+        np.empty((0, *matrix.shape[1:]), matrix.dtype),
+        None if response is None else np.empty(0, y_type),
+        bare,
+    )
+    with home.active():
+        chunks = Partitions(arguments, make, lengths, home.zeros(0), Workers(place, options.device))
+    return outline._replace(
+        chunks=chunks,
+        n_rows=matrix.shape[0],
+        place=place,
+        kernels=choose_kernels(place, outline.columns.layout, matrix.shape[0], streamed=True),
+        missing=None if response is None else missing,
+        reopen=reopen,
+        response_levels=(False, True) * (y_type.kind == "b"),
+    )

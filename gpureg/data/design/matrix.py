@@ -1,0 +1,118 @@
+"""Designs whose predictors are one matrix."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from gpureg.backend.devices import choose_place
+from gpureg.backend.kernels.block import Block, Layout
+from gpureg.backend.kernels.choice import choose_kernels, copied_cells
+from gpureg.backend.place import UNIT_ROUNDOFF, Array, Place, place_of, roundoff
+from gpureg.data.design.chunk import Chunk
+from gpureg.data.design.design import Design
+from gpureg.data.design.options import RowOptions
+from gpureg.data.design.progress import Progress
+from gpureg.data.encoding.columns import INTERCEPT, Columns
+from gpureg.data.encoding.scope import screened
+from gpureg.data.tables.arrays import as_matrix, as_vector, result_place
+from gpureg.data.tables.screening import Input, rows_of
+from gpureg.data.tables.series import aligned
+from gpureg.data.tables.sources import InMemory
+from gpureg.data.tables.table import WEIGHTS, Keys, Request, read_table
+
+
+def matrix_design(predictors: Any, response: Any, options: RowOptions, start: int = 0) -> Design:
+    """Return the design of `(X, y)`. `response` is None for new rows."""
+    label = "new" if response is None else "X"
+    matrix = as_matrix(predictors, label)
+    n_rows, width = matrix.shape
+    home = place_of(matrix)
+    options.check_for_array(response)
+    vectors = {"y": response, "weights": options.weights, "offset": options.offset}
+    for name, value in vectors.items():
+        if value is not None:
+            vectors[name] = as_vector(value, name, n_rows, home)
+    given = None if options.names is None else options.given_names(width)
+    errors = roundoff(matrix), UNIT_ROUNDOFF if response is None else roundoff(vectors["y"])
+    columns = _matrix_columns(width, bool(options.intercept), given, errors)
+    layout, names = columns.layout, columns.names[columns.intercept :]
+    place = choose_place(options.device, home, n_rows, width)
+    kernels = choose_kernels(place, layout, n_rows)
+    chunk = MatrixRows(
+        label, names, layout, matrix, vectors["y"], vectors["weights"], vectors["offset"], start
+    ).chunk(place)
+    if options.groups:
+        with home.active():
+            chunk = _with_groups(chunk, options, vectors["weights"])
+    missing, progress = options.missing or "raise", Progress(options.progress)
+
+    def reopen(groups: Any) -> Design:
+        return matrix_design(
+            matrix, vectors["y"], options._replace(groups=(*groups, *options.groups))
+        )
+
+    result = result_place(predictors)
+    chunks = InMemory(chunk)
+    return Design(columns, chunks, n_rows, place, result, kernels, missing, progress, reopen=reopen)
+
+
+def _with_groups(chunk: Chunk, options: RowOptions, weights: Array | None) -> Chunk:
+    """Put the labels of `options.groups` beside a matrix's rows."""
+    keys = Keys(None if weights is None else WEIGHTS, None, tuple(options.group_keys()))
+    extras = dict(zip(keys.groups, (value for _, value in options.groups), strict=True))
+    beside = {} if weights is None else {WEIGHTS: weights}
+    request = Request(tuple(beside), keys.groups, extras | beside)
+    table = read_table(aligned(request, chunk.n_rows, None), None, chunk.n_rows, chunk.home)
+    unlabelled = screened(
+        table._replace(columns={}, start=chunk.start), None, options.missing or "raise"
+    ).left_out
+    return chunk._replace(table=table, keys=keys, left_out=unlabelled)
+
+
+class MatrixRows(NamedTuple):
+    label: str
+    names: tuple[str, ...]
+    layout: Layout
+    matrix: Array
+    response: Array | None
+    weights: Array | None
+    offset: Array | None
+    start: int = 0
+
+    def chunk(self, place: Place) -> Chunk:
+        home, n_rows = place_of(self.matrix), self.matrix.shape[0]
+        copied = copied_cells(self.matrix)
+        chunk = Chunk(n_rows, self.layout, home, place, self.read, self.inputs, copied, self.start)
+        return chunk.kept_at_place()
+
+    def read(self, rows: slice) -> Block:
+        matrix = rows_of(self.matrix, rows)
+        return Block(
+            place_of(matrix),
+            self.layout,
+            matrix.shape[0],
+            (matrix,),
+            response=None if self.response is None else rows_of(self.response, rows),
+            weights=None if self.weights is None else rows_of(self.weights, rows),
+            offset=None if self.offset is None else rows_of(self.offset, rows),
+            start=self.start + rows.start,
+        )
+
+    def inputs(self, rows: slice) -> list[Input]:
+        block = self.read(rows)
+        inputs = [
+            Input(self.label, block.dense[0], self.names),
+            Input("y", block.response),
+            Input("weights", block.weights, is_weights=True),
+            Input("offset", block.offset),
+        ]
+        return [each for each in inputs if each.values is not None]
+
+
+@lru_cache(maxsize=16)
+def _matrix_columns(
+    width: int, intercept: bool, given: tuple[str, ...] | None, errors: tuple[float, float]
+) -> Columns:
+    """Describe a matrix's columns. The cache serves loops of small fits."""
+    names = (INTERCEPT,) * intercept + (given or tuple(f"x{j}" for j in range(1, width + 1)))
+    every = (UNIT_ROUNDOFF,) * intercept + errors[:1] * width + errors[1:]
+    return Columns(names, Layout(width + intercept, intercept), every, named=given is not None)

@@ -1,0 +1,75 @@
+"""The options about rows that every fitter shares."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from gpureg.data.encoding.columns import INTERCEPT
+from gpureg.errors import DataError, FormulaError, check_choice
+
+
+class RowOptions(NamedTuple):
+    weights: Any = None
+    offset: Any = None
+    intercept: bool = True
+    names: Any = None
+    missing: str | None = None
+    device: str | None = None
+    progress: bool | None = None
+    # Labels for clusters, folds or groups: for each, the option's name and its value.
+    groups: tuple[tuple[str, Any], ...] = ()
+    # Whether the response may hold labels, which blocks then give as codes.
+    labelled: bool = False
+    # A `GrowingEncoding`, to use in place of learning from these rows alone.
+    learner: Any = None
+
+    def check(self) -> None:
+        if self.intercept is not True:
+            check_choice("intercept", self.intercept, (True, False))
+        if self.missing is not None:
+            check_choice("missing", self.missing, ("drop", "raise"))
+
+    def check_for_formula(self) -> None:
+        self.check()
+        if not self.intercept or self.names is not None:
+            raise FormulaError(
+                "intercept= and names= are for (X, y). In a formula, write 0 + for no intercept."
+            )
+
+    def check_for_array(self, response: Any) -> None:
+        for name, value in (
+            ("y", response),
+            ("weights", self.weights),
+            ("offset", self.offset),
+            *self.groups,
+        ):
+            if isinstance(value, str):
+                label = "new" if response is None else "X"
+                raise DataError(f"{name}={value!r} names a column, but {label} is a plain array.")
+
+    def group_keys(self) -> list[str]:
+        """Return a table key for each of `groups`, which shows as the option's name."""
+        return ["\0" * (i + 1) + name for i, (name, _) in enumerate(self.groups)]
+
+    def beside(self, response: Any) -> dict[str, Any]:
+        """Return all that may have an entry for each row, under keys that show as their names."""
+        groups = zip(self.group_keys(), (value for _, value in self.groups), strict=True)
+        return {"y": response, "weights": self.weights, "offset": self.offset} | dict(groups)
+
+    def with_beside(self, beside: Mapping[str, Any]) -> tuple[Any, "RowOptions"]:
+        """Undo `beside`: return the response, and the options with these values."""
+        response, weights, offset, *values = beside.values()
+        groups = tuple(zip((name for name, _ in self.groups), values, strict=True))
+        return response, self._replace(weights=weights, offset=offset, groups=groups)
+
+    def given_names(self, width: int) -> tuple[str, ...]:
+        """Return `names`, which must name `width` columns."""
+        given = tuple(map(str, [self.names] if isinstance(self.names, str | int) else self.names))
+        if len(given) != width:
+            raise DataError(f"names has {len(given)} entries, but X has {width} columns.")
+        seen = {INTERCEPT} if self.intercept else set()
+        for name in given:
+            if name in seen:
+                hint = " Pass intercept=False if X has its own." if name == INTERCEPT else ""
+                raise DataError(f"names has {name!r} twice, and names must differ.{hint}")
+            seen.add(name)
+        return given

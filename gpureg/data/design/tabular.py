@@ -1,0 +1,231 @@
+"""Designs whose predictors are the columns of a table."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from gpureg.backend.devices import choose_place
+from gpureg.backend.kernels.choice import choose_kernels
+from gpureg.backend.place import HOST
+from gpureg.data.design.design import Design
+from gpureg.data.design.encoded import encoded
+from gpureg.data.design.options import RowOptions
+from gpureg.data.design.progress import Progress
+from gpureg.data.encoding.encoding import Encoding
+from gpureg.data.encoding.learning import learn_encoding, learned_factors
+from gpureg.data.encoding.scope import screened
+from gpureg.data.tables.sources import InMemory, Source
+from gpureg.data.tables.table import (
+    OFFSET,
+    RESPONSE,
+    WEIGHTS,
+    Column,
+    Keys,
+    Labels,
+    Numbers,
+    Request,
+    Table,
+    TableInput,
+    is_blank,
+    shown,
+)
+from gpureg.errors import DataError, NoRowsError
+from gpureg.formula.expression import Expression
+from gpureg.formula.terms import Formula, unknown_name
+
+
+def fitted_design(
+    data: TableInput,
+    formula: Formula,
+    options: RowOptions,
+    response: Any = None,
+    *,
+    thorough: bool = False,
+) -> Design:
+    """Learn the formula's encoding from `data`, and return the design.
+
+    A source that has to be reread is scanned only for the columns that need it, unless `thorough`.
+    The design then says how many rows that found complete, and how to start again if other
+    columns turn out to have gaps of their own.
+    """
+    formula = replace(formula, labelled=True) if options.labelled else formula
+    every = [*filter(None, [formula.response]), *formula.factors]
+    rows = _opened(
+        data,
+        every,
+        options.learner.categorical(formula) if options.learner else (),
+        options,
+        response,
+    )
+    if not rows.first.n_rows and isinstance(rows.tables, InMemory):
+        raise NoRowsError(0, 0)
+    scanned, needed = rows.tables, learned_factors(formula, rows.first)
+    partial = (
+        bool(needed)
+        and not thorough
+        and not options.learner
+        and not isinstance(rows.tables, InMemory)
+    )
+    if partial:
+        scanned = _opened(
+            data, needed, (), options._replace(offset=None, groups=()), response
+        ).tables
+    encoding, n_complete = (options.learner or learn_encoding)(
+        formula, rows.first, scanned, rows.keys.weights
+    )
+
+    def relearn() -> Design:
+        return fitted_design(data, formula, options, response, thorough=True)
+
+    def reopen(groups: Any) -> Design:
+        chosen = options._replace(groups=(*groups, *options.groups))
+        return _design(
+            data, encoding, _opened(data, every, (), chosen, response), chosen, fitting=True
+        )
+
+    design = _design(data, encoding, rows, options, fitting=True)
+    if options.labelled and (left := encoding.formula.response):
+        stored = rows.first.columns.get(left.tree.value)
+        is_truth = left.tree.is_logical or getattr(stored, "kind", "") == "boolean"
+        design = design._replace(
+            response_levels=encoding.levels.get(left, (False, True) * is_truth)
+        )
+    return design._replace(
+        n_complete=n_complete, relearn=relearn if partial else None, reopen=reopen
+    )
+
+
+def new_design(data: TableInput, encoding: Encoding, options: RowOptions) -> Design:
+    """Return the design of new rows, under what was learned from the fitted ones."""
+    factors = encoding.formula.factors
+    for name in {name for factor in factors for name in factor.tree.variables} - set(data.names):
+        raise DataError(unknown_name(name, data.names, "new") + data.advice)
+    return _design(
+        data,
+        encoding,
+        _opened(data, factors, encoding.levels, options, every_row=True),
+        options,
+        fitting=False,
+    )
+
+
+class _Rows(NamedTuple):
+    """Tables with the columns that some factors need. `first` shows their kinds and dtypes."""
+
+    tables: Source
+    first: Table
+    keys: Keys
+
+
+def _opened(
+    data: TableInput,
+    factors: list[Expression],
+    categorical: Iterable[Expression],
+    options: RowOptions,
+    response: Any = None,
+    every_row: bool = False,
+) -> _Rows:
+    keys, extras = _beside(data, options)
+    request = _request(factors, categorical, keys, extras | {RESPONSE: response})
+    with data.place.active():
+        tables = data.open(request._replace(every_row=every_row))
+    if data.outline and every_row:
+        first = _probed(
+            data.outline.open(request._replace(extras=dict.fromkeys(request.extras, 1.0)))
+        )
+    elif not isinstance(tables, InMemory):
+        first = _probed(tables)
+    else:
+        first = tables.part
+        # A NaN in a plain column shows in the first pass, which is soon enough to look for it.
+        plain = all(factor.tree.operation == "column" for factor in factors) and not first.labels
+        if plain and not any(isinstance(column, Labels) for column in first.columns.values()):
+            return _Rows(tables, first, keys)
+    missing = options.missing or "drop"
+    return _Rows(tables.map(lambda table: screened(table, keys.weights, missing)), first, keys)
+
+
+def _probed(tables: Source) -> Table:
+    """Return an outline with each column as it is in the first part where it has a value."""
+    found: dict[str, Column] = {}
+    for outline, blank in tables.each(_outline):
+        found |= {
+            name: c
+            for name, c in outline.columns.items()
+            if name not in found and name not in blank
+        }
+        if outline.n_rows and len(found) == len(outline.columns):
+            break
+    return outline._replace(columns={**outline.columns, **found})
+
+
+def _outline(table: Table) -> tuple[Table, set[str]]:
+    """Return a table without its values, and the names of its columns that hold none."""
+
+    def cut(column: Column) -> Column:
+        with table.place.active():
+            values = table.place.xp.asarray(column[0][:0], copy=True)
+        return (
+            Labels(values, column.levels[:100])
+            if isinstance(column, Labels)
+            else Numbers(values, column.kind)
+        )
+
+    blank = {name for name, column in table.columns.items() if is_blank(column)}
+    return Table(
+        {name: cut(c) for name, c in table.columns.items()}, {}, table.n_rows, table.place
+    ), blank
+
+
+def _beside(data: TableInput, options: RowOptions) -> tuple[Keys, dict[str, Any]]:
+    """Return the keys of the weights and the offset, and those of them that are not columns."""
+    given = [(WEIGHTS, options.weights), (OFFSET, options.offset)]
+    given += zip(options.group_keys(), (value for _, value in options.groups), strict=True)
+    keys, extras = [], {}
+    for key, value in given:
+        if isinstance(value, str) and value not in data.names:
+            raise DataError(f"For {shown(key)}={value!r}: {unknown_name(value, data.names)}")
+        if value is not None and not isinstance(value, str):
+            extras[key], value = value, key
+        keys.append(value)
+    return Keys(keys[0], keys[1], tuple(keys[2:])), extras
+
+
+def _request(
+    factors: Iterable[Expression],
+    categorical: Iterable[Expression],
+    keys: Keys,
+    extras: dict[str, Any],
+) -> Request:
+    """Ask for the columns of `factors`, as labels where they are known to be wanted so."""
+    columns, labels = dict.fromkeys(filter(None, keys[:2])), dict.fromkeys(keys.groups)
+    known = set(categorical)
+    for factor in factors:
+        tree = factor.tree
+        if tree.operation == "column":
+            (labels if factor.coding or factor in known else columns)[tree.value] = None
+            continue
+        for node in tree.walk():
+            for operand in node.operands:
+                if operand.operation == "column":
+                    (labels if node.operation == "is" else columns)[operand.value] = None
+    used = {key: value for key, value in extras.items() if key in columns or key in labels}
+    return Request(tuple(columns), tuple(labels), used)
+
+
+def _design(
+    data: TableInput, encoding: Encoding, rows: _Rows, options: RowOptions, *, fitting: bool
+) -> Design:
+    tables, first, keys = rows
+    columns = encoding.columns(first, fitting=fitting)
+    n_rows = first.n_rows if isinstance(tables, InMemory) else data.n_rows
+    place = choose_place(options.device, data.place, n_rows or 0, columns.layout.n_columns)
+    streamed = not isinstance(tables, InMemory)
+    kernels = choose_kernels(place, columns.layout, n_rows or first.n_rows, streamed=streamed)
+    chunks: Any = tables.map(lambda table: encoded(encoding, table, keys, place, fitting=fitting))
+    chunks = chunks.at(place, options.device) if data.outline else chunks
+    missing, progress = options.missing or "drop", Progress(options.progress)
+    home = HOST if data.outline else data.place
+    return Design(
+        columns, chunks, n_rows, place, home, kernels, missing, progress, encoding, data.index
+    )

@@ -1,0 +1,1 @@
+"""Levels, knots and column names, learned from a table."""

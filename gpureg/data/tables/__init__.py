@@ -1,0 +1,1 @@
+"""Any input as typed columns."""

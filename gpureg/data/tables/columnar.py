@@ -1,0 +1,111 @@
+"""What the readers of Parquet and Arrow files share: their columns come with types."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+
+from gpureg.data.tables.arrow import from_arrow
+from gpureg.data.tables.table import Column, Numbers, Request, Table, labels_of, read_table
+from gpureg.errors import DataError
+
+TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
+
+
+class ColumnarReader:
+    """One file. A subclass gives `format`, `_describe` and `batches`."""
+
+    format: str
+    advice = ""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        with self._opened() as source:
+            schema, self.n_rows = self._describe(source)
+            self.names = tuple(schema.names)
+            self.index_names, self._declared = _from_pandas(schema)
+        if len(set(self.names)) < len(self.names):
+            raise DataError(f"{path} has more than one column with the same name.")
+        if not self.names:
+            raise DataError(f"{path} has no columns.")
+        self._decimals = {field.name for field in schema if pa.types.is_decimal(field.type)}
+
+    def _describe(self, source: Any) -> tuple[Any, int]:
+        """Return the file's schema and its number of rows."""
+        raise NotImplementedError
+
+    def memory_needed(self, request: Request) -> int:
+        return 8 * self._cells_in_row(request.names) * self.n_rows
+
+    def _cells_in_row(self, names: Iterable[str]) -> int:
+        """Count in float64s. A decimal has two, and is converted by way of text."""
+        return sum(6 if name in self._decimals else 1 for name in names) or 1
+
+    def table(self, batch: Any, request: Request) -> Table:
+        def read(name: str, as_labels: bool) -> Column:
+            declared = name in self._declared
+            # Parquet stores a categorical of numbers as plain numbers.
+            column = from_arrow(batch[name], name, as_labels or declared, declared=declared)
+            return labels_of(column) if declared and isinstance(column, Numbers) else column
+
+        with self._explaining():
+            return read_table(request, read, len(batch))
+
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        with self._explaining(), pa.OSFile(os.fsencode(self.path)) as source:
+            yield source
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except DataError:
+            raise
+        except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+            reason = " ".join(str(error).split())[:300]
+            raise DataError(f"Cannot read {self.path} as {self.format}: {reason}") from error
+
+
+def _from_pandas(schema: Any) -> tuple[tuple[str, ...], set[str]]:
+    """Return the columns that hold an index, which a dot must not take, and the categoricals."""
+    try:
+        described = schema.pandas_metadata or {}
+        index = tuple(name for name in schema.names if name in described.get("index_columns", ()))
+        return index, {
+            each.get("field_name") or each.get("name")
+            for each in described.get("columns", ())
+            if each.get("pandas_type") == "categorical"
+        }
+    except (AttributeError, TypeError, ValueError):
+        raise ValueError("its pandas metadata is damaged.") from None
+
+
+def gathered(batches: Iterable[Any], n_rows: int) -> Iterator[Any]:
+    """Yield tables of up to `n_rows`, with their text as codes, from batches of any size."""
+    held: list[Any] = []
+    n_held = 0
+    for batch in batches:
+        for start in range(0, len(batch), n_rows):
+            piece = _coded(batch.slice(start, n_rows))
+            if n_held + len(piece) > n_rows:
+                yield pa.Table.from_batches(held)
+                held, n_held = [], 0
+            held.append(piece)
+            n_held += len(piece)
+            if n_held == n_rows:
+                yield pa.Table.from_batches(held)
+                held, n_held = [], 0
+    if held:
+        yield pa.Table.from_batches(held)
+
+
+def _coded(batch: Any) -> Any:
+    """Long labels compress to nothing in a file, and would fill the memory if written out."""
+    columns = [
+        column.cast(pa.large_string()).dictionary_encode() if column.type in TEXT_TYPES else column
+        for column in batch.columns
+    ]
+    return pa.RecordBatch.from_arrays(columns, names=batch.schema.names)

@@ -1,0 +1,212 @@
+"""The text of a CSV column as numbers, truth values, times or labels."""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from gpureg.data.csv_options import CsvFile
+from gpureg.data.tables.arrow import from_arrow, relabelled
+from gpureg.data.tables.csv import checks as csv_checks
+from gpureg.data.tables.csv.layout import CsvLayout, clean_text
+from gpureg.data.tables.levels import as_value
+from gpureg.data.tables.table import Column, Labels
+from gpureg.errors import DataError
+
+TEXT = pa.dictionary(pa.int32(), pa.string())
+
+_DECIMAL_COMMA = r"^([-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?([eE][-+]?\d+)?|[-+]?,\d+)$"
+_GROUPED_DIGITS = r"^[-+]?([1-9]\d{0,2}(\.\d{3})+|\d{1,3})$"
+# 08:30:00, and the "2 days 08:30:00" of pandas and DuckDB.
+_DURATION = (
+    r"^(?:(?P<days>-?\d{1,7}) days? ?)?"
+    r"(?:\+?(?P<minus>-?)(?P<hours>\d{1,8}):(?P<minutes>[0-5]\d):(?P<seconds>[0-5]\d(?:\.\d+)?))?$"
+)
+_INTEGERS = re.compile(r"(?:-?\d{1,18}\n)+", re.ASCII)
+_WORD = re.compile(r"^(?!(true|false|inf|infinity|nan)$)[^\W\d]", re.IGNORECASE | re.MULTILINE)
+# Labels among which NA may be North America or Namibia.
+_CODE = re.compile(r"(?!NO|OK)[A-Z]{2}|EMEA|APAC|LATAM")
+_MOST_CODES = 26 * 26
+
+
+@dataclass
+class ColumnsSoFar:
+    """What the files of a folder or a glob have shown of their columns, so that they agree."""
+
+    # "text" or "typed".
+    kinds: dict[str, str] = field(default_factory=dict)
+    labels: dict[str, set[str]] = field(default_factory=dict)
+    # For each column in which NA was taken for missing, the first such file.
+    with_na: dict[str, str] = field(default_factory=dict)
+
+    def check_na(self) -> None:
+        """Refuse an NA that may be a label. It takes all rows to tell, in whatever batches."""
+        for name, path in self.with_na.items():
+            codes = sorted(filter(_CODE.fullmatch, self.labels[name]))
+            if 2 * len(codes) > len(self.labels[name]):
+                raise DataError(
+                    f"Column {name!r} of {path} has NA among codes such as {codes[0]}. If it is "
+                    "a code too, pass gr.csv(path, keep_default_na=False) or "
+                    '--no-default-na. If it means missing, pass na="NA" or --na NA.'
+                )
+
+
+class CsvCells:
+    """The conversion of one file's cells."""
+
+    def __init__(self, path: str, options: CsvFile, layout: CsvLayout, seen: ColumnsSoFar) -> None:
+        self._path, self._options, self._layout, self._seen = path, options, layout, seen
+        self._missing = options.missing
+        self._may_group_digits = options.decimal == "," or layout.separator == ";"
+        # Where text is quoted, Arrow has made a bare NA null, and any that is left is a label.
+        self._na_is_label = layout.quotes_text and "NA" not in options.na
+        self._guesses: dict[str, Any] = {}
+        self._unambiguous: set[str] = set()
+
+    def guess(self, name: str, position: int) -> Any:
+        """Return the type in which to try a column, going by the first rows."""
+        if name not in self._guesses:
+            self._guesses[name] = self._first_type(position)
+        if self._guesses[name] is TEXT:
+            self._seen.kinds.setdefault(name, "text")
+        return TEXT if self._seen.kinds.get(name) == "text" else self._guesses[name]
+
+    def _first_type(self, position: int) -> Any:
+        cells = (row[position] for row in self._layout.rows if position < len(row))
+        absent = self._missing | {"NA"} if self._na_is_label else self._missing
+        present = "".join([f"{cell}\n" for cell in cells if cell not in absent])
+        if _WORD.search(present):
+            return TEXT
+        if _INTEGERS.fullmatch(present):
+            return pa.int64()
+        # Dates, and numbers whose marks need a closer look, are converted from text.
+        plain = self._options.decimal == "." or not self._may_group_digits
+        first = as_value(present.partition("\n")[0])
+        return pa.float64() if plain and type(first) in (int, float) else pa.string()
+
+    def column(self, cells: Any, name: str, as_labels: bool) -> Column:
+        if not as_labels and self._seen.kinds.get(name) != "text":
+            typed = cells if pa.types.is_primitive(cells.type) else self._converted(cells, name)
+            if typed is None or len(typed) > typed.null_count:
+                self._seen.kinds.setdefault(name, "text" if typed is None else "typed")
+            if typed is not None:
+                return from_arrow(self._without_sentinels(typed), name, as_labels)
+        column = labels_in(cells)
+        levels = [self._label(level, as_labels) for level in column.levels]
+        self._note_labels(name, column.levels, levels)
+        return relabelled(column, levels)._replace(loose=as_labels and self._path)
+
+    def _label(self, cell: str, may_be_number: bool) -> str | None:
+        text = clean_text(cell)
+        if text in self._missing and not (text == "NA" and self._na_is_label):
+            return None
+        if "\\" in text and text.endswith('"'):
+            csv_checks.check_escapes(self._path, self._options, self._layout)
+        if may_be_number and self._options.decimal == ",":
+            text = re.sub(r"^([-+]?\d*),(\d+)$", r"\1.\2", text)
+        # pandas writes the integers of a column with gaps as 3.0.
+        if may_be_number and text.endswith(".0") and text[:-2].removeprefix("-").isdecimal():
+            return text[:-2]
+        return unicodedata.normalize("NFC", text)
+
+    def _note_labels(self, name: str, cells: tuple[str, ...], levels: list[str | None]) -> None:
+        labels = self._seen.labels.setdefault(name, set())
+        if len(labels) <= 2 * _MOST_CODES:
+            labels.update(filter(None, levels[: 4 * _MOST_CODES]))
+        dropped = (cell for cell, level in zip(cells, levels, strict=True) if level is None)
+        if None in levels and "NA" not in self._options.na and "NA" in map(clean_text, dropped):
+            self._seen.with_na.setdefault(name, self._path)
+
+    def _converted(self, cells: Any, name: str) -> Any:
+        """Return text as the first type that every cell has, or None if there is none."""
+        import pyarrow.compute as pc
+
+        text = pc.utf8_trim(pc.utf8_trim_whitespace(cells.cast(pa.string())), ' "')
+        absent = pc.or_kleene(pc.is_in(text, pa.array(list(self._missing))), pc.is_null(text))
+        if pc.all(absent).as_py() and pc.any(pc.equal(text, "NA")).as_py():
+            # Rows that hold nothing else may be those of one region.
+            if self._na_is_label and name not in self._seen.kinds:
+                return None
+            self._note_labels(name, ("NA",), [None])
+        text = pc.if_else(absent, None, text) if pc.any(absent).as_py() else text
+        for source, kind in self._readings(text):
+            with suppress(pa.ArrowInvalid):
+                # A failing cast is slow, and the first cells nearly always show it.
+                source.slice(0, 100).cast(kind)
+                typed = source.cast(kind)
+                break
+        else:
+            return None
+        if kind == pa.float64() and self._may_group_digits and self._options.decimal is None:
+            if name not in self._unambiguous and _all_match(text, _GROUPED_DIGITS):
+                raise DataError(
+                    f"In column {name!r} of {self._path}, the dots may be decimal points or may "
+                    'separate thousands. Say which with gr.csv(path, decimal=".") or decimal=",".'
+                )
+            self._unambiguous.add(name)
+        return typed
+
+    def _readings(self, text: Any) -> Iterator[tuple[Any, Any]]:
+        """Yield the types to try, each with the cells in the form that Arrow casts to it."""
+        import pyarrow.compute as pc
+
+        if self._options.decimal != ",":
+            yield from [(text, pa.int64()), (text, pa.float64())]
+        elif _all_match(text, _DECIMAL_COMMA):
+            numbers = pc.replace_substring(pc.replace_substring(text, ".", ""), ",", ".")
+            yield from [(numbers, pa.int64()), (numbers, pa.float64())]
+        yield text, pa.bool_()
+        yield from [(text, pa.timestamp("us")), (text, pa.timestamp("us", "UTC"))]
+        if _all_match(text, r"^\d{4}-\d\d-\d\d"):
+            # Nanoseconds would end in 2262, and a date in days has no room for them anyway.
+            short = pc.replace_substring_regex(text, r"([.,]\d{6})\d+", r"\1")
+            short = pc.replace_substring(pc.replace_substring(short, " UTC", "Z"), ",", ".")
+            yield from [(short, pa.timestamp("us")), (short, pa.timestamp("us", "UTC"))]
+        # With no clock time among them, "3 days" and "7 days" are more likely labels.
+        if _all_match(text, _DURATION) and pc.any(pc.match_substring(text, ":")).as_py():
+            yield _microseconds(text), pa.duration("us")
+
+    def _without_sentinels(self, typed: Any) -> Any:
+        """Blank the numbers that mean missing, however they are spelled."""
+        sentinels = [value for value in map(as_value, self._options.na) if value is not None]
+        if not sentinels or typed.type not in (pa.int64(), pa.float64()):
+            return typed
+        import pyarrow.compute as pc
+
+        values = typed.cast(pa.float64(), safe=False)
+        return pc.if_else(pc.is_in(values, pa.array(list(map(float, sentinels)))), None, typed)
+
+
+def labels_in(cells: Any) -> Labels:
+    column = from_arrow(cells, "", as_labels=True)
+    assert isinstance(column, Labels)
+    return column
+
+
+def _microseconds(durations: Any) -> Any:
+    import pyarrow.compute as pc
+
+    parts = pc.extract_regex(durations, _DURATION)
+
+    def number(name: str) -> Any:
+        text = pc.struct_field(parts, name)
+        return pc.if_else(pc.equal(text, ""), "0", text).cast(pa.float64()).to_numpy()
+
+    clock = 3600 * number("hours") + 60 * number("minutes") + number("seconds")
+    sign = pc.if_else(pc.equal(pc.struct_field(parts, "minus"), "-"), -1.0, 1.0).to_numpy()
+    ticks = np.rint(1e6 * (86_400 * number("days") + sign * clock))
+    return pa.array(ticks, from_pandas=True).cast(pa.int64(), safe=False)
+
+
+def _all_match(text: Any, pattern: str) -> bool:
+    import pyarrow.compute as pc
+
+    parts = (text.slice(0, 100), text)
+    return all(
+        pc.all(pc.match_substring_regex(each, pattern), min_count=0).as_py() for each in parts
+    )

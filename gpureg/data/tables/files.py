@@ -1,0 +1,188 @@
+"""A path, glob or folder of files as a table. A small one is read once, and a large one streams."""
+
+import os
+from collections.abc import Generator, Iterator
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
+
+from gpureg.data.csv_options import CsvFile
+from gpureg.data.tables.folders import folder_columns, matching_paths
+from gpureg.data.tables.formats import EmptyFileError, format_of
+from gpureg.data.tables.series import as_column, repeated
+from gpureg.data.tables.sources import InMemory, Source, Stream, read_ahead
+from gpureg.data.tables.stacking import streamed
+from gpureg.data.tables.suspect_text import refuse_text, why_not_numbers
+from gpureg.data.tables.table import (
+    Column,
+    Labels,
+    Request,
+    Table,
+    TableInput,
+    is_blank,
+    read_table,
+    shown,
+)
+from gpureg.errors import DataError, listed
+
+if TYPE_CHECKING:
+    from gpureg.data.tables.csv.cells import ColumnsSoFar
+
+# Files whose columns take less memory than this are kept, so that later passes are quick.
+KEEP_BYTES = 160 << 20
+
+
+class _LateTextError(DataError):
+    """The column called `name` held only numbers at first, and then what looks like labels."""
+
+    name: str
+
+
+def file_input(data: str | os.PathLike[str] | CsvFile) -> TableInput:
+    # Here, since it loads Arrow.
+    from gpureg.data.tables.csv.cells import ColumnsSoFar
+
+    options = data if isinstance(data, CsvFile) else CsvFile(os.fsdecode(data))
+    stamps = {path: _stamp(path) for path in matching_paths(options.path)}
+    seen = ColumnsSoFar()
+    readers = _readers(list(stamps), options, seen)
+    first = readers[0]
+    is_text: dict[str, bool] = {}
+    keys = folder_columns(options, [reader.path for reader in readers])
+    # Some writers keep the partitioning columns in the files too.
+    named = {name: values for name, values in keys.items() if name not in first.names}
+
+    def check_unchanged() -> None:
+        for path, stamp in stamps.items():
+            if _stamp(path) != stamp:
+                raise DataError(f"{path} has changed since it was first read. Fit again.")
+
+    def stored(request: Request) -> Request:
+        columns, labels = (
+            tuple(name for name in names if name not in named)
+            for names in (request.columns, request.labels)
+        )
+        return request._replace(columns=columns, labels=labels)
+
+    def open_tables(request: Request) -> Source:
+        for reader in readers:
+            if absent := set(stored(request).names) - set(reader.names):
+                raise DataError(f"{reader.path} lacks the column {listed(sorted(absent))}.")
+        sizes = accumulate(reader.memory_needed(stored(request)) for reader in readers)
+        kept = all(size <= KEEP_BYTES for size in sizes)
+
+        def each_batch(own: Request) -> Generator[Table, None, None]:
+            check_unchanged()
+            wanted = stored(own)
+            for number, reader in enumerate(readers):
+                for batch in reader.batches(wanted, whole=kept):
+                    table = _with_constants(reader.table(batch, wanted), own, named, number)
+                    alone = kept and len(readers) == 1
+                    yield table if alone else _like_earlier(table, is_text, reader.path)
+            check_unchanged()
+            seen.check_na()
+
+        if not kept:
+            return streamed(request, lambda own: read_ahead(each_batch(own)))
+        try:
+            tables = list(streamed(request, each_batch).parts())
+        except _LateTextError as error:
+            if seen.kinds.get(error.name) != "typed":
+                raise
+            # The column is text, as it would have been with the files in another order.
+            seen.kinds[error.name] = "text"
+            del is_text[error.name]
+            return open_tables(request)
+
+        def again() -> Iterator[Table]:
+            check_unchanged()
+            return iter(tables)
+
+        return InMemory(tables[0], check_unchanged) if len(tables) == 1 else Stream(again)
+
+    counts = [reader.n_rows for reader in readers]
+    return TableInput(
+        (*first.names, *named),
+        open_tables,
+        None if None in counts else sum(counts),
+        advice=first.advice,
+        index_names=first.index_names,
+    )
+
+
+def _with_constants(
+    table: Table, request: Request, named: dict[str, list[Any]], file: int
+) -> Table:
+    """Add the columns that have one value in each file."""
+    if not named:
+        return table
+
+    def read(name: str, as_labels: bool) -> Column:
+        if name in named:
+            return repeated(as_column([named[name][file]], name, as_labels), table.n_rows)
+        return table.labels[name] if as_labels else table.columns[name]
+
+    return read_table(request, read, table.n_rows)
+
+
+def _like_earlier(table: Table, is_text: dict[str, bool], path: str) -> Table:
+    """Check that each column holds text or numbers as it did in earlier batches."""
+    for name, column in table.columns.items():
+        now = isinstance(column, Labels)
+        if (
+            is_text.get(name) is not now
+            and not is_blank(column)
+            and is_text.setdefault(name, now) != now
+        ):
+            where = f"In {path}: {shown(name)}"
+            if not isinstance(column, Labels):
+                raise DataError(f"{where} holds numbers, and earlier rows hold text.")
+            if why_not_numbers(list(map(str, column.levels))):
+                raise refuse_text(where, column)
+            error = _LateTextError(f"{refuse_text(where, column)} For a factor, write C({name}).")
+            error.name = name
+            raise error
+    return table
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+def _readers(paths: list[str], options: CsvFile, seen: "ColumnsSoFar") -> list[Any]:
+    """Open files that must have the same columns. Spark leaves an empty one for an empty part."""
+    readers: list[Any] = []
+    for path in paths:
+        try:
+            readers.append(reader := _reader(path, options, seen))
+        except EmptyFileError:
+            if readers or path != paths[-1]:
+                continue
+            raise
+        first = readers[0]
+        indexes = {*reader.index_names, *first.index_names}
+        if differing := (set(reader.names) ^ set(first.names)) - indexes:
+            raise DataError(
+                f"{path} does not have the columns of {first.path}: they differ in "
+                f"{listed(sorted(differing))}.{reader.advice}"
+            )
+    return readers
+
+
+def _reader(path: str, options: CsvFile, seen: "ColumnsSoFar") -> Any:
+    """Each format's library is imported only for a file of its own."""
+    format = format_of(path)
+    if format == "CSV":
+        from gpureg.data.tables.csv.reader import CsvReader
+
+        return CsvReader(path, options, seen)
+    if format == "Parquet":
+        from gpureg.data.tables.parquet import ParquetReader
+
+        return ParquetReader(path)
+    from gpureg.data.tables.arrow_files import ArrowReader
+
+    return ArrowReader(path)

@@ -1,0 +1,232 @@
+"""Which levels a factor has, in what order, and how a part's own labels map to them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from graphlib import CycleError, TopologicalSorter
+from heapq import heappop, heappush
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from gpureg.backend.kernels.groups import group_sums
+from gpureg.backend.place import Array, place_of, to_host
+from gpureg.data.tables.spelling import NUMBER as NUMBER
+from gpureg.data.tables.spelling import (
+    are_codes,
+    as_decimal,
+    as_text,
+    as_time,
+    as_value,
+    plain_label,
+    unified_numbers,
+    unified_text,
+)
+from gpureg.data.tables.table import Labels
+
+
+class Levels(tuple[Any, ...]):
+    """Levels that keep their lookup tables, which every part of every pass needs."""
+
+    last: tuple[Sequence[Any], Array] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Levels, (tuple(self),)
+
+    @cached_property
+    def exact(self) -> dict[Any, int]:
+        return {level: at for at, level in enumerate(self)}
+
+    @cached_property
+    def _numbers(self) -> dict[Any, int]:
+        return {as_decimal(x): at for at, x in enumerate(self) if not isinstance(x, str)}
+
+    @cached_property
+    def _spelled(self) -> dict[Any, int]:
+        """The position of each number or time that some text spells."""
+        found = {as_time(x) or as_value(x): at for at, x in enumerate(self) if isinstance(x, str)}
+        found.pop(None, None)
+        return found
+
+    def positions(self, labels: Sequence[Any]) -> Array:
+        if labels == self:
+            return np.array([*range(len(self)), -1])
+        exact = self.exact
+        return np.array([*(exact[x] if x in exact else self._alias(x) for x in labels), -1])
+
+    def _alias(self, label: Any) -> int:
+        """Return the position of the level that `label` is another spelling of, or -1."""
+        if not isinstance(label, str):
+            number = as_decimal(label)
+            found = self.exact.get(as_text(number), self._numbers.get(number))
+            return (
+                self._spelled.get(label, self._spelled.get(number, -1)) if found is None else found
+            )
+        if (value := as_value(label)) is None:
+            return self._spelled.get(as_time(label), -1)
+        # The CSV reader takes the ".0" off a whole number.
+        found = self.exact.get(value, self.exact.get(f"{label}.0"))
+        return self._numbers.get(value, -1) if found is None else found
+
+
+def positions_in(levels: Sequence[Any], labels: Sequence[Any]) -> Array:
+    """Return where each label is among `levels`, or -1, and a last -1 for missing rows.
+
+    A number matches the text that spells it, and a time matches in any spelling.
+    """
+    if len(labels) == 1:
+        # It may be the value of an option, and so of any type.
+        labels = (plain_label(labels[0]),)
+    if not isinstance(levels, Levels):
+        return Levels(levels).positions(labels)
+    # The parts of one categorical share their labels, which may be far more than a part's rows.
+    last = levels.last
+    if last is None or last[0] is not labels or not isinstance(labels, tuple):
+        last = levels.last = labels, levels.positions(labels)
+    return last[1].copy()
+
+
+@dataclass
+class Seen:
+    """The labels that used rows have, as each part spells them."""
+
+    levels: set[Any]
+    # The orders that parts declared.
+    orders: list[tuple[Any, ...]] = field(default_factory=list)
+    # Labels that are known to be text. A CSV file's may stand for numbers, so those of the `file`
+    # that is being read wait in `pending`, until it is known whether it has two for one number.
+    text: set[str] = field(default_factory=set)
+    file: Any = None
+    pending: set[str] = field(default_factory=set)
+    has_integers: bool = False
+    n_parts: int = 1
+    # Some labels that only unused rows have.
+    unused: set[str] = field(default_factory=set)
+
+    def merged(self, other: "Seen") -> "Seen":
+        """Take in the labels of the next part."""
+        if other.pending and other.file != self.file:
+            self._end_file()
+            self.file = other.file
+        self.levels |= other.levels
+        self.text |= other.text
+        self.pending |= other.pending
+        self.orders += [order for order in other.orders if order not in self.orders[-1:]]
+        self.has_integers |= other.has_integers
+        self.n_parts += other.n_parts
+        self.unused = some_of(self.unused | other.unused)
+        return self
+
+    def _end_file(self) -> None:
+        if are_codes(self.pending):
+            self.text |= self.pending
+        self.pending = set()
+
+    def copy(self) -> "Seen":
+        """Return the labels so far, to be merged with those of another input."""
+        return replace(
+            self,
+            levels=set(self.levels),
+            orders=_compacted(self.orders),
+            text=set(self._known_text()),
+            pending=set(),
+        )
+
+    def _known_text(self) -> set[str]:
+        return self.text | self.pending if are_codes(self.pending) else self.text
+
+    def ordered(self) -> Levels:
+        """Return one level for each label, in the declared order, or else sorted."""
+        levels = self._unified()
+        order = merged_order(self.orders)
+        if len(declared := [level for level in order if level in levels]) == len(levels):
+            return Levels(declared)
+        plain = Levels(sorted(levels))
+        if not order or order == tuple(sorted(order, key=_sort_key)):
+            return plain
+        positions = dict.fromkeys([*positions_in(plain, order).tolist(), *range(len(plain))])
+        return Levels(plain[at] for at in positions if at >= 0)
+
+    def _unified(self) -> set[Any]:
+        texts = {level for level in self.levels if isinstance(level, str)}
+        numbers, known = self.levels - texts, self._known_text()
+        mixed = self.has_integers
+        if texts:
+            values = set(map(as_value, texts)) if numbers or not known else {None}
+            if None in values or are_codes(known):
+                cut = {text for text in texts - known if f"{text}.0" in known}
+                return unified_text(texts - cut, numbers)
+            numbers, mixed = numbers | values, mixed or any(isinstance(x, int) for x in values)
+        if self.n_parts > 1:
+            numbers -= {
+                x for x in numbers if x != (decimal := as_decimal(x)) and decimal in numbers
+            }
+        return unified_numbers(numbers, mixed=mixed)
+
+
+def some_of(labels: set[str]) -> set[str]:
+    """Return enough labels to judge a column by, however many it has."""
+    return labels if len(labels) <= 100 else set(sorted(labels)[-100:])
+
+
+def _compacted(orders: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+    """Return orders that say the same. Many become their distinct pairs of neighbours."""
+    if len(distinct := list(dict.fromkeys(orders))) <= 8:
+        return distinct
+    return list(dict.fromkeys(pair for each in distinct for pair in [*pairwise(each)] or [each]))
+
+
+def _sort_key(level: Any) -> tuple[bool, Any]:
+    return isinstance(level, str), level
+
+
+def merged_order(orders: Sequence[tuple[Any, ...]]) -> tuple[Any, ...]:
+    """Return the order that keeps each of `orders`. Where they are silent or disagree, sort."""
+    if len(orders) < 2:
+        return orders[0] if orders else ()
+    every = Levels(sorted(set().union(*orders), key=_sort_key))
+    graph = TopologicalSorter[int](dict.fromkeys(range(len(every)), ()))
+    for order in set(orders):
+        for earlier, later in pairwise(order):
+            graph.add(every.exact[later], every.exact[earlier])
+    try:
+        graph.prepare()
+    except CycleError:
+        return every
+    merged, ready = [], list[int]()
+    while graph.is_active():
+        for at in graph.get_ready():
+            heappush(ready, at)
+        merged.append(every[at := heappop(ready)])
+        graph.done(at)
+    return tuple(merged)
+
+
+def counts_of(column: Labels, used: Array | None) -> Array:
+    """Count the rows that are `used` and have each level."""
+    size = len(column.levels) + 1
+    if isinstance(column.codes, np.ndarray):
+        # In pieces, because bincount makes a copy of the codes at twice their size.
+        step, counts = max(4 * size, 1 << 18), np.zeros(size)
+        for rows in (slice(start, start + step) for start in range(0, len(column.codes), step)):
+            counts += np.bincount(column.codes[rows], None if used is None else used[rows], size)
+        return counts[:-1]
+    with (place := place_of(column.codes)).active():
+        ones = place.xp.broadcast_to(place.full(1, 1.0), (column.codes.shape[0], 1))
+        return to_host(group_sums(column.codes, size, ones, used))[:-1, 0]
+
+
+def present_in(column: Labels, used: Array | None) -> set[Any]:
+    return {column.levels[code] for code in np.flatnonzero(counts_of(column, used)).tolist()}
+
+
+def seen_in(column: Labels, used: Array | None) -> Seen:
+    present = present_in(column, used)
+    seen = Seen(present, [column.levels] if column.declared else [])
+    texts = {level for level in present if isinstance(level, str)}
+    if column.loose:
+        seen.file, seen.pending = column.loose, texts
+    else:
+        seen.text, seen.has_integers = texts, isinstance(next(iter(present), None), int)
+    return seen

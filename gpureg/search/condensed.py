@@ -1,0 +1,231 @@
+"""A few rows on the host that have the cross-products of the data, or of its training folds.
+
+For tall data they are the rows of the factor. With more columns than rows, they are the rows.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpureg.backend.kernels.block import Block
+from gpureg.backend.kernels.passes import Pass
+from gpureg.backend.kernels.tile import make_tile
+from gpureg.backend.place import UNIT_ROUNDOFF, Array, to_host
+from gpureg.data.design.design import Design
+from gpureg.data.design.reshaping import with_ones, without_ones
+from gpureg.data.design.splits import FoldChoice, Split
+from gpureg.data.encoding.columns import MOST_COLUMNS, check_width
+from gpureg.errors import NO_USABLE_ROWS, DataError
+from gpureg.linalg.cholesky import first_step
+from gpureg.linalg.climb import TOLERANCE, Estimate, factorise, householder_pass
+from gpureg.linalg.condition import squared_condition
+from gpureg.linalg.factor import Factor, column_norms, stacked_qr
+from gpureg.linalg.moments import Moments, first_pass
+from gpureg.linalg.rank import LAST_DIGIT, rank_noise
+from gpureg.linalg.solve import FACTORED_ROUNDING
+
+# Up to this many columns, a factor costs less than a look at whether the rows are fewer.
+_CHEAP_WIDTH = 100
+
+
+class Condensed(NamedTuple):
+    """`rows` has the cross-products of the weighted [X, y] about its `means`, without the ones.
+
+    `noise` is the norm below which a column cannot be told from zero.
+    """
+
+    rows: Array
+    means: Array
+    weight: float
+    nobs: int
+    noise: Array
+
+    def as_modelled(self, intercept: bool) -> Array:
+        """Return the rows about the means if an intercept takes those up, else about zero."""
+        return (
+            self.rows if intercept else np.vstack([self.rows, math.sqrt(self.weight) * self.means])
+        )
+
+
+class Fold(NamedTuple):
+    """`training` makes the other folds' rows. `squares` takes a matrix with a row for each model,
+    holding its intercept and slopes, and returns each one's weighted squared errors in this fold.
+    """
+
+    training: Callable[[], Condensed]
+    squares: Callable[[Array], Array]
+    weight: float
+
+
+class Study(NamedTuple):
+    """All that a search needs. `estimate` is the full least-squares fit, if the data is tall."""
+
+    design: Design
+    whole: Condensed
+    folds: list[Fold]
+    n_kept: int
+    log_weights: float
+    estimate: Estimate | None = None
+
+
+def is_wide(design: Design) -> bool:
+    width = design.columns.layout.n_columns
+    return width > MOST_COLUMNS if design.n_rows is None else width > design.n_rows
+
+
+def condense(design: Design, choice: FoldChoice | None) -> Study:
+    """Read the rows once, or more if they are badly conditioned."""
+    if (width := design.columns.layout.n_columns) > _CHEAP_WIDTH:
+        design = design.counted_up_to(width)
+    study = (
+        _from_rows(with_ones(design), choice)
+        if is_wide(design)
+        else _from_factors(with_ones(design), choice)
+    )
+    if choice is not None and len(study.folds) < 2:
+        raise DataError("Cross-validation needs at least two folds that have rows.")
+    return study._replace(design=without_ones(study.design))
+
+
+def _from_factors(design: Design, choice: FoldChoice | None) -> Study:
+    design, moments = first_pass(design, choice)
+    estimate = factorise(design, moments, "auto")
+    roundoff = np.array(design.columns.roundoff[1:])
+    whole = _of_factor(estimate.solution.factor.on_host(), moments.nobs, roundoff)
+    folds = (
+        []
+        if moments.split is None
+        else _factor_folds(design, moments, roundoff, estimate.solver == "cholesky")
+    )
+    return Study(design, whole, folds, moments.n_kept, moments.log_weights, estimate)
+
+
+def _of_factor(factor: Factor, nobs: int, roundoff: Array) -> Condensed:
+    root_weight, means = abs(float(factor.r[0, 0] * factor.scale[0])), factor.means
+    unit, scale = factor.r[1:, 1:], factor.scale[1:]
+    spreads = np.sqrt(np.vecdot(unit, unit, axis=0)) * scale
+    noise = _noise(roundoff, root_weight * means, spreads, scale)
+    return Condensed(unit * scale, means, root_weight**2, nobs, noise)
+
+
+def _noise(roundoff: Array, offsets: Array, spreads: Array, scales: Array) -> Array:
+    """Return the predictors' noise by the rank rule, and the response's by that for exact fits."""
+    norms = np.hypot(offsets, spreads)
+    noise = rank_noise(roundoff, norms, spreads, scales)
+    noise[-1] = LAST_DIGIT * norms[-1] + FACTORED_ROUNDING * scales[-1]
+    return noise
+
+
+def _all_but_each(parts: Sequence[Any], combine: Callable[[Any, Any], Any]) -> list[Any]:
+    """Combine all parts but one, for each in turn. Nothing is ever subtracted."""
+    before = list(accumulate(parts[:-1], combine))
+    after = list(accumulate(parts[:0:-1], combine))[::-1]
+    return [after[0], *map(combine, before, after[1:]), before[-1]]
+
+
+def _factor_folds(
+    design: Design, moments: Moments, roundoff: Array, from_grams: bool
+) -> list[Fold]:
+    assert moments.split is not None
+    centre = to_host(moments.centre)
+    present = [number for number, (_, nobs) in enumerate(moments.folds) if nobs]
+    if len(present) < 2:
+        return []
+    parts = [to_host(moments.folds[number][0]) for number in present]
+    weights = [float(gram[0, 0]) for gram in parts]
+    factors = _accurate_factors(_all_but_each(parts, np.add), centre) if from_grams else None
+    if from_grams := factors is not None:
+        held_out = parts
+    else:
+        uppers = design.reduce(moments.split.each(householder_pass(design, moments.centre)))
+        held_out = [to_host(uppers[number]) for number in present]
+        factors = [Factor.normalised(r, centre, True) for r in _all_but_each(held_out, stacked_qr)]
+
+    def squares(matrix: Array, training: Factor, models: Array) -> Array:
+        constants = centre[-1] - models[:, 1:] @ centre[1:-1]
+        if design.plain is None:
+            # Each model passes through the training means. Taken about the centre, they keep the
+            # digits that an intercept loses to a column far from zero.
+            means = training._replace(centre=0 * centre).means
+            constants = models[:, 1:] @ means[:-1] - means[-1]
+        vectors = np.column_stack([constants, -models[:, 1:], np.ones(len(models))])
+        product = vectors @ matrix.T
+        return np.vecdot(product, vectors if from_grams else product)
+
+    return [
+        Fold(
+            partial(_of_factor, factor, moments.nobs - moments.folds[number][1], roundoff),
+            partial(squares, matrix, factor),
+            weight,
+        )
+        for number, factor, matrix, weight in zip(present, factors, held_out, weights, strict=True)
+    ]
+
+
+def _accurate_factors(grams: list[Array], centre: Array) -> list[Factor] | None:
+    """Return each one's Cholesky factor, or None if one would lose accuracy."""
+    factors, enough = [], TOLERANCE / UNIT_ROUNDOFF
+    for gram in grams:
+        first = first_step(gram, centre, True)
+        if (
+            first is None
+            or first.shift
+            or not squared_condition(first.factor.r, first.inverse, enough) <= enough
+        ):
+            return None
+        factors.append(first.factor)
+    return factors
+
+
+def _from_rows(design: Design, choice: FoldChoice | None) -> Study:
+    design = design.screened()
+    design, split = (
+        choice.apply(design) if choice else (design, Split(1, lambda block: np.zeros(block.n_rows)))
+    )
+    width = design.columns.layout.n_columns
+
+    def work(block: Block) -> list[tuple[Array, ...]]:
+        rows = make_tile(block._replace(weights=None), None).expanded()
+        return [(to_host(rows), to_host(block.row_weights()), to_host(split.codes(block)))]
+
+    def combine(first: list[Any], second: list[Any]) -> list[Any]:
+        if sum(len(part[1]) for part in first + second) > width:
+            check_width(width)
+        return first + second
+
+    design, parts = design.counted(Pass(work, combine, row_cells=width))
+    rows, weights, codes = (
+        each[0] if len(each) == 1 else np.concatenate(each) for each in zip(*parts, strict=True)
+    )
+    if design.relearn and design.n_complete != len(rows):
+        return _from_rows(design.relearn(), choice)
+    used, roundoff = weights > 0, np.array(design.columns.roundoff[1:])
+    if not used.any():
+        raise DataError(NO_USABLE_ROWS)
+
+    def condensed(chosen: Array) -> Condensed:
+        own, values = weights[chosen], rows[chosen, 1:]
+        means = own @ values / own.sum()
+        values -= means
+        # The rounding of a mean would otherwise remain in a constant column, as if it varied.
+        remainders = own @ values / own.sum()
+        values -= remainders
+        means += remainders
+        values *= np.sqrt(own)[:, None]
+        spreads = column_norms(values)
+        noise = _noise(roundoff, math.sqrt(own.sum()) * means, spreads, spreads)
+        return Condensed(values, means, float(own.sum()), len(own), noise)
+
+    def squares(chosen: Array, models: Array) -> Array:
+        return (rows[chosen, -1] - models @ rows[chosen, :-1].T) ** 2 @ weights[chosen]
+
+    members = [used & (codes == code) for code in np.unique(codes[used])] if choice else []
+    folds = [
+        Fold(partial(condensed, used & ~own), partial(squares, own), weights[own].sum())
+        for own in members
+    ]
+    return Study(design, condensed(used), folds, len(rows), float(np.log(weights[used]).sum()))

@@ -1,0 +1,160 @@
+"""Lasso and elastic-net paths."""
+
+import threading
+
+import numpy as np
+from scipy.linalg import solve_triangular
+
+from gpureg.backend.place import Array
+from gpureg.errors import DataError
+from gpureg.linalg.factor import column_norms
+from gpureg.search.penalised.spectral import ridge_path
+from gpureg.search.standardised import Standardised
+
+# With more columns than rows, cross-products are formed for this many beyond the support.
+_SPARE_COLUMNS = 400
+_PENALTIES_PER_CHECK = 8
+_UNSETTLED = (
+    "The penalty is too small for predictors as nearly collinear as these. Use a larger one."
+)
+
+
+def largest_penalty(problem: Standardised, l1_ratio: float) -> float:
+    """Return the penalty from which every penalised coefficient is 0."""
+    pulls = np.abs(problem.b @ problem.a) / problem.l1_weights
+    return float(pulls.max(initial=0.0)) / max(l1_ratio, 1e-3) or 1.0
+
+
+def sparse_path(
+    problem: Standardised, penalties: Array, l1_ratio: float, stop: threading.Event | None = None
+) -> Array:
+    """Return the minimiser for each of the descending `penalties`."""
+    path, positive = np.zeros((len(penalties), problem.a.shape[1])), penalties[penalties > 0]
+    if len(positive) < len(penalties):
+        path[len(positive) :] = ridge_path(problem, np.zeros(1))
+    if not path.size or not len(positive) or not problem.b.any():
+        return path
+    # Each solution starts from the last, so a way down from the largest penalty comes first.
+    top = largest_penalty(problem, l1_ratio)
+    approach = np.geomspace(top, positive[0], 20)[1:-1] if positive[0] < top / 2 else positive[:0]
+    walker, every = _Walker(problem, l1_ratio), np.concatenate([approach, positive])
+    done = 0
+    while done < len(every) and not (stop and stop.is_set()):
+        for solution in walker.advance(every[done:]):
+            if done >= len(approach):
+                path[done - len(approach)] = solution
+            done += 1
+    return path
+
+
+class _Walker:
+    """Moves along the path a few penalties at a time, on a working set of the columns."""
+
+    def __init__(self, problem: Standardised, l1_ratio: float) -> None:
+        self.problem, self.l1_ratio = problem, l1_ratio
+        norms = column_norms(problem.a)
+        self.norms = np.where(norms > 0, norms, 1.0)
+        self.solution = np.zeros(len(norms))
+        self.urgency = np.abs(problem.b @ problem.a) / problem.l1_weights
+        self.working, self.gram = np.zeros(0, dtype=int), np.zeros((0, 0))
+        self.spare = _SPARE_COLUMNS
+
+    def advance(self, penalties: Array) -> Array:
+        """Return the solutions for the first few penalties. It may take another call to get any."""
+        a, b, weights = self.problem.a, self.problem.b, self.problem.l1_weights
+        n_rows, width = a.shape
+        n_active = np.count_nonzero(self.solution)
+        if width <= max(n_rows, 2 * _SPARE_COLUMNS):
+            return self._on(np.arange(width), penalties[: max(1, int(3e7 / width**2))])
+        if self.l1_ratio < 1 and n_active + self.spare > 2 * n_rows + 2 * _SPARE_COLUMNS:
+            self.solution = _dual_newton(self.problem, penalties[0], self.l1_ratio, self.solution)
+            return self.solution[None, :]
+        start, penalties = self.solution, penalties[:_PENALTIES_PER_CHECK]
+        count = min(n_active + self.spare, width)
+        working = np.sort(
+            np.argpartition(np.where(start != 0, -np.inf, -self.urgency), count - 1)[:count]
+        )
+        solutions = self._on(working, penalties)
+        pulls = np.abs((b - solutions[:, working] @ a[:, working].T) @ a)
+        pulls /= weights
+        rounding = 1e-12 * np.linalg.norm(b) * self.norms / weights
+        broken = pulls - rounding > self.l1_ratio * penalties[:, None]
+        broken[:, working] = False
+        n_valid = int(np.append(broken.any(axis=1), True).argmax())
+        self.solution = solutions[n_valid - 1] if n_valid else start
+        latest = pulls[min(n_valid, len(pulls) - 1)]
+        self.urgency = np.maximum(latest, pulls[-1])
+        self.spare = _SPARE_COLUMNS if n_valid else 2 * self.spare
+        return solutions[:n_valid]
+
+    def _on(self, working: Array, penalties: Array) -> Array:
+        from gpureg.search.penalised.active_set import solve_path
+
+        norms = self.norms[working]
+        if not np.array_equal(working, self.working):
+            unit = self.problem.a[:, working] / norms
+            self.working, self.gram, self.cross = working, unit.T @ unit, self.problem.b @ unit
+        l1 = np.outer(self.l1_ratio * penalties, self.problem.l1_weights[working] / norms)
+        l2 = np.outer((1 - self.l1_ratio) * penalties, norms**-2.0)
+        path = np.empty((len(penalties), len(working)))
+        if solve_path(self.gram, self.cross, l1, l2, self.solution[working] * norms, path) < len(
+            path
+        ):
+            raise DataError(_UNSETTLED)
+        solutions = np.zeros((len(penalties), len(self.norms)))
+        solutions[:, working] = path / norms
+        self.solution = solutions[-1]
+        return solutions
+
+
+def _dual_newton(problem: Standardised, penalty: float, l1_ratio: float, start: Array) -> Array:
+    """Solve an elastic net whose support far outnumbers the rows, with the residuals as unknowns.
+
+    They minimise |r|^2 / 2 - b'r + |shrink(A'r)|^2 / (2 l2), which is piecewise quadratic.
+    """
+    a, b = problem.a, problem.b
+    l1, l2 = penalty * l1_ratio * problem.l1_weights, penalty * (1 - l1_ratio)
+
+    def solution_at(pulls: Array) -> Array:
+        return (pulls - np.clip(pulls, -l1, l1)) / l2
+
+    residuals = b - a @ start
+    for _ in range(200):
+        pulls = residuals @ a
+        solution = solution_at(pulls)
+        active = a[:, solution != 0]
+        gradient = residuals - b + active @ solution[solution != 0]
+        step = -np.linalg.solve(np.eye(len(b)) + active @ active.T / l2, gradient)
+        change = step @ a
+        following = solution_at(pulls + change)
+        if np.array_equal(np.sign(following), np.sign(solution)) or np.linalg.norm(
+            step
+        ) <= 1e-15 * np.linalg.norm(b):
+            return following
+        low, high = 0.0, 2.0
+        for _ in range(20):
+            length = (low + high) / 2
+            slope = (residuals + length * step - b) @ step + solution_at(
+                pulls + length * change
+            ) @ change
+            low, high = (length, high) if slope < 0 else (low, length)
+        residuals = residuals + length * step
+    raise DataError(_UNSETTLED)
+
+
+def polished(problem: Standardised, penalties: Array, l1_ratio: float, path: Array) -> Array:
+    """Solve again on each support by QR, which does not square the condition number."""
+    for penalty, solution in zip(penalties, path, strict=True):
+        support = np.flatnonzero(solution)
+        if penalty > 0 and 0 < len(support) <= len(problem.b):
+            signs = np.sign(solution[support])
+            ridge = np.sqrt(penalty * (1 - l1_ratio)) * np.eye(len(support))
+            q, r = np.linalg.qr(np.vstack([problem.a[:, support], ridge]))
+            if np.diagonal(r).all():
+                pull = solve_triangular(
+                    r, penalty * l1_ratio * problem.l1_weights[support] * signs, trans="T"
+                )
+                better = solve_triangular(r, problem.b @ q[: len(problem.b)] - pull)
+                if np.array_equal(np.sign(better), signs):
+                    solution[support] = better
+    return path

@@ -1,0 +1,1 @@
+"""Searches over sets of terms."""
