@@ -1,0 +1,100 @@
+"""The descriptions of the parameters that fitters and methods share, written once."""
+
+import re
+from typing import TypeVar
+
+Documented = TypeVar("Documented")
+
+SHARED = {
+    "X": """X : array_like or table, shape (n, p), or str
+    The predictors, without a column for the intercept, or a formula such as "y ~ x + g".
+    One dimension means one column. A table's text and categories become dummy columns.""",
+    "y": """y : array_like, shape (n,), or table
+    The response. After a formula it is the data: a table, a list of tables, a path, a glob
+    or the result of `gpureg.csv`.""",
+    "weights": """weights : array_like, shape (n,), or str, optional
+    Precision weights, or the name of their column. A row of weight 0 is left out.""",
+    "offset": """offset : array_like, shape (n,), or str, optional
+    A known part of the linear predictor, or the name of its column.""",
+    "intercept": """intercept : bool, default True
+    Whether to fit an intercept. For `(X, y)` only: in a formula, write "0 +" for none.""",
+    "names": """names : sequence of str, optional
+    A name for each column of X. By default they are a table's own, or x1, x2 and so on.
+    For `(X, y)` only.""",
+    "missing": """missing : {"drop", "raise"}, optional
+    What to do with a row that has a missing value. The default is "drop" with a formula
+    and "raise" with `(X, y)`. Infinity always raises.""",
+    "device": """device : str, optional
+    Where the work runs, by default where the input is. "cpu", "cuda" and "cuda:1" insist.
+    "auto" takes a GPU for at least 200 columns and 2e11 operations. Wherever it runs, the
+    result's arrays are in the input's library and on its device.""",
+    "progress": """progress : bool, optional
+    Whether to show a progress bar. By default one appears after two seconds, on a terminal
+    or in a notebook.""",
+    "cov": """cov : {"classical", "HC0", "HC1", "HC2", "HC3", "HAC", "cluster"}
+    The covariance of the coefficients, by default the classical one. "HC0" to "HC3" allow
+    for unequal variances, and "HAC" (Newey-West) also for autocorrelation along the rows.
+    "cluster" is implied by `cluster`.""",
+    "cluster": """cluster : array_like, shape (n,), or str, or a list of two of these, optional
+    Each row's cluster, or the name of that column, for errors that allow for correlation
+    within clusters. Two give two-way clustering.""",
+    "lags": """lags : int, optional
+    For "HAC", the longest lag with a weight. The default is floor(4 (n / 100)^(2/9)).""",
+    "cv": """cv : int, or array_like, shape (n,), or str, default 10
+    The folds for cross-validation: their number, a label for each row, or a column's name.""",
+    "cv_or_loo": """cv : int, or array_like, shape (n,), or str, default 10
+    The folds for cross-validation: their number, a label for each row, a column's name, or
+    "loo" to leave out one row at a time.""",
+    "seed": """seed : int, default 0
+    Decides which rows go into which fold, when `cv` is a number.""",
+    "rule": """rule : {"min", "1se"}, default "min"
+    Take the model with the least cross-validated error, or the simplest one within a
+    standard error of that.""",
+    "standardize": """standardize : bool, default True
+    Whether to scale each column by its standard deviation first. The coefficients are in
+    the data's units either way.""",
+    "level": """level : float, default 0.95
+    The coverage of the intervals, between 0 and 1.""",
+    "new": """new : array_like, shape (m, p), or table
+    The new rows, in any form that a fitter takes, a path included. Columns are matched by
+    name if both sides have names, and otherwise by position.""",
+    "new_offset": """offset : float, or array_like, shape (m,), or str, optional
+    The new rows' offsets. A model that was fitted with an offset needs them, unless `new`
+    has a column with the fitted offset's name.""",
+    "new_weights": """weights : float, or array_like, shape (m,), or str, optional
+    For a prediction interval, the new rows' weights. A weighted fit needs them, unless
+    `new` has a column with the fitted weights' name.""",
+}
+
+_MARK = re.compile(r"^( *)\{(\w+(?:, \w+)*)\}$", re.MULTILINE)
+
+
+def documented(target: Documented) -> Documented:
+    """Replace each line such as `{weights, offset}` in a docstring by those entries of `SHARED`.
+
+    It changes the docstring and returns the same object, so calls cost nothing. It goes on a
+    function, a method or a class, and either above or below `@property` and other decorators::
+
+        @documented
+        def ridge(X, y, *, penalty=None, cv=10, seed=0):
+            '''Fit ridge regression.
+
+            Parameters
+            ----------
+            {X, y}
+            penalty : float, optional
+                A parameter of its own is written out, in the order of the signature.
+            {cv_or_loo, seed}
+            '''
+
+    A key is the parameter's name, but for `cv_or_loo`, `new_offset` and `new_weights`.
+    """
+    # Under python -OO there are no docstrings.
+    if target.__doc__:
+        target.__doc__ = _MARK.sub(_entries, target.__doc__)
+    return target
+
+
+def _entries(mark: re.Match[str]) -> str:
+    indent, keys = mark.groups()
+    return "\n".join(indent + line for key in keys.split(", ") for line in SHARED[key].split("\n"))
