@@ -1,8 +1,10 @@
 """The descriptions of the parameters that fitters and methods share, written once."""
 
 import re
-from typing import TypeVar
+from typing import Literal, TypeVar
 
+Missing = Literal["drop", "raise"]
+Cov = Literal["classical", "HC0", "HC1", "HC2", "HC3", "HAC", "cluster"]
 Documented = TypeVar("Documented")
 
 SHARED = {
@@ -26,8 +28,8 @@ SHARED = {
     and "raise" with `(X, y)`. Infinity always raises.""",
     "device": """device : str, optional
     Where the work runs, by default where the input is. "cpu", "cuda" and "cuda:1" insist.
-    "auto" takes a GPU for at least 200 columns and 2e11 operations. Wherever it runs, the
-    result's arrays are in the input's library and on its device.""",
+    "auto" takes a GPU with fast float64 for at least 200 columns and 2e11 operations.
+    Wherever it runs, the result's arrays are in the input's library and on its device.""",
     "progress": """progress : bool, optional
     Whether to show a progress bar. By default one appears after two seconds, on a terminal
     or in a notebook.""",
