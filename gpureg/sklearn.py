@@ -18,7 +18,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 import gpureg as gr
 from gpureg.backend.place import Array, namespace, place_of, to_host
-from gpureg.data.tables.arrays import as_matrix, as_vector, is_lazy
+from gpureg.data.tables.arrays import as_matrix, as_vector
+from gpureg.data.tables.containers import is_lazy
 from gpureg.errors import LabelCountError, TooFewRowsError
 
 __all__ = [

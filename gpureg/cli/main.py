@@ -16,7 +16,7 @@ import gpureg as gr
 from gpureg.backend import devices, threads
 from gpureg.cli.arguments import parser
 from gpureg.cli.streams import pipe_as_file, write_tables
-from gpureg.data.tables.folders import matching_paths
+from gpureg.data.tables.files.folders import matching_paths
 from gpureg.storage.files import replacing
 
 _LIBRARIES = ("numpy", "scipy", "numba", "pandas", "pyarrow", "matplotlib", "dask")

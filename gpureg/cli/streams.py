@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from gpureg.data.tables.formats import codec_of, format_of, suffix_of
+from gpureg.data.tables.files.formats import codec_of, format_of, suffix_of
 from gpureg.errors import DataError, FormulaError
 from gpureg.storage.files import replacing_packed
 

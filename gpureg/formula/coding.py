@@ -9,8 +9,7 @@ import numpy as np
 
 from gpureg.backend.place import Array
 from gpureg.errors import FormulaError
-from gpureg.formula.evaluate import column_labels
-from gpureg.formula.expression import Expression
+from gpureg.formula.expression import Expression, column_labels
 
 _MOST_CROSSED = 14
 

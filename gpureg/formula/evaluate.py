@@ -62,11 +62,3 @@ def learn(node: Node, fold_values: Callable[..., object]) -> Node:
         return node
     fold: Fold = partial(fold_values, node.operands[0])
     return replace(node, state=TRANSFORMS[node.operation].learn(dict(node.options), fold))
-
-
-def column_labels(node: Node) -> list[int] | None:
-    """Return the suffix of each column of a transform that makes several, or None."""
-    transform = TRANSFORMS.get(node.operation)
-    if transform is None or transform.several is None:
-        return None
-    return list(transform.several(dict(node.options)))

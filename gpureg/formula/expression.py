@@ -279,3 +279,11 @@ class _Checker:
 
 def _is_text(syntax: ast.AST) -> bool:
     return isinstance(syntax, ast.Constant) and isinstance(syntax.value, str)
+
+
+def column_labels(node: Node) -> list[int] | None:
+    """Return the suffix of each column of a transform that makes several, or None."""
+    transform = TRANSFORMS.get(node.operation)
+    if transform is None or transform.several is None:
+        return None
+    return list(transform.several(dict(node.options)))

@@ -6,8 +6,7 @@ from collections.abc import Collection
 from itertools import pairwise
 
 from gpureg.errors import FormulaError
-from gpureg.formula.evaluate import column_labels
-from gpureg.formula.expression import Expression, column, parse_expression
+from gpureg.formula.expression import Expression, column, column_labels, parse_expression
 from gpureg.formula.text import QUOTED, Protected, excerpt, protect
 from gpureg.formula.tokens import code_token
 

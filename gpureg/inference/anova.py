@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpureg.backend.place import Array, place_of, to_host
-from gpureg.data.encoding.columns import Columns, Term
-from gpureg.data.encoding.encoding import Encoding
+from gpureg.data.encoding.encoding import Columns, Encoding, Term
 from gpureg.errors import DataError
 from gpureg.formula.expression import Expression
 from gpureg.formula.recoding import coefficients_of

@@ -14,7 +14,7 @@ from gpureg.backend.kernels.rowwise import Outputs, Reweighting, Row, Totals
 from gpureg.backend.kernels.tile import make_tile
 from gpureg.backend.place import HOST, Array
 from gpureg.data.design.grouping import grouped
-from gpureg.data.tables.series import column_names, is_frame
+from gpureg.data.tables.containers import column_names, is_frame
 from gpureg.errors import DataError
 from gpureg.inference.coefficients import Covariance
 from gpureg.inference.prediction import for_rows, whitening

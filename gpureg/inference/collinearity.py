@@ -7,8 +7,7 @@ import numpy as np
 
 from gpureg.backend.decompose import qr_upper
 from gpureg.backend.place import Array, place_of, to_host
-from gpureg.data.encoding.columns import Columns
-from gpureg.data.encoding.encoding import Encoding
+from gpureg.data.encoding.encoding import Columns, Encoding
 from gpureg.errors import listed
 from gpureg.inference.anova import dependent_columns
 from gpureg.linalg.solve import Solution

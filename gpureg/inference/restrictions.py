@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpureg.backend.place import Array, to_host
-from gpureg.data.encoding.columns import Columns
+from gpureg.data.encoding.encoding import Columns
 from gpureg.data.tables.arrays import as_array
 from gpureg.errors import DataError, FormulaError
 from gpureg.formula.terms import unknown_name

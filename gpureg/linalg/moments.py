@@ -17,8 +17,8 @@ from gpureg.backend.place import HOST, Array, Place, dot, factor_place, namespac
 from gpureg.data.design.design import Design
 from gpureg.data.design.fingerprint import ROUNDING, SINGLE_ROUNDING, Fingerprint
 from gpureg.data.design.splits import FoldChoice, Split
-from gpureg.data.encoding.columns import check_width
-from gpureg.data.tables.sources import InMemory
+from gpureg.data.encoding.encoding import check_width
+from gpureg.data.tables.table import InMemory
 from gpureg.errors import DataError, NoRowsError, TooFewRowsError
 
 _SAMPLE_ROWS = 512

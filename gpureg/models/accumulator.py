@@ -11,11 +11,9 @@ from gpureg.backend.kernels.passes import add
 from gpureg.backend.place import UNIT_ROUNDOFF
 from gpureg.data.design.inputs import open_design
 from gpureg.data.design.options import RowOptions
-from gpureg.data.encoding.columns import Columns
-from gpureg.data.encoding.encoding import Encoding
+from gpureg.data.encoding.encoding import Columns, Encoding
 from gpureg.data.encoding.growing import GrowingEncoding, joined, recoding
-from gpureg.data.tables.levels import Seen
-from gpureg.data.tables.spelling import plain_label
+from gpureg.data.tables.levels import Seen, plain_label
 from gpureg.errors import DataError, FormulaError, NoRowsError, listed, warn
 from gpureg.linalg.climb import Estimate, factorise, is_small, warn_of_lost_digits
 from gpureg.linalg.condition import kept_conditions

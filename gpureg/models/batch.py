@@ -11,7 +11,7 @@ import numpy as np
 from gpureg.backend import tails
 from gpureg.backend.place import Array, place_of, to_host
 from gpureg.data.design.design import Design
-from gpureg.data.tables.series import as_column
+from gpureg.data.tables.frames import as_column
 from gpureg.errors import DataError, listed
 from gpureg.inference import coefficients, multiplicity
 from gpureg.inference.goodness import residual_error, variance_ratios, variation

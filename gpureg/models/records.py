@@ -7,10 +7,8 @@ import numpy as np
 
 from gpureg.backend.kernels.block import Layout
 from gpureg.backend.place import Array, to_host
-from gpureg.data.encoding.columns import Columns, Term
-from gpureg.data.encoding.encoding import Encoding
-from gpureg.formula.evaluate import column_labels
-from gpureg.formula.expression import Expression, Node, parse_expression
+from gpureg.data.encoding.encoding import Columns, Encoding, Term
+from gpureg.formula.expression import Expression, Node, column_labels, parse_expression
 from gpureg.formula.terms import Formula
 from gpureg.formula.transforms import TRANSFORMS
 from gpureg.inference.coefficients import Covariance

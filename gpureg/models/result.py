@@ -11,8 +11,7 @@ from gpureg.backend.place import HOST, Array, Place
 from gpureg.data.design.design import Design
 from gpureg.data.design.new_rows import open_new
 from gpureg.data.design.options import RowOptions
-from gpureg.data.encoding.columns import Columns
-from gpureg.data.encoding.encoding import Encoding
+from gpureg.data.encoding.encoding import Columns, Encoding
 from gpureg.errors import DataError, listed
 from gpureg.models import records
 from gpureg.report import numbers

@@ -12,7 +12,7 @@ from gpureg.data.design.design import Design
 from gpureg.data.design.inputs import open_design
 from gpureg.data.design.options import RowOptions
 from gpureg.data.design.splits import FoldChoice, choose_folds, is_one_out
-from gpureg.data.encoding.columns import Columns
+from gpureg.data.encoding.encoding import Columns
 from gpureg.data.tables.arrays import as_array
 from gpureg.errors import DataError, check_choice, warn
 from gpureg.formula.terms import unknown_name

@@ -10,7 +10,7 @@ from gpureg.backend import tails
 from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.place import Array, namespace, to_host
 from gpureg.data.design.splits import FoldChoice, choose_folds, is_one_out
-from gpureg.data.tables.series import shared_index
+from gpureg.data.tables.frames import shared_index
 from gpureg.errors import DataError, check_choice, listed, warn
 from gpureg.formula.terms import unknown_name
 from gpureg.inference import anova, coefficients, hypotheses, prediction

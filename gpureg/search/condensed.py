@@ -18,7 +18,8 @@ from gpureg.backend.place import UNIT_ROUNDOFF, Array, to_host
 from gpureg.data.design.design import Design
 from gpureg.data.design.reshaping import with_ones, without_ones
 from gpureg.data.design.splits import FoldChoice, Split
-from gpureg.data.encoding.columns import MOST_COLUMNS, check_width
+from gpureg.data.encoding.encoding import check_width
+from gpureg.data.tables.table import MOST_COLUMNS
 from gpureg.errors import NO_USABLE_ROWS, DataError
 from gpureg.linalg.cholesky import first_step
 from gpureg.linalg.climb import TOLERANCE, Estimate, factorise, householder_pass

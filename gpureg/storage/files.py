@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
-from gpureg.data.tables.formats import codec_of
+from gpureg.data.tables.files.formats import codec_of
 
 Path = str | os.PathLike[str]
 

@@ -8,8 +8,8 @@ import pytest
 from helpers import assert_close
 
 import gpureg as gr
-from gpureg.data.tables import files
-from gpureg.data.tables.csv import reader as csv_reader
+from gpureg.data.tables.files import inputs
+from gpureg.data.tables.files.csv import reader as csv_reader
 
 CLEAN = """y,x,g
 1.1,0.5,a
@@ -32,7 +32,7 @@ EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
 @pytest.fixture(params=["kept", "streamed"])
 def write(request, tmp_path, monkeypatch):
     if request.param == "streamed":
-        monkeypatch.setattr(files, "KEEP_BYTES", 0)
+        monkeypatch.setattr(inputs, "KEEP_BYTES", 0)
         monkeypatch.setattr(csv_reader, "_SLAB_BYTES", 1 << 16)
 
     def write(content, name="data.csv"):

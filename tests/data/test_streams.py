@@ -17,7 +17,7 @@ from helpers import U, assert_close, coefficient_error, conditioned, exact_fit, 
 
 import gpureg as gr
 from gpureg.cli.main import main
-from gpureg.data.tables import files, parquet
+from gpureg.data.tables.files import inputs, parquet
 
 FORMULA = "y ~ t + x * g + C(k, Sum) + poly(z, 2) + bs(w, df=4)"
 CUTS = [0, 0, 1, 40, 40, 700, 1490, 1500]
@@ -99,7 +99,7 @@ def test_every_fitter(fitter, source, table):
 
 
 def test_a_file_streams_in_constant_memory(tmp_path, rng, monkeypatch):
-    monkeypatch.setattr(files, "KEEP_BYTES", 0)
+    monkeypatch.setattr(inputs, "KEEP_BYTES", 0)
     monkeypatch.setattr(parquet, "_BATCH_CELLS", 50_000)
     peaks = []
     for n in (100_000, 1_000_000):

@@ -17,8 +17,8 @@ from helpers import assert_close
 
 import gpureg as gr
 from gpureg.data.design.inputs import table_input
-from gpureg.data.tables import arrow_files, files, parquet
-from gpureg.data.tables.csv import reader as csv_reader
+from gpureg.data.tables.files import arrow_files, inputs, parquet
+from gpureg.data.tables.files.csv import reader as csv_reader
 from gpureg.data.tables.table import Request
 
 COLUMNS = ("x", "k", "g", "flag", "day", "time", "zoned", "half")
@@ -28,7 +28,7 @@ COLUMNS = ("x", "k", "g", "flag", "day", "time", "zoned", "half")
 def reading(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if request.param == "streamed":
-        monkeypatch.setattr(files, "KEEP_BYTES", 0)
+        monkeypatch.setattr(inputs, "KEEP_BYTES", 0)
         monkeypatch.setattr(csv_reader, "_BLOCK_BYTES", 1000)
         monkeypatch.setattr(csv_reader, "_SLAB_BYTES", 3000)
 
@@ -311,7 +311,7 @@ def test_labels_that_are_numbers_in_the_first_part(table):
     table = table[["y"]].assign(grade=["1", "2"] * 30 + ["K", "PK", "X"] * 20)
     write("parts/1.csv", table[:60].to_csv())
     write("parts/2.csv", table[60:].to_csv())
-    if files.KEEP_BYTES:
+    if inputs.KEEP_BYTES:
         check_same("parts", table, ["grade"])
     else:
         with pytest.raises(gr.DataError, match=r"C\(grade\)"):
@@ -329,11 +329,11 @@ def test_batches_are_sized_by_what_a_file_unpacks_to(name, monkeypatch):
         rows.to_pandas().to_feather(name, compression="zstd")
     else:
         by_arrow(rows, name)
-    monkeypatch.setattr(files, "KEEP_BYTES", 1 << 19)
+    monkeypatch.setattr(inputs, "KEEP_BYTES", 1 << 19)
     monkeypatch.setattr(csv_reader, "_BLOCK_BYTES", 1 << 14)
     monkeypatch.setattr(csv_reader, "_SLAB_BYTES", 1 << 18)
     for module in parquet, arrow_files:
         monkeypatch.setattr(module, "_BATCH_CELLS", 1 << 15)
     sizes = list(table_input(name).open(Request(("x",), (), {})).each(lambda part: part.n_rows))
     assert sum(sizes) == len(rows)
-    assert 8 * max(sizes) <= files.KEEP_BYTES
+    assert 8 * max(sizes) <= inputs.KEEP_BYTES

@@ -12,9 +12,8 @@ from gpureg.backend.place import Array, Place, to_host
 from gpureg.data.design.chunk import Advance, Chunk
 from gpureg.data.design.fingerprint import Fingerprint, changed, of_vector
 from gpureg.data.design.progress import Progress
-from gpureg.data.encoding.columns import Columns
-from gpureg.data.encoding.encoding import Encoding
-from gpureg.data.tables.sources import InMemory, Source, Stream
+from gpureg.data.encoding.encoding import Columns, Encoding
+from gpureg.data.tables.table import InMemory, Source, Stream
 from gpureg.errors import DataError
 
 _TRACKED_CELLS = 100_000

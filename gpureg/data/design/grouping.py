@@ -12,8 +12,7 @@ from gpureg.data.design.encoded import encoded
 from gpureg.data.encoding.scope import used_rows
 from gpureg.data.tables.levels import Seen, counts_of, positions_in, seen_in
 from gpureg.data.tables.screening import RowMask
-from gpureg.data.tables.sources import InMemory, Stream
-from gpureg.data.tables.table import Labels, Table
+from gpureg.data.tables.table import InMemory, Labels, Stream, Table
 
 
 class Grouped(NamedTuple):

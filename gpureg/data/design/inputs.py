@@ -11,13 +11,12 @@ from gpureg.data.design.design import Design
 from gpureg.data.design.matrix import matrix_design
 from gpureg.data.design.options import RowOptions
 from gpureg.data.design.tabular import fitted_design
-from gpureg.data.tables import frames
 from gpureg.data.tables.containers import container_kind, field_names, is_lazy, is_series, native
-from gpureg.data.tables.files import file_input
+from gpureg.data.tables.files.inputs import file_input
+from gpureg.data.tables.frames import as_column, as_numbers, shared_index
 from gpureg.data.tables.levels import positions_in, seen_in
+from gpureg.data.tables.opening import list_input, one_input
 from gpureg.data.tables.pairing import loaded, unwrapped
-from gpureg.data.tables.series import as_column, as_numbers, shared_index
-from gpureg.data.tables.stacking import list_input
 from gpureg.data.tables.table import RESPONSE, Labels, TableInput
 from gpureg.errors import DataError, FormulaError, NoRowsError, UnknownColumnError, warn
 from gpureg.formula.expression import Expression, Node, column
@@ -67,7 +66,7 @@ def table_input(data: Any) -> TableInput:
                 'A list must hold frames. For several files, pass a glob such as "*.csv".'
             )
         return list_input(data)
-    return frames.one_input(data)
+    return one_input(data)
 
 
 def reserved(options: RowOptions) -> tuple[str, ...]:
@@ -90,7 +89,7 @@ def _formula_design(text: str, data: TableInput, options: RowOptions) -> Design:
 
 
 def _frame_design(predictors: Any, response: Any, options: RowOptions) -> Design:
-    data = frames.one_input(as_table(predictors, "x1"))
+    data = one_input(as_table(predictors, "x1"))
     if isinstance(response, str):
         raise DataError(
             f'y must hold the values. To name a column, use a formula: "{response} ~ .".'

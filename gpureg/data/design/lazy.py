@@ -10,6 +10,7 @@ from gpureg.backend.place import Array, place_of
 from gpureg.data.design.design import Design
 from gpureg.data.design.matrix import matrix_design
 from gpureg.data.design.options import RowOptions
+from gpureg.data.tables.frames import as_numbers
 from gpureg.data.tables.partitions import (
     Partitions,
     check_length,
@@ -17,7 +18,6 @@ from gpureg.data.tables.partitions import (
     paired_with,
     partition_arguments,
 )
-from gpureg.data.tables.series import as_numbers
 from gpureg.data.tables.workers import Workers
 from gpureg.errors import DataError
 

@@ -11,13 +11,12 @@ from gpureg.data.design.chunk import Chunk
 from gpureg.data.design.design import Design
 from gpureg.data.design.options import RowOptions
 from gpureg.data.design.progress import Progress
-from gpureg.data.encoding.columns import INTERCEPT, Columns
+from gpureg.data.encoding.encoding import INTERCEPT, Columns
 from gpureg.data.encoding.scope import screened
 from gpureg.data.tables.arrays import as_matrix, as_vector, result_place
+from gpureg.data.tables.frames import aligned
 from gpureg.data.tables.screening import Input, rows_of
-from gpureg.data.tables.series import aligned
-from gpureg.data.tables.sources import InMemory
-from gpureg.data.tables.table import WEIGHTS, Keys, Request, read_table
+from gpureg.data.tables.table import WEIGHTS, InMemory, Keys, Request, read_table
 
 
 def matrix_design(predictors: Any, response: Any, options: RowOptions, start: int = 0) -> Design:

@@ -13,12 +13,11 @@ from gpureg.data.design.inputs import array_design, as_table, has_columns, reser
 from gpureg.data.design.options import RowOptions
 from gpureg.data.design.reshaping import with_terms
 from gpureg.data.design.tabular import new_design
-from gpureg.data.encoding.columns import Columns
-from gpureg.data.encoding.encoding import Encoding
+from gpureg.data.encoding.encoding import Columns, Encoding
 from gpureg.data.tables.arrays import as_matrix, as_rows
 from gpureg.data.tables.containers import is_lazy, is_series, native
+from gpureg.data.tables.levels import as_value
 from gpureg.data.tables.pairing import unwrapped
-from gpureg.data.tables.spelling import as_value
 from gpureg.errors import DataError
 from gpureg.formula.expression import column
 from gpureg.formula.terms import Formula

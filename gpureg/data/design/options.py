@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from gpureg.data.encoding.columns import INTERCEPT
+from gpureg.data.encoding.encoding import INTERCEPT
 from gpureg.errors import DataError, FormulaError, check_choice
 
 

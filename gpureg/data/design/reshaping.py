@@ -10,10 +10,9 @@ from gpureg.backend.place import HOST, UNIT_ROUNDOFF, Array, place_of
 from gpureg.data.design.chunk import Chunk
 from gpureg.data.design.design import Design
 from gpureg.data.design.encoded import encoded
-from gpureg.data.encoding.columns import INTERCEPT, Columns, Term
+from gpureg.data.encoding.encoding import INTERCEPT, Columns, Term
 from gpureg.data.tables.screening import Input, rows_of
-from gpureg.data.tables.sources import InMemory
-from gpureg.data.tables.table import Table
+from gpureg.data.tables.table import InMemory, Table
 
 
 def with_ones(design: Design) -> Design:

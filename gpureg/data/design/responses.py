@@ -13,12 +13,12 @@ from gpureg.data.design.inputs import as_table, has_columns, open_design, reserv
 from gpureg.data.design.options import RowOptions
 from gpureg.data.design.tabular import fitted_design
 from gpureg.data.encoding.scope import TableRows, first_row
-from gpureg.data.tables import frames
 from gpureg.data.tables.arrays import as_matrix, result_place
 from gpureg.data.tables.containers import is_lazy, is_pandas, is_series, native
+from gpureg.data.tables.frames import shared_index
+from gpureg.data.tables.opening import one_input
 from gpureg.data.tables.pairing import unwrapped, without_queries
 from gpureg.data.tables.screening import Input, rows_of
-from gpureg.data.tables.series import shared_index
 from gpureg.data.tables.table import RESPONSE, Labels, Request, Table, TableInput
 from gpureg.errors import DataError, FormulaError
 from gpureg.formula.expression import Expression, Node, column
@@ -92,7 +92,7 @@ def _zeros_beside(predictors: Any, n_rows: int) -> Any:
 
 
 def _of_frame(frame: Any) -> tuple[Array, tuple[str, ...]]:
-    data = frames.one_input(frame)
+    data = one_input(frame)
     if not (names := tuple(name for name in data.names if name not in data.index_names)):
         raise DataError("Y must have at least one column.")
     return _stacked(data, list(map(column, names))), names

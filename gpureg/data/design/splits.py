@@ -11,7 +11,7 @@ from gpureg.backend.kernels.portable import split_rows
 from gpureg.backend.place import Array
 from gpureg.data.design.design import Design
 from gpureg.data.design.grouping import grouped
-from gpureg.data.tables.pairing import has_rows
+from gpureg.data.tables.containers import has_rows
 from gpureg.errors import DataError, check_count
 
 # Random folds repeat after about this many rows.

@@ -11,19 +11,19 @@ from gpureg.data.design.design import Design
 from gpureg.data.design.encoded import encoded
 from gpureg.data.design.options import RowOptions
 from gpureg.data.design.progress import Progress
-from gpureg.data.encoding.encoding import Encoding
-from gpureg.data.encoding.learning import learn_encoding, learned_factors
+from gpureg.data.encoding.encoding import Encoding, learn_encoding, learned_factors
 from gpureg.data.encoding.scope import screened
-from gpureg.data.tables.sources import InMemory, Source
 from gpureg.data.tables.table import (
     OFFSET,
     RESPONSE,
     WEIGHTS,
     Column,
+    InMemory,
     Keys,
     Labels,
     Numbers,
     Request,
+    Source,
     Table,
     TableInput,
     is_blank,

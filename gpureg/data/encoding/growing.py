@@ -7,17 +7,16 @@ from typing import Any
 import numpy as np
 
 from gpureg.backend.place import Array
-from gpureg.data.encoding.encoding import Encoding
-from gpureg.data.encoding.learning import (
+from gpureg.data.encoding.encoding import (
+    Encoding,
     categorical_factors,
     check_levels,
     dated_columns,
     scan_levels,
 )
 from gpureg.data.tables.levels import Seen, positions_in
-from gpureg.data.tables.sources import Source
 from gpureg.data.tables.suspect_text import check_is_factor
-from gpureg.data.tables.table import Table
+from gpureg.data.tables.table import Source, Table
 from gpureg.errors import DataError, FormulaError, listed
 from gpureg.formula.evaluate import learn
 from gpureg.formula.expression import Expression

@@ -6,8 +6,7 @@ import array_api_compat as compat
 import numpy as np
 
 from gpureg.backend.place import HOST, Array, Place, place_of, to_host
-from gpureg.data.tables.containers import is_lazy as is_lazy
-from gpureg.data.tables.containers import is_query, is_xarray
+from gpureg.data.tables.containers import is_lazy, is_query, is_xarray
 from gpureg.data.tables.workers import wait_for
 from gpureg.errors import DataError
 

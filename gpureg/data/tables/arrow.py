@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from gpureg.data.tables.levels import Levels, merged_order, positions_in
-from gpureg.data.tables.spelling import plain_label
-from gpureg.data.tables.table import Column, Labels, Numbers, shown
+from gpureg.data.tables.levels import Levels, merged_order, plain_label, positions_in
+from gpureg.data.tables.table import Column, Labels, Numbers, relabelled, shown
 from gpureg.errors import DataError
 
 _PER_DAY = {"s": 86_400, "ms": 86_400e3, "us": 86_400e6, "ns": 86_400e9}
@@ -61,14 +60,6 @@ def from_arrow(array: Any, name: str, as_labels: bool, *, declared: bool = False
     if types.is_null(kind):
         return Numbers(np.full(len(array), np.nan))
     raise DataError(f"{shown(name)} holds {kind}, which is neither numbers, text nor dates.")
-
-
-def hashed(values: Any) -> Labels:
-    """Return NumPy numbers as labels, in the order in which they first appear."""
-    is_odd_float = values.dtype.kind == "f" and values.dtype.char not in "df"
-    values = np.ascontiguousarray(values, "d" if is_odd_float else values.dtype.newbyteorder("="))
-    kind, buffers = pa.from_numpy_dtype(values.dtype), [None, pa.py_buffer(values)]
-    return _labels(pa.Array.from_buffers(kind, len(values), buffers).dictionary_encode())
 
 
 def _to_numpy(array: Any, missing: float = np.nan) -> Any:
@@ -139,14 +130,3 @@ def _plain_values(array: Any) -> list[Any]:
     is_from_pandas = getattr(array.type, "extension_name", "").startswith("pandas.")
     values = array.to_pandas().tolist() if is_from_pandas else array.to_pylist()
     return [None if value is None or value != value else plain_label(value) for value in values]
-
-
-def relabelled(column: Labels, levels: list[Any]) -> Labels:
-    """Give each code a new level. Equal levels merge, and None means missing."""
-    numbers = {
-        level: i for i, level in enumerate(dict.fromkeys(x for x in levels if x is not None))
-    }
-    if len(numbers) < len(levels):
-        lookup = np.array([numbers.get(level, len(numbers)) for level in (*levels, None)], np.int32)
-        column = column._replace(codes=lookup[column.codes])
-    return column._replace(levels=tuple(numbers))

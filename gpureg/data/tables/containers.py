@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpureg.errors import DataError
+from gpureg.errors import DataError, listed
 
 PLAIN = (np.ndarray, list, tuple, str, int, float, type(None))
 # What pandas and Dask call an index without a name, once it is stored as a column.
@@ -131,3 +131,23 @@ def categorical_names(table: Any) -> set[str]:
         for each in _pandas_metadata(table, "columns")
         if isinstance(each, dict) and each.get("pandas_type") == "categorical"
     }
+
+
+def has_rows(value: Any) -> bool:
+    """Say whether `value` has an entry for each row, and is neither one value nor a name."""
+    if type(value) is np.ndarray:
+        return value.ndim > 0
+    if container_kind(value) in ("frame", "series", "query"):
+        return True
+    if isinstance(ndim := getattr(value, "ndim", None), int):
+        return ndim > 0
+    return hasattr(type(value), "__len__") and not isinstance(value, str | bytes)
+
+
+def unpaired(names: Any, remedy: str) -> DataError:
+    shown = listed([name.strip("\0") for name in names])
+    return DataError(
+        f"The rows of {shown} cannot be matched with the others by position, because a join, a "
+        "grouping or a shuffle may give them in another order each time. Put all the columns in "
+        f"one table and use a formula, or {remedy} first and take every argument from the result."
+    )

@@ -1,29 +1,53 @@
-"""Data frames, series and mappings of arrays as tables."""
+"""Frames, series, arrays and lists in memory, as the columns of a table."""
 
+import weakref
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
-from gpureg.backend.place import HOST, Place, current_gpu
-from gpureg.data.tables.arrays import result_place
+import array_api_compat as compat
+import numpy as np
+
+from gpureg.backend.place import HOST, Place, current_gpu, place_of
+from gpureg.data.tables.arrays import as_array, computed, result_place
 from gpureg.data.tables.containers import (
     PLAIN,
     categorical_names,
     column_names,
-    field_names,
+    container_kind,
+    has_rows,
     index_names,
     is_frame,
     is_lazy,
     is_pandas,
-    is_query,
-    is_xarray,
+    is_pandas_array,
+    is_series,
+    library_of,
     native,
 )
-from gpureg.data.tables.pairing import has_rows, loaded
-from gpureg.data.tables.series import aligned, as_column, from_series, repeated, shared_index
-from gpureg.data.tables.sources import InMemory, Source
-from gpureg.data.tables.table import Column, Request, TableInput, read_table
+from gpureg.data.tables.levels import plain_label
+from gpureg.data.tables.pairing import loaded
+from gpureg.data.tables.suspect_text import refuse_text
+from gpureg.data.tables.table import (
+    Column,
+    InMemory,
+    Labels,
+    Numbers,
+    Request,
+    Source,
+    TableInput,
+    read_table,
+    relabelled,
+    shown,
+)
 from gpureg.errors import DataError
+
+# As polars and PyArrow name them.
+_FLOAT_TYPES = ("Float64", "Float32", "double", "float")
+_INTEGER_TYPES = ("Int64", "Int32", "int64", "int32")
+# What NumPy, pandas and Arrow raise for values that they cannot convert.
+_UNREADABLE = (ValueError, TypeError, OverflowError, NotImplementedError)
+_known_levels: dict[int, tuple[Any, ...]] = {}
 
 
 def by_name(keys: Sequence[Any]) -> dict[str, Any]:
@@ -109,27 +133,210 @@ def _length(value: Any) -> int:
     return value.shape[0] if hasattr(type(value), "shape") else len(value)
 
 
-def one_input(data: Any) -> TableInput:
-    data = native(data)
-    if is_lazy(data) and hasattr(data, "divisions"):
-        from gpureg.data.tables import partitions
+def shared_index(values: Mapping[str, Any], index: Any = None) -> Any:
+    """Return the index of those `values` that are pandas objects, which must all have the same."""
+    owner = "the data"
+    for name, value in values.items():
+        if isinstance(value, PLAIN):
+            continue
+        value = native(value)
+        if hasattr(type(value), "iloc") and not is_lazy(value):
+            if index is None:
+                index, owner = value.index, name.strip("\0")
+            elif len(index) == len(value) and not index.equals(value.index):
+                raise DataError(
+                    f"{name.lstrip(chr(0))} and {owner} have different indexes, so their rows may "
+                    "not match. Align them, or pass .to_numpy() to match rows by position."
+                )
+    return index
 
-        return partitions.frame_input(data)
-    if is_query(data):
-        from gpureg.data.tables.query_inputs import query_input
 
-        return query_input(data)
-    if is_frame(data) and is_xarray(data):
-        from gpureg.data.tables.gridded import dataset_input
+def as_column(value: Any, name: str, as_labels: bool = False) -> Column:
+    """Convert a series, an array or a list. Plain numbers are not copied."""
+    if isinstance(value, Numbers | Labels):
+        return value
+    if type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind in "fiub":
+        return _from_array(value, name, as_labels)
+    try:
+        return _as_column(native(computed(value)), name, as_labels)
+    except _UNREADABLE as error:
+        raise _unreadable(name, error) from None
 
-        return dataset_input(data)
-    if is_frame(data):
-        return frame_input(data)
-    if isinstance(data, Mapping):
-        return mapping_input(data)
-    if field_names(data):
-        return mapping_input({name: data[name] for name in data.dtype.names})
-    raise DataError(
-        "The data must be a data frame, a mapping of names to arrays, a path, or a list of frames; "
-        f"got {type(data).__name__}."
+
+def _unreadable(name: str, error: Exception) -> Exception:
+    return (
+        error
+        if isinstance(error, DataError)
+        else DataError(f"{shown(name)} cannot be read: {error}")
     )
+
+
+def _as_column(value: Any, name: str, as_labels: bool) -> Column:
+    if is_frame(value):
+        return _only_column(value, name, as_labels)
+    if is_series(value):
+        return from_series(value, name, as_labels)
+    if not compat.is_array_api_obj(value) and not isinstance(value, list | tuple):
+        if isinstance(value, Mapping | Set | Iterator) or hasattr(value, "tocsr"):
+            raise DataError(
+                f"{shown(name)} must be an array or a list; got {type(value).__name__}."
+            )
+        value = np.asarray(value)
+    if isinstance(value, list | tuple) and not (value and isinstance(value[0], list | tuple)):
+        from gpureg.data.tables.arrow import from_objects
+
+        return from_objects(value, name, as_labels)
+    if isinstance(value, list | tuple) and all(isinstance(x, list | tuple) for x in value):
+        if {len(row) for row in value} == {1}:
+            return as_column([row[0] for row in value], name, as_labels)
+        raise _not_one_column(name, (len(value), max(map(len, value))))
+    array = as_array(value, shown(name)) if isinstance(value, list | tuple) else value
+    array = np.asarray(array) if isinstance(array, np.generic | np.matrix) else array
+    if array.ndim == 2 and array.shape[1] == 1:
+        array = array[:, 0]
+    if array.ndim > 1:
+        raise _not_one_column(name, tuple(array.shape))
+    return _from_array(array if array.ndim else array[None], name, as_labels)
+
+
+def _not_one_column(name: str, shape: tuple[int, ...]) -> DataError:
+    hint = " The order is (X, y). For many responses, use ols_many." if name == "\0y" else ""
+    return DataError(f"{shown(name)} must be one column, but has shape {shape}.{hint}")
+
+
+def _only_column(frame: Any, name: str, as_labels: bool) -> Column:
+    keys = column_names(frame)
+    stored = index_names(frame, map(str, keys))
+    if len(keys := [key for key in keys if key not in stored]) != 1:
+        raise _not_one_column(name, (len(frame), len(keys)))
+    if keys[0] in categorical_names(frame):
+        return from_series(frame[keys[0]], name, as_labels, declared=True)
+    return as_column(frame[keys[0]], name, as_labels)
+
+
+def as_numbers(value: Any, name: str) -> Any:
+    """Return a series or a frame of one column as an array, and anything else as it is."""
+    if not container_kind(value):
+        return value
+    if isinstance(column := as_column(value, f"\0{name}"), Labels):
+        raise refuse_text(name, column)
+    return column.values
+
+
+def _from_array(array: Any, name: str, as_labels: bool) -> Column:
+    if type(array) is np.ndarray and array.dtype.kind == "f":
+        return Numbers(array)
+    masked = isinstance(array, np.ndarray) and hasattr(array, "filled")
+    if masked or (isinstance(array, np.ndarray) and array.dtype.kind in "OUSTMm"):
+        import pyarrow as pa
+
+        from gpureg.data.tables.arrow import from_arrow, from_objects
+
+        if array.dtype.kind in "Mm":
+            coarse = np.datetime_data(array.dtype)[0] not in ("s", "ms", "us", "ns")
+            array = array.astype(f"{array.dtype.kind}8[s]") if coarse else array
+        elif array.dtype.kind in "OUST":
+            return from_objects(
+                (array.astype(str) if array.dtype.kind == "S" else array).tolist(), name, as_labels
+            )
+        return from_arrow(pa.array(array, from_pandas=True), name, as_labels)
+    array = as_array(array, shown(name))
+    if isinstance(array, np.ndarray):
+        return Numbers(array, {"f": "number", "b": "boolean"}.get(array.dtype.kind, "integer"))
+    xp = place_of(array).xp
+    if xp.isdtype(array.dtype, "real floating"):
+        return Numbers(array)
+    return Numbers(array, "boolean" if xp.isdtype(array.dtype, "bool") else "integer")
+
+
+def from_series(series: Any, name: str, as_labels: bool, *, declared: bool = False) -> Column:
+    """`declared` says that the order of an Arrow dictionary is the user's."""
+    try:
+        return _from_series(series, name, as_labels, declared)
+    except _UNREADABLE as error:
+        raise _unreadable(name, error) from None
+
+
+def _from_series(series: Any, name: str, as_labels: bool, declared: bool) -> Column:
+    # Wrapping each of hundreds of plain columns in narwhals would take a third as long as the fit.
+    if is_pandas(series):
+        if isinstance(series.dtype, np.dtype):
+            return _from_array(series.values, name, as_labels)
+    elif library_of(series) == "polars" or hasattr(type(series), "num_chunks"):
+        kind = str(getattr(series, "dtype", None) or series.type)
+        if kind in _FLOAT_TYPES:
+            return Numbers(series.to_numpy())
+        if kind in _INTEGER_TYPES and not as_labels:
+            return Numbers(series.to_numpy(), "integer")
+    elif is_pandas_array(series):
+        import pandas as pd
+
+        return from_series(pd.Series(series, copy=False), name, as_labels)
+    elif hasattr(type(series), "__arrow_c_array__"):
+        import pyarrow as pa
+
+        series = pa.chunked_array([pa.array(series)])
+        return from_series(series, name, as_labels, declared=declared)
+    if is_pandas(series) and hasattr(series.dtype, "fill_value"):
+        return _from_array(np.asarray(series), name, as_labels)
+    if is_pandas(series) and series.dtype.name.startswith("period"):
+        series = series.astype("string") if as_labels else series.dt.to_timestamp()
+        return from_series(series, name, as_labels)
+    import narwhals as nw
+
+    from gpureg.data.tables.arrow import from_arrow, from_objects
+
+    if is_pandas(series) and series.dtype.name == "category":
+        return _from_categorical(series.array)
+    if library_of(series) == "pyarrow":
+        return from_arrow(series, name, as_labels, declared=declared)
+    wrapped = nw.from_native(series, series_only=True)
+    dtype = wrapped.dtype
+    if hasattr(series, "to_cupy") and (dtype.is_float() or dtype.is_integer()):
+        if wrapped.null_count():
+            series = (series if dtype.is_float() else series.astype("float64")).fillna(np.nan)
+        return Numbers(series.to_cupy(), "number" if dtype.is_float() else "integer")
+    if hasattr(series, "to_cupy") and dtype == nw.Boolean and not wrapped.null_count():
+        return Numbers(series.to_cupy(), "boolean")
+    if dtype in (nw.Object, nw.Int128):
+        return from_objects(wrapped.to_list(), name, as_labels)
+    return from_arrow(wrapped.to_arrow(), name, as_labels, declared=dtype == nw.Enum)
+
+
+def _from_categorical(values: Any) -> Labels:
+    categories, codes = values.categories, values.codes.astype(np.int32)
+    codes[codes < 0] = len(categories)
+    # The parts of one frame share their categories, which may be far more than a part's rows.
+    if (levels := _known_levels.get(id(categories))) is not None:
+        return Labels(codes, levels, declared=True)
+    column = relabelled(
+        Labels(codes, (), declared=True), list(map(plain_label, categories.tolist()))
+    )
+    if len(column.levels) == len(categories):
+        _known_levels[id(categories)] = column.levels
+        weakref.finalize(categories, _known_levels.pop, id(categories), None)
+    return column
+
+
+def aligned(request: Request, n_rows: int | None, index: Any, place: Place = HOST) -> Request:
+    """Convert the request's extras to columns, and check that each has a value for every row."""
+    if not request.extras:
+        return request
+    given, extras = loaded(request.extras), {}
+    shared_index(given, index)
+    for key, value in given.items():
+        column = as_column(value, key, key in request.labels)
+        if n_rows is not None and not has_rows(value):
+            column = repeated(column, n_rows, place)
+        if n_rows is not None and column[0].shape[0] != n_rows:
+            raise DataError(
+                f"{shown(key)} has {column[0].shape[0]:,} rows, but the data has {n_rows:,}."
+            )
+        extras[key] = column
+    return request._replace(extras=extras)
+
+
+def repeated(column: Column, n_rows: int, place: Place = HOST) -> Any:
+    """Spread one value over the rows. It moves to `place` first, so that only one is sent."""
+    values, *rest = column
+    return type(column)(place.xp.broadcast_to(place.put(values), (n_rows,)), *rest)

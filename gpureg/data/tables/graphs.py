@@ -9,8 +9,7 @@ import dask
 import numpy as np
 
 from gpureg.data.tables.arrays import result_place
-from gpureg.data.tables.containers import is_lazy
-from gpureg.data.tables.pairing import has_rows, unpaired
+from gpureg.data.tables.containers import has_rows, is_lazy, unpaired
 from gpureg.data.tables.workers import wait_for
 from gpureg.errors import DataError
 

@@ -7,8 +7,7 @@ import xarray as xr
 
 from gpureg.data.tables.containers import is_xarray
 from gpureg.data.tables.frames import by_name, mapping_input
-from gpureg.data.tables.sources import Source
-from gpureg.data.tables.table import Request, TableInput
+from gpureg.data.tables.table import Request, Source, TableInput
 from gpureg.errors import DataError
 
 

@@ -3,30 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from gpureg.data.tables.containers import container_kind, is_lazy, is_query, native
-from gpureg.errors import DataError, listed
-
-
-def has_rows(value: Any) -> bool:
-    """Say whether `value` has an entry for each row, and is neither one value nor a name."""
-    if type(value) is np.ndarray:
-        return value.ndim > 0
-    if container_kind(value) in ("frame", "series", "query"):
-        return True
-    if isinstance(ndim := getattr(value, "ndim", None), int):
-        return ndim > 0
-    return hasattr(type(value), "__len__") and not isinstance(value, str | bytes)
-
-
-def unpaired(names: Any, remedy: str) -> DataError:
-    shown = listed([name.strip("\0") for name in names])
-    return DataError(
-        f"The rows of {shown} cannot be matched with the others by position, because a join, a "
-        "grouping or a shuffle may give them in another order each time. Put all the columns in "
-        f"one table and use a formula, or {remedy} first and take every argument from the result."
-    )
+from gpureg.data.tables.containers import (
+    container_kind,
+    has_rows,
+    is_lazy,
+    is_query,
+    native,
+    unpaired,
+)
+from gpureg.errors import DataError
 
 
 def check_has_order(table: Any, extras: Mapping[str, Any]) -> None:

@@ -16,10 +16,10 @@ from array_api_compat import is_array_api_obj
 
 from gpureg.backend.place import Array, Place, place_of
 from gpureg.data.tables import frames, graphs
-from gpureg.data.tables.containers import PLAIN, container_kind, is_lazy, is_xarray
+from gpureg.data.tables.containers import PLAIN, container_kind, has_rows, is_lazy, is_xarray
+from gpureg.data.tables.frames import as_column
 from gpureg.data.tables.graphs import is_lazy_frame
-from gpureg.data.tables.pairing import has_rows, unwrapped, without_queries
-from gpureg.data.tables.series import as_column
+from gpureg.data.tables.pairing import unwrapped, without_queries
 from gpureg.data.tables.table import Labels, Request, Table, TableInput
 from gpureg.data.tables.workers import Workers, wait_for
 from gpureg.errors import DataError

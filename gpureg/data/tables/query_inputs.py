@@ -8,16 +8,16 @@ import pyarrow.compute as pc
 
 from gpureg.data.tables import queries
 from gpureg.data.tables.arrow import from_arrow
-from gpureg.data.tables.columnar import gathered
 from gpureg.data.tables.containers import categorical_names, index_names, library_of
+from gpureg.data.tables.files.columnar import gathered
 from gpureg.data.tables.frames import by_name, frame_input
 from gpureg.data.tables.pairing import check_has_order, loaded
-from gpureg.data.tables.sources import Source
 from gpureg.data.tables.stacking import streamed
 from gpureg.data.tables.table import (
     Column,
     Numbers,
     Request,
+    Source,
     Table,
     TableInput,
     labels_of,

@@ -1,47 +1,14 @@
 """Parts that are read one after another, as one table."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from gpureg.backend.place import HOST, Place
-from gpureg.data.tables.frames import one_input
-from gpureg.data.tables.pairing import check_has_order, has_rows, loaded
-from gpureg.data.tables.series import aligned, repeated, shared_index
-from gpureg.data.tables.sources import Source, Stream
-from gpureg.data.tables.table import Column, Request, Table, TableInput, read_table, shown
+from gpureg.data.tables.containers import has_rows
+from gpureg.data.tables.frames import aligned, repeated
+from gpureg.data.tables.pairing import loaded
+from gpureg.data.tables.table import Column, Request, Stream, Table, read_table, shown
 from gpureg.errors import DataError
-from gpureg.formula.terms import unknown_name
-
-
-def list_input(frames: Sequence[Any]) -> TableInput:
-    """Describe frames that are read one after another, as if they were stacked."""
-    if not frames:
-        raise DataError("The list of frames is empty.")
-    inputs = [one_input(frame) for frame in frames]
-    place, stored = inputs[0].place, inputs[0].index_names
-
-    def open_tables(request: Request) -> Source:
-        for number, each in enumerate(inputs):
-            for name in (
-                set(request.columns + request.labels) - set(each.names) - set(request.extras)
-            ):
-                raise DataError(unknown_name(name, each.names, f"Frame {number} of the list"))
-
-        for frame in frames:
-            check_has_order(frame, request.extras)
-        indexes = [each.index for each in inputs]
-        if request.extras and all(index is not None for index in indexes):
-            shared_index(request.extras, indexes[0].append(indexes[1:]))
-
-        def parts(own: Request) -> Iterator[Table]:
-            for each in inputs:
-                with each.place.active():
-                    tables = each.open(own)
-                yield from tables.each(lambda table: table)
-
-        return streamed(request, parts, place)
-
-    return TableInput(inputs[0].names, open_tables, None, place, index_names=stored)
 
 
 def streamed(request: Request, parts: Any, place: Place = HOST) -> Stream:

@@ -5,8 +5,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-from gpureg.data.tables.levels import Seen
-from gpureg.data.tables.spelling import NUMBER
+from gpureg.data.tables.levels import NUMBER, Seen
 from gpureg.data.tables.table import MOST_COLUMNS, Labels
 from gpureg.errors import DataError, warn
 from gpureg.formula.text import excerpt

@@ -1,17 +1,81 @@
-"""Named columns in memory, whatever they were read from."""
+"""Named columns in memory, and an input as an ordered series of such parts."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from functools import reduce
+from itertools import islice
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from gpureg.backend.kernels.labelling import code_numbers
 from gpureg.backend.place import HOST, Array, Place, place_of
 from gpureg.data.tables.screening import RowMask
-from gpureg.data.tables.sources import Source
 
 # Of a design, and so of a factor's levels.
 MOST_COLUMNS = 20_000
 # Arrays that come beside a table are held under keys that no column can have.
 RESPONSE, WEIGHTS, OFFSET = "\0y", "\0weights", "\0offset"
+
+
+class Source(Protocol):
+    """The parts may be tables or chunks. A source may be read any number of times."""
+
+    def map(self, change: Callable[[Any], Any]) -> "Source":
+        """Return the source whose parts are `change` of these."""
+
+    def fold(self, work: Callable[[Any], Any], combine: Callable[[Any, Any], Any]) -> Any:
+        """Combine, in order, the results of `work` on the parts."""
+
+    def each(self, work: Callable[[Any], Any]) -> Iterator[Any]:
+        """Yield `work` of each part, reading no further than the results are taken."""
+
+
+@dataclass(frozen=True)
+class InMemory:
+    """One part, held as it is. `check` raises if what it was read from has since changed."""
+
+    part: Any
+    check: Callable[[], None] | None = None
+
+    def map(self, change: Callable[[Any], Any]) -> "InMemory":
+        return InMemory(change(self.part), self.check)
+
+    def fold(self, work: Callable[[Any], Any], combine: Callable[[Any, Any], Any]) -> Any:
+        if self.check:
+            self.check()
+        return work(self.part)
+
+    def each(self, work: Callable[[Any], Any]) -> Iterator[Any]:
+        yield work(self.part)
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Parts that are made afresh for each pass, of which only a few are in memory at a time."""
+
+    parts: Callable[[], Iterator[Any]]
+
+    def map(self, change: Callable[[Any], Any]) -> "Stream":
+        return Stream(lambda: map(change, self.parts()))
+
+    def fold(self, work: Callable[[Any], Any], combine: Callable[[Any, Any], Any]) -> Any:
+        return reduce(combine, map(work, self.parts()))
+
+    def each(self, work: Callable[[Any], Any]) -> Iterator[Any]:
+        return map(work, self.parts())
+
+
+def read_ahead(parts: Generator[Any, None, None]) -> Iterator[Any]:
+    """Yield `parts`, while a thread makes the next one. Many callers want only the first."""
+    with closing(parts), ThreadPoolExecutor(1, thread_name_prefix="gpureg") as reader:
+        yield from islice(parts, 1)
+        pending = reader.submit(next, parts, None)
+        while (part := pending.result()) is not None:
+            pending = reader.submit(next, parts, None)
+            yield part
 
 
 class Numbers(NamedTuple):
@@ -129,16 +193,39 @@ def read_table(
 def labels_of(column: Numbers) -> Labels:
     """Treat each distinct number as a level."""
     values = column.values
+    convert = {"integer": int, "boolean": bool}.get(column.kind, float)
     with (place := place_of(values)).active():
         if place.xp.isdtype(values.dtype, "bool"):
             return Labels(place.xp.astype(values, place.xp.int32), (False, True))
         if place is HOST and len(values) > 1000:
-            from gpureg.data.tables.arrow import hashed
-
             # Hashing is several times faster than a sort.
-            found: Any = hashed(values)
-        else:
-            found = code_numbers(values)
-    codes, distinct, *_ = found
-    convert = {"integer": int, "boolean": bool}.get(column.kind, float)
+            hashed = _hashed(values)
+            return hashed._replace(levels=tuple(map(convert, hashed.levels)))
+        codes, distinct = code_numbers(values)
     return Labels(codes, tuple(map(convert, distinct)))
+
+
+def _hashed(values: Array) -> Labels:
+    """Return NumPy numbers as labels, in the order in which they first appear."""
+    import pyarrow as pa
+
+    is_odd_float = values.dtype.kind == "f" and values.dtype.char not in "df"
+    values = np.ascontiguousarray(values, "d" if is_odd_float else values.dtype.newbyteorder("="))
+    kind, buffers = pa.from_numpy_dtype(values.dtype), [None, pa.py_buffer(values)]
+    found = pa.Array.from_buffers(kind, len(values), buffers).dictionary_encode()
+    codes = np.frombuffer(found.indices.buffers()[1], np.int32, len(values))
+    levels = found.dictionary.to_pylist()
+    if values.dtype.kind != "f":
+        return Labels(codes, tuple(levels))
+    return relabelled(Labels(codes, ()), [level if level == level else None for level in levels])
+
+
+def relabelled(column: Labels, levels: list[Any]) -> Labels:
+    """Give each code a new level. Equal levels merge, and None means missing."""
+    numbers = {
+        level: i for i, level in enumerate(dict.fromkeys(x for x in levels if x is not None))
+    }
+    if len(numbers) < len(levels):
+        lookup = np.array([numbers.get(level, len(numbers)) for level in (*levels, None)], np.int32)
+        column = column._replace(codes=lookup[column.codes])
+    return column._replace(levels=tuple(numbers))

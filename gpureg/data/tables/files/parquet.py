@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow.parquet as pq
 
 from gpureg.backend.threads import thread_limit
-from gpureg.data.tables.columnar import TEXT_TYPES, ColumnarReader, gathered
+from gpureg.data.tables.files.columnar import TEXT_TYPES, ColumnarReader, gathered
 from gpureg.data.tables.table import Request
 
 _BATCH_CELLS = 1 << 22

@@ -6,26 +6,29 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from gpureg.data.csv_options import CsvFile
-from gpureg.data.tables.folders import folder_columns, matching_paths
-from gpureg.data.tables.formats import EmptyFileError, format_of
-from gpureg.data.tables.series import as_column, repeated
-from gpureg.data.tables.sources import InMemory, Source, Stream, read_ahead
+from gpureg.data.tables.files.folders import folder_columns, matching_paths
+from gpureg.data.tables.files.formats import EmptyFileError, format_of
+from gpureg.data.tables.frames import as_column, repeated
 from gpureg.data.tables.stacking import streamed
 from gpureg.data.tables.suspect_text import refuse_text, why_not_numbers
 from gpureg.data.tables.table import (
     Column,
+    InMemory,
     Labels,
     Request,
+    Source,
+    Stream,
     Table,
     TableInput,
     is_blank,
+    read_ahead,
     read_table,
     shown,
 )
 from gpureg.errors import DataError, listed
 
 if TYPE_CHECKING:
-    from gpureg.data.tables.csv.cells import ColumnsSoFar
+    from gpureg.data.tables.files.csv.cells import ColumnsSoFar
 
 # Files whose columns take less memory than this are kept, so that later passes are quick.
 KEEP_BYTES = 160 << 20
@@ -39,7 +42,7 @@ class _LateTextError(DataError):
 
 def file_input(data: str | os.PathLike[str] | CsvFile) -> TableInput:
     # Here, since it loads Arrow.
-    from gpureg.data.tables.csv.cells import ColumnsSoFar
+    from gpureg.data.tables.files.csv.cells import ColumnsSoFar
 
     options = data if isinstance(data, CsvFile) else CsvFile(os.fsdecode(data))
     stamps = {path: _stamp(path) for path in matching_paths(options.path)}
@@ -176,13 +179,13 @@ def _reader(path: str, options: CsvFile, seen: "ColumnsSoFar") -> Any:
     """Each format's library is imported only for a file of its own."""
     format = format_of(path)
     if format == "CSV":
-        from gpureg.data.tables.csv.reader import CsvReader
+        from gpureg.data.tables.files.csv.reader import CsvReader
 
         return CsvReader(path, options, seen)
     if format == "Parquet":
-        from gpureg.data.tables.parquet import ParquetReader
+        from gpureg.data.tables.files.parquet import ParquetReader
 
         return ParquetReader(path)
-    from gpureg.data.tables.arrow_files import ArrowReader
+    from gpureg.data.tables.files.arrow_files import ArrowReader
 
     return ArrowReader(path)

@@ -10,7 +10,7 @@ from itertools import islice
 from typing import IO, Any, NamedTuple
 
 from gpureg.data.csv_options import CsvFile
-from gpureg.data.tables.formats import EmptyFileError, codec_of, unpacked
+from gpureg.data.tables.files.formats import EmptyFileError, codec_of, unpacked
 from gpureg.data.tables.levels import NUMBER, as_value
 from gpureg.errors import DataError
 

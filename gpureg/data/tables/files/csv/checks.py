@@ -8,7 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from gpureg.data.csv_options import ADVICE, MISSING, CsvFile
-from gpureg.data.tables.csv.layout import ROW_NAMES, CsvLayout, bytes_of, text_of, wrong_encoding
+from gpureg.data.tables.files.csv.layout import (
+    ROW_NAMES,
+    CsvLayout,
+    bytes_of,
+    text_of,
+    wrong_encoding,
+)
 from gpureg.errors import DataError
 
 _ANY_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")

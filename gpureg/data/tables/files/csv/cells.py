@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 
 from gpureg.data.csv_options import CsvFile
-from gpureg.data.tables.arrow import from_arrow, relabelled
-from gpureg.data.tables.csv import checks as csv_checks
-from gpureg.data.tables.csv.layout import CsvLayout, clean_text
+from gpureg.data.tables.arrow import from_arrow
+from gpureg.data.tables.files.csv import checks as csv_checks
+from gpureg.data.tables.files.csv.layout import CsvLayout, clean_text
 from gpureg.data.tables.levels import as_value
-from gpureg.data.tables.table import Column, Labels
+from gpureg.data.tables.table import Column, Labels, relabelled
 from gpureg.errors import DataError
 
 TEXT = pa.dictionary(pa.int32(), pa.string())

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from gpureg.backend.threads import thread_limit
-from gpureg.data.tables.columnar import ColumnarReader, gathered
+from gpureg.data.tables.files.columnar import ColumnarReader, gathered
 from gpureg.data.tables.table import Request
 
 _BATCH_CELLS = 1 << 21

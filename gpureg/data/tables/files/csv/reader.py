@@ -17,10 +17,10 @@ import pyarrow.csv
 from gpureg.backend.threads import thread_limit
 from gpureg.data.csv_options import ADVICE, CsvFile
 from gpureg.data.tables.arrow import from_arrow
-from gpureg.data.tables.csv import checks as csv_checks
-from gpureg.data.tables.csv import layout as csv_layout
-from gpureg.data.tables.csv.cells import TEXT, ColumnsSoFar, CsvCells, labels_in
-from gpureg.data.tables.formats import codec_of, unpacked
+from gpureg.data.tables.files.csv import checks as csv_checks
+from gpureg.data.tables.files.csv import layout as csv_layout
+from gpureg.data.tables.files.csv.cells import TEXT, ColumnsSoFar, CsvCells, labels_in
+from gpureg.data.tables.files.formats import codec_of, unpacked
 from gpureg.data.tables.levels import NUMBER
 from gpureg.data.tables.table import Column, Request, Table, read_table
 from gpureg.errors import DataError

@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from gpureg.data.csv_options import MISSING, CsvFile
-from gpureg.data.tables.formats import OTHER_FORMATS, named_format, suffix_of
+from gpureg.data.tables.files.formats import OTHER_FORMATS, named_format, suffix_of
 from gpureg.data.tables.levels import as_value
 from gpureg.errors import DataError, listed, warn
 

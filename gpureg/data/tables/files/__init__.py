@@ -1,0 +1,1 @@
+"""CSV, Parquet and Arrow files, and folders of them, as tables."""
