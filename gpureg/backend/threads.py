@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from gpureg.backend.quotas import usable_cores
+
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
@@ -42,7 +44,7 @@ def blas_limits() -> list[int]:
 
 
 def thread_limit() -> int:
-    """Return how many threads may run: BLAS's own count, which follows the user's settings."""
+    """Return how many threads may run: the usable cores, or fewer if BLAS is set to fewer."""
     if _hold.owner is not None:
         return _hold.user_limit
     limits = blas_limits()
@@ -52,8 +54,7 @@ def thread_limit() -> int:
             os.environ.get(name, "") for name in ("OMP_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
         )
         limits = [int(setting) for setting in settings if setting.isdigit()]
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, min([cores or 1, *limits]))
+    return max(1, min([usable_cores(), *limits]))
 
 
 @contextmanager

@@ -1,7 +1,5 @@
 """The kernel interface on the CPU's vector units, through Numba."""
 
-import os
-
 from gpureg.backend.kernels import sizes
 from gpureg.backend.kernels.block import Block, Layout
 from gpureg.backend.kernels.coded import Gram
@@ -11,6 +9,7 @@ from gpureg.backend.kernels.fused import FusedKernels
 from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.kernels.sizes import Reading
 from gpureg.backend.place import HOST, Array
+from gpureg.backend.quotas import usable_cores
 from gpureg.backend.threads import SCRATCH_BYTES
 
 # BLAS is poor on designs up to this wide, whatever the processor.
@@ -21,7 +20,7 @@ def _beats_blas(layout: Layout) -> bool:
     width = layout.n_dense
     # Each worker holds a product of its own, where BLAS's threads share one.
     return width <= _ALWAYS_FASTER or (
-        LANES == 8 and 16 * width**2 * (os.cpu_count() or 1) <= SCRATCH_BYTES
+        LANES == 8 and 16 * width**2 * usable_cores() <= SCRATCH_BYTES
     )
 
 

@@ -6,24 +6,16 @@ coefficient when it would cross zero, and admits the columns that break the opti
 It stops when those hold to rounding, so strong correlation costs neither time nor accuracy.
 """
 
-from typing import Any
-
 import numpy as np
-from numba import njit
 
+from gpureg.backend.kernels.compiled.compiler import REORDER, kernel
 from gpureg.backend.place import Array
 
 TOLERANCE = 1e-13
 _SMALLEST_PIVOT = 1e-14
-_OPTIONS: dict[str, Any] = {
-    "nogil": True,
-    "cache": True,
-    "error_model": "numpy",
-    "fastmath": {"reassoc", "contract"},
-}
 
 
-@njit(**_OPTIONS)
+@kernel(fastmath=REORDER)
 def _dot(first: Array, second: Array, count: int) -> float:
     total = 0.0
     for i in range(count):
@@ -31,13 +23,13 @@ def _dot(first: Array, second: Array, count: int) -> float:
     return total
 
 
-@njit(**_OPTIONS)
+@kernel(fastmath=REORDER)
 def _subtract(target: Array, factor: float, source: Array, count: int) -> None:
     for i in range(count):
         target[i] -= factor * source[i]
 
 
-@njit(**_OPTIONS)
+@kernel(fastmath=REORDER)
 def _gradient(gram: Array, cross: Array, v: Array, out: Array) -> float:
     """Write c - Gv, and return the size below which its entries are rounding."""
     size = 0.0
@@ -51,7 +43,7 @@ def _gradient(gram: Array, cross: Array, v: Array, out: Array) -> float:
     return TOLERANCE * size
 
 
-@njit(**_OPTIONS)
+@kernel(fastmath=REORDER)
 def _append(lower: Array, support: Array, count: int, gram: Array, l2: Array, j: int) -> bool:
     """Extend the Cholesky factor by column j, and say whether that was independent."""
     row = lower[count]
@@ -64,7 +56,7 @@ def _append(lower: Array, support: Array, count: int, gram: Array, l2: Array, j:
     return square > 1e-10
 
 
-@njit(**_OPTIONS)
+@kernel(fastmath=REORDER)
 def _remove(lower: Array, support: Array, count: int, position: int, rotations: Array) -> None:
     """Delete a row of the factor, and rotate the rows below it back into a triangle."""
     for i in range(position, count - 1):
@@ -79,7 +71,7 @@ def _remove(lower: Array, support: Array, count: int, position: int, rotations: 
             row[k], row[k + 1] = cosine * a + sine * b, cosine * b - sine * a
 
 
-@njit(**_OPTIONS)
+@kernel(fastmath=REORDER)
 def _descend(
     gram: Array, cross: Array, l1: Array, l2: Array, v: Array, gradient: Array, sweeps: int
 ) -> bool:
@@ -98,7 +90,7 @@ def _descend(
     return False
 
 
-@njit(**_OPTIONS)
+@kernel(fastmath=REORDER)
 def _settle(
     gram: Array, cross: Array, l1: Array, l2: Array, v: Array, lower: Array, support: Array,
     count: int, work: Array,
@@ -153,7 +145,7 @@ def _settle(
     return -1
 
 
-@njit("i8(f8[:, ::1], f8[::1], f8[:, ::1], f8[:, ::1], f8[::1], f8[:, ::1])", **_OPTIONS)
+@kernel("i8(f8[:, ::1], f8[::1], f8[:, ::1], f8[:, ::1], f8[::1], f8[:, ::1])", fastmath=REORDER)
 def solve_path(gram: Array, cross: Array, l1: Array, l2: Array, v: Array, path: Array) -> int:
     """Fill a row of `path` for each row of penalties, from `v` on. Return how many settled."""
     size = len(v)

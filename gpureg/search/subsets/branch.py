@@ -15,21 +15,15 @@ A node's matrix is stored by column, with the response last. Sets of terms are b
 from typing import Any
 
 import numpy as np
-from numba import njit
 
+from gpureg.backend.kernels.compiled.compiler import REORDER, kernel
 from gpureg.backend.place import Array
 
-_OPTIONS: dict[str, Any] = {
-    "nogil": True,
-    "cache": True,
-    "error_model": "numpy",
-    "fastmath": {"reassoc", "contract"},
-}
 # The entries of a node's record.
 N_FREE, NEXT_CHILD, N_FIXED, FIXED_DF, FIXED, N_ROWS = range(6)
 
 
-@njit(**_OPTIONS)
+@kernel(fastmath=REORDER)
 def _gather(
     source: Array, starts: Array, positions: Array, first_row: int, n_rows: int, target: Array
 ) -> None:
@@ -43,7 +37,7 @@ def _gather(
             count += 1
 
 
-@njit(**_OPTIONS)
+@kernel(fastmath=REORDER)
 def _triangularise(
     matrix: Array,
     n_rows: int,
@@ -90,7 +84,7 @@ def _triangularise(
     return rss
 
 
-@njit(**_OPTIONS)
+@kernel(fastmath=REORDER)
 def _losses(
     matrix: Array, starts: Array, n_terms: int, inverse: Array, out: Array, coefs: Array
 ) -> None:
@@ -111,7 +105,7 @@ def _losses(
             coefs[i] = coef
 
 
-@njit(**_OPTIONS)
+@kernel(fastmath=REORDER)
 def _may_improve(
     records: Array,
     least: float,
@@ -134,7 +128,7 @@ def _may_improve(
     return False
 
 
-@njit(**_OPTIONS)
+@kernel(fastmath=REORDER)
 def search(stack: Any, depth: int, problem: Any, best: Array, best_sets: Array, budget: int) -> int:
     """Visit up to `budget` nodes, and return the depth to go on from, or -1 at the end.
 

@@ -6,23 +6,18 @@ take the table of addresses that `tiled` makes.
 
 from typing import Any
 
-from numba import float32, njit
+from numba import float32
 
+from gpureg.backend.kernels.compiled.compiler import REORDER, inlined, kernel
 from gpureg.backend.kernels.compiled.simd import centred, prefetch
 from gpureg.backend.place import Array
 
-_OPTIONS: dict[str, Any] = {
-    "nogil": True,
-    "cache": True,
-    "fastmath": {"reassoc", "contract"},
-    "_nrt": False,
-}
 # So many cells stay in cache from one vector to the next.
 _CELLS = 1 << 15
 _BYTES_AHEAD = 4096
 
 
-@njit(inline="always")
+@inlined
 def _along_rows(
     address: int, down: int, like: Any, size: int, pick: Array, centre: Array,
     by_column: Array, by_row: Array, transposed: bool,
@@ -41,7 +36,7 @@ def _along_rows(
             by_row[row] = factor + total
 
 
-@njit(inline="always")
+@inlined
 def _down_column(
     top: int, down: int, like: Any, middle: float, factor: float, by_row: Array, transposed: bool
 ) -> float:
@@ -55,7 +50,7 @@ def _down_column(
     return total
 
 
-@njit(inline="always")
+@inlined
 def _of_piece(
     address: int, down: int, across: int, like: Any, size: int, pick: Array, centre: Array,
     by_column: Array, by_row: Array, transposed: bool,
@@ -90,7 +85,11 @@ def _of_piece(
             by_column[j] += _down_column(top, down, like, middle, factor, by_row, transposed)
 
 
-@njit("void(i8[:, ::1], i8[::1], i8, b1, f8[::1], f8[:, ::1], f8[:, ::1], b1)", **_OPTIONS)
+@kernel(
+    "void(i8[:, ::1], i8[::1], i8, b1, f8[::1], f8[:, ::1], f8[:, ::1], b1)",
+    fastmath=REORDER,
+    _nrt=False,
+)
 def multiply(
     table: Array, pick: Array, n_rows: int, intercept: bool, centre: Array, by_column: Array,
     by_row: Array, transposed: bool,

@@ -9,10 +9,10 @@ tile they prefetch the next.
 from typing import Any
 
 import numpy as np
-from numba import njit
 
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.compiled import thin
+from gpureg.backend.kernels.compiled.compiler import inlined, kernel
 from gpureg.backend.kernels.compiled.simd import (
     LANES,
     LONG,
@@ -41,10 +41,9 @@ _DIRECT = (np.dtype(np.float64), np.dtype(np.float32))
 _NO_WEIGHTS = np.empty(0)
 _EVERY_ROW = np.empty(0, np.int64)
 
-_OPTIONS: dict[str, Any] = {"nogil": True, "cache": True, "error_model": "numpy"}
-_scrambled = njit(inline="always")(scrambled)
+_scrambled = inlined(scrambled)
 # Counting references to the views that a small step makes would take a tenth of its time.
-_STEP = _OPTIONS | {"_nrt": False}
+_step = kernel(_nrt=False)
 _BLOCK = "i8[:, ::1], i8[::1], i8, b1, f8[::1]"
 
 
@@ -135,7 +134,7 @@ def _describe(
     )
 
 
-@njit(**_OPTIONS)
+@kernel()
 def _new_tile(width: int) -> tuple[Array, int]:
     """Return a zeroed, aligned tile with spare columns, and the rows that it takes at a time."""
     height = 128 if width <= 32 else 256
@@ -147,7 +146,7 @@ def _new_tile(width: int) -> tuple[Array, int]:
     return memory[skip : skip + cells].reshape((-1, stride)), height
 
 
-@njit(**_OPTIONS)
+@kernel()
 def _cache_lines(table: Array, height: int) -> Array:
     """List the cache lines of the first tile's rows, each with its distance to the next row."""
     lines = np.empty((table[:, 1].sum() * (height // 8 + 1) + height * len(table), 2), np.int64)
@@ -171,7 +170,7 @@ def _cache_lines(table: Array, height: int) -> Array:
     return lines[:count]
 
 
-@njit(**_STEP)
+@_step
 def _fetch(lines: Array, done: int, count: int, row: int) -> int:
     """Prefetch `count` more lines of the tile that starts at `row`."""
     stop = min(done + count, len(lines))
@@ -180,12 +179,12 @@ def _fetch(lines: Array, done: int, count: int, row: int) -> int:
     return stop
 
 
-@njit(**_STEP)
+@_step
 def _source_row(pick: Array, row: int) -> int:
     return pick[row] if row < len(pick) else row
 
 
-@njit(inline="always")
+@inlined
 def _copy_piece(
     address: int, down: int, across: int, like: Any, size: int, pick: Array, n_rows: int,
     centre: Array, roots: Array, tile: Array,
@@ -204,7 +203,7 @@ def _copy_piece(
                 target[row] = centred(top + row * down, like, middle) * roots[row]
 
 
-@njit(**_STEP)
+@_step
 def _fill(
     tile: Array, table: Array, pick: Array, first: int, n_rows: int, intercept: bool,
     centre: Array, weights: Array,
@@ -235,7 +234,7 @@ def _fill(
             tile[each, spare] = 0.0
 
 
-@njit(**_STEP)
+@_step
 def _fill_marks(tile: Array, column: int, pick: Array, first: int, n_rows: int, start: int) -> None:
     """Write the same numbers as `marks.row_marks` gives."""
     page, own = divmod(start + first, PAGE_ROWS)
@@ -249,7 +248,7 @@ def _fill_marks(tile: Array, column: int, pick: Array, first: int, n_rows: int, 
         tile[column, row] = PAGE[own] * (_scrambled(page) * 2.0**-32 + 1)
 
 
-@njit(f"void({_BLOCK}, f8[::1], i8, f8[:, ::1])", **_OPTIONS)
+@kernel(f"void({_BLOCK}, f8[::1], i8, f8[:, ::1])")
 def _gram(
     table: Array,
     pick: Array,
@@ -298,7 +297,7 @@ def _gram(
                 product[j, i] = product[i, j]
 
 
-@njit(f"void({_BLOCK}, f8[:, ::1], f8[:, ::1])", **_OPTIONS)
+@kernel(f"void({_BLOCK}, f8[:, ::1], f8[:, ::1])")
 def _times(
     table: Array,
     pick: Array,
@@ -338,7 +337,7 @@ def _times(
                 combine_columns(base + 8 * strip, stride, used[group], own, cell, out_stride)
 
 
-@njit(inline="always")
+@inlined
 def _count_row(counts: Array, code: int, sums: Array, earlier: Array) -> None:
     """Rounding errors of one running sum all lean the same way on data with few distinct values."""
     counts[code] += 1
@@ -348,14 +347,14 @@ def _count_row(counts: Array, code: int, sums: Array, earlier: Array) -> None:
             sums[code, cell] = 0.0
 
 
-@njit(inline="always")
+@inlined
 def _add_earlier(counts: Array, sums: Array, earlier: Array) -> None:
     for code in range(len(counts)):
         for cell in range(sums.shape[1] if counts[code] >= _GROUP_RUN else 0):
             sums[code, cell] += earlier[code, cell]
 
 
-@njit(f"void({_BLOCK}, i4[::1], f8[::1], f8[:, ::1], f8[:, ::1])", **_OPTIONS)
+@kernel(f"void({_BLOCK}, i4[::1], f8[::1], f8[:, ::1], f8[:, ::1])")
 def _group_sums(
     table: Array, pick: Array, n_rows: int, intercept: bool, centre: Array, codes: Array,
     factors: Array, sums: Array, earlier: Array,
@@ -379,7 +378,7 @@ def _group_sums(
     _add_earlier(counts, sums, earlier)
 
 
-@njit(f"void({_BLOCK}, i4[::1], f8[::1], f8[:, ::1], f8[:, ::1])", **_OPTIONS)
+@kernel(f"void({_BLOCK}, i4[::1], f8[::1], f8[:, ::1], f8[:, ::1])")
 def _group_grams(
     table: Array, pick: Array, n_rows: int, intercept: bool, centre: Array, codes: Array,
     weights: Array, sums: Array, earlier: Array,
@@ -405,7 +404,7 @@ def _group_grams(
     _add_earlier(counts, sums, earlier)
 
 
-@njit("Tuple((i8, f8))(f8[::1])", fastmath={"reassoc"}, **_OPTIONS)
+@kernel("Tuple((i8, f8))(f8[::1])", fastmath={"reassoc"})
 def _weight_totals(weights: Array) -> tuple[int, float]:
     count, total = 0, 0.0
     for first in range(0, len(weights), 128):
