@@ -1,8 +1,9 @@
 """Multiple linear regression with full inference, on NumPy and CuPy."""
 
 from gpureg import datasets
-from gpureg.data.csv_options import csv
+from gpureg.data.csv_options import CsvFile, csv
 from gpureg.errors import DataError, DeviceError, FitWarning, FormulaError
+from gpureg.inference.hypotheses import Test
 from gpureg.models.accumulator import Accumulator
 from gpureg.models.batch import FitBatch
 from gpureg.models.comparison import anova, compare
@@ -14,21 +15,28 @@ from gpureg.models.many import ols_by, ols_many
 from gpureg.models.result import load
 from gpureg.models.selection import Selection, select
 from gpureg.models.shrinkage import PenalisedFit, elastic_net, lasso, ridge
+from gpureg.report.summary import Summary
+from gpureg.report.tables import Influence, Interval
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Accumulator",
     "ComponentFit",
+    "CsvFile",
     "DataError",
     "DeviceError",
     "FitBatch",
     "FitWarning",
     "FormulaError",
     "GeneralisedFit",
+    "Influence",
+    "Interval",
     "LinearFit",
     "PenalisedFit",
     "Selection",
+    "Summary",
+    "Test",
     "anova",
     "compare",
     "csv",

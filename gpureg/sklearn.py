@@ -21,6 +21,7 @@ from gpureg.backend.place import Array, namespace, place_of, to_host
 from gpureg.data.tables.arrays import as_matrix, as_vector
 from gpureg.data.tables.containers import is_lazy
 from gpureg.errors import LabelCountError, TooFewRowsError
+from gpureg.models.parameters import Cov, documented
 
 __all__ = [
     "PCR",
@@ -69,6 +70,17 @@ class _Estimator(BaseEstimator):
 
     @_beside_x
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit the model, keep it as `result_`, and return this estimator.
+
+        Parameters
+        ----------
+        X : array_like or DataFrame, shape (n, p)
+            The predictors, all finite.
+        y : array_like, shape (n,)
+            The response.
+        sample_weight : array_like, shape (n,), optional
+            The weight of each row, 0 or more.
+        """
         if _is_foreign(X) or (_needs_no_check(X, 2) and _needs_no_check(y, 1)):
             validate_data(self, X, y, skip_check_array=True)
         else:
@@ -131,16 +143,41 @@ class _Estimator(BaseEstimator):
 class _Regressor(RegressorMixin, _Estimator):
     @property
     def coef_(self) -> Array:
+        """The slopes, with shape (p,)."""
         return self._parts()[1]
 
     @property
     def intercept_(self) -> float:
+        """The intercept, or 0 without `fit_intercept`."""
         return float(self._parts()[0][0])
 
     def predict(self, X: Any) -> Array:
+        """Predict the response.
+
+        Parameters
+        ----------
+        X : array_like or DataFrame, shape (m, p)
+            Rows with the fitted columns, all finite.
+
+        Returns
+        -------
+        array, shape (m,)
+            The mean for each row.
+        """
         return self._linear(X)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the R-squared of the predictions for these rows.
+
+        Parameters
+        ----------
+        X : array_like or DataFrame, shape (m, p)
+            Rows with the fitted columns, all finite.
+        y : array_like, shape (m,)
+            Their responses.
+        sample_weight : array_like, shape (m,), optional
+            The weight of each row in the score.
+        """
         from sklearn.metrics import r2_score
 
         y, predicted, weights = _on_host(y, self.predict(X), sample_weight)
@@ -151,14 +188,33 @@ def _on_host(*vectors: Any) -> list[Any]:
     return [to_host(vector) if _is_foreign(vector) else vector for vector in vectors]
 
 
+@documented
 class LinearRegression(_Regressor):
-    """Least squares. Where the solution is not unique, `coef_` is the one of least norm.
+    """Least squares, by `gpureg.ols`.
 
-    With too few rows for inference, `result_` is a ridge fit with no penalty.
+    Where the solution is not unique, `coef_` is the one of least norm.
+
+    Parameters
+    ----------
+    fit_intercept : bool, default True
+        Whether to fit an intercept.
+    cov : {"classical", "HC0", "HC1", "HC2", "HC3", "HAC"}, default "classical"
+        The covariance of the coefficients in `result_`.
+    {device}
+
+    Attributes
+    ----------
+    result_ : gpureg.LinearFit
+        The fit with its inference. With too few rows for that, a ridge fit with no penalty.
+
+    Examples
+    --------
+    >>> LinearRegression().fit([[0], [1], [2], [3]], [1.1, 2.9, 4.9, 7.1]).coef_.round(3)
+    array([2.])
     """
 
     def __init__(
-        self, *, fit_intercept: bool = True, cov: str = "classical", device: str | None = None
+        self, *, fit_intercept: bool = True, cov: Cov = "classical", device: str | None = None
     ) -> None:
         self.fit_intercept, self.cov, self.device = fit_intercept, cov, device
 
@@ -173,8 +229,31 @@ class LinearRegression(_Regressor):
         return fit or self._least_norm
 
 
+@documented
 class Ridge(_Regressor):
-    """Minimises RSS + alpha |b|^2."""
+    """Ridge regression, by `gpureg.ridge`. It minimises `RSS + alpha sum(b^2)`.
+
+    Parameters
+    ----------
+    alpha : float, default 1.0
+        The weight of the penalty, 0 or more.
+    fit_intercept : bool, default True
+        Whether to fit an intercept.
+    standardize : bool, default False
+        Whether the penalty is on the coefficients of columns scaled by their standard deviations.
+        `coef_` is in the data's units either way.
+    {device}
+
+    Attributes
+    ----------
+    result_ : gpureg.PenalisedFit
+        The fit. Its `penalty` is `alpha` over the sum of the weights.
+
+    Examples
+    --------
+    >>> Ridge(alpha=5).fit([[0], [1], [2], [3]], [1.1, 2.9, 4.9, 7.1]).coef_.round(3)
+    array([1.])
+    """
 
     def __init__(
         self,
@@ -199,8 +278,35 @@ class Ridge(_Regressor):
         )
 
 
+@documented
 class ElasticNet(_Regressor):
-    """Minimises RSS / (2n) + alpha (l1_ratio |b|_1 + (1 - l1_ratio) |b|^2 / 2)."""
+    """The elastic net, by `gpureg.elastic_net`.
+
+    It minimises `RSS / (2n) + alpha (l1_ratio sum|b| + (1 - l1_ratio) sum(b^2) / 2)`.
+
+    Parameters
+    ----------
+    alpha : float, default 1.0
+        The weight of the penalty, 0 or more.
+    l1_ratio : float, default 0.5
+        The lasso's share of the penalty, from 0 to 1.
+    fit_intercept : bool, default True
+        Whether to fit an intercept.
+    standardize : bool, default False
+        Whether the penalty is on the coefficients of columns scaled by their standard deviations.
+        `coef_` is in the data's units either way.
+    {device}
+
+    Attributes
+    ----------
+    result_ : gpureg.PenalisedFit
+        The fit.
+
+    Examples
+    --------
+    >>> ElasticNet(alpha=1.25).fit([[0], [1], [2], [3]], [1.1, 2.9, 4.9, 7.1]).coef_.round(3)
+    array([1.])
+    """
 
     def __init__(
         self,
@@ -225,8 +331,31 @@ class ElasticNet(_Regressor):
         )
 
 
+@documented
 class Lasso(_Regressor):
-    """Minimises RSS / (2n) + alpha |b|_1."""
+    """The lasso, by `gpureg.lasso`. It minimises `RSS / (2n) + alpha sum|b|`.
+
+    Parameters
+    ----------
+    alpha : float, default 1.0
+        The weight of the penalty, 0 or more.
+    fit_intercept : bool, default True
+        Whether to fit an intercept.
+    standardize : bool, default False
+        Whether the penalty is on the coefficients of columns scaled by their standard deviations.
+        `coef_` is in the data's units either way.
+    {device}
+
+    Attributes
+    ----------
+    result_ : gpureg.PenalisedFit
+        The fit.
+
+    Examples
+    --------
+    >>> Lasso(alpha=1.25).fit([[0], [1], [2], [3]], [1.1, 2.9, 4.9, 7.1]).coef_.round(3)
+    array([1.])
+    """
 
     def __init__(
         self,
@@ -245,8 +374,29 @@ class Lasso(_Regressor):
         return gr.lasso(X, y, penalty=float(self.alpha), standardize=self.standardize, **options)
 
 
+@documented
 class PCR(_Regressor):
-    """Regression on `n_components` principal components, by default on all."""
+    """Regression on the first principal components, by `gpureg.pcr`.
+
+    Parameters
+    ----------
+    n_components : int, optional
+        How many components to keep. By default all are kept.
+    fit_intercept : bool, default True
+        Whether to fit an intercept.
+    {standardize}
+    {device}
+
+    Attributes
+    ----------
+    result_ : gpureg.ComponentFit
+        The fit, with the coefficients for every number of components.
+
+    Examples
+    --------
+    >>> PCR(1).fit([[0, 0], [1, 1], [2, 2], [3, 3]], [1.1, 2.9, 4.9, 7.1]).coef_.round(3)
+    array([1., 1.])
+    """
 
     _fewest_rows = 2
 
@@ -270,15 +420,42 @@ class PCR(_Regressor):
         return fit if self.n_components else fit.with_components(fit.coef_path.shape[0])
 
 
+@documented
 class LogisticRegression(ClassifierMixin, _Estimator):
-    """Logistic regression of two classes. Unlike scikit-learn's, it has no penalty and so no C."""
+    """Logistic regression of two classes, by `gpureg.logit`.
+
+    Unlike scikit-learn's, it has no penalty and so no C.
+
+    Parameters
+    ----------
+    fit_intercept : bool, default True
+        Whether to fit an intercept.
+    firth : bool, default False
+        Whether to apply Firth's correction, whose estimates are finite even under separation.
+    cov : {"classical", "HC0", "HC1", "HC2", "HC3", "HAC"}, default "classical"
+        The covariance of the coefficients in `result_`.
+    {device}
+
+    Attributes
+    ----------
+    result_ : gpureg.GeneralisedFit
+        The fit with its inference.
+    classes_ : array, shape (2,)
+        The labels, sorted. The second is modelled.
+
+    Examples
+    --------
+    >>> model = LogisticRegression().fit([[0], [0], [0], [1], [1], [1]], list('aababb'))
+    >>> model.predict_proba([[1]]).round(3)
+    array([[0.333, 0.667]])
+    """
 
     def __init__(
         self,
         *,
         fit_intercept: bool = True,
         firth: bool = False,
-        cov: str = "classical",
+        cov: Cov = "classical",
         device: str | None = None,
     ) -> None:
         self.fit_intercept, self.firth, self.cov, self.device = fit_intercept, firth, cov, device
@@ -308,29 +485,79 @@ class LogisticRegression(ClassifierMixin, _Estimator):
 
     @property
     def coef_(self) -> Array:
+        """The slopes, with shape (1, p). An aliased column has 0."""
         return self._parts()[1][None, :]
 
     @property
     def intercept_(self) -> Array:
+        """The intercept, with shape (1,). It is 0 without `fit_intercept`."""
         return self._parts()[0]
 
     def decision_function(self, X: Any) -> Array:
+        """Compute the linear predictor.
+
+        Parameters
+        ----------
+        X : array_like or DataFrame, shape (m, p)
+            Rows with the fitted columns, all finite.
+
+        Returns
+        -------
+        array, shape (m,)
+            The log-odds of the second class.
+        """
         return self._linear(X, scale="link")
 
     @_beside_x
     def predict_proba(self, X: Any) -> Array:
+        """Compute the probability of each class.
+
+        Parameters
+        ----------
+        X : array_like or DataFrame, shape (m, p)
+            Rows with the fitted columns, all finite.
+
+        Returns
+        -------
+        array, shape (m, 2)
+            A column for each of `classes_`.
+        """
         linear = self.decision_function(X)
         mean = self.result_._response.family.mean
         return namespace(linear).stack([mean(-linear), mean(linear)], axis=1)
 
     @_beside_x
     def predict_log_proba(self, X: Any) -> Array:
+        """Compute the logarithm of each class's probability, without underflow.
+
+        Parameters
+        ----------
+        X : array_like or DataFrame, shape (m, p)
+            Rows with the fitted columns, all finite.
+
+        Returns
+        -------
+        array, shape (m, 2)
+            A column for each of `classes_`.
+        """
         linear = self.decision_function(X)
         xp = namespace(linear)
         return -xp.logaddexp(0 * linear[:, None], xp.stack([linear, -linear], axis=1))
 
     @_beside_x
     def predict(self, X: Any) -> Array:
+        """Predict the more probable class.
+
+        Parameters
+        ----------
+        X : array_like or DataFrame, shape (m, p)
+            Rows with the fitted columns, all finite.
+
+        Returns
+        -------
+        array, shape (m,)
+            One of `classes_` for each row.
+        """
         positive = self.decision_function(X) > 0
         with (place := place_of(self.classes_)).active():
             return place.xp.take(
@@ -338,14 +565,54 @@ class LogisticRegression(ClassifierMixin, _Estimator):
             )
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the share of these rows whose class is predicted rightly.
+
+        Parameters
+        ----------
+        X : array_like or DataFrame, shape (m, p)
+            Rows with the fitted columns, all finite.
+        y : array_like, shape (m,)
+            Their responses.
+        sample_weight : array_like, shape (m,), optional
+            The weight of each row in the score.
+        """
         from sklearn.metrics import accuracy_score
 
         y, predicted, weights = _on_host(y, self.predict(X), sample_weight)
         return float(accuracy_score(y, predicted, sample_weight=weights))
 
 
+@documented
 class SubsetSelector(SelectorMixin, _Estimator):
-    """Keeps the columns that `gpureg.select` chooses."""
+    """A transformer that keeps the columns that `gpureg.select` chooses.
+
+    Parameters
+    ----------
+    method : {"best", "forward", "backward", "mixed"}, default "best"
+        The search: over all subsets, or by steps.
+    criterion : {"bic", "aic", "cp", "rsquared_adj", "cv"}, default "bic"
+        What chooses among the models that the search finds.
+    max_terms : int, optional
+        The most columns to keep.
+    cv : int, or array_like, shape (n,), default 10
+        For the criterion "cv", the number of folds or a label for each row.
+    {seed}
+    fit_intercept : bool, default True
+        Whether to fit an intercept.
+    {device}
+
+    Attributes
+    ----------
+    result_ : gpureg.Selection
+        The models that were compared, and the chosen fit.
+
+    Examples
+    --------
+    >>> X = [[0, 1], [1, 0], [2, 0], [3, 1], [4, 1], [5, 0], [6, 0], [7, 1]]
+    >>> y = [1.1, 3.1, 4.9, 6.9, 8.9, 10.9, 13.1, 15.1]
+    >>> SubsetSelector().fit(X, y).get_support()
+    array([ True, False])
+    """
 
     _fewest_rows = 2
 
@@ -374,6 +641,15 @@ class SubsetSelector(SelectorMixin, _Estimator):
         return tags
 
     def fit(self, X: Any, y: Any) -> Self:  # type: ignore[override]
+        """Choose the columns, keep the search as `result_`, and return this estimator.
+
+        Parameters
+        ----------
+        X : array_like or DataFrame, shape (n, p)
+            The predictors, all finite.
+        y : array_like, shape (n,)
+            The response.
+        """
         # A criterion counts rows, so weights would not act as scikit-learn's repeats do.
         return super().fit(X, y)
 
@@ -390,6 +666,18 @@ class SubsetSelector(SelectorMixin, _Estimator):
 
     @_beside_x
     def transform(self, X: Any) -> Any:
+        """Keep only the chosen columns.
+
+        Parameters
+        ----------
+        X : array_like or DataFrame, shape (m, p)
+            Rows with the fitted columns, all finite.
+
+        Returns
+        -------
+        array
+            The m rows, with the chosen columns in their order in X.
+        """
         if not _is_foreign(X):
             return super().transform(X)
         check_is_fitted(self)

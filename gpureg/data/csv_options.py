@@ -18,7 +18,15 @@ ADVICE = (
 
 @dataclass(frozen=True)
 class CsvFile:
-    """A CSV path or glob, and how to read it. Made by `csv`."""
+    """A CSV path and how to read it, to pass as a fitter's data. `csv` makes it.
+
+    Attributes
+    ----------
+    path : str
+        A file, a folder or a glob. It is not opened until the rows are needed.
+    sep, decimal, skip, na, encoding, keep_default_na, row_names, escape
+        The options of `csv`, with `na` as a tuple of text.
+    """
 
     path: str
     sep: str | None = None
@@ -32,6 +40,7 @@ class CsvFile:
 
     @property
     def is_utf8(self) -> bool:
+        """Whether `encoding` is a name of UTF-8."""
         return codecs.lookup(self.encoding).name in ("utf-8", "utf-8-sig")
 
     @property
@@ -57,25 +66,30 @@ def csv(
 
     Parameters
     ----------
-    path
+    path : str or path-like
         A file, a folder or a glob.
-    sep
+    sep : str, optional
         The character between cells. By default a comma, semicolon, tab or bar, whichever fits.
-    decimal
+    decimal : {".", ","}, optional
         "." (the default) or ",". With decimal commas, dots separate thousands.
-    skip
+    skip : int, optional
         The number of lines above the header. By default titles are passed over.
-    na
+    na : str or float, or a sequence of them, optional
         Further spellings of a missing value, such as "n/a" or -999.
-    encoding
+    encoding : str, default "utf-8"
         The name of the text's encoding, such as "cp1252".
-    keep_default_na
+    keep_default_na : bool, default True
         Whether NA, NaN and ? are missing. An empty cell always is.
-    row_names
+    row_names : bool, optional
         For rows with one cell more than the header. True says that their first cell is a name,
         as R's write.table writes it, and False that it is their last cell that has no heading.
-    escape
-        "\\" if a quote within a cell is written as \", as by Spark and R's write.table.
+    escape : str, optional
+        ``"\\"`` if a quote within a cell is written as ``\"``, as by Spark and R's write.table.
+
+    Returns
+    -------
+    CsvFile
+        The path with these options.
 
     Examples
     --------

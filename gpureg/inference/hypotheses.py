@@ -17,7 +17,20 @@ _SINGULAR = 1e-10
 
 @dataclass(frozen=True)
 class Test:
-    """An F test or, where `df_resid` is infinite, a chi-squared test."""
+    """An F test or, where `df_resid` is infinite, a chi-squared test. A fit's `test` returns it.
+
+    Attributes
+    ----------
+    statistic : float
+        F or chi-squared. It is NaN if the fit is exact, or if its covariance gives no variance
+        for some of the restrictions, as with too few clusters.
+    pvalue : float
+        The probability of a larger statistic, if the hypothesis holds.
+    df_num : int
+        The number of independent restrictions.
+    df_resid : float
+        The degrees of freedom of the denominator. With clusters it is their number less 1.
+    """
 
     __test__ = False
 
@@ -28,6 +41,17 @@ class Test:
 
     @classmethod
     def of(cls, chi_squared: float, df_num: int, df_resid: float) -> "Test":
+        """Return the test of a Wald or likelihood-ratio statistic.
+
+        Parameters
+        ----------
+        chi_squared : float
+            The statistic, not yet divided by `df_num`.
+        df_num : int
+            The number of independent restrictions.
+        df_resid : float
+            The degrees of freedom of the error variance, or infinity if that is known.
+        """
         if not df_num:
             return cls(math.nan, math.nan, 0, df_resid)
         f = chi_squared / df_num

@@ -28,9 +28,37 @@ _SHOWN = {
 
 
 def anova(*fits: Any) -> "pd.DataFrame":
-    """Test each fit against the one before it. They must be nested, and on the same rows.
+    """Test each of some nested fits against the one before it.
 
-    F uses the error variance and the covariance of the largest.
+    Linear fits get F tests, with the error variance and the covariance of the largest. Generalised
+    fits get likelihood-ratio tests, and so must have one family, classical errors and no Firth's
+    correction.
+
+    Parameters
+    ----------
+    *fits : LinearFit or GeneralisedFit
+        Two or more fits of one kind, on the same rows. Of each two neighbours, one must be a
+        special case of the other, as a line is of a spline.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each fit. The columns are df_resid, rss, df, ss, f and p or, for generalised
+        fits, df_resid, deviance, df, chi2 and p.
+
+    References
+    ----------
+    Chambers and Hastie (1992). Statistical Models in S, chapters 4 and 6. Wadsworth.
+
+    Examples
+    --------
+    >>> import gpureg as gr
+    >>> small = gr.ols("body_mass_g ~ flipper_length_mm", gr.datasets.PENGUINS)
+    >>> large = gr.ols("body_mass_g ~ flipper_length_mm + species", gr.datasets.PENGUINS)
+    >>> gr.anova(small, large)[["df_resid", "df", "f"]].round(2)
+       df_resid   df      f
+    0       340  NaN    NaN
+    1       338  2.0  18.39
     """
     if len(fits) < 2 or not all(
         isinstance(fit, WaldFit) and fit.kind == fits[0].kind for fit in fits
@@ -140,7 +168,29 @@ def _by_row(fit: WaldFit) -> list[Array]:
 
 
 def compare(fits: Mapping[str, Any] | Sequence[Any]) -> "pd.DataFrame":
-    """Return a column for each fit: coefficients, their standard errors, and statistics."""
+    """Return a table of several fits side by side, which `export` can write.
+
+    Parameters
+    ----------
+    fits : mapping of str to result, or sequence of results
+        The fits, each of one model. Those in a sequence are headed (1), (2) and so on.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A column for each fit. The rows are each coefficient and its standard error, and then
+        statistics such as R-squared and AIC. What a fit lacks is NaN.
+
+    Examples
+    --------
+    >>> import gpureg as gr
+    >>> small = gr.ols("body_mass_g ~ flipper_length_mm", gr.datasets.PENGUINS)
+    >>> large = gr.ols("body_mass_g ~ flipper_length_mm + species", gr.datasets.PENGUINS)
+    >>> gr.compare({"small": small, "large": large}).loc[["flipper_length_mm", "Rows"]].round(1)
+                       small  large
+    flipper_length_mm   49.7   40.7
+    Rows               342.0  342.0
+    """
     if isinstance(fits, list | tuple):
         fits = {f"({number})": fit for number, fit in enumerate(fits, 1)}
     if not isinstance(fits, Mapping) or not fits:

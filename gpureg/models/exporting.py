@@ -8,18 +8,25 @@ from gpureg.report import export as formats
 from gpureg.storage.files import Path, replacing_packed
 
 
-def export(what: Any, format: str, path: Path | None = None) -> str:
+def export(what: Any, format: formats.Format, path: Path | None = None) -> str:
     """Return a result or a table as text.
 
     Parameters
     ----------
-    what
+    what : result or pandas.DataFrame
         A result, or a pandas DataFrame such as that of `compare`.
-    format
-        "text", "markdown", "latex" and "html" are for reading. "csv" and "json" keep every digit.
-    path
+    format : {"text", "markdown", "latex", "html", "csv", "json"}
+        The first four are for reading, and "csv" and "json" keep every digit. Names are escaped
+        for the format. In CSV, text that starts with `=`, `+`, `-` or `@` gets a leading `'`, so
+        that a spreadsheet does not run it.
+    path : str or path-like, optional
         A file to write the text to as well, in UTF-8. A name that ends in .gz, .bz2, .zst or
         .lz4 is compressed.
+
+    Returns
+    -------
+    str
+        The text, whether or not it was written to a file.
 
     Examples
     --------

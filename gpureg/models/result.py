@@ -124,15 +124,21 @@ class Origin(NamedTuple):
 
 
 class Saved:
-    """What can be saved, pickled and copied. All three go through its record, which has no rows."""
+    """What can be saved, pickled and copied. All three go through its record, which has no rows.
+
+    Attributes
+    ----------
+    kind : str
+        The name of this type in a saved file and in a JSON export.
+    """
 
     # Each subclass that has a `kind`, by that name in the saved format.
-    kinds: ClassVar[dict[str, type["Saved"]]] = {}
+    _kinds: ClassVar[dict[str, type["Saved"]]] = {}
     kind: ClassVar[str]
 
     def __init_subclass__(cls, kind: str = "") -> None:
         if kind:
-            cls.kind, Saved.kinds[kind] = kind, cls
+            cls.kind, Saved._kinds[kind] = kind, cls
 
     def _record(self) -> Record:
         raise NotImplementedError
@@ -142,7 +148,13 @@ class Saved:
         raise NotImplementedError
 
     def save(self, path: Path) -> None:
-        """Write a file for `gpureg.load`. It replaces `path` only once it is complete."""
+        """Write a file that `gpureg.load` reads. It holds no rows and no pickle.
+
+        Parameters
+        ----------
+        path : str or path-like
+            The file. One that exists is replaced only once its successor is complete.
+        """
         archive.write(path, {"kind": self.kind, **self._record()})
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -150,9 +162,35 @@ class Saved:
 
 
 def load(path: Path) -> Any:
-    """Return the result that `save` wrote, with NumPy arrays and without its rows."""
+    """Read the result or the accumulator that `save` wrote, in this release or an earlier one.
+
+    Parameters
+    ----------
+    path : str or path-like
+        The file. Nothing in it is run as code.
+
+    Returns
+    -------
+    result or Accumulator
+        An object of the type that was saved, with NumPy arrays. It gives the same summary, tests
+        and predictions, but has no rows and so no residuals.
+
+    Raises
+    ------
+    DataError
+        If the file is damaged, is no saved model, or has a newer format.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import gpureg as gr
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     gr.ols([0, 1, 2, 3], [1.1, 2.9, 4.9, 7.1]).save(f"{folder}/line.gpureg")
+    ...     gr.load(f"{folder}/line.gpureg").predict([4]).round(3)
+    array([9.])
+    """
     with archive.reading(path) as record:
-        return Saved.kinds[record["kind"]]._read(record)
+        return Saved._kinds[record["kind"]]._read(record)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -164,7 +202,7 @@ class Result(Saved):
 
     @property
     def names(self) -> list[str]:
-        """The name of each design column."""
+        """The name of each of the k design columns, with "Intercept" first if there is one."""
         return list(self._origin.columns.names)
 
     @property
@@ -173,9 +211,11 @@ class Result(Saved):
         return self._origin.n_dropped
 
     def summary(self) -> Summary:
+        """Return a report that prints as text and renders in a notebook."""
         raise NotImplementedError
 
     def table(self) -> "pd.DataFrame":
+        """Return the result's main figures as a DataFrame."""
         raise NotImplementedError
 
     def __repr__(self) -> str:

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from numbers import Number
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from gpureg.report import numbers
 from gpureg.report.summary import Summary, is_number, one_line
@@ -12,7 +12,8 @@ from gpureg.report.summary import Summary, is_number, one_line
 if TYPE_CHECKING:
     import pandas as pd
 
-FORMATS = ("text", "json", "csv", "markdown", "latex", "html")
+Format = Literal["text", "json", "csv", "markdown", "latex", "html"]
+FORMATS = get_args(Format)
 
 _FORMULA_START = re.compile(r"\s*[-=+@\t\r\n]")
 # In some locales a spreadsheet splits at semicolons or tabs. The csv module would quote neither.

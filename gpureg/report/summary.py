@@ -15,9 +15,27 @@ _RIGHT = ' style="text-align: right"'
 
 @dataclass(frozen=True, repr=False)
 class Summary:
-    """A title and lines about the data, a table, labelled facts about the fit, and notes.
+    """A result's report, which prints as text and renders as HTML in a notebook.
 
-    The table has a row for each of `labels`, and a column of cells under each of its headings.
+    Either way it shows at most 300 rows of its table. Its numbers are rounded text: for the
+    values, use the result's `table`.
+
+    Attributes
+    ----------
+    title : str
+        The kind of model and its response.
+    about : sequence of str
+        Lines about the rows and the covariance.
+    labels : sequence of str
+        The name of each row of the table.
+    table : mapping of str to sequence of str
+        The cells under each heading.
+    facts : sequence of (str, str)
+        Labelled figures about the whole fit.
+    notes : sequence of str
+        What was dropped, what is undefined and what needs care.
+    following : Summary or None
+        A further report, such as that of the model that a search chose.
     """
 
     title: str
@@ -35,7 +53,13 @@ class Summary:
         return self.html(_MOST_ROWS)
 
     def text(self, shown: int | None = None) -> str:
-        """Return the report as text, with at most `shown` rows of the table."""
+        """Return the report as plain text.
+
+        Parameters
+        ----------
+        shown : int, optional
+            The most rows of the table to show. By default all are shown.
+        """
         labels = ["", *map(one_line, self.labels[:shown])]
         label_width = max(map(len, labels))
         columns = [[label.ljust(label_width) for label in labels]]
@@ -59,6 +83,13 @@ class Summary:
         return "\n\n".join("\n".join(section) for section in sections if section)
 
     def html(self, shown: int | None = None) -> str:
+        """Return the report as a fragment of HTML, with names escaped.
+
+        Parameters
+        ----------
+        shown : int, optional
+            The most rows of the table to show. By default all are shown.
+        """
         sides = [_RIGHT if all(map(is_number, cells)) else _LEFT for cells in self.table.values()]
         head = "".join(
             f"<th{side}>{_html(text)}</th>" for text, side in zip(self.table, sides, strict=True)

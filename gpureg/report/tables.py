@@ -39,14 +39,30 @@ class RowTable:
     _index: Any = field(default=None, repr=False, kw_only=True)
 
     def to_pandas(self) -> "pd.DataFrame":
-        """Return the arrays as a DataFrame, with the input's index if it had one."""
+        """Return the arrays as the columns of a DataFrame, with the input's index if it had one."""
         names = [each.name for each in fields(self) if each.repr]
         return frame({name: getattr(self, name) for name in names}, self._index)
 
 
 @dataclass(frozen=True, eq=False)
 class Interval(RowTable):
-    """Predictions, the standard error of each one's mean, and the ends of its interval."""
+    """Predictions with their intervals, from a fit's `predict_interval`.
+
+    Each array has an entry for each new row, which is NaN if the row has a missing value or the
+    fitted rows do not determine it.
+
+    Attributes
+    ----------
+    fit : array, shape (m,)
+        The predicted mean.
+    se : array, shape (m,)
+        The standard error of the mean, in a prediction interval too. For a generalised model it
+        is on the scale of the link.
+    lower : array, shape (m,)
+        The lower end of the interval.
+    upper : array, shape (m,)
+        The upper end of the interval.
+    """
 
     fit: Array
     se: Array
@@ -56,7 +72,32 @@ class Interval(RowTable):
 
 @dataclass(frozen=True, eq=False)
 class Influence(RowTable):
-    """Leverages, residuals standardised with and without their own row, and two distances."""
+    """How much each row moves a fit, from its `influence`.
+
+    Each array has an entry for each input row, which is NaN if the row was dropped. A row of
+    leverage 1 has NaN for the other measures. The formulas are those of least squares, with e the
+    weighted residual, s the residual standard error and k the rank. A generalised model has the
+    forms that R gives them for a `glm`.
+
+    Attributes
+    ----------
+    hat : array, shape (n,)
+        The leverage h, which is the diagonal of the hat matrix.
+    rstandard : array, shape (n,)
+        The standardised residual, e / (s sqrt(1 - h)).
+    rstudent : array, shape (n,)
+        The same, with s from the fit without this row.
+    cooks_distance : array, shape (n,)
+        rstandard^2 h / (k (1 - h)).
+    dffits : array, shape (n,)
+        rstudent sqrt(h / (1 - h)).
+
+    References
+    ----------
+    Belsley, Kuh and Welsch (1980). Regression Diagnostics. Wiley.
+
+    Cook (1977). Detection of influential observation in linear regression. Technometrics 19.
+    """
 
     hat: Array
     rstandard: Array

@@ -20,7 +20,7 @@ import gpureg as gr
 
 def rows(seed, n=90):
     """Return generated rows. NumPy promises that this older generator's stream never changes."""
-    rng = np.random.RandomState(seed)  # noqa: NPY002
+    rng = np.random.RandomState(seed)
     table = pd.DataFrame(rng.normal(size=(n, 3)), columns=["a", "b", "o"])
     table["g"] = np.resize(["p", "q", "r"], n)
     table["site"] = np.arange(n) // 10
@@ -84,9 +84,9 @@ def objects():
 
 ATTRIBUTES = """
     names keys terms coef se tvalues pvalues log10_pvalues vcov rse rss rsquared rsquared_adj fvalue
-    f_pvalue loglik aic bic nobs n_dropped rank df_model df_resid aliased cov condition_number solver
-    refined precision deviance null_deviance df_null event family firth iterations separated penalty
-    penalties coef_path cv_mean cv_se penalty_min penalty_1se l1_ratio n_components
+    f_pvalue loglik aic bic nobs n_dropped rank df_model df_resid aliased cov condition_number
+    solver refined precision deviance null_deviance df_null event family firth iterations separated
+    penalty penalties coef_path cv_mean cv_se penalty_min penalty_1se l1_ratio n_components
     explained_variance method criterion path coef_ intercept_ classes_ n_features_in_ statistic
     pvalue df_num
 """.split()  # noqa: SIM905
@@ -111,7 +111,9 @@ def answers(name, thing):
         thing = gr.ols("y ~ a", thing)
     found = {each: getattr(thing, each) for each in ATTRIBUTES if hasattr(thing, each)}
     found |= {f"{each}()": getattr(thing, each)() for each in METHODS if _has(thing, each)}
-    found |= {f"{each}(new)": getattr(thing, each)(new) for each in ON_NEW_ROWS if _has(thing, each)}
+    found |= {
+        f"{each}(new)": getattr(thing, each)(new) for each in ON_NEW_ROWS if _has(thing, each)
+    }
     if hasattr(thing, "summary"):
         found["summary()"] = str(thing.summary())
     if isinstance(thing, gr.LinearFit):
