@@ -34,9 +34,15 @@ def test_the_readme_shows_what_its_command_prints(capfd, monkeypatch):
     assert capfd.readouterr().out == blocks("README.md", "text")[0]
 
 
-def test_the_api_page_has_every_public_name():
-    page = (ROOT / "docs/api.md").read_text(encoding="utf-8")
-    assert not [name for name in gr.__all__ if name not in page and name != "datasets"]
+def test_the_reference_has_every_public_name():
+    pages = "".join(path.read_text("utf-8") for path in (ROOT / "docs/reference").glob("*.rst"))
+    names = {*gr.__all__, *(f"datasets.{name}" for name in gr.datasets.__all__), "sklearn"}
+    assert set(re.findall(r":: gpureg\.(\S+)", pages)) == names - {"datasets"}
+
+
+def test_the_workflow_runs_the_readmes_command():
+    steps = blocks("README.md", "sh")[1].strip()
+    assert steps in (ROOT / ".github/workflows/tests.yml").read_text("utf-8")
 
 
 def test_notebook():
