@@ -45,6 +45,7 @@ def test_blocks_combine_in_row_order(design):
 
 
 @needs_two_cores
+@pytest.mark.skipif(not threads.blas_limits(), reason="Apple's Accelerate cannot be limited")
 def test_thread_limits_are_respected_and_restored(design):
     job = Pass(lambda _: {(threading.get_ident(), *threads.blas_limits())}, set.union)
     before = blas_threads()

@@ -63,7 +63,7 @@ def check_same(data, table, terms=COLUMNS):
 
 def write(name, text):
     os.makedirs(os.path.dirname(name) or ".", exist_ok=True)
-    with open(name, "w", encoding="utf-8") as file:
+    with open(name, "w", encoding="utf-8", newline="") as file:
         file.write(text)
     return name
 
@@ -120,6 +120,8 @@ def test_each_writer(name, table):
 @pytest.mark.parametrize("key", COLUMNS[1:])
 @pytest.mark.parametrize("writer", ["arrow", "polars", "duckdb"])
 def test_each_type_of_partition_key(writer, key, table):
+    if (os.name, writer, key) == ("nt", "polars", "g"):
+        pytest.skip("polars leaves a quote in the folder's name, which Windows forbids")
     rows = pa.Table.from_pandas(table)
     if writer == "arrow":
         pyarrow.dataset.write_dataset(
