@@ -16,6 +16,8 @@ html_theme, html_title = "furo", f"gpureg {release}"
 html_show_copyright = html_copy_source = False
 
 myst_heading_anchors = 3
+# An option's value must be fit to copy, with its straight quotes.
+smartquotes = False
 # In a docstring, `name` is code, and a link if there is such an object.
 default_role = "py:obj"
 autodoc_typehints = "none"
@@ -38,7 +40,9 @@ def contents():
 def read_page(app, page, source):
     """Let the pages be plain Markdown, with links that also work on a code host."""
     if page in FROM_THE_TOP:
-        text = (DOCS.parent / FROM_THE_TOP[page]).read_text(encoding="utf-8")
+        path = DOCS.parent / FROM_THE_TOP[page]
+        app.env.note_dependency(str(path))
+        text = path.read_text(encoding="utf-8")
         source[0] = re.sub(r"\]\((?!\w+:|#)", "](../", text).replace("](../docs/", "](")
     for name, file in FROM_THE_TOP.items():
         source[0] = source[0].replace(f"](../{file}", f"]({name}.md")

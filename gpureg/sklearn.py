@@ -123,7 +123,8 @@ class _Estimator(BaseEstimator):
         first = int(self.result_._origin.columns.intercept)
         with place_of(coef).active():
             coef = namespace(coef).where(coef == coef, coef, 0.0)
-            return coef[:1] * first, coef[first:]
+            intercept = coef[:1] if first else namespace(coef).zeros_like(coef[:1])
+            return intercept, coef[first:]
 
     @_beside_x
     def _linear(self, X: Any, **options: Any) -> Array:

@@ -97,7 +97,7 @@ def _fit(options: Namespace) -> None:
     fitter = fitters[options.model]
     own = _given(options, *_MODEL_FLAGS)
     for name in sorted(own.keys() - inspect.signature(fitter).parameters.keys()):
-        model = f"--model {options.model}" + " with --by" * (fitter is gr.ols_by)
+        model = f"--model {options.model}" + (" with --by" if fitter is gr.ols_by else "")
         raise gr.DataError(f"--{name.replace('_', '-')} does not apply to {model}.")
     _run_fitter(fitter, options, own)
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -123,19 +123,13 @@ def _check_nested(small: Any, large: Any) -> None:
             f"The fits are on different rows: {small.nobs:,} and {large.nobs:,} of them. Drop the "
             "rows with missing values first."
         )
-    if (
-        small.kind == "ols"
-        and matching_columns(small._solution.factor, large._solution.factor) is not None
-    ):
+    linear = isinstance(small, LinearFit)
+    if linear and matching_columns(small._solution.factor, large._solution.factor) is not None:
         return
     if small._origin.design is None or large._origin.design is None:
         # A generalised model's factor depends on its fit, so only names can be compared.
         by_name = small._origin.columns.named and set(small.names) <= set(large.names)
-        if (
-            small.kind == "glm"
-            and by_name
-            and math.isclose(small.null_deviance, large.null_deviance)
-        ):
+        if not linear and by_name and math.isclose(small.null_deviance, large.null_deviance):
             return
         raise DataError(
             "The smaller fit's rows and columns are not among the larger one's, and without their "
@@ -143,28 +137,39 @@ def _check_nested(small: Any, large: Any) -> None:
         )
     # A straight line is nested in a spline with which it shares no column. The larger fit's
     # scores are then orthogonal to the step from one linear predictor to the other.
-    (*same, before, _, _), (*other, after, residuals, weights) = map(_by_row, (small, large))
-    if not all(
-        a.shape == b.shape and np.allclose(a, b, 1e-12, 0) for a, b in zip(same, other, strict=True)
-    ):
+    before, after = _by_row(small), _by_row(large)
+    given = (before.response, after.response), (before.weights, after.weights)
+    if not all(a.shape == b.shape and np.allclose(a, b, 1e-12, 0) for a, b in given):
         raise DataError("The fits are on different rows, responses or weights.")
-    step, scores = after - before, weights * residuals
-    lengths = math.sqrt(step @ (weights * step)) * math.sqrt(scores @ residuals)
-    if abs(step @ scores) > 1e-7 * lengths + 1e-8 * (small.kind == "glm") + 1e-12 * (
-        np.abs(after) @ np.abs(scores)
-    ):
+    step, scores = after.linear - before.linear, after.working_weights * after.residuals
+    lengths = math.sqrt(step @ (after.working_weights * step)) * math.sqrt(scores @ after.residuals)
+    tolerance = 1e-7 * lengths + 1e-12 * (np.abs(after.linear) @ np.abs(scores))
+    if not linear:
+        # An iterated fit's scores are zero only to the tolerance of its search.
+        tolerance += 1e-8
+    if abs(step @ scores) > tolerance:
         raise DataError("The fits are not nested: the smaller is not a special case of the larger.")
 
 
-def _by_row(fit: WaldFit) -> list[Array]:
+class _ByRow(NamedTuple):
+    """Vectors on the host, for the rows that have weight."""
+
+    response: Array
+    weights: Array
+    linear: Array
+    residuals: Array
+    working_weights: Array
+
+
+def _by_row(fit: WaldFit) -> _ByRow:
     def vectors(rows: Rows) -> tuple[Array, ...]:
         block, weights = rows.block, rows.weighted(rows.block.place.full(rows.block.n_rows, 1.0))
         response = block.place.float64(block.response)
         return response, block.row_weights(), rows.linear, rows.residuals, weights
 
     with fit._origin.active():
-        found = [np.asarray(to_host(vector)) for vector in fit._rows().map_rows(vectors, 5)]
-    return [vector[found[1] > 0] for vector in found]
+        found = _ByRow(*(np.asarray(to_host(each)) for each in fit._rows().map_rows(vectors, 5)))
+    return _ByRow(*(vector[found.weights > 0] for vector in found))
 
 
 def compare(fits: Mapping[str, Any] | Sequence[Any]) -> "pd.DataFrame":
