@@ -131,11 +131,9 @@ def _merged(
     order: dict[tuple[frozenset[Expression], frozenset[Expression]], int] = {}
     for position, factors in enumerate(subsets):
         reduced = factors - numeric
-        while partners := [
-            (order[key], key) for f in reduced if (key := (factors - {f}, reduced - {f})) in order
-        ]:
-            _, key = min(partners, key=lambda partner: partner[0])
-            del order[key]
-            reduced = key[1]
+        while partners := [f for f in reduced if (factors - {f}, reduced - {f}) in order]:
+            first = min(partners, key=lambda f: order[factors - {f}, reduced - {f}])
+            reduced -= {first}
+            del order[factors - {first}, reduced]
         order[factors, reduced] = position
     return list(order)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, Literal
 
 from gpureg.errors import FormulaError, listed
 from gpureg.formula.functions import BINARY, UNARY
@@ -26,6 +26,8 @@ _INFINITY = ("Inf", "inf", "np.inf")
 _HINTS = {"factor": "Write C(x).", "offset": 'Pass offset="column".'}
 # Deeper than the nesting limit, because a + b + c is two levels without any brackets.
 _MOST_DEPTH = 200
+
+Coding = Literal["treatment", "sum"]
 
 
 @dataclass(frozen=True)
@@ -69,11 +71,11 @@ class Node:
 
 @dataclass(frozen=True)
 class Expression:
-    """A factor. `coding` is "treatment" or "sum" if it is C() or cut(), and otherwise None."""
+    """One variable of a term. It has a `coding` only if it is C() or cut()."""
 
     text: str
     tree: Node
-    coding: str | None = None
+    coding: Coding | None = None
     reference: Any = None
     levels: tuple[Any, ...] | None = None
 
@@ -257,7 +259,8 @@ class _Checker:
         if not syntax.args:
             raise self.refuse("C() needs a column.")
         given = self.bind("C", syntax, ["contrasts", "levels", "ref"])
-        coding, reference = "treatment", given.get("ref")
+        coding: Coding = "treatment"
+        reference = given.get("ref")
         if contrast := given.get("contrasts"):
             arguments: list[ast.expr] = []
             if isinstance(contrast, ast.Call):

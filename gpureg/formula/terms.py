@@ -1,8 +1,8 @@
 """A formula's operators, expanded into a response and a list of terms."""
 
 import difflib
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from gpureg.errors import FormulaError, UnknownColumnError, listed
@@ -39,10 +39,21 @@ class Formula:
     def factors(self) -> list[Expression]:
         return list(dict.fromkeys(factor for term in self.terms for factor in term))
 
+    @property
+    def with_response(self) -> list[Expression]:
+        return [*self.factors, self.response] if self.response else self.factors
+
     @cached_property
     def stateful(self) -> list[Expression]:
         """The factors, and the response, that have something to learn from the rows."""
-        return [f for f in (*self.factors, self.response) if f and f.tree.states()]
+        return [factor for factor in self.with_response if factor.tree.states()]
+
+    def replacing(self, new: Mapping[Expression, Expression]) -> "Formula":
+        if not new:
+            return self
+        terms = tuple(tuple(new.get(factor, factor) for factor in term) for term in self.terms)
+        response = self.response and new.get(self.response, self.response)
+        return replace(self, terms=terms, response=response)
 
 
 @lru_cache(maxsize=64)

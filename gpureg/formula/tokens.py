@@ -78,8 +78,9 @@ def _compares_a_conjunction(syntax: ast.AST) -> bool:
     if not isinstance(syntax, ast.Compare):
         return False
     first, last = syntax.left, syntax.comparators[-1]
-    bare = [first] * (first.col_offset == syntax.col_offset)
-    bare += [last] * (last.end_col_offset == syntax.end_col_offset)
+    bare = [first] if first.col_offset == syntax.col_offset else []
+    if last.end_col_offset == syntax.end_col_offset:
+        bare.append(last)
     return any(isinstance(getattr(each, "op", None), ast.BitAnd | ast.BitOr) for each in bare)
 
 

@@ -55,11 +55,8 @@ def _summed(fold: Fold, statistic: Callable[[Array], Any], width: int) -> Any:
 
 
 def _check_scale(options: Options) -> str | None:
-    return (
-        None
-        if all(map(_is_number, options.values()))
-        else "the options must be numbers, True or False."
-    )
+    valid = all(map(_is_number, options.values()))
+    return None if valid else "the options must be numbers, True or False."
 
 
 def _learn_scale(options: Options, fold: Fold) -> State:

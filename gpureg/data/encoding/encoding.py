@@ -4,10 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import filterfalse, groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpureg.backend.kernels.block import Layout
-from gpureg.backend.kernels.passes import add
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, roundoff
 from gpureg.data.encoding.scope import (
     fold_all,
@@ -74,9 +73,10 @@ class Columns:
 
 def check_width(n_columns: int, *, at_least: bool = False) -> None:
     if n_columns > MOST_COLUMNS:
+        count = f"at least {n_columns:,}" if at_least else f"{n_columns:,}"
         raise DataError(
-            f"The design has {'at least ' * at_least}{n_columns:,} columns and the limit is "
-            f"{MOST_COLUMNS:,}. With more columns than rows, use ridge, lasso or forward selection."
+            f"The design has {count} columns and the limit is {MOST_COLUMNS:,}. "
+            "With more columns than rows, use ridge, lasso or forward selection."
         )
 
 
@@ -117,7 +117,7 @@ class Encoding:
     @cached_property
     def is_dummy(self) -> list[bool]:
         """For each design column, whether a categorical factor is part of it."""
-        flags = [False] * self.formula.intercept
+        flags = [False] if self.formula.intercept else []
         for piece in self.pieces:
             flags += [any(part.levels is not None for part in piece)] * piece_width(piece)
         return flags
@@ -144,11 +144,10 @@ class Encoding:
     @cached_property
     def _stored(self) -> list[str | None]:
         """For each column of Z, the input that it is, or None if it is computed."""
-        stored: list[str | None] = [None] * self.formula.intercept
+        stored: list[str | None] = [None] if self.formula.intercept else []
         for piece in self.pieces:
-            stored += (
-                [piece[0].factor.tree.value] if _is_plain(piece) else [None] * piece_width(piece)
-            )
+            name = piece[0].factor.tree.value if _is_plain(piece) else None
+            stored += [name] * piece_width(piece)
         response = self.formula.response
         plain = response and response.tree.operation == "column" and response not in self.levels
         return [*stored, response.tree.value if response and plain else None]
@@ -178,7 +177,7 @@ class Encoding:
             return f"`{factor.text}`" if factor.is_column and odd else factor.text
 
         shown = {factor: show(factor) for factor in self.formula.factors}
-        names, terms = [INTERCEPT] * self.formula.intercept, []
+        names, terms = [INTERCEPT] if self.formula.intercept else [], []
         for term, pieces in zip(self.formula.terms, self.term_pieces, strict=True):
             start, parts = len(names), [shown[factor] for factor in term]
             names += [name for piece in pieces for name in piece_names(piece, shown)]
@@ -217,7 +216,7 @@ def categorical_factors(formula: Formula, first: Table) -> list[Expression]:
     def is_text(tree: Node) -> bool:
         return tree.operation == "column" and isinstance(first.columns.get(tree.value), Labels)
 
-    every = [*formula.factors, *filter(None, [formula.response] * formula.labelled)]
+    every = formula.with_response if formula.labelled else formula.factors
     return [factor for factor in every if factor.coding or is_text(factor.tree)]
 
 
@@ -227,7 +226,7 @@ def learned_factors(formula: Formula, first: Table) -> list[Expression]:
 
 
 def learn_encoding(
-    formula: Formula, first: Table, tables: Source, weights: str | None
+    formula: Formula, first: Table, tables: Source[Table], weights: str | None
 ) -> tuple[Encoding, int | None]:
     """Learn from the used rows of screened `tables`. Also return how many rows are complete."""
     if not learned_factors(formula, first):
@@ -251,25 +250,32 @@ def dated_columns(table: Table) -> frozenset[str]:
     )
 
 
+class _Scan(NamedTuple):
+    found: list[Seen]
+    n_used: int
+    n_dropped: int
+    n_rows: int
+
+
 def scan_levels(
-    factors: list[Expression], tables: Source, weights: str | None
+    factors: list[Expression], tables: Source[Table], weights: str | None
 ) -> tuple[dict[Expression, Seen], int, int]:
     """Return each factor's levels in the used rows, the number of those, and of complete rows."""
 
-    def scan(table: Table) -> tuple[Any, ...]:
+    def scan(table: Table) -> _Scan:
         with table.place.active():
             used = used_rows(table, weights, slice(0, table.n_rows))
             n_used = table.n_rows if used is None else int(table.place.xp.count_nonzero(used))
             found = [_seen(table, factor, weights, used) for factor in factors]
-        return found, n_used, table.left_out.count if table.left_out else 0, table.n_rows
+        return _Scan(found, n_used, table.left_out.count if table.left_out else 0, table.n_rows)
 
-    def combine(a: Any, b: Any) -> tuple[Any, ...]:
-        found = list(map(Seen.merged, a[0], b[0]))
+    def combine(a: _Scan, b: _Scan) -> _Scan:
+        found, n_used = list(map(Seen.merged, a.found, b.found)), a.n_used + b.n_used
         # An identifier must be stopped before its levels fill the memory.
         for factor, seen in zip(factors, found, strict=True):
             if len(seen.levels) > MOST_COLUMNS:
-                _check_kind(factor, seen, a[1] + b[1])
-        return found, *add(a[1:], b[1:])
+                _check_kind(factor, seen, n_used)
+        return _Scan(found, n_used, a.n_dropped + b.n_dropped, a.n_rows + b.n_rows)
 
     found, n_used, n_dropped, n_rows = tables.fold(scan, combine)
     if not n_used:
@@ -308,7 +314,7 @@ def _check_kind(factor: Expression, seen: Seen, n_used: int) -> None:
     check_width(len(seen.levels))
 
 
-def _with_states(formula: Formula, tables: Source, weights: str | None) -> Formula:
+def _with_states(formula: Formula, tables: Source[Table], weights: str | None) -> Formula:
     def fold_values(tree: Node, statistic: Callable[..., Any], combine: Callable[..., Any]) -> Any:
         def of_table(table: Table) -> Any:
             with table.place.active():
@@ -325,12 +331,4 @@ def _with_states(formula: Formula, tables: Source, weights: str | None) -> Formu
         except DataError as error:
             raise DataError(f"In {excerpt(factor.text)}: {error}") from None
 
-    new = {factor: learned(factor) for factor in formula.stateful}
-    if not new:
-        return formula
-    terms = tuple(tuple(new.get(factor, factor) for factor in term) for term in formula.terms)
-    return replace(
-        formula,
-        terms=terms,
-        response=formula.response and new.get(formula.response, formula.response),
-    )
+    return formula.replacing({factor: learned(factor) for factor in formula.stateful})

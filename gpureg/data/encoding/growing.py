@@ -53,7 +53,7 @@ class GrowingEncoding:
         ]
 
     def __call__(
-        self, formula: Formula, first: Table, tables: Source, weights: str | None
+        self, formula: Formula, first: Table, tables: Source[Table], weights: str | None
     ) -> tuple[Encoding, int | None]:
         formula = _with_fixed_states(formula)
         wanted = {*self.categorical(formula), *categorical_factors(formula, first)}
@@ -72,11 +72,9 @@ class GrowingEncoding:
                 levels = {declared[at] for at in positions}
                 found[factor] = Seen(levels, [declared], {x for x in levels if isinstance(x, str)})
         encoding, seen_here = _encoding(formula, found, dated_columns(first)), tuple(found.values())
-        encoding, self.seen = (
-            joined(self._known, self.seen, encoding, seen_here)
-            if self._known
-            else (encoding, seen_here)
-        )
+        if self._known:
+            encoding, seen_here = joined(self._known, self.seen, encoding, seen_here)
+        self.seen = seen_here
         for factor, seen in zip(encoding.levels, self.seen, strict=True):
             if factor.coding is None:
                 check_is_factor(factor.text, seen)
@@ -100,8 +98,7 @@ def _with_fixed_states(formula: Formula) -> Formula:
 
         return replace(factor, tree=learn(factor.tree, refuse))
 
-    terms = tuple(tuple(map(fixed, term)) for term in formula.terms)
-    return replace(formula, terms=terms, response=formula.response and fixed(formula.response))
+    return formula.replacing({factor: fixed(factor) for factor in formula.stateful})
 
 
 def _encoding(
@@ -111,7 +108,7 @@ def _encoding(
         # A reference level has its place even before a row has it.
         levels = seen.ordered()
         absent = factor.reference is not None and positions_in(levels, [factor.reference])[0] < 0
-        return factor.levels or (*levels, *[factor.reference] * bool(absent))
+        return factor.levels or ((*levels, factor.reference) if absent else tuple(levels))
 
     return Encoding(
         formula, {factor: levels_of(factor, seen) for factor, seen in found.items()}, dated
@@ -124,25 +121,17 @@ def joined(
     """Return the encoding with the levels of both, and the terms in the order of the first."""
 
     def outline(encoding: Encoding) -> list[str]:
-        def kind(factor: Expression) -> str:
-            return " (a factor)" * (factor in encoding.levels) + " (dates)" * (
-                factor.tree.value in encoding.dated
-            )
+        def described(factor: Expression) -> str:
+            text = f"{factor.text} (a factor)" if factor in encoding.levels else factor.text
+            return f"{text} (dates)" if factor.tree.value in encoding.dated else text
 
-        terms = sorted(
-            ":".join(factor.text + kind(factor) for factor in term)
-            for term in encoding.formula.terms
-        )
-        response = encoding.formula.response
-        return (
-            [
-                *[response.text] * (not encoding.formula.from_frame),
-                *["1"] * encoding.formula.intercept,
-                *terms,
-            ]
-            if response
-            else terms
-        )
+        formula = encoding.formula
+        terms = sorted(":".join(map(described, term)) for term in formula.terms)
+        if formula.response and formula.intercept:
+            terms.insert(0, "1")
+        if formula.response and not formula.from_frame:
+            terms.insert(0, formula.response.text)
+        return terms
 
     if outline(first) != outline(second):
         raise DataError(
@@ -188,5 +177,5 @@ def recoding(old: Encoding, new: Encoding) -> Array:
         )
         return positions_in(new.levels[factor], levels)[:-1], origin
 
-    constant = [()] * old.formula.intercept
+    constant = [()] if old.formula.intercept else []
     return coefficients_of([*constant, *old.pieces], [*constant, *new.pieces], viewpoint)

@@ -80,7 +80,7 @@ def labels_in(table: Table, factor: Expression, weights: str | None) -> Labels:
     for rows in slabs:
         codes[rows] = xp.where(codes[rows] < 0, len(numbers), codes[rows])
     # A row that is undefined but has no weight gets a level that no fit has, and is left out.
-    return own._replace(codes=codes, levels=(*numbers, *["\0"] * bool(weights)))
+    return own._replace(codes=codes, levels=(*numbers, "\0") if weights else tuple(numbers))
 
 
 def _defined_values(table: Table, factor: Expression, weights: str | None, rows: slice) -> Array:

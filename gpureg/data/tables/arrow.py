@@ -10,6 +10,7 @@ from gpureg.data.tables.levels import Levels, merged_order, plain_label, positio
 from gpureg.data.tables.table import Column, Labels, Numbers, relabelled, shown
 from gpureg.errors import DataError
 
+TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
 _PER_DAY = {"s": 86_400, "ms": 86_400e3, "us": 86_400e6, "ns": 86_400e9}
 
 
@@ -41,9 +42,8 @@ def from_arrow(array: Any, name: str, as_labels: bool, *, declared: bool = False
         return from_arrow(pc.run_end_decode(array), name, as_labels)
     if isinstance(kind, pa.BaseExtensionType) and as_labels:
         return relabelled(Labels(np.arange(len(array), dtype=np.int32), ()), _plain_values(array))
-    if types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):
-        return _labels(array.dictionary_encode())
-    if as_labels and (types.is_integer(kind) or types.is_temporal(kind) or types.is_decimal(kind)):
+    is_exact = types.is_integer(kind) or types.is_temporal(kind) or types.is_decimal(kind)
+    if kind in TEXT_TYPES or (as_labels and is_exact):
         return _labels(array.dictionary_encode())
     if types.is_temporal(kind) and not types.is_interval(kind):
         return Numbers(_days(array), "days")
@@ -68,10 +68,8 @@ def _to_numpy(array: Any, missing: float = np.nan) -> Any:
         array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
     kind, (valid, data) = array.type, array.buffers()
     letter = "f" if pa.types.is_floating(kind) else "i" if pa.types.is_signed_integer(kind) else "u"
-    stop = array.offset + len(array)
-    values = np.frombuffer(data or b"", f"{letter}{kind.byte_width}", stop * bool(len(array)))[
-        array.offset :
-    ]
+    stop = array.offset + len(array) if len(array) else 0
+    values = np.frombuffer(data or b"", f"{letter}{kind.byte_width}", stop)[array.offset :]
     if not array.null_count:
         return values
     present = np.unpackbits(np.frombuffer(valid, np.uint8), count=stop, bitorder="little")
@@ -111,18 +109,13 @@ def _from_dictionary(array: Any, declared: bool) -> Labels:
 def _labels(array: Any, declared: bool = False) -> Labels:
     if isinstance(array, pa.ChunkedArray):
         array = array.combine_chunks()
-    kind = array.type.value_type
-    is_whole = pa.types.is_integer(kind) and not array.dictionary.null_count
-    indices = (
-        array.indices if array.type.index_type == pa.int32() else array.indices.cast(pa.int32())
-    )
-    codes = _to_numpy(indices, len(array.dictionary))
-    text = kind in (pa.string(), pa.large_string(), pa.string_view())
-    if is_whole:
-        return Labels(codes, tuple(_to_numpy(array.dictionary).tolist()), declared)
-    if text and not array.dictionary.null_count:
-        return Labels(codes, tuple(array.dictionary.to_pylist()), declared)
-    return relabelled(Labels(codes, (), declared), _plain_values(array.dictionary))
+    kind, indices, values = array.type.value_type, array.indices, array.dictionary
+    codes = _to_numpy(indices if indices.type == pa.int32() else indices.cast("int32"), len(values))
+    if not values.null_count and pa.types.is_integer(kind):
+        return Labels(codes, tuple(_to_numpy(values).tolist()), declared)
+    if not values.null_count and kind in TEXT_TYPES:
+        return Labels(codes, tuple(values.to_pylist()), declared)
+    return relabelled(Labels(codes, (), declared), _plain_values(values))
 
 
 def _plain_values(array: Any) -> list[Any]:

@@ -1,7 +1,7 @@
 """What kind of container a value is, told without importing its library."""
 
-from functools import cache
-from typing import Any
+from collections.abc import Collection
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -10,31 +10,31 @@ from gpureg.errors import DataError, listed
 PLAIN = (np.ndarray, list, tuple, str, int, float, type(None))
 # What pandas and Dask call an index without a name, once it is stored as a column.
 _INDEX_PREFIXES = ("__index_level_", "__null_dask_index__")
-_kinds: dict[type, str] = {}
+# A query has rows only once it is run, and "dask" is a Dask object that is no frame or series.
+Kind = Literal["frame", "series", "query", "dask", "xarray", "narwhals", ""]
+_kinds: dict[type, Kind] = {}
 
 
-def container_kind(value: Any) -> str:
-    """Return "frame", "series", "query", any other "dask" object, "xarray", or "" for the rest.
-
-    A query has rows only once it is run. The kind is kept for each type, as narwhals is slow.
-    """
+def container_kind(value: Any) -> Kind:
+    """Return "" for arrays and plain values. Each type's kind is kept, as narwhals is slow."""
     if isinstance(value, PLAIN):
         return ""
     if (kind := _kinds.get(type(value))) is None:
         kind = _kinds[type(value)] = _kind_of(value)
-    return container_kind(value.to_native()) if kind == "wrapped" else kind
+    return container_kind(value.to_native()) if kind == "narwhals" else kind
 
 
-def _kind_of(value: Any) -> str:
+def _kind_of(value: Any) -> Kind:
     def has(*names: str) -> bool:
         return all(hasattr(type(value), name) for name in names)
 
     if is_xarray(value):
         return "frame" if has("data_vars") else "xarray"
     if has("to_native"):
-        return "wrapped"
+        return "narwhals"
     if has("__dask_graph__"):
-        return {1: "series", 2: "frame"}.get(value.ndim, "dask") if has("divisions") else "dask"
+        n_axes = value.ndim if has("divisions") else 0
+        return "series" if n_axes == 1 else "frame" if n_axes == 2 else "dask"
     # A lazy polars frame, a DuckDB relation, an Arrow dataset or scanner, and an Arrow reader.
     if has("explain", "select") or has("to_table", "to_batches") or has("read_next_batch"):
         return "query"
@@ -50,12 +50,7 @@ def _kind_of(value: Any) -> str:
 
 
 def library_of(value: Any) -> str:
-    return _library_of_type(type(value))  # type: ignore[arg-type]
-
-
-@cache
-def _library_of_type(kind: type) -> str:
-    return kind.__module__.partition(".")[0].lstrip("_")
+    return type(value).__module__.partition(".")[0].lstrip("_")
 
 
 def is_frame(value: Any) -> bool:
@@ -107,30 +102,36 @@ def field_names(value: Any) -> tuple[str, ...]:
     return (value.dtype.names or ()) if isinstance(value, np.ndarray | np.void) else ()
 
 
-def _pandas_metadata(table: Any, part: str) -> list[Any]:
-    """Return a list that pandas recorded in an Arrow table's schema."""
-    if library_of(table) != "pyarrow":
-        return []
+class PandasRecord(NamedTuple):
+    """The columns of an Arrow table that were the index in pandas, and those that were factors."""
+
+    indexes: Collection[Any] = ()
+    categorical: Collection[str] = ()
+
+    @classmethod
+    def of(cls, schema: Any) -> "PandasRecord":
+        try:
+            record = schema.pandas_metadata or {}
+            factors = [
+                c for c in record.get("columns", ()) if c.get("pandas_type") == "categorical"
+            ]
+            names = {each.get("field_name") or each.get("name") for each in factors}
+            return cls(list(record.get("index_columns", ())), names)
+        except (AttributeError, TypeError, ValueError):
+            raise ValueError("its pandas metadata is damaged.") from None
+
+
+def pandas_record(table: Any) -> PandasRecord:
     try:
-        described = table.schema.pandas_metadata
-        return list(described.get(part, ())) if described else []
-    except (AttributeError, TypeError, ValueError):
+        return PandasRecord.of(table.schema) if library_of(table) == "pyarrow" else PandasRecord()
+    except ValueError:
         raise DataError("The table's pandas metadata is damaged.") from None
 
 
 def index_names(table: Any, names: Any) -> tuple[str, ...]:
     """Return those of a table's `names` that hold a pandas index, and so are no predictors."""
-    stored = _pandas_metadata(table, "index_columns")
+    stored = pandas_record(table).indexes
     return tuple([name for name in names if name in stored or name.startswith(_INDEX_PREFIXES)])
-
-
-def categorical_names(table: Any) -> set[str]:
-    """Return the columns of an Arrow table that were categorical in pandas."""
-    return {
-        each.get("field_name") or each.get("name", "")
-        for each in _pandas_metadata(table, "columns")
-        if isinstance(each, dict) and each.get("pandas_type") == "categorical"
-    }
 
 
 def has_rows(value: Any) -> bool:
@@ -151,3 +152,7 @@ def unpaired(names: Any, remedy: str) -> DataError:
         "grouping or a shuffle may give them in another order each time. Put all the columns in "
         f"one table and use a formula, or {remedy} first and take every argument from the result."
     )
+
+
+def is_lazy_frame(value: Any) -> bool:
+    return is_lazy(value) and hasattr(type(value), "divisions")

@@ -12,7 +12,6 @@ from gpureg.backend.place import HOST, Place, current_gpu, place_of
 from gpureg.data.tables.arrays import as_array, computed, result_place
 from gpureg.data.tables.containers import (
     PLAIN,
-    categorical_names,
     column_names,
     container_kind,
     has_rows,
@@ -24,6 +23,7 @@ from gpureg.data.tables.containers import (
     is_series,
     library_of,
     native,
+    pandas_record,
 )
 from gpureg.data.tables.levels import plain_label
 from gpureg.data.tables.pairing import loaded
@@ -35,6 +35,7 @@ from gpureg.data.tables.table import (
     Numbers,
     Request,
     Source,
+    Table,
     TableInput,
     read_table,
     relabelled,
@@ -60,7 +61,7 @@ def by_name(keys: Sequence[Any]) -> dict[str, Any]:
 
 def frame_input(frame: Any) -> TableInput:
     """Describe a pandas, polars, PyArrow or cuDF frame."""
-    keys, declared = by_name(column_names(frame)), categorical_names(frame)
+    keys, declared = by_name(column_names(frame)), pandas_record(frame).categorical
     n_rows, was_read = len(frame), False
     index = frame.index if hasattr(type(frame), "iloc") else None
     place = HOST if index is None or is_pandas(frame) else current_gpu()
@@ -73,10 +74,11 @@ def frame_input(frame: Any) -> TableInput:
         if len(frame) != n_rows:
             raise _changed(f"it had {n_rows:,} rows and now has {len(frame):,}")
         counts = Counter(column_names(frame))
-        for name in (name for name in request.names if counts[keys[name]] != 1):
-            raise _changed(f"it no longer has one column named {name!r}")
+        for name in request.names:
+            if counts[keys[name]] != 1:
+                raise _changed(f"it no longer has one column named {name!r}")
 
-    def open_table(request: Request) -> Source:
+    def open_table(request: Request) -> Source[Table]:
         nonlocal was_read
         if was_read:
             check_unchanged(request)
@@ -97,7 +99,7 @@ def mapping_input(mapping: Mapping[Any, Any]) -> TableInput:
     places = (_home_of(value) for value in columns.values() if not isinstance(value, PLAIN))
     place = next((place for place in places if place is not HOST), HOST)
 
-    def open_table(request: Request) -> Source:
+    def open_table(request: Request) -> Source[Table]:
         own = {name: columns[name] for name in request.names}
         given = loaded({**(own or columns), **request.extras}, whole=True)
         used = {name: given[name] for name in own}
@@ -109,7 +111,7 @@ def mapping_input(mapping: Mapping[Any, Any]) -> TableInput:
             column = as_column(used[name], name, as_labels)
             if name not in lengths:
                 return repeated(column, n_rows, place)
-            if (length := column[0].shape[0]) != n_rows:
+            if (length := column.array.shape[0]) != n_rows:
                 longest = max(lengths, key=lengths.__getitem__)
                 raise DataError(
                     f"Column {name!r} has {length:,} rows, but {longest!r} has {n_rows:,}."
@@ -129,7 +131,7 @@ def _home_of(value: Any) -> Place:
 
 
 def _length(value: Any) -> int:
-    value = value[0] if isinstance(value, Column) else value
+    value = value.array if isinstance(value, Column) else value
     return value.shape[0] if hasattr(type(value), "shape") else len(value)
 
 
@@ -164,11 +166,9 @@ def as_column(value: Any, name: str, as_labels: bool = False) -> Column:
 
 
 def _unreadable(name: str, error: Exception) -> Exception:
-    return (
-        error
-        if isinstance(error, DataError)
-        else DataError(f"{shown(name)} cannot be read: {error}")
-    )
+    if isinstance(error, DataError):
+        return error
+    return DataError(f"{shown(name)} cannot be read: {error}")
 
 
 def _as_column(value: Any, name: str, as_labels: bool) -> Column:
@@ -182,16 +182,17 @@ def _as_column(value: Any, name: str, as_labels: bool) -> Column:
                 f"{shown(name)} must be an array or a list; got {type(value).__name__}."
             )
         value = np.asarray(value)
-    if isinstance(value, list | tuple) and not (value and isinstance(value[0], list | tuple)):
-        from gpureg.data.tables.arrow import from_objects
+    if isinstance(value, list | tuple):
+        if not (value and isinstance(value[0], list | tuple)):
+            from gpureg.data.tables.arrow import from_objects
 
-        return from_objects(value, name, as_labels)
-    if isinstance(value, list | tuple) and all(isinstance(x, list | tuple) for x in value):
-        if {len(row) for row in value} == {1}:
-            return as_column([row[0] for row in value], name, as_labels)
-        raise _not_one_column(name, (len(value), max(map(len, value))))
-    array = as_array(value, shown(name)) if isinstance(value, list | tuple) else value
-    array = np.asarray(array) if isinstance(array, np.generic | np.matrix) else array
+            return from_objects(value, name, as_labels)
+        if all(isinstance(row, list | tuple) for row in value):
+            if {len(row) for row in value} == {1}:
+                return as_column([row[0] for row in value], name, as_labels)
+            raise _not_one_column(name, (len(value), max(map(len, value))))
+        value = as_array(value, shown(name))
+    array = np.asarray(value) if isinstance(value, np.generic | np.matrix) else value
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
     if array.ndim > 1:
@@ -209,7 +210,7 @@ def _only_column(frame: Any, name: str, as_labels: bool) -> Column:
     stored = index_names(frame, map(str, keys))
     if len(keys := [key for key in keys if key not in stored]) != 1:
         raise _not_one_column(name, (len(frame), len(keys)))
-    if keys[0] in categorical_names(frame):
+    if keys[0] in pandas_record(frame).categorical:
         return from_series(frame[keys[0]], name, as_labels, declared=True)
     return as_column(frame[keys[0]], name, as_labels)
 
@@ -241,8 +242,8 @@ def _from_array(array: Any, name: str, as_labels: bool) -> Column:
             )
         return from_arrow(pa.array(array, from_pandas=True), name, as_labels)
     array = as_array(array, shown(name))
-    if isinstance(array, np.ndarray):
-        return Numbers(array, {"f": "number", "b": "boolean"}.get(array.dtype.kind, "integer"))
+    if isinstance(array, np.ndarray) and array.dtype.kind in "iu":
+        return Numbers(array, "integer")
     xp = place_of(array).xp
     if xp.isdtype(array.dtype, "real floating"):
         return Numbers(array)
@@ -328,9 +329,9 @@ def aligned(request: Request, n_rows: int | None, index: Any, place: Place = HOS
         column = as_column(value, key, key in request.labels)
         if n_rows is not None and not has_rows(value):
             column = repeated(column, n_rows, place)
-        if n_rows is not None and column[0].shape[0] != n_rows:
+        if n_rows is not None and column.array.shape[0] != n_rows:
             raise DataError(
-                f"{shown(key)} has {column[0].shape[0]:,} rows, but the data has {n_rows:,}."
+                f"{shown(key)} has {column.array.shape[0]:,} rows, but the data has {n_rows:,}."
             )
         extras[key] = column
     return request._replace(extras=extras)
@@ -338,5 +339,4 @@ def aligned(request: Request, n_rows: int | None, index: Any, place: Place = HOS
 
 def repeated(column: Column, n_rows: int, place: Place = HOST) -> Any:
     """Spread one value over the rows. It moves to `place` first, so that only one is sent."""
-    values, *rest = column
-    return type(column)(place.xp.broadcast_to(place.put(values), (n_rows,)), *rest)
+    return column.with_array(place.xp.broadcast_to(place.put(column.array), (n_rows,)))

@@ -9,7 +9,7 @@ import dask
 import numpy as np
 
 from gpureg.data.tables.arrays import result_place
-from gpureg.data.tables.containers import has_rows, is_lazy, unpaired
+from gpureg.data.tables.containers import has_rows, is_lazy, is_lazy_frame, unpaired
 from gpureg.data.tables.workers import wait_for
 from gpureg.errors import DataError
 
@@ -22,10 +22,6 @@ _RACING = {"DiskShuffle", "P2PShuffle", "HashJoinP2P"}
 _RACING_KEYS = ("zpartd-", "shuffle-barrier-")
 # Dask's configuration belongs to the process.
 _configuring = threading.Lock()
-
-
-def is_lazy_frame(value: Any) -> bool:
-    return is_lazy(value) and hasattr(type(value), "divisions")
 
 
 def _is_a(step: Any, names: set[str]) -> bool:
@@ -77,10 +73,8 @@ def in_step(values: Mapping[str, Any], *, has_others: bool = False) -> dict[str,
     # An array's graph is final, so its shuffle cannot be replaced by one that keeps an order.
     if any(races[key] != races[racing[0]] for key in racing):
         raise unpaired(racing, "call persist() on the frame")
-    return {
-        **values,
-        **dict(zip(own, dask.persist(*own.values(), optimize_graph=False), strict=True)),
-    }
+    persisted = dask.persist(*own.values(), optimize_graph=False)
+    return {**values, **dict(zip(own, persisted, strict=True))}
 
 
 def partitions_of(values: Sequence[Any]) -> list[list[Any]]:

@@ -7,7 +7,7 @@ import xarray as xr
 
 from gpureg.data.tables.containers import is_xarray
 from gpureg.data.tables.frames import by_name, mapping_input
-from gpureg.data.tables.table import Request, Source, TableInput
+from gpureg.data.tables.table import Request, Source, Table, TableInput
 from gpureg.errors import DataError
 
 
@@ -18,7 +18,7 @@ def dataset_input(dataset: Any) -> TableInput:
     widest_first = sorted(dataset.variables.values(), key=lambda variable: -variable.ndim)
     order = [dim for variable in widest_first for dim in variable.dims]
 
-    def open_table(request: Request) -> Source:
+    def open_table(request: Request) -> Source[Table]:
         own = {name: dataset[keys[name]] for name in request.names or list(keys)[:1]}
         beside = {key: value for key, value in request.extras.items() if is_xarray(value)}
         try:

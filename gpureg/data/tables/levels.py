@@ -296,8 +296,8 @@ def seen_in(column: Labels, used: Array | None) -> Seen:
     present = present_in(column, used)
     seen = Seen(present, [column.levels] if column.declared else [])
     texts = {level for level in present if isinstance(level, str)}
-    if column.loose:
-        seen.file, seen.pending = column.loose, texts
+    if column.csv_path:
+        seen.file, seen.pending = column.csv_path, texts
     else:
         seen.text, seen.has_integers = texts, isinstance(next(iter(present), None), int)
     return seen

@@ -6,7 +6,7 @@ from typing import Any
 from gpureg.data.tables.containers import (
     field_names,
     is_frame,
-    is_lazy,
+    is_lazy_frame,
     is_query,
     is_xarray,
     native,
@@ -21,7 +21,7 @@ from gpureg.formula.terms import unknown_name
 
 def one_input(data: Any) -> TableInput:
     data = native(data)
-    if is_lazy(data) and hasattr(data, "divisions"):
+    if is_lazy_frame(data):
         from gpureg.data.tables import partitions
 
         return partitions.frame_input(data)
@@ -52,11 +52,9 @@ def list_input(frames: Sequence[Any]) -> TableInput:
     inputs = [one_input(frame) for frame in frames]
     place, stored = inputs[0].place, inputs[0].index_names
 
-    def open_tables(request: Request) -> Source:
+    def open_tables(request: Request) -> Source[Table]:
         for number, each in enumerate(inputs):
-            for name in (
-                set(request.columns + request.labels) - set(each.names) - set(request.extras)
-            ):
+            for name in set(request.names) - set(each.names):
                 raise DataError(unknown_name(name, each.names, f"Frame {number} of the list"))
 
         for frame in frames:

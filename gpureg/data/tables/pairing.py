@@ -74,8 +74,9 @@ def without_queries(values: dict[str, Any], *, has_others: bool) -> dict[str, An
     from gpureg.data.tables import queries
 
     if has_others or sum(map(has_rows, values.values())) > len(own):
-        for key in (key for key in own if queries.unordered_steps(own[key])):
-            raise unpaired([key], "run the query")
+        for key in own:
+            if queries.unordered_steps(own[key]):
+                raise unpaired([key], "run the query")
     if len(own) > 1 and not queries.run_in_one_order(list(own.values())):
         raise unpaired(own, "run the query")
     return values | dict(zip(own, queries.run(list(own.values())), strict=True))

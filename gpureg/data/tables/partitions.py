@@ -16,17 +16,22 @@ from array_api_compat import is_array_api_obj
 
 from gpureg.backend.place import Array, Place, place_of
 from gpureg.data.tables import frames, graphs
-from gpureg.data.tables.containers import PLAIN, container_kind, has_rows, is_lazy, is_xarray
+from gpureg.data.tables.containers import (
+    PLAIN,
+    container_kind,
+    has_rows,
+    is_lazy,
+    is_lazy_frame,
+    is_xarray,
+)
 from gpureg.data.tables.frames import as_column
-from gpureg.data.tables.graphs import is_lazy_frame
 from gpureg.data.tables.pairing import unwrapped, without_queries
-from gpureg.data.tables.table import Labels, Request, Table, TableInput
+from gpureg.data.tables.table import DATA, Labels, Request, Table, TableInput
 from gpureg.data.tables.workers import Workers, wait_for
 from gpureg.errors import DataError
 from gpureg.formula.terms import unknown_name
 
 _FAN_IN = 8
-_DATA = "\0the data"
 
 
 @dataclass(frozen=True)
@@ -120,10 +125,10 @@ def _ready_to_cut(value: Any, key: str) -> Any:
     if has_slices and not is_xarray(value):
         return value
     column = as_column(value, f"\0{key}")
-    values = column[0] if has_rows(value) else column[0][0]
-    return (
-        np.array([*column.levels, None], object)[values] if isinstance(column, Labels) else values
-    )
+    values = column.array if has_rows(value) else column.array[0]
+    if isinstance(column, Labels):
+        return np.array([*column.levels, None], object)[values]
+    return values
 
 
 def in_row_blocks(value: Any) -> Any:
@@ -134,8 +139,8 @@ def in_row_blocks(value: Any) -> Any:
 
 
 def paired_with(rows: Any, beside: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
-    values = graphs.in_step({_DATA: rows} | without_queries(unwrapped(beside), has_others=True))
-    return values.pop(_DATA), values
+    values = graphs.in_step({DATA: rows} | without_queries(unwrapped(beside), has_others=True))
+    return values.pop(DATA), values
 
 
 def check_length(found: int, expected: float) -> None:

@@ -1,12 +1,9 @@
 """Named columns in memory, and an input as an ordered series of such parts."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
-from itertools import islice
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -17,85 +14,93 @@ from gpureg.data.tables.screening import RowMask
 # Of a design, and so of a factor's levels.
 MOST_COLUMNS = 20_000
 # Arrays that come beside a table are held under keys that no column can have.
-RESPONSE, WEIGHTS, OFFSET = "\0y", "\0weights", "\0offset"
+RESPONSE, WEIGHTS, OFFSET, DATA = "\0y", "\0weights", "\0offset", "\0the data"
+
+Part_co = TypeVar("Part_co", covariant=True)
+Result = TypeVar("Result")
+Combine = Callable[[Result, Result], Result]
 
 
-class Source(Protocol):
+class Source(Protocol[Part_co]):
     """The parts may be tables or chunks. A source may be read any number of times."""
 
-    def map(self, change: Callable[[Any], Any]) -> "Source":
+    def map(self, change: Callable[[Part_co], Result]) -> "Source[Result]":
         """Return the source whose parts are `change` of these."""
 
-    def fold(self, work: Callable[[Any], Any], combine: Callable[[Any, Any], Any]) -> Any:
+    def fold(self, work: Callable[[Part_co], Result], combine: Combine[Result]) -> Result:
         """Combine, in order, the results of `work` on the parts."""
 
-    def each(self, work: Callable[[Any], Any]) -> Iterator[Any]:
+    def each(self, work: Callable[[Part_co], Result]) -> Iterator[Result]:
         """Yield `work` of each part, reading no further than the results are taken."""
 
 
 @dataclass(frozen=True)
-class InMemory:
+class InMemory(Generic[Part_co]):
     """One part, held as it is. `check` raises if what it was read from has since changed."""
 
-    part: Any
+    part: Part_co
     check: Callable[[], None] | None = None
 
-    def map(self, change: Callable[[Any], Any]) -> "InMemory":
+    def map(self, change: Callable[[Part_co], Result]) -> Source[Result]:
         return InMemory(change(self.part), self.check)
 
-    def fold(self, work: Callable[[Any], Any], combine: Callable[[Any, Any], Any]) -> Any:
+    def fold(self, work: Callable[[Part_co], Result], combine: Combine[Result]) -> Result:
         if self.check:
             self.check()
         return work(self.part)
 
-    def each(self, work: Callable[[Any], Any]) -> Iterator[Any]:
+    def each(self, work: Callable[[Part_co], Result]) -> Iterator[Result]:
         yield work(self.part)
 
 
 @dataclass(frozen=True)
-class Stream:
+class Stream(Generic[Part_co]):
     """Parts that are made afresh for each pass, of which only a few are in memory at a time."""
 
-    parts: Callable[[], Iterator[Any]]
+    parts: Callable[[], Iterator[Part_co]]
 
-    def map(self, change: Callable[[Any], Any]) -> "Stream":
+    def map(self, change: Callable[[Part_co], Result]) -> Source[Result]:
         return Stream(lambda: map(change, self.parts()))
 
-    def fold(self, work: Callable[[Any], Any], combine: Callable[[Any, Any], Any]) -> Any:
+    def fold(self, work: Callable[[Part_co], Result], combine: Combine[Result]) -> Result:
         return reduce(combine, map(work, self.parts()))
 
-    def each(self, work: Callable[[Any], Any]) -> Iterator[Any]:
+    def each(self, work: Callable[[Part_co], Result]) -> Iterator[Result]:
         return map(work, self.parts())
 
 
-def read_ahead(parts: Generator[Any, None, None]) -> Iterator[Any]:
-    """Yield `parts`, while a thread makes the next one. Many callers want only the first."""
-    with closing(parts), ThreadPoolExecutor(1, thread_name_prefix="gpureg") as reader:
-        yield from islice(parts, 1)
-        pending = reader.submit(next, parts, None)
-        while (part := pending.result()) is not None:
-            pending = reader.submit(next, parts, None)
-            yield part
-
-
 class Numbers(NamedTuple):
-    """`kind` is "number", "integer", "boolean" or "days". Missing values are NaN."""
+    """Missing values are NaN, so integers and truth values with gaps are held as floats."""
 
     values: Array
-    kind: str = "number"
+    kind: Literal["number", "integer", "boolean", "days"] = "number"
+
+    @property
+    def array(self) -> Array:
+        return self.values
+
+    def with_array(self, array: Array) -> "Numbers":
+        return Numbers(array, self.kind)
 
 
 class Labels(NamedTuple):
     """Row i has `levels[codes[i]]`, and the code after the last level means missing.
 
-    `declared` levels come in an order that the user chose. `loose` ones are the text of a file,
-    which may stand for numbers, and `loose` is then its path.
+    `declared` levels come in an order that the user chose. If they are the text of a CSV file,
+    which may stand for numbers, `csv_path` names it.
     """
 
     codes: Array
     levels: tuple[Any, ...]
     declared: bool = False
-    loose: bool | str = False
+    csv_path: str | None = None
+
+    @property
+    def array(self) -> Array:
+        return self.codes
+
+    def with_array(self, array: Array) -> "Labels":
+        return Labels(array, self.levels, self.declared, self.csv_path)
 
 
 Column = Numbers | Labels
@@ -110,6 +115,9 @@ class Table(NamedTuple):
     place: Place = HOST
     start: int = 0
     left_out: RowMask | None = None
+
+    def read(self, name: str, as_labels: bool) -> Column:
+        return self.labels[name] if as_labels else self.columns[name]
 
 
 class Keys(NamedTuple):
@@ -132,7 +140,13 @@ class Request(NamedTuple):
     @property
     def names(self) -> tuple[str, ...]:
         """The columns that must come from the table itself."""
-        return tuple(n for n in dict.fromkeys(self.columns + self.labels) if n not in self.extras)
+        return tuple([n for n in dict.fromkeys(self.columns + self.labels) if n not in self.extras])
+
+    def without(self, names: Collection[str]) -> "Request":
+        """Return the request for the table's other columns, with nothing beside them."""
+        columns = tuple([name for name in self.columns if name not in names])
+        labels = tuple([name for name in self.labels if name not in names])
+        return Request(columns, labels, {}, self.every_row)
 
 
 class TableInput(NamedTuple):
@@ -142,7 +156,7 @@ class TableInput(NamedTuple):
     """
 
     names: tuple[str, ...]
-    open: Callable[[Request], Source]
+    open: Callable[[Request], Source[Table]]
     n_rows: int | None
     place: Place = HOST
     index: Any = None
@@ -179,11 +193,11 @@ def read_table(
         if read and name not in request.extras:
             column = read(name, as_labels)
         else:
-            values, *rest = column = request.extras[name]
-            column = type(column)(values[start : start + n_rows], *rest)
+            column = request.extras[name]
+            column = column.with_array(column.array[start : start + n_rows])
         if as_labels and isinstance(column, Numbers):
             column = labels_of(column)
-        return type(column)(place.put(column[0]), *column[1:])
+        return column.with_array(place.put(column.array))
 
     columns = {name: fetch(name, False) for name in request.columns}
     labels = {name: fetch(name, True) for name in request.labels}

@@ -1,17 +1,16 @@
 """What the readers of Parquet and Arrow files share: their columns come with types."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
 
-from gpureg.data.tables.arrow import from_arrow
+from gpureg.data.tables.arrow import TEXT_TYPES, from_arrow
+from gpureg.data.tables.containers import PandasRecord
 from gpureg.data.tables.table import Column, Numbers, Request, Table, labels_of, read_table
 from gpureg.errors import DataError
-
-TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
 
 
 class ColumnarReader:
@@ -25,7 +24,8 @@ class ColumnarReader:
         with self._opened() as source:
             schema, self.n_rows = self._describe(source)
             self.names = tuple(schema.names)
-            self.index_names, self._declared = _from_pandas(schema)
+            indexes, self._categorical = PandasRecord.of(schema)
+        self.index_names = tuple(name for name in self.names if name in indexes)
         if len(set(self.names)) < len(self.names):
             raise DataError(f"{path} has more than one column with the same name.")
         if not self.names:
@@ -44,14 +44,8 @@ class ColumnarReader:
         return sum(6 if name in self._decimals else 1 for name in names) or 1
 
     def table(self, batch: Any, request: Request) -> Table:
-        def read(name: str, as_labels: bool) -> Column:
-            declared = name in self._declared
-            # Parquet stores a categorical of numbers as plain numbers.
-            column = from_arrow(batch[name], name, as_labels or declared, declared=declared)
-            return labels_of(column) if declared and isinstance(column, Numbers) else column
-
         with self._explaining():
-            return read_table(request, read, len(batch))
+            return batch_table(batch, request, self._categorical)
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:
@@ -69,18 +63,14 @@ class ColumnarReader:
             raise DataError(f"Cannot read {self.path} as {self.format}: {reason}") from error
 
 
-def _from_pandas(schema: Any) -> tuple[tuple[str, ...], set[str]]:
-    """Return the columns that hold an index, which a dot must not take, and the categoricals."""
-    try:
-        described = schema.pandas_metadata or {}
-        index = tuple(name for name in schema.names if name in described.get("index_columns", ()))
-        return index, {
-            each.get("field_name") or each.get("name")
-            for each in described.get("columns", ())
-            if each.get("pandas_type") == "categorical"
-        }
-    except (AttributeError, TypeError, ValueError):
-        raise ValueError("its pandas metadata is damaged.") from None
+def batch_table(batch: Any, request: Request, categorical: Collection[str]) -> Table:
+    def read(name: str, as_labels: bool) -> Column:
+        declared = name in categorical
+        # Parquet stores a categorical of numbers as plain numbers.
+        column = from_arrow(batch[name], name, as_labels or declared, declared=declared)
+        return labels_of(column) if declared and isinstance(column, Numbers) else column
+
+    return read_table(request, read, len(batch))
 
 
 def gathered(batches: Iterable[Any], n_rows: int) -> Iterator[Any]:

@@ -42,7 +42,7 @@ def matching_paths(pattern: str) -> list[str]:
         path = os.path.abspath(match)
         paths.update(_data_files(path) if os.path.isdir(path) else [path])
     if not paths:
-        remote = " Only local files are read." * ("://" in pattern)
+        remote = " Only local files are read." if "://" in pattern else ""
         raise DataError(f"No file matches {pattern[:300]!r}.{remote}")
     for path in paths:
         if not os.path.isfile(path):

@@ -1,7 +1,7 @@
 """What a file's name says of its format and its compression. Its bytes are never sniffed."""
 
 import os
-from typing import Any
+from typing import Any, Literal
 
 from gpureg.errors import DataError
 
@@ -9,7 +9,8 @@ from gpureg.errors import DataError
 _CODECS = {
     ".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4",
 }  # fmt: skip
-_FORMATS = {
+Format = Literal["CSV", "Parquet", "Arrow"]
+_FORMATS: dict[str, Format] = {
     # Dask calls its CSV files 0.part, 1.part and so on.
     **dict.fromkeys([".csv", ".tsv", ".tab", ".part"], "CSV"),
     **dict.fromkeys([".parquet", ".pq", ".parq"], "Parquet"),
@@ -36,18 +37,18 @@ def suffix_of(path: str) -> str:
     return os.path.splitext(os.path.splitext(path)[0] if codec_of(path) else path)[1].lower()
 
 
-def named_format(path: str) -> str | None:
+def named_format(path: str) -> Format | None:
     """Return the format that a name states, even if it is packed in a way that cannot be read."""
     stem, suffix = os.path.splitext(path)
     return _FORMATS.get(suffix_of(stem if suffix.lower() in _OTHER_PACKING else path))
 
 
-def format_of(path: str) -> str:
+def format_of(path: str) -> Format:
     """Return "Parquet" or "Arrow", or else "CSV", which text may be under any name."""
     named, suffix = named_format(path), suffix_of(path)
     # In a name such as a.parquet.snappy, the codec is that of the pages.
-    if named not in (None, "CSV") and suffix != ".zip":
-        return str(named)
+    if named and named != "CSV" and suffix != ".zip":
+        return named
     if suffix in _OTHER_PACKING:
         raise DataError(
             f"{path} is packed as {suffix}, and the supported kinds of compression are .gz, .bz2, "

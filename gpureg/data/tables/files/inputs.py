@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Generator, Iterator
-from itertools import accumulate
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from itertools import accumulate, islice
 from typing import TYPE_CHECKING, Any
 
 from gpureg.data.csv_options import CsvFile
@@ -21,7 +23,6 @@ from gpureg.data.tables.table import (
     Table,
     TableInput,
     is_blank,
-    read_ahead,
     read_table,
     shown,
 )
@@ -59,33 +60,26 @@ def file_input(data: str | os.PathLike[str] | CsvFile) -> TableInput:
             if _stamp(path) != stamp:
                 raise DataError(f"{path} has changed since it was first read. Fit again.")
 
-    def stored(request: Request) -> Request:
-        columns, labels = (
-            tuple(name for name in names if name not in named)
-            for names in (request.columns, request.labels)
-        )
-        return request._replace(columns=columns, labels=labels)
-
-    def open_tables(request: Request) -> Source:
+    def open_tables(request: Request) -> Source[Table]:
+        stored = request.without({*named, *request.extras})
         for reader in readers:
-            if absent := set(stored(request).names) - set(reader.names):
+            if absent := set(stored.names) - set(reader.names):
                 raise DataError(f"{reader.path} lacks the column {listed(sorted(absent))}.")
-        sizes = accumulate(reader.memory_needed(stored(request)) for reader in readers)
+        sizes = accumulate(reader.memory_needed(stored) for reader in readers)
         kept = all(size <= KEEP_BYTES for size in sizes)
 
         def each_batch(own: Request) -> Generator[Table, None, None]:
             check_unchanged()
-            wanted = stored(own)
             for number, reader in enumerate(readers):
-                for batch in reader.batches(wanted, whole=kept):
-                    table = _with_constants(reader.table(batch, wanted), own, named, number)
+                for batch in reader.batches(stored, whole=kept):
+                    table = _with_constants(reader.table(batch, stored), own, named, number)
                     alone = kept and len(readers) == 1
                     yield table if alone else _like_earlier(table, is_text, reader.path)
             check_unchanged()
             seen.check_na()
 
         if not kept:
-            return streamed(request, lambda own: read_ahead(each_batch(own)))
+            return streamed(request, lambda own: _read_ahead(each_batch(own)))
         try:
             tables = list(streamed(request, each_batch).parts())
         except _LateTextError as error:
@@ -103,12 +97,9 @@ def file_input(data: str | os.PathLike[str] | CsvFile) -> TableInput:
         return InMemory(tables[0], check_unchanged) if len(tables) == 1 else Stream(again)
 
     counts = [reader.n_rows for reader in readers]
+    names, n_rows = (*first.names, *named), None if None in counts else sum(counts)
     return TableInput(
-        (*first.names, *named),
-        open_tables,
-        None if None in counts else sum(counts),
-        advice=first.advice,
-        index_names=first.index_names,
+        names, open_tables, n_rows, advice=first.advice, index_names=first.index_names
     )
 
 
@@ -122,7 +113,7 @@ def _with_constants(
     def read(name: str, as_labels: bool) -> Column:
         if name in named:
             return repeated(as_column([named[name][file]], name, as_labels), table.n_rows)
-        return table.labels[name] if as_labels else table.columns[name]
+        return table.read(name, as_labels)
 
     return read_table(request, read, table.n_rows)
 
@@ -131,11 +122,9 @@ def _like_earlier(table: Table, is_text: dict[str, bool], path: str) -> Table:
     """Check that each column holds text or numbers as it did in earlier batches."""
     for name, column in table.columns.items():
         now = isinstance(column, Labels)
-        if (
-            is_text.get(name) is not now
-            and not is_blank(column)
-            and is_text.setdefault(name, now) != now
-        ):
+        if is_text.get(name) is now or is_blank(column):
+            continue
+        if is_text.setdefault(name, now) != now:
             where = f"In {path}: {shown(name)}"
             if not isinstance(column, Labels):
                 raise DataError(f"{where} holds numbers, and earlier rows hold text.")
@@ -189,3 +178,13 @@ def _reader(path: str, options: CsvFile, seen: "ColumnsSoFar") -> Any:
     from gpureg.data.tables.files.arrow_files import ArrowReader
 
     return ArrowReader(path)
+
+
+def _read_ahead(parts: Generator[Table, None, None]) -> Iterator[Table]:
+    """Yield `parts`, while a thread makes the next one. Many callers want only the first."""
+    with closing(parts), ThreadPoolExecutor(1, thread_name_prefix="gpureg") as reader:
+        yield from islice(parts, 1)
+        pending = reader.submit(next, parts, None)
+        while (part := pending.result()) is not None:
+            pending = reader.submit(next, parts, None)
+            yield part

@@ -6,7 +6,8 @@ from typing import Any
 import pyarrow.parquet as pq
 
 from gpureg.backend.threads import thread_limit
-from gpureg.data.tables.files.columnar import TEXT_TYPES, ColumnarReader, gathered
+from gpureg.data.tables.arrow import TEXT_TYPES
+from gpureg.data.tables.files.columnar import ColumnarReader, gathered
 from gpureg.data.tables.table import Request
 
 _BATCH_CELLS = 1 << 22

@@ -5,7 +5,8 @@ import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import filterfalse
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -27,8 +28,8 @@ _DURATION = (
     r"^(?:(?P<days>-?\d{1,7}) days? ?)?"
     r"(?:\+?(?P<minus>-?)(?P<hours>\d{1,8}):(?P<minutes>[0-5]\d):(?P<seconds>[0-5]\d(?:\.\d+)?))?$"
 )
-_INTEGERS = re.compile(r"(?:-?\d{1,18}\n)+", re.ASCII)
-_WORD = re.compile(r"^(?!(true|false|inf|infinity|nan)$)[^\W\d]", re.IGNORECASE | re.MULTILINE)
+_INTEGERS = re.compile(r"(?:\n-?\d{1,18})+", re.ASCII)
+_WORD = re.compile(r"\n(?=[^\W\d])(?!(true|false|inf|infinity|nan)$)", re.IGNORECASE | re.MULTILINE)
 # Labels among which NA may be North America or Namibia.
 _CODE = re.compile(r"(?!NO|OK)[A-Z]{2}|EMEA|APAC|LATAM")
 _MOST_CODES = 26 * 26
@@ -38,8 +39,7 @@ _MOST_CODES = 26 * 26
 class ColumnsSoFar:
     """What the files of a folder or a glob have shown of their columns, so that they agree."""
 
-    # "text" or "typed".
-    kinds: dict[str, str] = field(default_factory=dict)
+    kinds: dict[str, Literal["text", "typed"]] = field(default_factory=dict)
     labels: dict[str, set[str]] = field(default_factory=dict)
     # For each column in which NA was taken for missing, the first such file.
     with_na: dict[str, str] = field(default_factory=dict)
@@ -65,6 +65,7 @@ class CsvCells:
         self._may_group_digits = options.decimal == "," or layout.separator == ";"
         # Where text is quoted, Arrow has made a bare NA null, and any that is left is a label.
         self._na_is_label = layout.quotes_text and "NA" not in options.na
+        self._sentinels = [float(x) for x in map(as_value, options.na) if x is not None]
         self._guesses: dict[str, Any] = {}
         self._unambiguous: set[str] = set()
 
@@ -77,16 +78,17 @@ class CsvCells:
         return TEXT if self._seen.kinds.get(name) == "text" else self._guesses[name]
 
     def _first_type(self, position: int) -> Any:
-        cells = (row[position] for row in self._layout.rows if position < len(row))
+        cells = [row[position] for row in self._layout.rows if position < len(row)]
         absent = self._missing | {"NA"} if self._na_is_label else self._missing
-        present = "".join([f"{cell}\n" for cell in cells if cell not in absent])
-        if _WORD.search(present):
+        present = list(filterfalse(absent.__contains__, cells))
+        lines = "\n".join(["", *present])
+        if _WORD.search(lines):
             return TEXT
-        if _INTEGERS.fullmatch(present):
+        if _INTEGERS.fullmatch(lines):
             return pa.int64()
         # Dates, and numbers whose marks need a closer look, are converted from text.
         plain = self._options.decimal == "." or not self._may_group_digits
-        first = as_value(present.partition("\n")[0])
+        first = as_value(present[0]) if present else None
         return pa.float64() if plain and type(first) in (int, float) else pa.string()
 
     def column(self, cells: Any, name: str, as_labels: bool) -> Column:
@@ -99,7 +101,7 @@ class CsvCells:
         column = labels_in(cells)
         levels = [self._label(level, as_labels) for level in column.levels]
         self._note_labels(name, column.levels, levels)
-        return relabelled(column, levels)._replace(loose=as_labels and self._path)
+        return relabelled(column, levels)._replace(csv_path=self._path if as_labels else None)
 
     def _label(self, cell: str, may_be_number: bool) -> str | None:
         text = clean_text(cell)
@@ -173,13 +175,12 @@ class CsvCells:
 
     def _without_sentinels(self, typed: Any) -> Any:
         """Blank the numbers that mean missing, however they are spelled."""
-        sentinels = [value for value in map(as_value, self._options.na) if value is not None]
-        if not sentinels or typed.type not in (pa.int64(), pa.float64()):
+        if not self._sentinels or typed.type not in (pa.int64(), pa.float64()):
             return typed
         import pyarrow.compute as pc
 
         values = typed.cast(pa.float64(), safe=False)
-        return pc.if_else(pc.is_in(values, pa.array(list(map(float, sentinels)))), None, typed)
+        return pc.if_else(pc.is_in(values, pa.array(self._sentinels)), None, typed)
 
 
 def labels_in(cells: Any) -> Labels:

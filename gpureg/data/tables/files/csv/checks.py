@@ -8,13 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpureg.data.csv_options import ADVICE, MISSING, CsvFile
-from gpureg.data.tables.files.csv.layout import (
-    ROW_NAMES,
-    CsvLayout,
-    bytes_of,
-    text_of,
-    wrong_encoding,
-)
+from gpureg.data.tables.files.csv.layout import ROW_NAMES, CsvLayout, bytes_of, explaining, text_of
 from gpureg.errors import DataError
 
 _ANY_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
@@ -32,7 +26,7 @@ class Survey(NamedTuple):
 def survey(path: str, options: CsvFile, layout: CsvLayout) -> Survey:
     """Also refuse bytes that are not UTF-8, and a stray quote, which would swallow later rows."""
     n_bytes, n_lines, plain = 0, 0.0, True
-    with bytes_of(path) as file:
+    with explaining(path, options), bytes_of(path) as file:
         while text := file.read(1 << 18) + file.readline(1 << 22):
             n_bytes, n_lines = n_bytes + len(text), n_lines + _lines_in(text)
             if plain and b'"' in text:
@@ -43,7 +37,7 @@ def survey(path: str, options: CsvFile, layout: CsvLayout) -> Survey:
                 except UnicodeDecodeError as error:
                     # Without a line end, a piece may stop and the next start within a character.
                     if error.end < len(text) and b"\n" in text:
-                        raise wrong_encoding(path, options) from None
+                        raise
     return Survey(n_bytes, n_lines, not plain and _follow_quotes(path, options, layout))
 
 

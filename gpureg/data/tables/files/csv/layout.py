@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import islice
 from typing import IO, Any, NamedTuple
 
@@ -46,7 +47,8 @@ class CsvLayout(NamedTuple):
     trails: bool
 
 
-class _Row(NamedTuple):
+@dataclass(slots=True)
+class _Row:
     """A row that is not blank: its cells, its text in the file, and its last line's number."""
 
     cells: list[str]
@@ -76,10 +78,8 @@ def find_layout(path: str, options: CsvFile) -> CsvLayout:
         marks = [" "]
     # The module's limit on a cell is global, and is only ever raised here.
     csv.field_size_limit(max(csv.field_size_limit(), size + 1))
-    splits = [
-        _Split.of(lines, mark, options.escape)
-        for mark in options.sep or marks or ";,"[options.decimal != ","]
-    ]
+    usual = ";" if options.decimal == "," else ","
+    splits = [_Split.of(lines, mark, options.escape) for mark in options.sep or marks or usual]
     split = max(splits, key=lambda each: (each.agreement, each.width))
     if not split.rows:
         raise EmptyFileError(f"{path} is empty.")
@@ -134,7 +134,7 @@ def _has_row_names(
     names = [row.cells[0] for row in rows]
     counted = names == [str(number + 1) for number in range(len(rows))]
     n_open = sum(not row.cells[-1] for row in rows)
-    all_open = all(not row.cells[-1] and not row.text.endswith('"') for row in rows)
+    all_open = all(not row.cells[-1] and not row.text.rstrip("\r\n").endswith('"') for row in rows)
     quoted = all(row.text.startswith('"') for row in (header, *rows))
     if quoted and len(set(names)) == len(names):
         if not n_open or (quotes_text and (counted or not all_open)):
@@ -159,28 +159,28 @@ class _Split(NamedTuple):
     def of(cls, lines: list[str], separator: str, escape: str | None) -> "_Split":
         reader, rows, start = csv.reader(lines, delimiter=separator, escapechar=escape), [], 0
         for cells in reader:
-            text = "".join(lines[start : reader.line_num]).rstrip("\r\n")
-            row = _Row(
-                list(map(clean_text if '"' in text else str.strip, cells)),
-                text,
-                start := reader.line_num,
-            )
-            if any(row.cells):
-                rows.append(row)
-        widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
+            end = reader.line_num
+            text = "".join(lines[start:end]) if end > start + 1 else lines[start]
+            cells = [*map(clean_text if '"' in text else str.strip, cells)]
+            if any(cells):
+                rows.append(_Row(cells, text, end))
+            start = end
+        widths = Counter([len(row.cells) for row in rows])
+        del widths[1]
         width = max(widths, key=lambda width: (widths[width], width), default=1)
         return cls(separator, rows, width, widths[width] / max(len(rows), 1))
 
     def header_row(self, row_names: bool) -> int:
         """Pass over titles, which have too few cells or, from a spreadsheet, mostly empty ones."""
-        filled = [sum(map(bool, row.cells)) for row in self.rows]
+        filled = [len(row.cells) - row.cells.count("") for row in self.rows]
         most = min(max(filled), self.width)
-        for number, (cells, text, _) in enumerate(self.rows):
+        for number, row in enumerate(self.rows):
+            cells = row.cells
             short = number > 0 and filled[number - 1] == self.width - 1
             # If this row holds data, the header is the one above that is a cell short.
             if short and len(cells) == self.width:
                 n_numbers = sum(as_value(cell) is not None for cell in cells)
-                from_r = cells[0] == "1" or (n_numbers > 0 and text.startswith('"'))
+                from_r = cells[0] == "1" or (n_numbers > 0 and row.text.startswith('"'))
                 if row_names or from_r or (self.width > 2 and 2 * n_numbers >= filled[number]):
                     return number - 1
             full = 2 * filled[number] > most or (filled[number] == 1 and not cells[0])
@@ -206,19 +206,21 @@ def wrong_encoding(path: str, options: CsvFile) -> DataError:
 
 
 @contextmanager
-def text_of(path: str, options: CsvFile) -> Iterator[IO[str]]:
-    encoding = "utf-8-sig" if options.is_utf8 else options.encoding
+def explaining(path: str, options: CsvFile) -> Iterator[None]:
     try:
-        with bytes_of(path) as file, io.TextIOWrapper(file, encoding, newline="") as text:
-            yield text
+        yield
     except UnicodeError as error:
         raise wrong_encoding(path, options) from error
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error}") from error
 
 
 @contextmanager
-def bytes_of(path: str) -> Iterator[Any]:
-    try:
-        with io.BufferedReader(unpacked(path)) if codec_of(path) else open(path, "rb") as file:
-            yield file
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error}") from error
+def text_of(path: str, options: CsvFile) -> Iterator[IO[str]]:
+    encoding = "utf-8-sig" if options.is_utf8 else options.encoding
+    with explaining(path, options), io.TextIOWrapper(bytes_of(path), encoding, newline="") as text:
+        yield text
+
+
+def bytes_of(path: str) -> Any:
+    return io.BufferedReader(unpacked(path)) if codec_of(path) else open(path, "rb")

@@ -5,7 +5,7 @@ which a clean file is converted as it is split. If any cell disagrees, the rest 
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -46,7 +46,7 @@ class CsvReader:
         self._layout = layout = csv_layout.find_layout(path, options)
         self._cells = CsvCells(path, options, layout, seen)
         self._irregular: set[tuple[str, ...]] = set()
-        self.advice = _NO_HEADER * any(map(NUMBER.fullmatch, layout.header)) + ADVICE
+        self.advice = _NO_HEADER + ADVICE if any(map(NUMBER.fullmatch, layout.header)) else ADVICE
         self._headings = [name or f"\0{at}" for at, name in enumerate(layout.header)]
         self._positions: dict[str, int] = {}
         for position, name in enumerate(layout.header):
@@ -67,7 +67,7 @@ class CsvReader:
 
     def _row_bytes(self, types: dict[str, Any]) -> int:
         """Text that is converted later has an offset, its digits, and copies of both meanwhile."""
-        return sum(48 if kind == pa.string() else 8 for kind in types.values())
+        return 8 * len(types) + 40 * list(types.values()).count(pa.string())
 
     def batches(self, request: Request, *, whole: bool = False) -> Iterator[Any]:
         """Yield Arrow tables with a column for each of the request's names, or one for all rows.
@@ -99,10 +99,10 @@ class CsvReader:
         empty = np.ones(len(batch), dtype=bool)
         for cells in batch.columns:
             if pa.types.is_primitive(cells.type):
-                empty &= np.isnan(from_arrow(cells, "", as_labels=False)[0])
+                empty &= np.isnan(from_arrow(cells, "", as_labels=False).array)
             else:
-                codes, levels, *_ = labels_in(cells)
-                empty &= np.array([not level.strip() for level in (*levels, "")])[codes]
+                column = labels_in(cells)
+                empty &= np.array([not text.strip() for text in (*column.levels, "")])[column.codes]
             if not empty.any():
                 return False
         return bool(empty.any())
@@ -114,7 +114,8 @@ class CsvReader:
         ragged = []
 
         def judge(row: Any) -> str:
-            ragged.extend([row] * bool(row.text.replace(self._layout.separator, "").strip()))
+            if row.text.replace(self._layout.separator, "").strip():
+                ragged.append(row)
             return "error" if ragged else "skip"
 
         def is_filled(cells: Any) -> Any:
@@ -186,14 +187,14 @@ class CsvReader:
         how = reading, parsing, converting
         # Arrow unpacks ahead of its parser without limit.
         if whole and not (codec_of(self.path) and size > _SLAB_BYTES):
-            with self._explaining():
+            with csv_layout.explaining(self.path, options):
                 yield pyarrow.csv.read_csv(unpacked(self.path), *how)
             return
         if options.is_utf8 and not judge and not has_line_breaks:
             pieces = self._by_slabs(slab_bytes, *how)
         else:
             pieces = self._by_blocks(slab_bytes, *how)
-        with self._explaining():
+        with csv_layout.explaining(self.path, options):
             yield from [pa.concat_tables(pieces)] if whole else pieces
 
     def _by_slabs(self, size: int, reading: Any, parsing: Any, converting: Any) -> Iterator[Any]:
@@ -213,15 +214,6 @@ class CsvReader:
     @cached_property
     def _survey(self) -> csv_checks.Survey:
         return csv_checks.survey(self.path, self._options, self._layout)
-
-    @contextmanager
-    def _explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except UnicodeError as error:
-            raise csv_layout.wrong_encoding(self.path, self._options) from error
-        except OSError as error:
-            raise DataError(f"Cannot read {self.path}: {error}") from error
 
     def table(self, batch: Any, request: Request) -> Table:
         def read(name: str, as_labels: bool) -> Column:
