@@ -238,6 +238,17 @@ def test_categories_keep_their_type(table):
     check_same("polars.arrow", table, ["g"])
 
 
+def test_the_order_of_numbers_is_kept_or_its_loss_is_reported(table):
+    table["k"] = pd.Categorical(table.k.astype(float), [2.0, -1.0, 1.0, 0.0], ordered=True)
+    table.to_feather("rows.feather")
+    check_same("rows.feather", table, ["k"])
+    table.to_parquet("rows.parquet")
+    with pytest.warns(gr.FitWarning, match="'k' was an ordered categorical"):
+        gr.ols("y ~ k", "rows.parquet")
+    fit = gr.ols("y ~ C(k, levels=[2, -1, 1, 0])", "rows.parquet")
+    assert_close(fit.coef, gr.ols("y ~ k", table).coef, 1e-12)
+
+
 def write_table(table, sep, quote, na="NA", names=None):
     """Return the text of R's write.table, whose header has no cell for the row names."""
 

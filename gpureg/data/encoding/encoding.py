@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import filterfalse, groupby
 from typing import Any, NamedTuple
 
@@ -12,13 +12,15 @@ from gpureg.data.encoding.scope import (
     fold_all,
     labels_in,
     numbers_in,
+    screened,
     skipping_none,
     used_rows,
     used_values,
 )
+from gpureg.data.tables.integers import IntegerRange
 from gpureg.data.tables.levels import Seen, positions_in, present_in, seen_in, some_of
 from gpureg.data.tables.suspect_text import check_is_factor, warn_of_doubtful_levels
-from gpureg.data.tables.table import MOST_COLUMNS, Labels, Source, Table
+from gpureg.data.tables.table import MOST_COLUMNS, Labels, Numbers, Source, Table, shown
 from gpureg.errors import NO_USABLE_ROWS, DataError, FormulaError, NoRowsError, listed
 from gpureg.formula.coding import Piece, code_terms, piece_names, piece_width
 from gpureg.formula.evaluate import learn
@@ -176,11 +178,11 @@ class Encoding:
             odd = factor.text == INTERCEPT or (quote and not factor.text.isidentifier())
             return f"`{factor.text}`" if factor.is_column and odd else factor.text
 
-        shown = {factor: show(factor) for factor in self.formula.factors}
+        texts = {factor: show(factor) for factor in self.formula.factors}
         names, terms = [INTERCEPT] if self.formula.intercept else [], []
         for term, pieces in zip(self.formula.terms, self.term_pieces, strict=True):
-            start, parts = len(names), [shown[factor] for factor in term]
-            names += [name for piece in pieces for name in piece_names(piece, shown)]
+            start, parts = len(names), [texts[factor] for factor in term]
+            names += [name for piece in pieces for name in piece_names(piece, texts)]
             terms.append(Term(":".join(parts), range(start, len(names)), frozenset(parts)))
         return tuple(names), tuple(terms)
 
@@ -222,7 +224,10 @@ def categorical_factors(formula: Formula, first: Table) -> list[Expression]:
 
 def learned_factors(formula: Formula, first: Table) -> list[Expression]:
     """Return the factors that need a scan."""
-    return categorical_factors(formula, first) + formula.stateful
+    factors = categorical_factors(formula, first) + formula.stateful
+    if large := _columns_of_kind(first, "large integer"):
+        factors += [f for f in formula.with_response if large.intersection(f.tree.variables)]
+    return factors
 
 
 def learn_encoding(
@@ -231,6 +236,7 @@ def learn_encoding(
     """Learn from the used rows of screened `tables`. Also return how many rows are complete."""
     if not learned_factors(formula, first):
         return _plain_encoding(formula, dated_columns(first)), None
+    check_large_integers(formula, first, tables, weights)
     formula = _with_states(formula, tables, weights)
     found, n_used, n_complete = scan_levels(categorical_factors(formula, first), tables, weights)
     check_levels(found, n_used, formula)
@@ -245,9 +251,32 @@ def _plain_encoding(formula: Formula, dated: frozenset[str]) -> Encoding:
 
 
 def dated_columns(table: Table) -> frozenset[str]:
-    return frozenset(
-        name for name, column in table.columns.items() if getattr(column, "kind", "") == "days"
-    )
+    return _columns_of_kind(table, "days")
+
+
+def _columns_of_kind(table: Table, kind: str) -> frozenset[str]:
+    columns = table.columns.items()
+    return frozenset([name for name, c in columns if isinstance(c, Numbers) and c.kind == kind])
+
+
+def check_large_integers(
+    formula: Formula, first: Table, tables: Source[Table], weights: str | None
+) -> None:
+    """Refuse a column whose used rows, in all parts together, differ too little for float64."""
+
+    def range_in(name: str, table: Table) -> IntegerRange | None:
+        # A table of plain numbers has not been searched for gaps yet.
+        table = table if table.left_out else screened(table, weights, "drop")
+        with table.place.active():
+            values = numbers_in(table, name).values
+            used = used_rows(table, weights, slice(0, table.n_rows))
+            return IntegerRange.of(values if used is None else values[used])
+
+    for name in sorted(_columns_of_kind(first, "large integer")):
+        if any(name in factor.tree.variables for factor in formula.with_response) and (
+            found := tables.fold(partial(range_in, name), skipping_none(IntegerRange.merged))
+        ):
+            found.check(shown(name))
 
 
 class _Scan(NamedTuple):

@@ -10,6 +10,7 @@ from gpureg.backend.place import Array
 from gpureg.data.encoding.encoding import (
     Encoding,
     categorical_factors,
+    check_large_integers,
     check_levels,
     dated_columns,
     scan_levels,
@@ -56,6 +57,7 @@ class GrowingEncoding:
         self, formula: Formula, first: Table, tables: Source[Table], weights: str | None
     ) -> tuple[Encoding, int | None]:
         formula = _with_fixed_states(formula)
+        check_large_integers(formula, first, tables, weights)
         wanted = {*self.categorical(formula), *categorical_factors(formula, first)}
         # Without factors the rows may not be screened yet, and the first pass counts them.
         factors = [f for f in formula.factors if f in wanted]

@@ -111,7 +111,7 @@ def _computed_labels(table: Table, factor: Expression, values: Array) -> Labels:
         or (node.operation == "number" and node.value.is_integer())
         or (
             node.operation == "column"
-            and getattr(table.columns.get(node.value), "kind", "") == "integer"
+            and getattr(table.columns.get(node.value), "kind", "").endswith("integer")
         )
         for node in tree.walk()
     )

@@ -7,6 +7,7 @@ import numpy as np
 
 from gpureg.backend.place import HOST, Array, Place, place_of, to_host
 from gpureg.data.tables.containers import is_lazy, is_query, is_xarray
+from gpureg.data.tables.integers import check_integers
 from gpureg.data.tables.workers import wait_for
 from gpureg.errors import DataError
 
@@ -54,6 +55,8 @@ def as_vector(value: Any, name: str, n_rows: int, home: Place) -> Array:
         raise DataError(f"{name} must be one column, but has shape {tuple(vector.shape)}.{hint}")
     if vector.shape[0] != n_rows:
         raise DataError(f"{name} has {vector.shape[0]:,} rows, but the predictors have {n_rows:,}.")
+    if name == "y":
+        check_integers(vector, name)
     if home is not HOST and hasattr(vector, "filled"):
         vector = vector.astype(np.float64).filled(np.nan)
     return home.put(vector)
@@ -63,6 +66,9 @@ def as_matrix(value: Any, name: str) -> Array:
     matrix = as_array(value, name)
     if matrix.ndim not in (1, 2):
         raise DataError(f"{name} must have one or two dimensions, but has {matrix.ndim}.")
+    # New rows are predicted one by one, so how close together they lie is of no account.
+    if name != "new":
+        check_integers(matrix, name)
     return matrix[:, None] if matrix.ndim == 1 else matrix
 
 

@@ -103,20 +103,23 @@ def field_names(value: Any) -> tuple[str, ...]:
 
 
 class PandasRecord(NamedTuple):
-    """The columns of an Arrow table that were the index in pandas, and those that were factors."""
+    """The columns of an Arrow table that were the index in pandas, categorical, and ordered."""
 
     indexes: Collection[Any] = ()
     categorical: Collection[str] = ()
+    ordered: Collection[str] = ()
 
     @classmethod
     def of(cls, schema: Any) -> "PandasRecord":
         try:
             record = schema.pandas_metadata or {}
-            factors = [
-                c for c in record.get("columns", ()) if c.get("pandas_type") == "categorical"
-            ]
-            names = {each.get("field_name") or each.get("name") for each in factors}
-            return cls(list(record.get("index_columns", ())), names)
+            ordered = {
+                c.get("field_name") or c.get("name"): (c.get("metadata") or {}).get("ordered")
+                for c in record.get("columns", ())
+                if c.get("pandas_type") == "categorical"
+            }
+            indexes = list(record.get("index_columns", ()))
+            return cls(indexes, set(ordered), set(filter(ordered.get, ordered)))
         except (AttributeError, TypeError, ValueError):
             raise ValueError("its pandas metadata is damaged.") from None
 

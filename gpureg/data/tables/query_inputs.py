@@ -53,7 +53,7 @@ def _planned_input(query: Any) -> TableInput:
 
 def _dataset_input(dataset: Any) -> TableInput:
     names = tuple(by_name(dataset.schema.names))
-    categorical = pandas_record(dataset).categorical
+    record = pandas_record(dataset)
 
     def parts(request: Request) -> Iterator[Table]:
         # Arrow would take a name with a leading dot for a path into a struct.
@@ -65,8 +65,8 @@ def _dataset_input(dataset: Any) -> TableInput:
             )
             batches = gathered(scanner.to_batches(), n_rows)
             first = next(batches, scanner.projected_schema.empty_table())
-            yield batch_table(first, request, categorical)
-            yield from (batch_table(batch, request, categorical) for batch in batches)
+            yield batch_table(first, request, record)
+            yield from (batch_table(batch, request, record) for batch in batches)
 
     stored = index_names(dataset, names)
     return TableInput(names, lambda request: streamed(request, parts), None, index_names=stored)

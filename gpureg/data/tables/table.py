@@ -9,6 +9,7 @@ import numpy as np
 
 from gpureg.backend.kernels.labelling import code_numbers
 from gpureg.backend.place import HOST, Array, Place, place_of
+from gpureg.data.tables.integers import has_large_integers
 from gpureg.data.tables.screening import RowMask
 
 # Of a design, and so of a factor's levels.
@@ -24,7 +25,7 @@ Combine = Callable[[Result, Result], Result]
 class Source(Protocol[Part_co]):
     """The parts may be tables or chunks. A source may be read any number of times."""
 
-    def map(self, change: Callable[[Part_co], Result]) -> "Source[Result]":
+    def map(self, change: Callable[[Part_co], Any]) -> "Source[Any]":
         """Return the source whose parts are `change` of these."""
 
     def fold(self, work: Callable[[Part_co], Result], combine: Combine[Result]) -> Result:
@@ -41,7 +42,7 @@ class InMemory(Generic[Part_co]):
     part: Part_co
     check: Callable[[], None] | None = None
 
-    def map(self, change: Callable[[Part_co], Result]) -> Source[Result]:
+    def map(self, change: Callable[[Part_co], Any]) -> Source[Any]:
         return InMemory(change(self.part), self.check)
 
     def fold(self, work: Callable[[Part_co], Result], combine: Combine[Result]) -> Result:
@@ -59,7 +60,7 @@ class Stream(Generic[Part_co]):
 
     parts: Callable[[], Iterator[Part_co]]
 
-    def map(self, change: Callable[[Part_co], Result]) -> Source[Result]:
+    def map(self, change: Callable[[Part_co], Any]) -> Source[Any]:
         return Stream(lambda: map(change, self.parts()))
 
     def fold(self, work: Callable[[Part_co], Result], combine: Combine[Result]) -> Result:
@@ -73,7 +74,7 @@ class Numbers(NamedTuple):
     """Missing values are NaN, so integers and truth values with gaps are held as floats."""
 
     values: Array
-    kind: Literal["number", "integer", "boolean", "days"] = "number"
+    kind: Literal["number", "integer", "large integer", "boolean", "days"] = "number"
 
     @property
     def array(self) -> Array:
@@ -195,8 +196,11 @@ def read_table(
         else:
             column = request.extras[name]
             column = column.with_array(column.array[start : start + n_rows])
-        if as_labels and isinstance(column, Numbers):
-            column = labels_of(column)
+        if isinstance(column, Numbers):
+            if as_labels:
+                column = labels_of(column)
+            elif column.kind == "integer" and not request.every_row:
+                column = _marked_if_large(column)
         return column.with_array(place.put(column.array))
 
     columns = {name: fetch(name, False) for name in request.columns}
@@ -204,10 +208,14 @@ def read_table(
     return Table(columns, labels, n_rows, place, start)
 
 
+def _marked_if_large(column: Numbers) -> Numbers:
+    return Numbers(column.values, "large integer") if has_large_integers(column.values) else column
+
+
 def labels_of(column: Numbers) -> Labels:
     """Treat each distinct number as a level."""
     values = column.values
-    convert = {"integer": int, "boolean": bool}.get(column.kind, float)
+    convert = {"integer": int, "large integer": int, "boolean": bool}.get(column.kind, float)
     with (place := place_of(values)).active():
         if place.xp.isdtype(values.dtype, "bool"):
             return Labels(place.xp.astype(values, place.xp.int32), (False, True))

@@ -1,7 +1,7 @@
 """What the readers of Parquet and Arrow files share: their columns come with types."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,7 +10,7 @@ import pyarrow as pa
 from gpureg.data.tables.arrow import TEXT_TYPES, from_arrow
 from gpureg.data.tables.containers import PandasRecord
 from gpureg.data.tables.table import Column, Numbers, Request, Table, labels_of, read_table
-from gpureg.errors import DataError
+from gpureg.errors import DataError, warn
 
 
 class ColumnarReader:
@@ -24,8 +24,8 @@ class ColumnarReader:
         with self._opened() as source:
             schema, self.n_rows = self._describe(source)
             self.names = tuple(schema.names)
-            indexes, self._categorical = PandasRecord.of(schema)
-        self.index_names = tuple(name for name in self.names if name in indexes)
+            self._record = PandasRecord.of(schema)
+        self.index_names = tuple(name for name in self.names if name in self._record.indexes)
         if len(set(self.names)) < len(self.names):
             raise DataError(f"{path} has more than one column with the same name.")
         if not self.names:
@@ -45,7 +45,7 @@ class ColumnarReader:
 
     def table(self, batch: Any, request: Request) -> Table:
         with self._explaining():
-            return batch_table(batch, request, self._categorical)
+            return batch_table(batch, request, self._record)
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:
@@ -63,10 +63,16 @@ class ColumnarReader:
             raise DataError(f"Cannot read {self.path} as {self.format}: {reason}") from error
 
 
-def batch_table(batch: Any, request: Request, categorical: Collection[str]) -> Table:
+def batch_table(batch: Any, request: Request, record: PandasRecord) -> Table:
     def read(name: str, as_labels: bool) -> Column:
-        declared = name in categorical
-        # Parquet stores a categorical of numbers as plain numbers.
+        declared = name in record.categorical
+        # Parquet stores a categorical of numbers as plain numbers, and only says that it was one.
+        if name in record.ordered and not (as_labels or pa.types.is_dictionary(batch[name].type)):
+            warn(
+                f"Column {name!r} was an ordered categorical, but Parquet keeps the order only of "
+                f"text, so its levels are sorted. Write C({name}) to accept that, or "
+                f"C({name}, levels=[...]) to give the order."
+            )
         column = from_arrow(batch[name], name, as_labels or declared, declared=declared)
         return labels_of(column) if declared and isinstance(column, Numbers) else column
 

@@ -28,7 +28,7 @@ _DURATION = (
     r"^(?:(?P<days>-?\d{1,7}) days? ?)?"
     r"(?:\+?(?P<minus>-?)(?P<hours>\d{1,8}):(?P<minutes>[0-5]\d):(?P<seconds>[0-5]\d(?:\.\d+)?))?$"
 )
-_INTEGERS = re.compile(r"(?:\n-?\d{1,18})+", re.ASCII)
+_INTEGERS = re.compile(r"(?:\n-?\d{1,19})+", re.ASCII)
 _WORD = re.compile(r"\n(?=[^\W\d])(?!(true|false|inf|infinity|nan)$)", re.IGNORECASE | re.MULTILINE)
 # Labels among which NA may be North America or Namibia.
 _CODE = re.compile(r"(?!NO|OK)[A-Z]{2}|EMEA|APAC|LATAM")
