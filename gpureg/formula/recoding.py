@@ -19,16 +19,9 @@ def coefficients_of(
 ) -> Array:
     """Return the coefficients of `pieces` that reproduce each of the other pieces' `columns`."""
     width = sum(map(piece_width, columns))
-    rows = [
-        np.hstack(
-            [
-                np.zeros((piece_width(piece), 0)),
-                *(_part_of(piece, other, viewpoint) for other in columns),
-            ]
-        )
-        for piece in pieces
-    ]
-    return np.vstack([np.zeros((0, width)), *rows])
+    if not (pieces and columns):
+        return np.zeros((sum(map(piece_width, pieces)), width))
+    return np.block([[_part_of(piece, other, viewpoint) for other in columns] for piece in pieces])
 
 
 def _part_of(piece: Piece, other: Piece, viewpoint: Viewpoint) -> Array:

@@ -1,5 +1,6 @@
-"""The first look at a formula's text: its limits, its quoted names and its powers."""
+"""A formula's text: its limits and quoted names, and then its operators, names and code."""
 
+import ast
 import re
 import unicodedata
 from typing import NamedTuple
@@ -11,7 +12,11 @@ MOST_NESTING = 50
 ODD_NAMES = "(A name such as `a b` or `class` needs backticks.)"
 
 QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-_TOKENS = re.compile(rf"`([^`]*)`|{QUOTED}|[][(){{}}^`]|\w+")
+_PROTECTED = re.compile(rf"`([^`]*)`|{QUOTED}|[][(){{}}^`]|\w+")
+_TOKEN = re.compile(
+    r"\s*(?:(?P<signs>[-+][-+\s]*)|(?P<word>[\w.]+)|(?P<symbol>\*\*|%in%|[*/:(){])|(?P<other>\S))"
+)
+_BRACKET = re.compile(rf"{QUOTED}|([\[({{])|([\])}}])")
 
 
 class Protected(NamedTuple):
@@ -22,13 +27,8 @@ class Protected(NamedTuple):
 
     def restore(self, text: str) -> str:
         """Put the backticks back in a part of the text."""
-        if not self.names:
-            return text
-        return re.sub(r"\w+", lambda word: _quoted(self.names, word[0]), text)
-
-
-def _quoted(names: dict[str, str], word: str) -> str:
-    return f"`{names[word]}`" if word in names else word
+        names = self.names
+        return re.sub(r"\w+", lambda w: f"`{names[w[0]]}`" if w[0] in names else w[0], text)
 
 
 def protect(text: str) -> Protected:
@@ -57,10 +57,86 @@ def protect(text: str) -> Protected:
             )
         return "**" if token[0] == "^" else token[0]
 
-    hidden = _TOKENS.sub(substitute, text).strip()
+    hidden = _PROTECTED.sub(substitute, text).strip()
     return Protected(hidden, {alias: name for name, alias in aliases.items()})
 
 
 def excerpt(text: str) -> str:
     """Shorten a user's text for a message."""
     return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+class Token(NamedTuple):
+    """`kind` is "name", "number", "code" or the operator itself, and "" at the end."""
+
+    kind: str
+    text: str
+
+
+def tokenise(protected: Protected) -> list[Token]:
+    text, tokens, at = protected.text, [], 0
+    while found := _TOKEN.match(text, at):
+        start, at = found.span(found.lastgroup or 0)
+        word = found["word"]
+        if found["other"]:
+            raise unreadable(protected, f"{found['other']!r} has no meaning outside I()")
+        if found["signs"]:
+            sign = "+-"[found["signs"].count("-") % 2]
+            tokens.append(Token(sign, sign))
+        elif found["symbol"] == "{":
+            at = _end_of_brackets(protected, start)
+            tokens.append(code_token(protected, text[start + 1 : at - 1]))
+        elif word and text.startswith(("(", "["), at):
+            while text.startswith(("(", "["), at):
+                at = _end_of_brackets(protected, at)
+            tokens.append(code_token(protected, text[start:at]))
+        elif word and word != ".":
+            is_number = re.fullmatch(r"[0-9.]+", word)
+            tokens.append(Token("number" if is_number else "name", protected.names.get(word, word)))
+        else:
+            tokens.append(Token(text[start:at], text[start:at]))
+    return [*tokens, Token("", "")]
+
+
+def _end_of_brackets(protected: Protected, start: int) -> int:
+    depth = 0
+    for found in _BRACKET.finditer(protected.text, start):
+        depth += bool(found[1]) - bool(found[2])
+        if not depth:
+            return found.end()
+    raise unreadable(protected, "a bracket is never closed")
+
+
+def code_token(protected: Protected, text: str) -> Token:
+    """Space the code in one way, so that a factor is the same however it was typed."""
+    if text.startswith("as.factor("):
+        raise FormulaError(f"In {excerpt(protected.restore(text))}: write C(x) for a factor.")
+    try:
+        syntax = ast.parse(text.strip(), mode="eval")
+        code = protected.restore(ast.unparse(syntax))
+    except (SyntaxError, ValueError) as error:
+        raise unreadable(protected, str(getattr(error, "msg", error))) from None
+    except (RecursionError, MemoryError):
+        raise unreadable(protected, "a factor has too many operations in a row") from None
+    if any(map(_compares_a_conjunction, ast.walk(syntax))):
+        raise FormulaError(
+            f"In {excerpt(protected.restore(text))}: write each comparison in brackets, as in "
+            "(x > 0) & flag."
+        )
+    return Token("code", code)
+
+
+def _compares_a_conjunction(syntax: ast.AST) -> bool:
+    """Find x > 0 & flag, which is (x > 0) & flag in R but x > (0 & flag) in Python."""
+    if not isinstance(syntax, ast.Compare):
+        return False
+    first, last = syntax.left, syntax.comparators[-1]
+    bare = [first] if first.col_offset == syntax.col_offset else []
+    if last.end_col_offset == syntax.end_col_offset:
+        bare.append(last)
+    return any(isinstance(getattr(each, "op", None), ast.BitAnd | ast.BitOr) for each in bare)
+
+
+def unreadable(protected: Protected, reason: str) -> FormulaError:
+    shown, reason = (excerpt(protected.restore(each)) for each in (protected.text, reason))
+    return FormulaError(f"Cannot read the formula {shown!r}: {reason}. {ODD_NAMES}")

@@ -17,7 +17,7 @@ from helpers import U, assert_close, coefficient_error, conditioned, exact_fit, 
 
 import gpureg as gr
 from gpureg.cli.main import main
-from gpureg.data.tables.files import inputs, parquet
+from gpureg.data.tables.files import columnar, inputs
 
 FORMULA = "y ~ t + x * g + C(k, Sum) + poly(z, 2) + bs(w, df=4)"
 CUTS = [0, 0, 1, 40, 40, 700, 1490, 1500]
@@ -50,7 +50,7 @@ def chunks_of(table, cuts=CUTS):
 
 @pytest.fixture(params=["frames", "parquet", "csv", "dask"])
 def source(request, table, tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet, "_BATCH_CELLS", 1)
+    monkeypatch.setattr(columnar.ParquetReader, "batch_cells", 1)
     if request.param == "frames":
         return chunks_of(table)
     if request.param == "dask":
@@ -100,7 +100,7 @@ def test_every_fitter(fitter, source, table):
 
 def test_a_file_streams_in_constant_memory(tmp_path, rng, monkeypatch):
     monkeypatch.setattr(inputs, "KEEP_BYTES", 0)
-    monkeypatch.setattr(parquet, "_BATCH_CELLS", 50_000)
+    monkeypatch.setattr(columnar.ParquetReader, "batch_cells", 50_000)
     peaks = []
     for n in (100_000, 1_000_000):
         pd.DataFrame(

@@ -17,7 +17,7 @@ from helpers import assert_close
 
 import gpureg as gr
 from gpureg.data.design.inputs import table_input
-from gpureg.data.tables.files import arrow_files, inputs, parquet
+from gpureg.data.tables.files import columnar, inputs
 from gpureg.data.tables.files.csv import reader as csv_reader
 from gpureg.data.tables.table import Request
 
@@ -345,8 +345,8 @@ def test_batches_are_sized_by_what_a_file_unpacks_to(name, monkeypatch):
     monkeypatch.setattr(inputs, "KEEP_BYTES", 1 << 19)
     monkeypatch.setattr(csv_reader, "_BLOCK_BYTES", 1 << 14)
     monkeypatch.setattr(csv_reader, "_SLAB_BYTES", 1 << 18)
-    for module in parquet, arrow_files:
-        monkeypatch.setattr(module, "_BATCH_CELLS", 1 << 15)
+    for reader in columnar.ParquetReader, columnar.ArrowReader:
+        monkeypatch.setattr(reader, "batch_cells", 1 << 15)
     sizes = list(table_input(name).open(Request(("x",), (), {})).each(lambda part: part.n_rows))
     assert sum(sizes) == len(rows)
     assert 8 * max(sizes) <= inputs.KEEP_BYTES

@@ -129,9 +129,8 @@ def screened(table: Table, weights: str | None, missing: str) -> Table:
         return TableRows(table, rows).inputs(weights)
 
     with table.place.active():
-        return table._replace(
-            left_out=screen(read, table.n_rows, table.place, table.start, missing)
-        )
+        left_out = screen(read, table.n_rows, table.place, table.start, missing)
+    return table._replace(left_out=left_out)
 
 
 def used_rows(table: Table, weights: str | None, rows: slice) -> Array | None:

@@ -133,8 +133,8 @@ def pandas_record(table: Any) -> PandasRecord:
 
 def index_names(table: Any, names: Any) -> tuple[str, ...]:
     """Return those of a table's `names` that hold a pandas index, and so are no predictors."""
-    stored = pandas_record(table).indexes
-    return tuple([name for name in names if name in stored or name.startswith(_INDEX_PREFIXES)])
+    indexes = pandas_record(table).indexes
+    return tuple([name for name in names if name in indexes or name.startswith(_INDEX_PREFIXES)])
 
 
 def has_rows(value: Any) -> bool:

@@ -1,8 +1,8 @@
-"""Frames, series, arrays and lists in memory, as the columns of a table."""
+"""Frames, series, arrays and lists in memory, as the columns of a table or beside its rows."""
 
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import array_api_compat as compat
@@ -35,6 +35,7 @@ from gpureg.data.tables.table import (
     Numbers,
     Request,
     Source,
+    Stream,
     Table,
     TableInput,
     read_table,
@@ -67,7 +68,10 @@ def frame_input(frame: Any) -> TableInput:
     place = HOST if index is None or is_pandas(frame) else current_gpu()
 
     def read(name: str, as_labels: bool) -> Column:
-        return from_series(frame[keys[name]], name, as_labels, declared=name in declared)
+        try:
+            return from_series(frame[keys[name]], name, as_labels, declared=name in declared)
+        except _UNREADABLE as error:
+            raise _unreadable(name, error) from None
 
     def check_unchanged(request: Request) -> None:
         """A frame may be changed in place between a fit and a later reading of its rows."""
@@ -85,8 +89,8 @@ def frame_input(frame: Any) -> TableInput:
         was_read = True
         return InMemory(read_table(aligned(request, n_rows, index, place), read, n_rows, place))
 
-    stored = index_names(frame, keys)
-    return TableInput(tuple(keys), open_table, n_rows, place, index, index_names=stored)
+    indexes = index_names(frame, keys)
+    return TableInput(tuple(keys), open_table, n_rows, place, index, index_names=indexes)
 
 
 def _changed(how: str) -> DataError:
@@ -126,8 +130,7 @@ def mapping_input(mapping: Mapping[Any, Any]) -> TableInput:
 
 
 def _home_of(value: Any) -> Place:
-    is_cudf = hasattr(type(value), "to_cupy")
-    return current_gpu() if is_cudf else result_place(value)
+    return current_gpu() if hasattr(type(value), "to_cupy") else result_place(value)
 
 
 def _length(value: Any) -> int:
@@ -166,9 +169,8 @@ def as_column(value: Any, name: str, as_labels: bool = False) -> Column:
 
 
 def _unreadable(name: str, error: Exception) -> Exception:
-    if isinstance(error, DataError):
-        return error
-    return DataError(f"{shown(name)} cannot be read: {error}")
+    is_ours = isinstance(error, DataError)
+    return error if is_ours else DataError(f"{shown(name)} cannot be read: {error}")
 
 
 def _as_column(value: Any, name: str, as_labels: bool) -> Column:
@@ -207,8 +209,8 @@ def _not_one_column(name: str, shape: tuple[int, ...]) -> DataError:
 
 def _only_column(frame: Any, name: str, as_labels: bool) -> Column:
     keys = column_names(frame)
-    stored = index_names(frame, map(str, keys))
-    if len(keys := [key for key in keys if key not in stored]) != 1:
+    indexes = index_names(frame, map(str, keys))
+    if len(keys := [key for key in keys if key not in indexes]) != 1:
         raise _not_one_column(name, (len(frame), len(keys)))
     if keys[0] in pandas_record(frame).categorical:
         return from_series(frame[keys[0]], name, as_labels, declared=True)
@@ -237,9 +239,8 @@ def _from_array(array: Any, name: str, as_labels: bool) -> Column:
             coarse = np.datetime_data(array.dtype)[0] not in ("s", "ms", "us", "ns")
             array = array.astype(f"{array.dtype.kind}8[s]") if coarse else array
         elif array.dtype.kind in "OUST":
-            return from_objects(
-                (array.astype(str) if array.dtype.kind == "S" else array).tolist(), name, as_labels
-            )
+            array = array.astype(str) if array.dtype.kind == "S" else array
+            return from_objects(array.tolist(), name, as_labels)
         return from_arrow(pa.array(array, from_pandas=True), name, as_labels)
     array = as_array(array, shown(name))
     if isinstance(array, np.ndarray) and array.dtype.kind in "iu":
@@ -252,13 +253,6 @@ def _from_array(array: Any, name: str, as_labels: bool) -> Column:
 
 def from_series(series: Any, name: str, as_labels: bool, *, declared: bool = False) -> Column:
     """`declared` says that the order of an Arrow dictionary is the user's."""
-    try:
-        return _from_series(series, name, as_labels, declared)
-    except _UNREADABLE as error:
-        raise _unreadable(name, error) from None
-
-
-def _from_series(series: Any, name: str, as_labels: bool, declared: bool) -> Column:
     # Wrapping each of hundreds of plain columns in narwhals would take a third as long as the fit.
     if is_pandas(series):
         if isinstance(series.dtype, np.dtype):
@@ -276,8 +270,7 @@ def _from_series(series: Any, name: str, as_labels: bool, declared: bool) -> Col
     elif hasattr(type(series), "__arrow_c_array__"):
         import pyarrow as pa
 
-        series = pa.chunked_array([pa.array(series)])
-        return from_series(series, name, as_labels, declared=declared)
+        return from_series(pa.chunked_array([pa.array(series)]), name, as_labels, declared=declared)
     if is_pandas(series) and hasattr(series.dtype, "fill_value"):
         return _from_array(np.asarray(series), name, as_labels)
     if is_pandas(series) and series.dtype.name.startswith("period"):
@@ -310,9 +303,8 @@ def _from_categorical(values: Any) -> Labels:
     # The parts of one frame share their categories, which may be far more than a part's rows.
     if (levels := _known_levels.get(id(categories))) is not None:
         return Labels(codes, levels, declared=True)
-    column = relabelled(
-        Labels(codes, (), declared=True), list(map(plain_label, categories.tolist()))
-    )
+    labels = list(map(plain_label, categories.tolist()))
+    column = relabelled(Labels(codes, (), declared=True), labels)
     if len(column.levels) == len(categories):
         _known_levels[id(categories)] = column.levels
         weakref.finalize(categories, _known_levels.pop, id(categories), None)
@@ -340,3 +332,35 @@ def aligned(request: Request, n_rows: int | None, index: Any, place: Place = HOS
 def repeated(column: Column, n_rows: int, place: Place = HOST) -> Any:
     """Spread one value over the rows. It moves to `place` first, so that only one is sent."""
     return column.with_array(place.xp.broadcast_to(place.put(column.array), (n_rows,)))
+
+
+def streamed(
+    request: Request, parts: Callable[[Request], Iterator[Table]], place: Place = HOST
+) -> Stream[Table]:
+    """Return the tables of `parts(request)` with their rows numbered and the extras beside them."""
+    given = loaded(request.extras)
+    single = {key for key, value in given.items() if not has_rows(value)}
+    extras = aligned(request._replace(extras=given), None, None).extras
+
+    def check_length(n_rows: int, *, final: bool) -> None:
+        for key in extras.keys() - single:
+            length = extras[key].array.shape[0]
+            if length < n_rows or (final and length != n_rows):
+                has = f"{n_rows:,}" if final else "more"
+                raise DataError(f"{shown(key)} has {length:,} rows, but the data has {has}.")
+
+    def tables() -> Iterator[Table]:
+        start = 0
+        for part in parts(request.without(extras)):
+            stop = start + part.n_rows
+            check_length(stop, final=False)
+            if extras or part.place is not place:
+                with place.active():
+                    spread = {key: repeated(extras[key], stop, place) for key in single}
+                    whole = request._replace(extras={**extras, **spread})
+                    part = read_table(whole, part.read, part.n_rows, place, start)
+            yield part._replace(start=start)
+            start = stop
+        check_length(start, final=True)
+
+    return Stream(tables)

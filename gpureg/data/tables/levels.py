@@ -131,9 +131,8 @@ class Levels(tuple[Any, ...]):
         if not isinstance(label, str):
             number = as_decimal(label)
             found = self.exact.get(as_text(number), self._numbers.get(number))
-            return (
-                self._spelled.get(label, self._spelled.get(number, -1)) if found is None else found
-            )
+            spelled = self._spelled
+            return spelled.get(label, spelled.get(number, -1)) if found is None else found
         if (value := as_value(label)) is None:
             return self._spelled.get(as_time(label), -1)
         # The CSV reader takes the ".0" off a whole number.
@@ -178,8 +177,7 @@ class Seen:
     def merged(self, other: "Seen") -> "Seen":
         """Take in the labels of the next part."""
         if other.pending and other.file != self.file:
-            self._end_file()
-            self.file = other.file
+            self.text, self.pending, self.file = self._known_text(), set(), other.file
         self.levels |= other.levels
         self.text |= other.text
         self.pending |= other.pending
@@ -189,20 +187,10 @@ class Seen:
         self.unused = some_of(self.unused | other.unused)
         return self
 
-    def _end_file(self) -> None:
-        if are_codes(self.pending):
-            self.text |= self.pending
-        self.pending = set()
-
     def copy(self) -> "Seen":
         """Return the labels so far, to be merged with those of another input."""
-        return replace(
-            self,
-            levels=set(self.levels),
-            orders=_compacted(self.orders),
-            text=set(self._known_text()),
-            pending=set(),
-        )
+        levels, orders, text = set(self.levels), _compacted(self.orders), set(self._known_text())
+        return replace(self, levels=levels, orders=orders, text=text, pending=set())
 
     def _known_text(self) -> set[str]:
         return self.text | self.pending if are_codes(self.pending) else self.text

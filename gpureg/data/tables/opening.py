@@ -11,9 +11,8 @@ from gpureg.data.tables.containers import (
     is_xarray,
     native,
 )
-from gpureg.data.tables.frames import frame_input, mapping_input, shared_index
+from gpureg.data.tables.frames import frame_input, mapping_input, shared_index, streamed
 from gpureg.data.tables.pairing import check_has_order
-from gpureg.data.tables.stacking import streamed
 from gpureg.data.tables.table import Request, Source, Table, TableInput
 from gpureg.errors import DataError
 from gpureg.formula.terms import unknown_name

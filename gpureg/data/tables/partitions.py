@@ -75,13 +75,9 @@ class Partitions:
     def gather(self, work: Callable[[Any], Any], n_outputs: int) -> tuple[Array, ...]:
         """Return lazy vectors, from `work` that gives a part's own."""
         tasks = self._tasks(self.workers.run, work)
+        parts = list(zip(tasks, self.lengths, strict=True))
         return tuple(
-            da.concatenate(
-                [
-                    da.from_delayed(task[i], (n,), meta=self.meta)
-                    for task, n in zip(tasks, self.lengths, strict=True)
-                ]
-            )
+            da.concatenate([da.from_delayed(task[i], (n,), meta=self.meta) for task, n in parts])
             for i in range(n_outputs)
         )
 

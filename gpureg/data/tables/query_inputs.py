@@ -8,9 +8,8 @@ import pyarrow.compute as pc
 from gpureg.data.tables import queries
 from gpureg.data.tables.containers import index_names, library_of, pandas_record
 from gpureg.data.tables.files.columnar import batch_table, gathered
-from gpureg.data.tables.frames import by_name, frame_input
+from gpureg.data.tables.frames import by_name, frame_input, streamed
 from gpureg.data.tables.pairing import check_has_order, loaded
-from gpureg.data.tables.stacking import streamed
 from gpureg.data.tables.table import DATA, Request, Source, Table, TableInput
 
 _BATCH_CELLS = 1 << 21
@@ -68,5 +67,5 @@ def _dataset_input(dataset: Any) -> TableInput:
             yield batch_table(first, request, record)
             yield from (batch_table(batch, request, record) for batch in batches)
 
-    stored = index_names(dataset, names)
-    return TableInput(names, lambda request: streamed(request, parts), None, index_names=stored)
+    indexes = index_names(dataset, names)
+    return TableInput(names, lambda request: streamed(request, parts), None, index_names=indexes)

@@ -18,8 +18,8 @@ MOST_COLUMNS = 20_000
 RESPONSE, WEIGHTS, OFFSET, DATA = "\0y", "\0weights", "\0offset", "\0the data"
 
 Part_co = TypeVar("Part_co", covariant=True)
-Result = TypeVar("Result")
-Combine = Callable[[Result, Result], Result]
+Value = TypeVar("Value")
+Combine = Callable[[Value, Value], Value]
 
 
 class Source(Protocol[Part_co]):
@@ -28,10 +28,10 @@ class Source(Protocol[Part_co]):
     def map(self, change: Callable[[Part_co], Any]) -> "Source[Any]":
         """Return the source whose parts are `change` of these."""
 
-    def fold(self, work: Callable[[Part_co], Result], combine: Combine[Result]) -> Result:
+    def fold(self, work: Callable[[Part_co], Value], combine: Combine[Value]) -> Value:
         """Combine, in order, the results of `work` on the parts."""
 
-    def each(self, work: Callable[[Part_co], Result]) -> Iterator[Result]:
+    def each(self, work: Callable[[Part_co], Value]) -> Iterator[Value]:
         """Yield `work` of each part, reading no further than the results are taken."""
 
 
@@ -45,12 +45,12 @@ class InMemory(Generic[Part_co]):
     def map(self, change: Callable[[Part_co], Any]) -> Source[Any]:
         return InMemory(change(self.part), self.check)
 
-    def fold(self, work: Callable[[Part_co], Result], combine: Combine[Result]) -> Result:
+    def fold(self, work: Callable[[Part_co], Value], combine: Combine[Value]) -> Value:
         if self.check:
             self.check()
         return work(self.part)
 
-    def each(self, work: Callable[[Part_co], Result]) -> Iterator[Result]:
+    def each(self, work: Callable[[Part_co], Value]) -> Iterator[Value]:
         yield work(self.part)
 
 
@@ -63,10 +63,10 @@ class Stream(Generic[Part_co]):
     def map(self, change: Callable[[Part_co], Any]) -> Source[Any]:
         return Stream(lambda: map(change, self.parts()))
 
-    def fold(self, work: Callable[[Part_co], Result], combine: Combine[Result]) -> Result:
+    def fold(self, work: Callable[[Part_co], Value], combine: Combine[Value]) -> Value:
         return reduce(combine, map(work, self.parts()))
 
-    def each(self, work: Callable[[Part_co], Result]) -> Iterator[Result]:
+    def each(self, work: Callable[[Part_co], Value]) -> Iterator[Value]:
         return map(work, self.parts())
 
 
@@ -189,6 +189,7 @@ def read_table(
     start: int = 0,
 ) -> Table:
     """Read the columns of `request`, whose extras are already columns of the whole input."""
+    is_fit = not request.every_row
 
     def fetch(name: str, as_labels: bool) -> Any:
         if read and name not in request.extras:
@@ -199,17 +200,13 @@ def read_table(
         if isinstance(column, Numbers):
             if as_labels:
                 column = labels_of(column)
-            elif column.kind == "integer" and not request.every_row:
-                column = _marked_if_large(column)
+            elif column.kind == "integer" and is_fit and has_large_integers(column.values):
+                column = Numbers(column.values, "large integer")
         return column.with_array(place.put(column.array))
 
     columns = {name: fetch(name, False) for name in request.columns}
     labels = {name: fetch(name, True) for name in request.labels}
     return Table(columns, labels, n_rows, place, start)
-
-
-def _marked_if_large(column: Numbers) -> Numbers:
-    return Numbers(column.values, "large integer") if has_large_integers(column.values) else column
 
 
 def labels_of(column: Numbers) -> Labels:

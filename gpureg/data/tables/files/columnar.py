@@ -1,22 +1,30 @@
-"""What the readers of Parquet and Arrow files share: their columns come with types."""
+"""Parquet and Arrow files, whose columns come with their types."""
 
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
+from gpureg.backend.threads import thread_limit
 from gpureg.data.tables.arrow import TEXT_TYPES, from_arrow
 from gpureg.data.tables.containers import PandasRecord
 from gpureg.data.tables.table import Column, Numbers, Request, Table, labels_of, read_table
 from gpureg.errors import DataError, warn
 
+_THREADED_ROWS = 10_000
+# Text that cannot be read as codes is written out for this many rows at a time.
+_TEXT_ROWS = 1 << 14
+
 
 class ColumnarReader:
-    """One file. A subclass gives `format`, `_describe` and `batches`."""
+    """One file. A subclass gives `format`, `batch_cells`, `_describe` and `batches`."""
 
     format: str
+    batch_cells: int
     advice = ""
 
     def __init__(self, path: str) -> None:
@@ -38,6 +46,9 @@ class ColumnarReader:
 
     def memory_needed(self, request: Request) -> int:
         return 8 * self._cells_in_row(request.names) * self.n_rows
+
+    def _batch_rows(self, names: Iterable[str]) -> int:
+        return max(self.batch_cells // self._cells_in_row(names), 2048)
 
     def _cells_in_row(self, names: Iterable[str]) -> int:
         """Count in float64s. A decimal has two, and is converted by way of text."""
@@ -105,3 +116,98 @@ def _coded(batch: Any) -> Any:
         for column in batch.columns
     ]
     return pa.RecordBatch.from_arrays(columns, names=batch.schema.names)
+
+
+class ParquetReader(ColumnarReader):
+    format, batch_cells = "Parquet", 1 << 22
+
+    def _describe(self, source: Any) -> tuple[Any, int]:
+        file = _parquet_file(source)
+        schema = file.schema_arrow
+        self._text = {field.name for field in schema if field.type in TEXT_TYPES}
+        return schema, file.metadata.num_rows
+
+    def batches(self, request: Request, *, whole: bool = False) -> Iterator[Any]:
+        names = list(request.names or self.names[:1])
+        how = {"columns": names, "use_threads": self.n_rows > _THREADED_ROWS and thread_limit() > 1}
+        n_rows = self.n_rows if whole else self._batch_rows(names)
+        text = self._text.intersection(names)
+        with self._opened() as source:
+            metadata = pq.read_metadata(source)
+            spelled = _in_delta_encoding(metadata, text)
+            file = _parquet_file(source, metadata=metadata, read_dictionary=list(text - spelled))
+            if not self.n_rows or (whole and not spelled):
+                yield file.read(**how)
+            else:
+                step = min(_TEXT_ROWS, n_rows) if spelled else n_rows
+                yield from gathered(file.iter_batches(step, **how), n_rows)
+
+
+def _parquet_file(source: Any, metadata: Any = None, read_dictionary: Any = None) -> Any:
+    return pq.ParquetFile(
+        source,
+        metadata=metadata,
+        read_dictionary=read_dictionary,
+        # By default PyArrow buffers whole row groups, several at a time.
+        pre_buffer=False,
+        buffer_size=1 << 16,
+        # In nanoseconds, Spark's timestamps would wrap around outside the years 1677 to 2262.
+        coerce_int96_timestamp_unit="us",
+        page_checksum_verification=True,
+    )
+
+
+def _in_delta_encoding(metadata: Any, names: set[str]) -> set[str]:
+    """Return those of the columns that Arrow cannot read straight into a dictionary."""
+    if not names:
+        return names
+    paths = ((at, metadata.schema.column(at).path) for at in range(metadata.num_columns))
+    groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
+    return {
+        name
+        for at, name in paths
+        if name in names
+        and any("DELTA" in each for group in groups for each in group.column(at).encodings)
+    }
+
+
+class ArrowReader(ColumnarReader):
+    """Also known as Feather. It is read a stored batch at a time."""
+
+    format, batch_cells = "Arrow", 1 << 21
+
+    def batches(self, request: Request, *, whole: bool = False) -> Iterator[Any]:
+        names = list(request.names or self.names[:1])
+        n_rows = sys.maxsize if whole else self._batch_rows(names)
+        with self._opened() as source:
+            if self.n_rows:
+                yield from gathered(self._stored(source, names), n_rows)
+            else:
+                yield self._schema.empty_table()
+
+    def _describe(self, source: Any) -> tuple[Any, int]:
+        # Arrow's streams go by the same names as its files.
+        self._is_file = source.read_at(6, 0) == b"ARROW1"
+        if source.read_at(4, 0) == b"FEA1":
+            raise ValueError("it is in version 1 of Feather. Save it in version 2.")
+        self._schema = self._reader(source, []).schema
+        # No header gives the number of rows, so a column that is quick to unpack is counted.
+        plain = [field.name for field in self._schema if pa.types.is_primitive(field.type)]
+        return self._schema, sum(map(len, self._stored(source, plain[:1] or self._schema.names)))
+
+    def _stored(self, source: Any, names: list[str]) -> Iterator[Any]:
+        """Yield these columns of each batch in the file."""
+        wanted = set(names)
+        fields = [at for at, name in enumerate(self._schema.names) if name in wanted]
+        stored = self._reader(source, fields)
+        if self._is_file:
+            stored = map(stored.get_batch, range(stored.num_record_batches))
+        for batch in stored:
+            # Arrow takes a file's offsets and codes on trust.
+            batch.validate(full=True)
+            yield batch
+
+    def _reader(self, source: Any, fields: list[int]) -> Any:
+        source.seek(0)
+        options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=thread_limit() > 1)
+        return (pa.ipc.open_file if self._is_file else pa.ipc.open_stream)(source, options=options)

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 from gpureg.data.csv_options import CsvFile
 from gpureg.data.tables.files.folders import folder_columns, matching_paths
 from gpureg.data.tables.files.formats import EmptyFileError, format_of
-from gpureg.data.tables.frames import as_column, repeated
-from gpureg.data.tables.stacking import streamed
+from gpureg.data.tables.frames import as_column, repeated, streamed
 from gpureg.data.tables.suspect_text import refuse_text, why_not_numbers
 from gpureg.data.tables.table import (
     Column,
@@ -165,19 +164,15 @@ def _readers(paths: list[str], options: CsvFile, seen: "ColumnsSoFar") -> list[A
 
 
 def _reader(path: str, options: CsvFile, seen: "ColumnsSoFar") -> Any:
-    """Each format's library is imported only for a file of its own."""
+    """The readers are imported here, since they load Arrow."""
     format = format_of(path)
     if format == "CSV":
         from gpureg.data.tables.files.csv.reader import CsvReader
 
         return CsvReader(path, options, seen)
-    if format == "Parquet":
-        from gpureg.data.tables.files.parquet import ParquetReader
+    from gpureg.data.tables.files.columnar import ArrowReader, ParquetReader
 
-        return ParquetReader(path)
-    from gpureg.data.tables.files.arrow_files import ArrowReader
-
-    return ArrowReader(path)
+    return ParquetReader(path) if format == "Parquet" else ArrowReader(path)
 
 
 def _read_ahead(parts: Generator[Table, None, None]) -> Iterator[Table]:

@@ -13,8 +13,7 @@ import pyarrow as pa
 
 from gpureg.data.csv_options import CsvFile
 from gpureg.data.tables.arrow import from_arrow
-from gpureg.data.tables.files.csv import checks as csv_checks
-from gpureg.data.tables.files.csv.layout import CsvLayout, clean_text
+from gpureg.data.tables.files.csv.layout import CsvLayout, check_escapes, clean_text
 from gpureg.data.tables.levels import as_value
 from gpureg.data.tables.table import Column, Labels, relabelled
 from gpureg.errors import DataError
@@ -108,7 +107,7 @@ class CsvCells:
         if text in self._missing and not (text == "NA" and self._na_is_label):
             return None
         if "\\" in text and text.endswith('"'):
-            csv_checks.check_escapes(self._path, self._options, self._layout)
+            check_escapes(self._path, self._options, self._layout)
         if may_be_number and self._options.decimal == ",":
             text = re.sub(r"^([-+]?\d*),(\d+)$", r"\1.\2", text)
         # pandas writes the integers of a column with gaps as 3.0.

@@ -17,7 +17,6 @@ import pyarrow.csv
 from gpureg.backend.threads import thread_limit
 from gpureg.data.csv_options import ADVICE, CsvFile
 from gpureg.data.tables.arrow import from_arrow
-from gpureg.data.tables.files.csv import checks as csv_checks
 from gpureg.data.tables.files.csv import layout as csv_layout
 from gpureg.data.tables.files.csv.cells import TEXT, ColumnsSoFar, CsvCells, labels_in
 from gpureg.data.tables.files.formats import codec_of, unpacked
@@ -143,7 +142,7 @@ class CsvReader:
         except pa.ArrowInvalid as error:
             if ragged:
                 row = ragged[0].text, ragged[0].actual_columns
-                raise csv_checks.ragged_line(self.path, self._options, self._layout, *row) from None
+                raise csv_layout.ragged_line(self.path, self._options, self._layout, *row) from None
             long_row = "a row is past the limit of 1 MB. Load the file as a data frame."
             reason = long_row if "straddl" in str(error) else str(error)[:300]
             raise DataError(f"Cannot read {self.path}: {reason}") from error
@@ -212,8 +211,8 @@ class CsvReader:
             yield pa.Table.from_batches([], stream.schema)
 
     @cached_property
-    def _survey(self) -> csv_checks.Survey:
-        return csv_checks.survey(self.path, self._options, self._layout)
+    def _survey(self) -> csv_layout.Survey:
+        return csv_layout.survey(self.path, self._options, self._layout)
 
     def table(self, batch: Any, request: Request) -> Table:
         def read(name: str, as_labels: bool) -> Column:
