@@ -144,14 +144,6 @@ def lengths_of(parts: list[Any]) -> tuple[int, ...]:
     return dask.compute(*map(dask.delayed(len), parts))
 
 
-def frame_lengths(frame: Any, parts: list[Any]) -> tuple[int, ...]:
-    """Count the rows in each of a frame's `parts`, from one column where that is the same."""
-    if not is_computed(frame) and _is_row_wise(frame) and len(frame.columns) > 1:
-        (narrow,) = partitions_of([frame[frame.columns[0]]])
-        parts = narrow if len(narrow) == len(parts) else parts
-    return lengths_of(parts)
-
-
 def starts_of(lengths: Sequence[float]) -> list[int]:
     return np.nan_to_num(np.cumsum(lengths) - lengths).astype(int).tolist()
 

@@ -106,7 +106,7 @@ def partition_arguments(
     if not is_lazy_frame(rows):
         lengths = rows.chunks[0]
     elif counted or any(has_rows(value) for key, value in beside.items() if key not in alike):
-        lengths = graphs.frame_lengths(rows, parts)
+        lengths = graphs.lengths_of(parts)
     vectors = [
         own[key] if key in alike else graphs.cut(value, own.get(key), key.strip("\0"), lengths)
         for key, value in beside.items()
