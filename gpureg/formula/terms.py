@@ -62,8 +62,6 @@ class Formula:
         return [factor for factor in self.with_response if factor.tree.states()]
 
     def replacing(self, new: Mapping[Expression, Expression]) -> "Formula":
-        if not new:
-            return self
         terms = tuple(tuple(new.get(factor, factor) for factor in term) for term in self.terms)
         response = self.response and new.get(self.response, self.response)
         return replace(self, terms=terms, response=response)

@@ -237,7 +237,8 @@ def learn_encoding(
     if not learned_factors(formula, first):
         return _plain_encoding(formula, dated_columns(first)), None
     check_large_integers(formula, first, tables, weights)
-    formula = _with_states(formula, tables, weights)
+    if formula.stateful:
+        formula = _with_states(formula, tables, weights)
     found, n_used, n_complete = scan_levels(categorical_factors(formula, first), tables, weights)
     check_levels(found, n_used, formula)
     levels = {factor: factor.levels or seen.ordered() for factor, seen in found.items()}
