@@ -162,10 +162,11 @@ def test_cupy_compiles_without_its_cache(xp, fault, tmp_path):
     (tmp_path / "file").touch()
     folder = tmp_path / ("file/cache" if fault == "no folder" else "cache")
     code = (
-        "import shutil\n"
+        "import os, shutil\n"
         "from gpureg.backend.cuda_cache import import_cupy\n"
         "cupy = import_cupy()\n"
-        f"shutil.rmtree({str(folder)!r}, ignore_errors=True)\n"
+        f"if os.path.isdir({str(folder)!r}):\n"
+        f"    os.environ['CUPY_CACHE_IN_MEMORY'] = '0'; shutil.rmtree({str(folder)!r})\n"
         "assert (cupy.arange(3) * 2).tolist() == [0, 2, 4]"
     )
     environment = os.environ | {"CUPY_CACHE_DIR": str(folder), "CUPY_CACHE_IN_MEMORY": "0"}
