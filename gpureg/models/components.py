@@ -12,15 +12,17 @@ from gpureg.data.design.inputs import open_design
 from gpureg.data.design.options import RowOptions
 from gpureg.data.design.splits import choose_folds
 from gpureg.errors import DataError, check_choice, check_count
+from gpureg.models.parameters import Missing, documented
 from gpureg.models.path_fit import PathFit
 from gpureg.report.summary import Summary
 from gpureg.search.condensed import Condensed, condense
-from gpureg.search.crossvalidation import RULES, cross_validate
+from gpureg.search.crossvalidation import RULES, Rule, cross_validate
 from gpureg.search.penalised.spectral import component_path
 from gpureg.search.standardised import Standardised, standardise
 from gpureg.storage.archive import Record, array
 
 
+@documented
 def pcr(
     X: Any,
     y: Any,
@@ -28,19 +30,47 @@ def pcr(
     n_components: int | None = None,
     standardize: bool = True,
     cv: Any = 10,
-    rule: str = "min",
+    rule: Rule = "min",
     seed: int = 0,
     weights: Any = None,
     offset: Any = None,
     intercept: bool = True,
     names: Sequence[str] | None = None,
-    missing: str | None = None,
+    missing: Missing | None = None,
     device: str | None = None,
     progress: bool | None = None,
 ) -> "ComponentFit":
-    """Regress on the first principal components, and give coefficients in the data's units.
+    """Regress on the first principal components of the predictors.
 
-    Without `n_components`, their number is chosen by cross-validation.
+    ``b = V_k D_k^-1 U_k' y``, where U D V' is the singular value decomposition of the centred and
+    scaled X, and k is the number of components. The coefficients are given in the data's units.
+
+    Parameters
+    ----------
+    {X, y}
+    n_components : int, optional
+        How many components to keep. By default that is chosen by cross-validation, in which each
+        training set has its own centre, scales and components.
+    {standardize, cv, rule, seed}
+    {weights, offset, intercept, names, missing, device, progress}
+
+    Returns
+    -------
+    ComponentFit
+        It has the coefficients for every number of components.
+
+    References
+    ----------
+    James, Witten, Hastie and Tibshirani (2021), An Introduction to Statistical Learning,
+    2nd edition, section 6.3.1.
+
+    Examples
+    --------
+    >>> X = [[1, 0], [2, 1], [3, 0], [4, 1], [5, 0], [6, 1]]
+    >>> y = [1.2, 1.9, 3.1, 4.2, 4.8, 6.1]
+    >>> fit = pcr(X, y, n_components=1)
+    >>> fit.coef.round(2), fit.explained_variance.round(2)
+    (array([0.97, 0.5 , 1.69]), array([0.65, 1.  ]))
     """
     check_choice("rule", rule, RULES)
     check_choice("standardize", standardize, (True, False))
@@ -52,14 +82,13 @@ def pcr(
     design = open_design(X, y, options)
 
     def standardised(data: Condensed) -> Standardised:
-        return standardise(
-            data, design.columns.intercept, standardize, np.ones(len(data.means) - 1)
-        )
+        penalty_factors = np.ones(len(data.means) - 1)
+        return standardise(data, design.columns.intercept, standardize, penalty_factors)
 
     with design.active():
-        study = condense(design, folds)
-        problem = standardised(study.whole)
-        variances = problem.spectrum[0] ** 2
+        stats = condense(design, folds)
+        problem = standardised(stats.whole)
+        variances = problem.spectrum.values**2
         if wanted > len(variances):
             raise DataError(
                 f"n_components is {wanted}, but the predictors have only {len(variances)} "
@@ -72,9 +101,9 @@ def pcr(
         def models_of(training: Condensed, _: threading.Event) -> Array:
             return models(standardised(training))
 
-        curve = cross_validate(study, models_of) if folds else None
-        shared = PathFit._shared(study, options, models(problem), curve, rule, wanted - 1)
-    return ComponentFit(*shared, np.cumsum(variances) / variances.sum())
+        curve = cross_validate(stats, models_of) if folds else None
+        path, explained = models(problem), np.cumsum(variances) / variances.sum()
+    return ComponentFit._of(stats, options, path, curve, rule, wanted - 1, _explained=explained)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -87,20 +116,28 @@ class ComponentFit(PathFit, kind="pcr"):
 
     @property
     def n_components(self) -> int:
+        """The number of components in the chosen model."""
         return self._chosen + 1
 
     @property
     def explained_variance(self) -> Array:
-        """The cumulative share of the predictors' variance."""
+        """The share of the predictors' variance in the first 1 to k components, shape (k,)."""
         return self._origin.deliver(self._explained)
 
     def with_components(self, n_components: int) -> Self:
-        """Return the same path with another row chosen."""
+        """Return the same path with another model chosen, and without `cv_mean` and `cv_se`.
+
+        Parameters
+        ----------
+        n_components : int
+            From 1 to the number of rows of `coef_path`.
+        """
         if check_count("n_components", n_components, 1) > len(self._path):
             raise DataError(f"There are only {len(self._path)} components.")
         return replace(self, _chosen=int(n_components) - 1, _curve=None)
 
     def summary(self) -> Summary:
+        """Return the chosen coefficients, the components and the cross-validated error."""
         share = f"{self._explained[self._chosen]:.1%} of the predictors' variance"
         facts = [("Components", f"{self.n_components:,} of {len(self._explained):,}, with {share}")]
         return self._summary("Principal-components regression", facts)
@@ -114,5 +151,5 @@ class ComponentFit(PathFit, kind="pcr"):
 
     @classmethod
     def _read(cls, record: Record) -> Self:
-        shared = cls._read_shared(record)
-        return cls(*shared, array(record, "explained_variance", len(shared[2])))
+        n_models = len(array(record, "path", None, None))
+        return cls._read_path(record, _explained=array(record, "explained_variance", n_models))

@@ -1,78 +1,94 @@
 """What the results of shrinkage and of principal components share: a path of coefficients."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from gpureg.backend.place import Array
 from gpureg.data.design.options import RowOptions
 from gpureg.inference import prediction
+from gpureg.models.parameters import documented
 from gpureg.models.result import Origin, Result
 from gpureg.report import numbers, paths
 from gpureg.report.summary import Summary
 from gpureg.report.tables import frame
-from gpureg.search.condensed import Study
-from gpureg.search.crossvalidation import RULES, Curve
+from gpureg.search.condensed import SufficientStatistics
+from gpureg.search.crossvalidation import RULES, Curve, Rule
 from gpureg.storage.archive import Record, array, count, optional_array
 
 if TYPE_CHECKING:
     import pandas as pd
 
-Shared = tuple[Origin, int, Array, int, Curve | None, str]
+_RULE_WORDS = {"min": "the minimum", "1se": "within one standard error of the minimum"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PathFit(Result):
-    """The path runs from the simplest model, and `_chosen` is the row that predicts."""
+    """A path of k models from the simplest, of which one is chosen to predict.
+
+    Attributes
+    ----------
+    nobs : int
+        The number of rows that were used.
+    """
 
     nobs: int
     _path: Array
     _chosen: int
     _curve: Curve | None
-    _rule: str
+    _rule: Rule
 
-    @staticmethod
-    def _shared(
-        study: Study,
-        options: RowOptions,
-        models: Array,
-        curve: Curve | None,
-        rule: str,
-        chosen: int = 0,
-    ) -> Shared:
-        origin = Origin.of(study.design, options, study.n_kept)._replace(design=None)
-        path = models[:, 1 - origin.columns.intercept :]
-        return origin, study.whole.nobs, path, curve.choice(rule) if curve else chosen, curve, rule
+    @classmethod
+    def _of(
+        cls, stats: SufficientStatistics, options: RowOptions, models: Array, curve: Curve | None,
+        rule: Rule, chosen: int = 0, **own: Any,
+    ) -> Self:  # fmt: skip
+        """`chosen` holds if there is no `curve`, and `own` has the fields of the subclass."""
+        origin = Origin.of(stats.design, options, stats.n_kept)._replace(design=None)
+        path = models if origin.columns.intercept else models[:, 1:]
+        chosen = curve.choice(rule) if curve else chosen
+        return cls(origin, stats.whole.nobs, path, chosen, curve, rule, **own)
 
     @property
     def coef(self) -> Array:
-        """The chosen coefficients, in the data's units."""
+        """The chosen coefficients, shape (p,), in the data's units and the order of `names`."""
         return self._origin.deliver(self._path[self._chosen])
 
     @property
     def coef_path(self) -> Array:
+        """The coefficients of every model on the path, shape (k, p)."""
         return self._origin.deliver(self._path)
 
     @property
     def cv_mean(self) -> Array:
-        """The cross-validated mean squared error along the path, or None if there was no choice."""
+        """Each model's cross-validated mean squared error, shape (k,), or None without folds."""
         return self._curve and self._origin.deliver(self._curve.mean)
 
     @property
     def cv_se(self) -> Array:
+        """The standard error of `cv_mean` over the folds, as in glmnet, shape (k,), or None."""
         return self._curve and self._origin.deliver(self._curve.se)
 
+    @documented
     def predict(self, new: Any, *, offset: Any = None) -> Array:
-        """Return the prediction for each row of `new`, or NaN where a value is missing."""
-        predictor = prediction.Predictor(
-            np.zeros(self._path.shape[1] + 1), self._path[self._chosen], 0.0
-        )
-        return prediction.predict(
-            self._origin.new_design(new, offset), predictor, lambda _, mean, se: (mean,), 1
-        )[0]
+        """Return X b + offset for new rows, where b is `coef`.
+
+        Parameters
+        ----------
+        {new, new_offset}
+
+        Returns
+        -------
+        array, shape (m,)
+            NaN where a row has a missing value.
+        """
+        coef, design = self._path[self._chosen], self._origin.new_design(new, offset)
+        predictor = prediction.Predictor(np.zeros(len(coef) + 1), coef, 0.0)
+        return prediction.predict(design, predictor, lambda _, mean, se: (mean,), 1)[0]
 
     def table(self) -> "pd.DataFrame":
+        """Return the chosen coefficients as the column `coef`, indexed by `names`."""
         return frame({"coef": self._path[self._chosen]}, self.names)
 
     def _summary(self, title: str, facts: list[tuple[str, str]]) -> Summary:
@@ -82,10 +98,8 @@ class PathFit(Result):
         if len(shown) < len(coef):
             notes.append(f"{numbers.count(len(coef) - len(shown), 'coefficient')} of 0 not shown.")
         if self._curve:
-            error, se = (numbers.number(each[self._chosen]) for each in self._curve)
-            rule = (
-                "the minimum" if self._rule == "min" else "within one standard error of the minimum"
-            )
+            error = numbers.number(self._curve.mean[self._chosen])
+            se, rule = numbers.number(self._curve.se[self._chosen]), _RULE_WORDS[self._rule]
             facts = [*facts, ("Cross-validated error", f"{error} (standard error {se}), {rule}")]
         return Summary(
             f"{title} of {self._origin.columns.response}",
@@ -98,13 +112,8 @@ class PathFit(Result):
 
     def _plot(self, along: Array, label: str, *, logarithmic: bool) -> Any:
         first = int(self._origin.columns.intercept)
-        return paths.coefficient_path(
-            paths.Axis(along, label, logarithmic),
-            self.names[first:],
-            self._path[:, first:],
-            self._curve,
-            self._chosen,
-        )
+        axis, slopes = paths.Axis(along, label, logarithmic), self._path[:, first:]
+        return paths.coefficient_path(axis, self.names[first:], slopes, self._curve, self._chosen)
 
     def _record(self) -> Record:
         mean, se = self._curve or (None, None)
@@ -113,8 +122,8 @@ class PathFit(Result):
             "chosen": self._chosen, "cv_mean": mean, "cv_se": se, "rule": self._rule,
         }  # fmt: skip
 
-    @staticmethod
-    def _read_shared(record: Record) -> Shared:
+    @classmethod
+    def _read_path(cls, record: Record, **own: Any) -> Self:
         origin = Origin.read(record["design"])
         path = array(record, "path", None, len(origin.columns.names))
         chosen = count(record, "chosen")
@@ -122,4 +131,4 @@ class PathFit(Result):
             raise ValueError("its choice is not on its path.")
         mean = optional_array(record, "cv_mean", len(path))
         curve = None if mean is None else Curve(mean, array(record, "cv_se", len(path)))
-        return origin, count(record, "nobs"), path, chosen, curve, record["rule"]
+        return cls(origin, count(record, "nobs"), path, chosen, curve, record["rule"], **own)

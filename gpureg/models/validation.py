@@ -25,10 +25,10 @@ from gpureg.search.undetermined import Tiebreak
 
 
 def least_squares_errors(design: Design, folds: FoldChoice) -> Curve:
-    study = condense(design, folds)
-    tiebreak, intercept = tiebreak_of(study), design.columns.intercept
+    stats = condense(design, folds)
+    tiebreak, intercept = tiebreak_of(stats), design.columns.intercept
     return cross_validate(
-        study, lambda training, _: tiebreak.least_squares(training, intercept)[None, :]
+        stats, lambda training, _: tiebreak.least_squares(training, intercept)[None, :]
     )
 
 

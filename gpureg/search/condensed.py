@@ -36,14 +36,19 @@ _CHEAP_WIDTH = 100
 class Condensed(NamedTuple):
     """`rows` has the cross-products of the weighted [X, y] about its `means`, without the ones.
 
-    `noise` is the norm below which a column cannot be told from zero.
+    `spreads` are the norms of its columns, and `noise` is the norm below which a column
+    cannot be told from zero.
     """
 
     rows: Array
     means: Array
     weight: float
     nobs: int
+    spreads: Array
     noise: Array
+
+    def intercept_of(self, slopes: Array) -> Array:
+        return self.means[-1] - slopes @ self.means[:-1]
 
     def as_modelled(self, intercept: bool) -> Array:
         """Return the rows about the means if an intercept takes those up, else about zero."""
@@ -62,7 +67,7 @@ class Fold(NamedTuple):
     weight: float
 
 
-class Study(NamedTuple):
+class SufficientStatistics(NamedTuple):
     """All that a search needs. `estimate` is the full least-squares fit, if the data is tall."""
 
     design: Design
@@ -78,39 +83,32 @@ def is_wide(design: Design) -> bool:
     return width > MOST_COLUMNS if design.n_rows is None else width > design.n_rows
 
 
-def condense(design: Design, choice: FoldChoice | None) -> Study:
+def condense(design: Design, choice: FoldChoice | None) -> SufficientStatistics:
     """Read the rows once, or more if they are badly conditioned."""
     if (width := design.columns.layout.n_columns) > _CHEAP_WIDTH:
         design = design.counted_up_to(width)
-    study = (
-        _from_rows(with_ones(design), choice)
-        if is_wide(design)
-        else _from_factors(with_ones(design), choice)
-    )
-    if choice is not None and len(study.folds) < 2:
+    reduce = _from_rows if is_wide(design) else _from_factors
+    stats = reduce(with_ones(design), choice)
+    if choice is not None and len(stats.folds) < 2:
         raise DataError("Cross-validation needs at least two folds that have rows.")
-    return study._replace(design=without_ones(study.design))
+    return stats._replace(design=without_ones(stats.design))
 
 
-def _from_factors(design: Design, choice: FoldChoice | None) -> Study:
+def _from_factors(design: Design, choice: FoldChoice | None) -> SufficientStatistics:
     design, moments = first_pass(design, choice)
     estimate = factorise(design, moments, "auto")
     roundoff = np.array(design.columns.roundoff[1:])
     whole = _of_factor(estimate.solution.factor.on_host(), moments.nobs, roundoff)
-    folds = (
-        []
-        if moments.split is None
-        else _factor_folds(design, moments, roundoff, estimate.solver == "cholesky")
-    )
-    return Study(design, whole, folds, moments.n_kept, moments.log_weights, estimate)
+    folds = _factor_folds(design, moments, roundoff, estimate.solver == "cholesky")
+    return SufficientStatistics(design, whole, folds, moments.n_kept, moments.log_weights, estimate)
 
 
 def _of_factor(factor: Factor, nobs: int, roundoff: Array) -> Condensed:
     root_weight, means = abs(float(factor.r[0, 0] * factor.scale[0])), factor.means
     unit, scale = factor.r[1:, 1:], factor.scale[1:]
-    spreads = np.sqrt(np.vecdot(unit, unit, axis=0)) * scale
+    spreads = np.sqrt(np.vecdot(unit.T, unit.T)) * scale
     noise = _noise(roundoff, root_weight * means, spreads, scale)
-    return Condensed(unit * scale, means, root_weight**2, nobs, noise)
+    return Condensed(unit * scale, means, root_weight**2, nobs, spreads, noise)
 
 
 def _noise(roundoff: Array, offsets: Array, spreads: Array, scales: Array) -> Array:
@@ -131,12 +129,11 @@ def _all_but_each(parts: Sequence[Any], combine: Callable[[Any, Any], Any]) -> l
 def _factor_folds(
     design: Design, moments: Moments, roundoff: Array, from_grams: bool
 ) -> list[Fold]:
-    assert moments.split is not None
-    centre = to_host(moments.centre)
     present = [number for number, (_, nobs) in enumerate(moments.folds) if nobs]
-    if len(present) < 2:
+    if moments.split is None or len(present) < 2:
         return []
-    parts = [to_host(moments.folds[number][0]) for number in present]
+    grams, counts = zip(*(moments.folds[number] for number in present), strict=True)
+    centre, parts = to_host(moments.centre), [to_host(gram) for gram in grams]
     weights = [float(gram[0, 0]) for gram in parts]
     factors = _accurate_factors(_all_but_each(parts, np.add), centre) if from_grams else None
     if from_grams := factors is not None:
@@ -147,23 +144,24 @@ def _factor_folds(
         factors = [Factor.normalised(r, centre, True) for r in _all_but_each(held_out, stacked_qr)]
 
     def squares(matrix: Array, training: Factor, models: Array) -> Array:
-        constants = centre[-1] - models[:, 1:] @ centre[1:-1]
         if design.plain is None:
             # Each model passes through the training means. Taken about the centre, they keep the
             # digits that an intercept loses to a column far from zero.
-            means = training._replace(centre=0 * centre).means
+            means = training._replace(centre=0.0).means
             constants = models[:, 1:] @ means[:-1] - means[-1]
+        else:
+            constants = centre[-1] - models[:, 1:] @ centre[1:-1]
         vectors = np.column_stack([constants, -models[:, 1:], np.ones(len(models))])
         product = vectors @ matrix.T
         return np.vecdot(product, vectors if from_grams else product)
 
     return [
         Fold(
-            partial(_of_factor, factor, moments.nobs - moments.folds[number][1], roundoff),
+            partial(_of_factor, factor, moments.nobs - nobs, roundoff),
             partial(squares, matrix, factor),
             weight,
         )
-        for number, factor, matrix, weight in zip(present, factors, held_out, weights, strict=True)
+        for nobs, factor, matrix, weight in zip(counts, factors, held_out, weights, strict=True)
     ]
 
 
@@ -172,17 +170,15 @@ def _accurate_factors(grams: list[Array], centre: Array) -> list[Factor] | None:
     factors, enough = [], TOLERANCE / UNIT_ROUNDOFF
     for gram in grams:
         first = first_step(gram, centre, True)
-        if (
-            first is None
-            or first.shift
-            or not squared_condition(first.factor.r, first.inverse, enough) <= enough
-        ):
+        if first is None or first.shift:
+            return None
+        if not squared_condition(first.factor.r, first.inverse, enough) <= enough:
             return None
         factors.append(first.factor)
     return factors
 
 
-def _from_rows(design: Design, choice: FoldChoice | None) -> Study:
+def _from_rows(design: Design, choice: FoldChoice | None) -> SufficientStatistics:
     design = design.screened()
     design, split = (
         choice.apply(design) if choice else (design, Split(1, lambda block: np.zeros(block.n_rows)))
@@ -219,7 +215,7 @@ def _from_rows(design: Design, choice: FoldChoice | None) -> Study:
         values *= np.sqrt(own)[:, None]
         spreads = column_norms(values)
         noise = _noise(roundoff, math.sqrt(own.sum()) * means, spreads, spreads)
-        return Condensed(values, means, float(own.sum()), len(own), noise)
+        return Condensed(values, means, float(own.sum()), len(own), spreads, noise)
 
     def squares(chosen: Array, models: Array) -> Array:
         return (rows[chosen, -1] - models @ rows[chosen, :-1].T) ** 2 @ weights[chosen]
@@ -229,4 +225,6 @@ def _from_rows(design: Design, choice: FoldChoice | None) -> Study:
         Fold(partial(condensed, used & ~own), partial(squares, own), weights[own].sum())
         for own in members
     ]
-    return Study(design, condensed(used), folds, len(rows), float(np.log(weights[used]).sum()))
+    return SufficientStatistics(
+        design, condensed(used), folds, len(rows), float(np.log(weights[used]).sum())
+    )

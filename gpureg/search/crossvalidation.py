@@ -2,15 +2,16 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
 from gpureg.backend.place import Array
 from gpureg.backend.threads import SCRATCH_BYTES, in_order
-from gpureg.search.condensed import Condensed, Fold, Study
+from gpureg.search.condensed import Condensed, Fold, SufficientStatistics
 
-RULES = ("min", "1se")
+Rule = Literal["min", "1se"]
+RULES = get_args(Rule)
 _THREADED_CELLS = 4000
 
 
@@ -20,7 +21,7 @@ class Curve(NamedTuple):
     mean: Array
     se: Array
 
-    def choice(self, rule: str) -> int:
+    def choice(self, rule: Rule) -> int:
         """Return the best model or, for "1se", the simplest within a standard error of it."""
         best = int(np.argmin(self.mean))
         return (
@@ -28,22 +29,24 @@ class Curve(NamedTuple):
         )
 
 
-def cross_validate(study: Study, models_of: Callable[[Condensed, threading.Event], Array]) -> Curve:
+def cross_validate(
+    stats: SufficientStatistics, models_of: Callable[[Condensed, threading.Event], Array]
+) -> Curve:
     """`models_of` gives a row of intercept and slopes for each model. It may stop when told to."""
 
     def errors(fold: Fold, stop: threading.Event) -> Array:
         return fold.squares(models_of(fold.training(), stop)) / fold.weight
 
-    cells, results = study.whole.rows.size, []
+    cells, results = stats.whole.rows.size, []
     scratch = min(32 * cells, SCRATCH_BYTES // 4)
     with (
-        study.design.progress.stage(len(study.folds), " folds") as stage,
-        in_order(errors, study.folds, scratch, threaded=cells > _THREADED_CELLS) as each,
+        stats.design.progress.stage(len(stats.folds), " folds") as stage,
+        in_order(errors, stats.folds, scratch, threaded=cells > _THREADED_CELLS) as each,
     ):
         for result in each:
             results.append(result)
             stage.advance(1)
-    weights = np.array([fold.weight for fold in study.folds])
+    weights = np.array([fold.weight for fold in stats.folds])
     return curve_of(weights @ results, weights @ np.square(results), weights.sum(), len(results))
 
 

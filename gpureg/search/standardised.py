@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg.lapack import dgejsv
@@ -13,12 +14,20 @@ from gpureg.linalg.factor import column_norms
 from gpureg.search.condensed import Condensed
 
 
+class Spectrum(NamedTuple):
+    """A's non-zero singular values, b along its left vectors, and its right ones as rows."""
+
+    values: Array
+    effects: Array
+    right: Array
+
+
 @dataclass(frozen=True)
 class Standardised:
     """Minimise |b - A v|^2 / 2 + penalty (l1_ratio sum(l1_weights |v|) + (1 - l1_ratio) |v|^2 / 2).
 
     A has the penalised columns only. The intercept and the columns without a penalty have been
-    projected out of A and b, and `free_coef` gives their coefficients on each.
+    projected out of A and b, and `unpenalised_coef` gives their coefficients on each.
     """
 
     a: Array
@@ -28,42 +37,39 @@ class Standardised:
     intercept: bool
     penalised: Array
     units: Array
-    free: Array
-    free_coef: Array
+    unpenalised: Array
+    unpenalised_coef: Array
 
     def models(self, solutions: Array) -> Array:
         """Return a row of intercept and slopes, in the data's units, for each row of solutions."""
         models = np.zeros((len(solutions), len(self.data.means)))
         slopes = models[:, 1:]
         slopes[:, self.penalised] = solutions / self.units
-        slopes[:, self.free] = self.free_coef[:, -1] - solutions @ self.free_coef[:, :-1].T
+        on_a, on_b = self.unpenalised_coef[:, :-1], self.unpenalised_coef[:, -1]
+        slopes[:, self.unpenalised] = on_b - solutions @ on_a.T
         if self.intercept:
-            models[:, 0] = self.data.means[-1] - slopes @ self.data.means[:-1]
+            models[:, 0] = self.data.intercept_of(slopes)
         return models
 
     @cached_property
-    def spectrum(self) -> tuple[Array, Array, Array]:
-        """A's non-zero singular values, b along its left vectors, and its right ones as rows."""
+    def spectrum(self) -> Spectrum:
         a, wide = self.a, self.a.shape[0] < self.a.shape[1]
         if not a.size:
-            return np.zeros(0), np.zeros(0), np.zeros((0, a.shape[1]))
+            return Spectrum(np.zeros(0), np.zeros(0), np.zeros((0, a.shape[1])))
         # An eigendecomposition is several times faster, where it loses nothing that matters.
-        squares, vectors = (
-            each[..., ::-1] for each in np.linalg.eigh(a @ a.T if wide else a.T @ a)
-        )
+        squares, vectors = np.linalg.eigh(a @ a.T if wide else a.T @ a)
+        squares, vectors = squares[::-1], vectors[:, ::-1]
         kept = squares > 1e-5 * squares[0]
-        # Centring and each free column leave wide rows one dimension short.
-        if (
-            np.count_nonzero(~kept) <= wide * (self.intercept + len(self.free))
-            and not (squares[~kept] > 1e-14 * squares[0]).any()
-        ):
+        # Centring and each unpenalised column leave wide rows one dimension short.
+        n_zero, rest = self.intercept + len(self.unpenalised) if wide else 0, squares[~kept]
+        if len(rest) <= n_zero and not (rest > 1e-14 * squares[0]).any():
             values, vectors = np.sqrt(squares[kept]), vectors[:, kept]
             right = (vectors / values).T @ a if wide else vectors.T
-            return values, right @ (self.b @ a) / values, right
+            return Spectrum(values, right @ (self.b @ a) / values, right)
         left, values, right = _svd(a)
         noise = self.data.noise[self.penalised] / (math.sqrt(self.data.weight) * self.units)
         kept = values > np.sqrt(right**2 @ noise**2)
-        return values[kept], self.b @ left[:, kept], right[kept]
+        return Spectrum(values[kept], self.b @ left[:, kept], right[kept])
 
 
 def _svd(a: Array) -> tuple[Array, Array, Array]:
@@ -82,37 +88,33 @@ def _svd(a: Array) -> tuple[Array, Array, Array]:
 
 
 def standardise(
-    data: Condensed, intercept: bool, standardize: bool, factors: Array
+    data: Condensed, intercept: bool, standardize: bool, penalty_factors: Array
 ) -> Standardised:
-    """`factors` multiplies each column's penalty: 0 frees the column, and infinity removes it."""
-    root_weight, spread = math.sqrt(data.weight), column_norms(data.rows)[:-1]
+    """A penalty factor of 0 leaves its column unpenalised, and infinity removes it."""
+    root_weight, spread = math.sqrt(data.weight), data.spreads[:-1]
     rows = data.as_modelled(intercept)
     varies = spread > data.noise[:-1]
     off_zero = root_weight * np.abs(data.means[:-1]) > data.noise[:-1]
-    present = (varies if intercept else varies | off_zero) & np.isfinite(factors)
-    units = np.sqrt(factors) * (spread * varies / root_weight if standardize else 1.0)
-    penalised, free = np.flatnonzero(present & (units > 0)), np.flatnonzero(present & (units == 0))
+    present = (varies if intercept else varies | off_zero) & np.isfinite(penalty_factors)
+    units = np.sqrt(penalty_factors)
+    if standardize:
+        units = units * np.where(varies, spread / root_weight, 0.0)
+    penalised = np.flatnonzero(present & (units > 0))
+    unpenalised = np.flatnonzero(present & (units == 0))
     both = rows[:, np.append(penalised, -1)] if len(penalised) < len(spread) else rows
     both = both / (root_weight * np.append(units[penalised], 1.0))
-    if intercept and column_norms(data.rows[:, -1:])[0] <= data.noise[-1]:
+    if intercept and data.spreads[-1] <= data.noise[-1]:
         both[:, -1] = 0
-    free_coef = np.zeros((0, both.shape[1]))
-    if len(free):
-        norms = column_norms(rows[:, free])
-        free_coef = np.linalg.lstsq(rows[:, free] / norms, both, rcond=1e-12)[0]
+    unpenalised_coef = np.zeros((0, both.shape[1]))
+    if len(unpenalised):
+        norms = column_norms(rows[:, unpenalised])
+        unpenalised_coef = np.linalg.lstsq(rows[:, unpenalised] / norms, both, rcond=1e-12)[0]
         before = column_norms(both)
-        both -= rows[:, free] / norms @ free_coef
+        both -= rows[:, unpenalised] / norms @ unpenalised_coef
         both[:, column_norms(both) <= 1e-12 * before] = 0
-        free_coef *= root_weight / norms[:, None]
-    weights = np.sqrt(factors[penalised])
+        unpenalised_coef *= root_weight / norms[:, None]
     return Standardised(
-        both[:, :-1],
-        both[:, -1],
-        weights,
-        data,
-        intercept,
-        penalised,
-        units[penalised],
-        free,
-        free_coef,
-    )
+        a=both[:, :-1], b=both[:, -1], l1_weights=np.sqrt(penalty_factors[penalised]), data=data,
+        intercept=intercept, penalised=penalised, units=units[penalised], unpenalised=unpenalised,
+        unpenalised_coef=unpenalised_coef,
+    )  # fmt: skip

@@ -29,21 +29,24 @@ class Tiebreak:
     needs: Mapping[int, frozenset[int]]
 
     @cached_property
-    def _unit_rows(self) -> tuple[Array, Array]:
-        """The centred predictors with norm 1, or 0 if constant, and what they were divided by."""
-        rows = self.whole.rows[:, :-1]
-        norms = column_norms(rows)
-        varies = norms > self.whole.noise[:-1]
-        norms = np.where(varies, norms, 1.0)
-        return rows * (varies / norms), norms
+    def _norms(self) -> Array:
+        return np.where(self._varies, self.whole.spreads[:-1], 1.0)
 
-    def change(self, slopes: Array, free: Array) -> Array:
-        """Return the combination of the columns of `free` to add to `slopes`.
+    @property
+    def _varies(self) -> Array:
+        return (self.whole.spreads > self.whole.noise)[:-1]
+
+    @cached_property
+    def _unit_rows(self) -> Array:
+        return np.where(self._varies, self.whole.rows[:, :-1] / self._norms, 0.0)
+
+    def change(self, slopes: Array, null_space: Array) -> Array:
+        """Return the combination of the columns of `null_space` to add to `slopes`.
 
         Those columns span the changes in the slopes that the training rows cannot detect.
         """
-        norms = self._unit_rows[1]
-        basis, upper = np.linalg.qr(free * norms[:, None])
+        norms = self._norms
+        basis, upper = np.linalg.qr(null_space * norms[:, None])
         parts = self._parts(np.column_stack([basis, slopes * norms]))
         left, values, right = np.linalg.svd(parts[:, :-1], full_matrices=False)
         # The other directions change no row's prediction.
@@ -59,13 +62,13 @@ class Tiebreak:
         inverse, effects, _, dependence = without_aliased(qr_upper(rows / norms), noise)
         slopes = inverse @ effects * (norms[-1] / norms[:-1])
         if dependence is not None:
-            free = dependence[:, inverse.diagonal() == 0] / norms[:-1, None]
-            slopes += free @ self.change(slopes, free)
-        return np.append(intercept * (training.means[-1] - slopes @ training.means[:-1]), slopes)
+            null_space = dependence[:, inverse.diagonal() == 0] / norms[:-1, None]
+            slopes += null_space @ self.change(slopes, null_space)
+        return np.append(training.intercept_of(slopes) if intercept else 0.0, slopes)
 
     def _parts(self, models: Array) -> Array:
         """Return rows whose cross-products are those of the models' terms, each by itself."""
-        rows, parts = self._unit_rows[0], [np.zeros((0, models.shape[1]))]
+        rows, parts = self._unit_rows, [np.zeros((0, models.shape[1]))]
         for term, own in reversed(list(enumerate(self.columns))):
             if not models[own].any():
                 continue

@@ -80,8 +80,8 @@ def _descend(
     for _ in range(sweeps):
         largest = 0.0
         for j in range(len(v)):
-            pull = gradient[j] + gram[j, j] * v[j]
-            new = np.sign(pull) * max(abs(pull) - l1[j], 0.0) / (gram[j, j] + l2[j])
+            correlation = gradient[j] + gram[j, j] * v[j]
+            new = np.sign(correlation) * max(abs(correlation) - l1[j], 0.0) / (gram[j, j] + l2[j])
             if new != v[j]:
                 _subtract(gradient, new - v[j], gram[j], len(v))
                 largest, v[j] = max(largest, abs(new - v[j])), new

@@ -21,8 +21,8 @@ _UNSETTLED = (
 
 def largest_penalty(problem: Standardised, l1_ratio: float) -> float:
     """Return the penalty from which every penalised coefficient is 0."""
-    pulls = np.abs(problem.b @ problem.a) / problem.l1_weights
-    return float(pulls.max(initial=0.0)) / max(l1_ratio, 1e-3) or 1.0
+    correlations = np.abs(problem.b @ problem.a) / problem.l1_weights
+    return float(correlations.max(initial=0.0)) / max(l1_ratio, 1e-3) or 1.0
 
 
 def sparse_path(
@@ -37,17 +37,17 @@ def sparse_path(
     # Each solution starts from the last, so a way down from the largest penalty comes first.
     top = largest_penalty(problem, l1_ratio)
     approach = np.geomspace(top, positive[0], 20)[1:-1] if positive[0] < top / 2 else positive[:0]
-    walker, every = _Walker(problem, l1_ratio), np.concatenate([approach, positive])
+    solver, every = _WorkingSet(problem, l1_ratio), np.concatenate([approach, positive])
     done = 0
     while done < len(every) and not (stop and stop.is_set()):
-        for solution in walker.advance(every[done:]):
+        for solution in solver.advance(every[done:]):
             if done >= len(approach):
                 path[done - len(approach)] = solution
             done += 1
     return path
 
 
-class _Walker:
+class _WorkingSet:
     """Moves along the path a few penalties at a time, on a working set of the columns."""
 
     def __init__(self, problem: Standardised, l1_ratio: float) -> None:
@@ -55,7 +55,7 @@ class _Walker:
         norms = column_norms(problem.a)
         self.norms = np.where(norms > 0, norms, 1.0)
         self.solution = np.zeros(len(norms))
-        self.urgency = np.abs(problem.b @ problem.a) / problem.l1_weights
+        self.priority = np.abs(problem.b @ problem.a) / problem.l1_weights
         self.working, self.gram = np.zeros(0, dtype=int), np.zeros((0, 0))
         self.spare = _SPARE_COLUMNS
 
@@ -72,18 +72,18 @@ class _Walker:
         start, penalties = self.solution, penalties[:_PENALTIES_PER_CHECK]
         count = min(n_active + self.spare, width)
         working = np.sort(
-            np.argpartition(np.where(start != 0, -np.inf, -self.urgency), count - 1)[:count]
+            np.argpartition(np.where(start != 0, -np.inf, -self.priority), count - 1)[:count]
         )
         solutions = self._on(working, penalties)
-        pulls = np.abs((b - solutions[:, working] @ a[:, working].T) @ a)
-        pulls /= weights
+        correlations = np.abs((b - solutions[:, working] @ a[:, working].T) @ a)
+        correlations /= weights
         rounding = 1e-12 * np.linalg.norm(b) * self.norms / weights
-        broken = pulls - rounding > self.l1_ratio * penalties[:, None]
+        broken = correlations - rounding > self.l1_ratio * penalties[:, None]
         broken[:, working] = False
         n_valid = int(np.append(broken.any(axis=1), True).argmax())
         self.solution = solutions[n_valid - 1] if n_valid else start
-        latest = pulls[min(n_valid, len(pulls) - 1)]
-        self.urgency = np.maximum(latest, pulls[-1])
+        latest = correlations[min(n_valid, len(correlations) - 1)]
+        self.priority = np.maximum(latest, correlations[-1])
         self.spare = _SPARE_COLUMNS if n_valid else 2 * self.spare
         return solutions[:n_valid]
 
@@ -97,9 +97,8 @@ class _Walker:
         l1 = np.outer(self.l1_ratio * penalties, self.problem.l1_weights[working] / norms)
         l2 = np.outer((1 - self.l1_ratio) * penalties, norms**-2.0)
         path = np.empty((len(penalties), len(working)))
-        if solve_path(self.gram, self.cross, l1, l2, self.solution[working] * norms, path) < len(
-            path
-        ):
+        n_solved = solve_path(self.gram, self.cross, l1, l2, self.solution[working] * norms, path)
+        if n_solved < len(path):
             raise DataError(_UNSETTLED)
         solutions = np.zeros((len(penalties), len(self.norms)))
         solutions[:, working] = path / norms
@@ -115,28 +114,26 @@ def _dual_newton(problem: Standardised, penalty: float, l1_ratio: float, start: 
     a, b = problem.a, problem.b
     l1, l2 = penalty * l1_ratio * problem.l1_weights, penalty * (1 - l1_ratio)
 
-    def solution_at(pulls: Array) -> Array:
-        return (pulls - np.clip(pulls, -l1, l1)) / l2
+    def solution_at(correlations: Array) -> Array:
+        return (correlations - np.clip(correlations, -l1, l1)) / l2
 
     residuals = b - a @ start
     for _ in range(200):
-        pulls = residuals @ a
-        solution = solution_at(pulls)
+        correlations = residuals @ a
+        solution = solution_at(correlations)
         active = a[:, solution != 0]
         gradient = residuals - b + active @ solution[solution != 0]
         step = -np.linalg.solve(np.eye(len(b)) + active @ active.T / l2, gradient)
         change = step @ a
-        following = solution_at(pulls + change)
-        if np.array_equal(np.sign(following), np.sign(solution)) or np.linalg.norm(
-            step
-        ) <= 1e-15 * np.linalg.norm(b):
+        following = solution_at(correlations + change)
+        negligible = np.linalg.norm(step) <= 1e-15 * np.linalg.norm(b)
+        if negligible or np.array_equal(np.sign(following), np.sign(solution)):
             return following
         low, high = 0.0, 2.0
         for _ in range(20):
             length = (low + high) / 2
-            slope = (residuals + length * step - b) @ step + solution_at(
-                pulls + length * change
-            ) @ change
+            trial = solution_at(correlations + length * change)
+            slope = (residuals + length * step - b) @ step + trial @ change
             low, high = (length, high) if slope < 0 else (low, length)
         residuals = residuals + length * step
     raise DataError(_UNSETTLED)
@@ -151,10 +148,10 @@ def polished(problem: Standardised, penalties: Array, l1_ratio: float, path: Arr
             ridge = np.sqrt(penalty * (1 - l1_ratio)) * np.eye(len(support))
             q, r = np.linalg.qr(np.vstack([problem.a[:, support], ridge]))
             if np.diagonal(r).all():
-                pull = solve_triangular(
+                shrinkage = solve_triangular(
                     r, penalty * l1_ratio * problem.l1_weights[support] * signs, trans="T"
                 )
-                better = solve_triangular(r, problem.b @ q[: len(problem.b)] - pull)
+                better = solve_triangular(r, problem.b @ q[: len(problem.b)] - shrinkage)
                 if np.array_equal(np.sign(better), signs):
                     solution[support] = better
     return path

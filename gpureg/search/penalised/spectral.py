@@ -16,21 +16,21 @@ from gpureg.search.standardised import Standardised
 
 
 def ridge_path(problem: Standardised, penalties: Array) -> Array:
-    values, response, right = problem.spectrum
-    return response * values / (values**2 + penalties[:, None]) @ right
+    values, effects, right = problem.spectrum
+    return effects * values / (values**2 + penalties[:, None]) @ right
 
 
 def ridge_range(problem: Standardised) -> tuple[float, float]:
     """Return penalties for nearly all shrinkage of the first component, and little of the last."""
-    squares = problem.spectrum[0] ** 2 if len(problem.spectrum[0]) else np.ones(1)
+    squares = problem.spectrum.values**2 if len(problem.spectrum.values) else np.ones(1)
     return 1e3 * squares[0], min(1e-3, 0.01 * len(squares) / problem.data.nobs) * squares[-1]
 
 
 def component_path(problem: Standardised, count: int) -> Array:
     """Return the fits on 1 to `count` components. Beyond the rank, the last repeats."""
-    values, response, right = (each[:count] for each in problem.spectrum)
+    values, effects, right = (each[:count] for each in problem.spectrum)
     path = np.zeros((count, right.shape[1]))
-    path[: len(values)] = (response / values)[:, None] * right
+    path[: len(values)] = (effects / values)[:, None] * right
     return np.cumsum(path, axis=0, out=path)
 
 
@@ -40,18 +40,20 @@ def leave_one_out(design: Design, problem: Standardised, penalties: Array) -> Cu
     That error is e / (1 - h) under the penalty that one row fewer would bring.
     """
     data, design = problem.data, with_ones(design)
-    place, (values, _, right) = design.place, problem.spectrum
+    place, values, right = design.place, problem.spectrum.values, problem.spectrum.right
     penalties = penalties * (1 - 1 / data.nobs)
     root_weight, size = math.sqrt(data.weight), len(data.means) + 1
-    # Scores on the components, whose leverage shrinks, and on the free columns, whose does not.
+    # Scores on the components, whose leverage shrinks, and on the unpenalised columns.
     shrinking = np.zeros((size, len(values)))
     shrinking[problem.penalised + 1] = right.T / problem.units[:, None]
-    shrinking[problem.free + 1] = -problem.free_coef[:, :-1] @ right.T
-    fixed = np.zeros((size, len(problem.free) + 1))
-    fixed[0, 0] = problem.intercept
-    if len(problem.free):
-        inverse = np.linalg.pinv(data.as_modelled(problem.intercept)[:, problem.free] / root_weight)
-        fixed[problem.free + 1, 1:] = qr_upper(inverse.T).T
+    shrinking[problem.unpenalised + 1] = -problem.unpenalised_coef[:, :-1] @ right.T
+    fixed = np.zeros((size, len(problem.unpenalised) + 1))
+    centre = np.zeros(size)
+    if problem.intercept:
+        fixed[0, 0], centre[1:] = 1.0, data.means
+    if len(problem.unpenalised):
+        columns = data.as_modelled(problem.intercept)[:, problem.unpenalised]
+        fixed[problem.unpenalised + 1, 1:] = qr_upper(np.linalg.pinv(columns / root_weight).T).T
     slopes = problem.models(ridge_path(problem, penalties))[:, 1:]
     residuals = np.vstack([np.zeros(len(penalties)), -slopes.T, np.ones(len(penalties))])
     shares = np.vstack(
@@ -59,8 +61,7 @@ def leave_one_out(design: Design, problem: Standardised, penalties: Array) -> Cu
     )
     matrix = place.put(np.hstack([shrinking, fixed, residuals]))
     shares = place.put(shares / data.weight)
-    centre = place.put(np.append(0.0, data.means * problem.intercept))
-    kernels = design.kernels
+    centre, kernels = place.put(centre), design.kernels
 
     def work(block: Block) -> tuple[Any, Any]:
         product = kernels.times(block, centre, matrix)

@@ -12,26 +12,27 @@ from gpureg.backend.place import Array
 class Basis:
     """The rows are rotated so that the `members` span the first `len(members)` of them.
 
-    `inverse` is that of the members' columns in those rows. `hidden` columns were added, but are
-    aliased with the members. `rows` is used in place, and must be in C order.
+    `inverse` is that of the members' columns in those rows. `aliased` columns were added, but are
+    combinations of the members. `rows` is used in place, and must be in C order.
     """
 
     def __init__(self, rows: Array, noise: Array) -> None:
         self.rows, self.noise = np.ascontiguousarray(rows), noise
         self.members: list[int] = []
-        self.hidden: list[int] = []
+        self.aliased: list[int] = []
         self.inverse = np.zeros((0, 0))
 
     def copy(self) -> "Basis":
         other = copy(self)
-        other.rows, other.members, other.hidden = self.rows.copy(), self.members[:], self.hidden[:]
+        other.rows = self.rows.copy()
+        other.members, other.aliased = self.members[:], self.aliased[:]
         return other
 
     def held(self) -> set[int]:
-        return {*self.members, *self.hidden}
+        return {*self.members, *self.aliased}
 
     @property
-    def share(self) -> float:
+    def rss(self) -> float:
         """The residual sum of squares."""
         rest = self.rows[len(self.members) :, -1]
         return float(rest @ rest)
@@ -40,17 +41,16 @@ class Basis:
         return self.inverse @ self.rows[: len(self.members), -1]
 
     def dependence(self) -> Array:
-        """Return, for each hidden column, the combination of all columns that is zero."""
-        result = np.zeros((len(self.noise), len(self.hidden)))
-        result[self.members] = -self.inverse @ self.rows[: len(self.members), self.hidden]
-        result[self.hidden, range(len(self.hidden))] = 1
+        """Return, for each aliased column, the combination of all columns that is zero."""
+        result = np.zeros((len(self.noise), len(self.aliased)))
+        result[self.members] = -self.inverse @ self.rows[: len(self.members), self.aliased]
+        result[self.aliased, range(len(self.aliased))] = 1
         return result
 
     def _allowed(self, columns: Array) -> Array:
         """Return the squared residual norms below which the rank rule aliases these columns."""
-        carried = (
-            self.inverse @ self.rows[: len(self.members), columns] * self.noise[self.members, None]
-        )
+        coefficients = self.inverse @ self.rows[: len(self.members), columns]
+        carried = coefficients * self.noise[self.members, None]
         return self.noise[columns] ** 2 + np.vecdot(carried.T, carried.T)
 
     def add(self, columns: Iterable[int]) -> None:
@@ -59,14 +59,13 @@ class Basis:
             size = len(self.members)
             rest = self.rows[size:, column]
             if rest @ rest <= self._allowed(np.array([column]))[0]:
-                self.hidden.append(column)
+                self.aliased.append(column)
                 continue
             _reflect(self.rows[size:], _towards(rest, 0))
             inverse = np.zeros((size + 1, size + 1))
             inverse[:size, :size] = self.inverse
-            inverse[:, size] = (
-                np.append(-self.inverse @ self.rows[:size, column], 1) / self.rows[size, column]
-            )
+            above, pivot = self.rows[:size, column], self.rows[size, column]
+            inverse[:, size] = np.append(-self.inverse @ above, 1) / pivot
             self.inverse = inverse
             self.members.append(column)
 
@@ -79,42 +78,39 @@ class Basis:
             others = np.delete(self.inverse, position, axis=0)
             self.inverse = (others - np.outer(2 * others @ mirror, mirror))[:, :-1]
             del self.members[position]
-        hidden, self.hidden = self.hidden, []
-        self.add(column for column in hidden if column not in leaving)
+        aliased, self.aliased = self.aliased, []
+        self.add(column for column in aliased if column not in leaving)
 
     def single_gains(self) -> tuple[Array, Array]:
         """Return, for adding each column by itself, the degrees of freedom and the fall in RSS."""
         rest = self.rows[len(self.members) :]
         squares = np.einsum("ij,ij->j", rest, rest)[:-1]
-        doubtful = np.flatnonzero(
-            squares <= np.maximum(self.noise, 1e6 * self.noise[self.members].max(initial=0)) ** 2
-        )
-        doubtful = np.setdiff1d(doubtful, self.members)
+        floors = np.maximum(self.noise, 1e6 * self.noise[self.members].max(initial=0)) ** 2
+        doubtful = np.setdiff1d(np.flatnonzero(squares <= floors), self.members)
         independent = np.ones(len(squares), dtype=bool)
         independent[self.members] = False
         independent[doubtful] = squares[doubtful] > self._allowed(doubtful)
-        return independent.astype(int), np.where(
-            independent, (rest[:, -1] @ rest)[:-1] ** 2 / squares, 0.0
-        )
+        gains = (rest[:, -1] @ rest)[:-1] ** 2 / squares
+        return independent.astype(int), np.where(independent, gains, 0.0)
 
     def gain(self, columns: range) -> tuple[int, float]:
         """Return the degrees of freedom that adding columns brings, and the fall in RSS."""
         rest = self.rows[len(self.members) :, [*columns, -1]]
         trial = Basis(rest, np.sqrt(self._allowed(np.array(columns, dtype=int))))
         trial.add(range(len(columns)))
-        return len(trial.members), self.share - trial.share
+        return len(trial.members), self.rss - trial.rss
 
     def single_losses(self) -> dict[int, float]:
-        """Return the rise in RSS from dropping each member, were no column hidden."""
+        """Return the rise in RSS from dropping each member, were no column aliased."""
         rises = self.coefficients() ** 2 / np.vecdot(self.inverse, self.inverse)
         return dict(zip(self.members, rises.tolist(), strict=True))
 
     def loss(self, columns: range) -> tuple[int, float]:
         """Return the degrees of freedom that dropping columns takes, and the rise in RSS."""
-        if self.hidden:
+        if self.aliased:
             trial = self.copy()
             trial.drop(columns)
-            return len(self.members) - len(trial.members), trial.share - self.share
+            return len(self.members) - len(trial.members), trial.rss - self.rss
         own = self.inverse[[self.members.index(column) for column in columns]]
         along = self.rows[: len(self.members), -1] @ np.linalg.qr(own.T)[0]
         return len(columns), float(along @ along)

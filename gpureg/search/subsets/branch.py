@@ -7,7 +7,7 @@ would hurt most first, so that the largest subtrees get the worst bounds.
 
 A second bound counts how many columns a model of each size must still drop. The inverse
 cross-products of any subset are at most a fixed diagonal matrix, so dropping columns raises the
-RSS by at least the sum of their squared coefficients times their `stiffness`.
+RSS by at least the sum of their squared coefficients times their `curvature`.
 
 A node's matrix is stored by column, with the response last. Sets of terms are bit masks.
 """
@@ -19,7 +19,7 @@ import numpy as np
 from gpureg.backend.kernels.compiled.compiler import REORDER, kernel
 from gpureg.backend.place import Array
 
-# The entries of a node's record.
+# The entries of a node's state.
 N_FREE, NEXT_CHILD, N_FIXED, FIXED_DF, FIXED, N_ROWS = range(6)
 
 
@@ -107,7 +107,7 @@ def _losses(
 
 @kernel(fastmath=REORDER)
 def _may_improve(
-    records: Array,
+    incumbents: Array,
     least: float,
     rss: float,
     rises: Array,
@@ -116,13 +116,13 @@ def _may_improve(
     df: int,
     least_df: int,
 ) -> bool:
-    """Say whether a child may beat a record. `rises` ascend, and `owners` are their terms."""
+    """Say whether a child may beat an incumbent. `rises` ascend, and `owners` are their terms."""
     for i in range(len(rises)):
         if owners[i] == child:
             rss, df = rss + rises[i], df - 1
     for i in range(len(rises)):
         if owners[i] > child:
-            if max(rss, least) < records[max(df, least_df)]:
+            if max(rss, least) < incumbents[max(df, least_df)]:
                 return True
             rss, df = rss + rises[i], df - 1
     return False
@@ -135,19 +135,19 @@ def search(stack: Any, depth: int, problem: Any, best: Array, best_sets: Array, 
     `best` has the least RSS for each df. The types of `stack` and `problem` are in `best.py`.
     """
     matrices, terms, starts, ranks, bounds, rises, owners, nodes = stack
-    widths, needs, floors, stiffness, most, slack, prune = problem
+    widths, needs, floors, curvature, max_terms, least_step, prune = problem
     size = matrices.shape[1]
     scratch, inverse, coefs = np.empty_like(matrices[0]), np.empty(size), np.empty(size)
     positions, own_terms, losses = np.empty(66, np.int64), np.empty(66, np.int64), np.empty(66)
     own_starts = np.empty(67, np.int64)
     own_ranks = np.empty(67, np.int64)
-    records = np.empty(size + 1)
+    incumbents = np.empty(size + 1)
     improved = True
     while depth >= 0 and budget > 0:
         if improved:
             for df in range(size + 1):
-                record = min(best[min(df, size - 1)], records[df - 1]) if df else best[0]
-                records[df] = record if prune else np.inf
+                least = min(best[min(df, size - 1)], incumbents[df - 1]) if df else best[0]
+                incumbents[df] = least if prune else np.inf
             improved = False
         node = nodes[depth]
         j, n_free = node[NEXT_CHILD], node[N_FREE]
@@ -156,18 +156,12 @@ def search(stack: Any, depth: int, problem: Any, best: Array, best_sets: Array, 
             continue
         node[NEXT_CHILD] -= 1
         fixed_df, width = node[FIXED_DF] + ranks[depth, j], starts[depth, n_free]
-        if node[N_FIXED] + j >= most or bounds[depth, j] >= records[fixed_df + slack]:
+        if node[N_FIXED] + j >= max_terms or bounds[depth, j] >= incumbents[fixed_df + least_step]:
             continue
         rss, df = bounds[depth, n_free], node[FIXED_DF] + ranks[depth, n_free]
+        least_df = fixed_df + least_step
         if depth and not _may_improve(
-            records,
-            bounds[depth, j],
-            rss,
-            rises[depth, :width],
-            owners[depth],
-            j,
-            df,
-            fixed_df + slack,
+            incumbents, bounds[depth, j], rss, rises[depth, :width], owners[depth], j, df, least_df
         ):
             continue
 
@@ -188,19 +182,13 @@ def search(stack: Any, depth: int, problem: Any, best: Array, best_sets: Array, 
             continue
 
         budget -= 1
-        n_rows = node[N_ROWS] - ranks[depth, j]
-        _gather(
-            matrices[depth],
-            starts[depth, : n_free + 1],
-            positions[:count],
-            ranks[depth, j],
-            n_rows,
-            scratch,
-        )
+        first_row, node_starts = ranks[depth, j], starts[depth, : n_free + 1]
+        n_rows = node[N_ROWS] - first_row
+        _gather(matrices[depth], node_starts, positions[:count], first_row, n_rows, scratch)
         rss = _triangularise(
             scratch, n_rows, own_terms[:count], widths, floors, own_starts, own_ranks
         )
-        if rss >= records[fixed_df + slack]:
+        if rss >= incumbents[least_df]:
             continue
         n_rows = own_ranks[count] + 1
         losses[:], coefs[:] = 0.0, 0.0
@@ -214,10 +202,8 @@ def search(stack: Any, depth: int, problem: Any, best: Array, best_sets: Array, 
             bounds[depth, i], losses[pick] = rss + losses[pick] * (1 - 1e-9), -1.0
         for i in range(count - 1, -1, -1):
             for column in range(widths[terms[depth, i]]):
-                rise = (
-                    stiffness[terms[depth, i], column]
-                    * coefs[own_starts[positions[i]] + column] ** 2
-                )
+                coef = coefs[own_starts[positions[i]] + column]
+                rise = curvature[terms[depth, i], column] * coef**2
                 at = width
                 while at and rises[depth, at - 1] > rise:
                     rises[depth, at] = rises[depth, at - 1]
@@ -232,7 +218,7 @@ def search(stack: Any, depth: int, problem: Any, best: Array, best_sets: Array, 
         child[N_FREE], child[NEXT_CHILD], child[N_FIXED] = count, count - 2, node[N_FIXED] + j
         child[FIXED_DF], child[FIXED], child[N_ROWS] = fixed_df, fixed, ranks[depth, count] + 1
 
-        for i in range(min(count, most - child[N_FIXED])):
+        for i in range(min(count, max_terms - child[N_FIXED])):
             fixed |= 1 << terms[depth, i]
             needed |= needs[terms[depth, i]]
             rss, df = 0.0, fixed_df + ranks[depth, i + 1]

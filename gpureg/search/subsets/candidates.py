@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from gpureg.search.condensed import Condensed
 from gpureg.search.subsets.basis import Basis
 from gpureg.search.undetermined import Tiebreak
 
-CRITERIA = ("bic", "aic", "cp", "rsquared_adj")
+Criterion = Literal["bic", "aic", "cp", "rsquared_adj", "cv"]
 
 
 class Model(NamedTuple):
@@ -24,29 +24,29 @@ class Model(NamedTuple):
 
     terms: tuple[int, ...]
     df: int
-    share: float
+    rss: float
 
 
-class Rules(NamedTuple):
+class Constraints(NamedTuple):
     """Each term's columns and the terms it needs, those that must be in, and the most terms."""
 
     columns: Sequence[range]
     needs: dict[int, frozenset[int]]
     kept: frozenset[int]
-    most: int
+    max_terms: int
     intercept: bool
 
 
 @dataclass(frozen=True)
 class Candidates:
     data: Condensed
-    rules: Rules
+    constraints: Constraints
     log_weights: float = 0.0
 
     @cached_property
     def norms(self) -> Array:
         """Each column's norm. That of a constant predictor is infinite, which turns it to zeros."""
-        norms = column_norms(self.data.as_modelled(self.rules.intercept))
+        norms = column_norms(self.data.as_modelled(self.constraints.intercept))
         norms[:-1][norms[:-1] <= self.data.noise[:-1]] = np.inf
         return np.where(norms > 0, norms, 1.0)
 
@@ -56,56 +56,56 @@ class Candidates:
 
     def unit_rows(self) -> Array:
         """Return a new copy of the rows, with columns of norm 1 and the response last."""
-        return np.divide(self.data.as_modelled(self.rules.intercept), self.norms, order="C")
+        return np.divide(self.data.as_modelled(self.constraints.intercept), self.norms, order="C")
 
     @property
-    def most_df(self) -> int:
+    def max_df(self) -> int:
         """The most degrees of freedom that leave one for the error."""
-        return self.data.nobs - self.rules.intercept - 1
+        return self.data.nobs - self.constraints.intercept - 1
 
-    def statistics(self, df: Array, share: Array, full: Model | None) -> dict[str, Array]:
+    def statistics(self, df: Array, rss: Array, full: Model | None) -> dict[str, Array]:
         """Return the columns of a path. Mallows' Cp needs the `full` model."""
         n, total = self.data.nobs, self.norms[-1]
         # Below the response's rounding all fits are exact alike, and the smallest should win.
         least = min(2 * self.noise[-1], MOST_IF_EXACT) ** 2 if self.noise[-1] < 1 else 1.0
-        share, rank = np.maximum(share, least), df + self.rules.intercept
-        loglik = log_likelihood(np.sqrt(share) * total, np.float64(n), self.log_weights)
+        rss, rank = np.maximum(rss, least), df + self.constraints.intercept
+        loglik = log_likelihood(np.sqrt(rss) * total, np.float64(n), self.log_weights)
         aic, bic = information_criteria(loglik, rank + 1, math.log(n))
         variance = math.nan
-        if full is not None and full.df <= self.most_df:
-            variance = max(full.share, least) / (self.most_df + 1 - full.df)
+        if full is not None and full.df <= self.max_df:
+            variance = max(full.rss, least) / (self.max_df + 1 - full.df)
         return {
-            "rss": share * total**2,
-            "rsquared": (1 - share) * (df > 0),
-            "rsquared_adj": (1 - share * (self.most_df + 1) / (n - rank)) * (df > 0),
-            "cp": share / variance - n + 2 * rank,
+            "rss": rss * total**2,
+            "rsquared": np.where(df > 0, 1 - rss, 0.0),
+            "rsquared_adj": np.where(df > 0, 1 - rss * (self.max_df + 1) / (n - rank), 0.0),
+            "cp": rss / variance - n + 2 * rank,
             "aic": aic,
             "bic": bic,
         }
 
-    def scores(self, criterion: str, df: Array, share: Array, full: Model | None) -> Array:
+    def scores(self, criterion: Criterion, df: Array, rss: Array, full: Model | None) -> Array:
         """Return the criterion, lower being better, and infinity for a model that is too large."""
-        values = self.statistics(df, share, full)[criterion]
-        return np.where(
-            df <= self.most_df, -values if criterion == "rsquared_adj" else values, np.inf
-        )
+        values = self.statistics(df, rss, full)[criterion]
+        scores = -values if criterion == "rsquared_adj" else values
+        return np.where(df <= self.max_df, scores, np.inf)
 
     def coefficients(self, models: Sequence[Model], tiebreak: Tiebreak) -> Array:
         """Return a row of intercept and slopes for each model."""
-        columns, means = self.rules.columns, self.data.means
+        columns, intercept, norms = self.constraints.columns, self.constraints.intercept, self.norms
         used = sorted({j for model in models for term in model.terms for j in columns[term]})
         position = {j: i for i, j in enumerate(used)}
-        rows = self.data.as_modelled(self.rules.intercept)[:, [*used, -1]] / self.norms[[*used, -1]]
-        basis, result = Basis(rows, self.noise[used]), np.zeros((len(models), len(means)))
+        rows = self.data.as_modelled(intercept)[:, [*used, -1]] / norms[[*used, -1]]
+        basis, result = Basis(rows, self.noise[used]), np.zeros((len(models), len(norms)))
         for row, model in zip(result, models, strict=True):
             wanted = [position[j] for term in model.terms for j in columns[term]]
             basis.drop(basis.held().difference(wanted))
             basis.add(wanted)
             members = np.array(used, dtype=int)[basis.members]
-            row[members + 1] = basis.coefficients() * self.norms[-1] / self.norms[members]
-            if basis.hidden:
-                free = np.zeros((len(means) - 1, len(basis.hidden)))
-                free[used] = basis.dependence() / np.nan_to_num(self.norms[used, None], posinf=1.0)
-                row[1:] += free @ tiebreak.change(row[1:], free)
-            row[0] = self.rules.intercept * (means[-1] - row[1:] @ means[:-1])
+            row[members + 1] = basis.coefficients() * norms[-1] / norms[members]
+            if basis.aliased:
+                null_space = np.zeros((len(norms) - 1, len(basis.aliased)))
+                null_space[used] = basis.dependence() / np.nan_to_num(norms[used, None], posinf=1.0)
+                row[1:] += null_space @ tiebreak.change(row[1:], null_space)
+            if intercept:
+                row[0] = self.data.intercept_of(row[1:])
         return result

@@ -1,6 +1,7 @@
 """Forward, backward and mixed searches, which move one whole term at a time."""
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,65 +12,68 @@ from gpureg.search.subsets.candidates import Candidates, Model
 Score = Callable[[Array, Array], Array]
 
 
+class Moves(NamedTuple):
+    """Terms that may enter or leave, with the degrees of freedom and the RSS after each does."""
+
+    terms: Array
+    df: Array
+    rss: Array
+
+    def begin_with_aliased(self, model: Model) -> bool:
+        return len(self.terms) > 0 and self.df[0] == model.df
+
+
 class Stepper:
     """A model, and the moves from it that keep the hierarchy."""
 
     def __init__(self, candidates: Candidates, *, full: bool) -> None:
-        self.rules = rules = candidates.rules
+        self.constraints = constraints = candidates.constraints
         self.basis = Basis(candidates.unit_rows(), candidates.noise[:-1])
-        self.inside = np.zeros(len(rules.columns), dtype=bool)
-        self.firsts = np.array([columns.start for columns in rules.columns], dtype=int)
-        self.single = np.array([len(columns) == 1 for columns in rules.columns], dtype=bool)
-        for term in range(len(rules.columns)) if full else sorted(rules.kept):
+        self.inside = np.zeros(len(constraints.columns), dtype=bool)
+        self.firsts = np.array([columns.start for columns in constraints.columns], dtype=int)
+        self.single = np.array([len(columns) == 1 for columns in constraints.columns], dtype=bool)
+        for term in range(len(constraints.columns)) if full else sorted(constraints.kept):
             self.toggle(term)
 
     @property
     def model(self) -> Model:
-        return Model(
-            tuple(np.flatnonzero(self.inside).tolist()), len(self.basis.members), self.basis.share
-        )
+        terms = tuple(np.flatnonzero(self.inside).tolist())
+        return Model(terms, len(self.basis.members), self.basis.rss)
 
     def toggle(self, term: int) -> None:
-        (self.basis.drop if self.inside[term] else self.basis.add)(self.rules.columns[term])
+        (self.basis.drop if self.inside[term] else self.basis.add)(self.constraints.columns[term])
         self.inside[term] = not self.inside[term]
 
-    def additions(self) -> tuple[Array, Array, Array]:
-        """Return the terms that may enter, and the degrees of freedom and RSS that each gives."""
-        allowed = ~self.inside & (self.inside.sum() < self.rules.most)
-        for term, needs in self.rules.needs.items():
+    def additions(self) -> Moves:
+        allowed = ~self.inside & (self.inside.sum() < self.constraints.max_terms)
+        for term, needs in self.constraints.needs.items():
             allowed[term] &= self.inside[list(needs)].all()
         terms = np.flatnonzero(allowed)
         df, gains = (np.append(each, 0)[self.firsts[terms]] for each in self.basis.single_gains())
         for i in np.flatnonzero(~self.single[terms]):
-            df[i], gains[i] = self.basis.gain(self.rules.columns[terms[i]])
+            df[i], gains[i] = self.basis.gain(self.constraints.columns[terms[i]])
         # An aliased term adds nothing, unless it opens the way for an interaction.
-        useful = (df > 0) | np.isin(
-            terms, [term for needs in self.rules.needs.values() for term in needs]
-        )
-        return terms[useful], len(self.basis.members) + df[useful], self.basis.share - gains[useful]
+        needed = [term for needs in self.constraints.needs.values() for term in needs]
+        useful, rank = (df > 0) | np.isin(terms, needed), len(self.basis.members)
+        return Moves(terms[useful], rank + df[useful], self.basis.rss - gains[useful])
 
-    def removals(self) -> tuple[Array, Array, Array]:
-        """Do as `additions` for the terms that may leave, the later ones first."""
-        needed = self.rules.kept.union(
-            *(needs for term, needs in self.rules.needs.items() if self.inside[term])
+    def removals(self) -> Moves:
+        """Return the terms that may leave, the later ones first."""
+        needed = self.constraints.kept.union(
+            *(needs for term, needs in self.constraints.needs.items() if self.inside[term])
         )
         terms = [term for term in np.flatnonzero(self.inside)[::-1] if term not in needed]
-        singles = self.basis.single_losses()
-
-        def loss(term: int) -> tuple[int, float]:
-            if self.single[term] and not self.basis.hidden:
-                return 1, singles[self.firsts[term]]
-            return self.basis.loss(self.rules.columns[term])
-
-        losses = []
-        for term in terms:
-            losses.append(loss(term))
-            if not losses[-1][0]:
+        singles, rank = self.basis.single_losses(), len(self.basis.members)
+        df, rises = np.ones(len(terms), dtype=int), np.zeros(len(terms))
+        for i, term in enumerate(terms):
+            if self.single[term] and not self.basis.aliased:
+                rises[i] = singles[self.firsts[term]]
+            else:
+                df[i], rises[i] = self.basis.loss(self.constraints.columns[term])
+            if not df[i]:
                 # As in R, a term that is wholly aliased leaves before any other.
-                terms, losses = [term], [(0, 0.0)]
-                break
-        df, rises = np.array(losses).reshape(-1, 2).T
-        return np.array(terms, dtype=int), len(self.basis.members) - df, self.basis.share + rises
+                return Moves(np.array([term]), np.array([rank]), np.array([self.basis.rss]))
+        return Moves(np.array(terms, dtype=int), rank - df, self.basis.rss + rises)
 
 
 def one_way(candidates: Candidates, score: Score, *, forward: bool) -> Iterator[Model]:
@@ -77,11 +81,11 @@ def one_way(candidates: Candidates, score: Score, *, forward: bool) -> Iterator[
     stepper = Stepper(candidates, full=not forward)
     while True:
         yield stepper.model
-        terms, df, shares = stepper.additions() if forward else stepper.removals()
-        scores = score(df, shares)
-        if not len(terms) or (forward and np.isinf(scores.min())):
+        moves = stepper.additions() if forward else stepper.removals()
+        scores = score(moves.df, moves.rss)
+        if not len(scores) or (forward and np.isinf(scores.min())):
             return
-        stepper.toggle(terms[_first_best(scores)])
+        stepper.toggle(moves.terms[_first_best(scores)])
 
 
 def both_ways(candidates: Candidates, score: Score, *, full: bool) -> Iterator[Model]:
@@ -89,19 +93,15 @@ def both_ways(candidates: Candidates, score: Score, *, full: bool) -> Iterator[M
     stepper = Stepper(candidates, full=full)
     while True:
         yield (model := stepper.model)
-        removals = stepper.removals()
-        forced = len(removals[0]) and (
-            removals[1][0] == model.df or len(model.terms) > candidates.rules.most
-        )
-        terms, df, shares = (
-            removals
-            if forced
-            else map(np.concatenate, zip(removals, stepper.additions(), strict=True))
-        )
-        scores, current = score(df, shares), score(np.array(model.df), np.array(model.share))
-        if not forced and not (len(terms) and scores.min() < current - 1e-10 * abs(current)):
+        moves = stepper.removals()
+        too_large = len(moves.terms) > 0 and len(model.terms) > candidates.constraints.max_terms
+        forced = too_large or moves.begin_with_aliased(model)
+        if not forced:
+            moves = Moves(*map(np.concatenate, zip(moves, stepper.additions(), strict=True)))
+        scores, current = score(moves.df, moves.rss), score(np.array(model.df), np.array(model.rss))
+        if not forced and not (scores.min(initial=np.inf) < current - 1e-10 * abs(current)):
             return
-        stepper.toggle(terms[_first_best(scores)])
+        stepper.toggle(moves.terms[_first_best(scores)])
 
 
 def _first_best(scores: Array) -> int:
@@ -111,11 +111,11 @@ def _first_best(scores: Array) -> int:
 
 def trimmed(candidates: Candidates, model: Model) -> Model:
     """Return a model without the terms that the others have made redundant."""
-    if sum(len(candidates.rules.columns[term]) for term in model.terms) == model.df:
+    if sum(len(candidates.constraints.columns[term]) for term in model.terms) == model.df:
         return model
     stepper = Stepper(candidates, full=False)
-    for term in set(model.terms) - candidates.rules.kept:
+    for term in set(model.terms) - candidates.constraints.kept:
         stepper.toggle(term)
-    while len((removals := stepper.removals())[0]) and removals[1][0] == model.df:
-        stepper.toggle(removals[0][0])
+    while (moves := stepper.removals()).begin_with_aliased(model):
+        stepper.toggle(moves.terms[0])
     return model._replace(terms=stepper.model.terms)

@@ -1,0 +1,53 @@
+"""The options `penalty` and `penalty_factor`: their descriptions and their checks."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from gpureg.backend.place import Array, to_host
+from gpureg.data.encoding.encoding import Columns
+from gpureg.data.tables.arrays import as_array
+from gpureg.errors import DataError
+from gpureg.formula.terms import unknown_name
+from gpureg.models.parameters import SHARED
+
+SHARED["penalty"] = """penalty : float or sequence of float, optional
+    The strength of the penalty, 0 or more. A number is fitted alone. A sequence is
+    cross-validated, and so is the default, a grid of 100 that suits the data."""
+SHARED["penalty_factor"] = """penalty_factor : array_like, shape (p,), or mapping, optional
+    What multiplies each column's penalty, by default 1: an entry for each column but the
+    intercept, or a mapping from the names of columns or terms. It is not rescaled. 0 leaves a
+    column unpenalised, and infinity removes it."""
+
+
+def checked_penalties(penalty: Any) -> Array:
+    penalties = to_host(as_array(penalty, "penalty")).astype(float)
+    valid = np.isfinite(penalties) & (penalties >= 0)
+    if penalties.ndim > 1 or not penalties.size or not valid.all():
+        raise DataError("penalty must be a number that is 0 or more, a sequence of such, or None.")
+    return penalties
+
+
+def checked_penalty_factors(given: Any, columns: Columns) -> Array:
+    first = int(columns.intercept)
+    factors = np.ones(len(columns.names))
+    if isinstance(given, Mapping):
+        known = {term.name: term.columns for term in columns.terms}
+        known |= {name: range(j, j + 1) for j, name in enumerate(columns.names)}
+        for name, value in given.items():
+            if name not in known:
+                unknown = unknown_name(str(name), known, "the model")
+                raise DataError(f"For penalty_factor: {unknown}")
+            factors[known[name]] = as_array(value, "penalty_factor")
+    elif given is not None:
+        values = to_host(as_array(given, "penalty_factor"))
+        if values.shape != (len(factors) - first,):
+            raise DataError(
+                f"penalty_factor needs an entry for each of the {len(factors) - first} "
+                "columns, without the intercept."
+            )
+        factors[first:] = values
+    if not (factors >= 0).all():
+        raise DataError("penalty_factor must be 0 or more for every column.")
+    return factors[first:]
