@@ -37,7 +37,7 @@ class NumbaKernels(FusedKernels):
 
     def _dense_gram(self, block: Block, centre: Array, *, single: bool, marked: bool) -> Gram:
         product, marks = tiled.gram(block, centre, marked=marked)
-        return Gram(product, marks=(marks,) * marked)
+        return Gram(product, marks=(marks,) if marked else ())
 
     def _dense_times(self, block: Block, centre: Array, matrix: Array) -> Array:
         return tiled.times(block, centre, matrix)
