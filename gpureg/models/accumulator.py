@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from gpureg.backend.kernels.passes import add
 from gpureg.backend.place import UNIT_ROUNDOFF
 from gpureg.data.design.inputs import open_design
 from gpureg.data.design.options import RowOptions
@@ -22,6 +21,7 @@ from gpureg.linalg.moments import check_enough_rows, first_pass
 from gpureg.linalg.solve import solve
 from gpureg.models import records
 from gpureg.models.linear import LinearFit
+from gpureg.models.parameters import Missing, documented
 from gpureg.models.result import Origin, Saved
 from gpureg.storage.archive import Record, count, field, items
 
@@ -36,14 +36,39 @@ class _State(NamedTuple):
     seen: tuple[Seen, ...]
 
 
+class _Unused(NamedTuple):
+    """The rows of chunks that had none to fit, and how many of them had a missing value."""
+
+    n_rows: int = 0
+    n_dropped: int = 0
+
+
+@documented
 class Accumulator(Saved, kind="accumulator"):
-    """Takes rows a chunk at a time, and keeps only their factor.
+    """Least squares for rows that are seen only once, a chunk at a time.
 
-    A factor's levels may first appear in any chunk. `levels` maps a column to the levels that it
-    may have, in order, and makes it a factor. An update that is refused changes nothing. Several
-    threads may update one accumulator at once.
+    It keeps only the triangular factor of the rows, so its size does not grow with them. A level
+    may first appear in any chunk. An update that is refused changes nothing. Several threads may
+    update one accumulator at once.
 
-    >>> rows = Accumulator()
+    Parameters
+    ----------
+    formula : str, optional
+        The model, if the chunks are tables. Its transforms must not depend on the data: give
+        splines their knots and bounds. Without a formula, the chunks are `(X, y)`.
+    levels : mapping of str to sequence, optional
+        For some columns, the levels that each may have, in order. That makes the column a factor.
+    {intercept, names, missing, device}
+
+    References
+    ----------
+    Demmel, Grigori, Hoemmen and Langou (2012). Communication-optimal parallel and sequential QR
+    and LU factorizations. SIAM Journal on Scientific Computing 34.
+
+    Examples
+    --------
+    >>> import gpureg as gr
+    >>> rows = gr.Accumulator()
     >>> rows.update([0, 1], [1.1, 2.9]).update([2, 3], [4.9, 7.1]).fit().coef.round(3)
     array([1., 2.])
     """
@@ -55,7 +80,7 @@ class Accumulator(Saved, kind="accumulator"):
         *,
         intercept: bool = True,
         names: Sequence[str] | None = None,
-        missing: str | None = None,
+        missing: Missing | None = None,
         device: str | None = None,
     ) -> None:
         if formula is not None and not isinstance(formula, str):
@@ -74,7 +99,7 @@ class Accumulator(Saved, kind="accumulator"):
             device=device,
         )
         self._options.check()
-        self._n_unused = (0, 0)
+        self._unused = _Unused()
         # Threads factor their chunks side by side, and take turns to add them.
         self._lock = threading.Lock()
 
@@ -86,8 +111,18 @@ class Accumulator(Saved, kind="accumulator"):
     def __repr__(self) -> str:
         return f"Accumulator({self._formula!r}) with {self.nobs:,} rows"
 
+    @documented
     def update(self, X: Any, y: Any = None, *, weights: Any = None, offset: Any = None) -> Self:
-        """Take in `(X, y)` or, with a formula, a table."""
+        """Take in a chunk of rows, in place, and return this accumulator.
+
+        Parameters
+        ----------
+        X : array_like or table, shape (n, p)
+            The predictors or, with a formula, the data.
+        y : array_like, shape (n,), optional
+            The response, if there is no formula.
+        {weights, offset}
+        """
         if (self._formula is None) == (y is None):
             raise DataError(
                 "Call update(table) on an accumulator with a formula, and update(X, y) on "
@@ -109,15 +144,21 @@ class Accumulator(Saved, kind="accumulator"):
                 small = is_small(design, moments)
                 factor = factorise(design, moments, "auto", small=small).solution.factor
         except NoRowsError as empty:
-            return self._take(None, (empty.n_rows, empty.n_dropped))
-        origin = Origin.of(design, options, moments.n_kept)
-        origin = Origin(*origin[:6], home=origin.home)
+            return self._take(None, _Unused(empty.n_rows, empty.n_dropped))
+        origin = Origin.of(design, options, moments.n_kept).without_rows()
         return self._take(
-            _State(origin, factor.on_host(), moments.nobs, moments.log_weights, growing.seen)
+            _State(origin, factor.on_host(), moments.nobs, moments.log_weights, growing.seen),
+            _Unused(),
         )
 
     def merge(self, other: "Accumulator") -> Self:
-        """Take in the rows of another accumulator of the same model, which is left as it is."""
+        """Take in another accumulator's rows, in place, and return this one.
+
+        Parameters
+        ----------
+        other : Accumulator
+            One of the same model. It is left as it is.
+        """
         if not isinstance(other, Accumulator):
             raise DataError(f"merge takes another Accumulator; got {type(other).__name__}.")
         if (self._formula is None) != (other._formula is None) or self._levels != other._levels:
@@ -126,15 +167,17 @@ class Accumulator(Saved, kind="accumulator"):
             raise DataError("The accumulators have different formulas, intercepts or names.")
         return self._take(*other._so_far())
 
-    def _so_far(self) -> tuple[_State | None, tuple[int, int]]:
+    def _so_far(self) -> tuple[_State | None, _Unused]:
         with self._lock:
-            return self._state, self._n_unused
+            return self._state, self._unused
 
-    def _take(self, state: _State | None, n_unused: tuple[int, int] = (0, 0)) -> Self:
+    def _take(self, state: _State | None, unused: _Unused) -> Self:
         with self._lock:
             if state:
                 self._absorb(state)
-            self._n_unused = add(self._n_unused, n_unused)
+            self._unused = _Unused(
+                self._unused.n_rows + unused.n_rows, self._unused.n_dropped + unused.n_dropped
+            )
         return self
 
     def _model(self) -> tuple[Any, ...]:
@@ -172,8 +215,14 @@ class Accumulator(Saved, kind="accumulator"):
         )
 
     def fit(self) -> LinearFit:
-        """Return the fit of the rows so far. It has no rows, and more may still be taken in."""
-        state, n_unused = self._so_far()
+        """Fit the rows so far. More may still be taken in.
+
+        Returns
+        -------
+        LinearFit
+            A fit with classical errors. It has no rows, and so no residuals or robust errors.
+        """
+        state, unused = self._so_far()
         if state is None:
             raise DataError("There are no rows to fit: the accumulator has taken in none.")
         origin = state.origin
@@ -184,7 +233,7 @@ class Accumulator(Saved, kind="accumulator"):
             check_enough_rows(state.nobs, solution.rank)
             warn_of_lost_digits(UNIT_ROUNDOFF * kept_conditions(solution)[0])
         origin = origin._replace(
-            n_rows=origin.n_rows + n_unused[0], n_dropped=origin.n_dropped + n_unused[1]
+            n_rows=origin.n_rows + unused.n_rows, n_dropped=origin.n_dropped + unused.n_dropped
         )
         fit = LinearFit.of(origin, Estimate(solution, "qr"), state.nobs, state.log_weights)
         for message in fit._warnings():
@@ -192,7 +241,7 @@ class Accumulator(Saved, kind="accumulator"):
         return fit
 
     def _record(self) -> Record:
-        rows, n_unused = self._so_far()
+        rows, unused = self._so_far()
         state = rows and {
             "design": rows.origin.record(),
             "factor": records.factor_record(rows.factor),
@@ -206,8 +255,8 @@ class Accumulator(Saved, kind="accumulator"):
                 {"column": name, "levels": list(each)} for name, each in self._levels.items()
             ],
             **{name: getattr(self._options, name) for name in ("intercept", "names", "missing")},
-            "unused_rows": n_unused[0],
-            "unused_dropped": n_unused[1],
+            "unused_rows": unused.n_rows,
+            "unused_dropped": unused.n_dropped,
             "state": state,
         }
 
@@ -222,7 +271,7 @@ class Accumulator(Saved, kind="accumulator"):
             levels,
             **{name: record[name] for name in ("intercept", "names", "missing")},
         )
-        result._n_unused = count(record, "unused_rows"), count(record, "unused_dropped")
+        result._unused = _Unused(count(record, "unused_rows"), count(record, "unused_dropped"))
         if state := record["state"]:
             origin = Origin.read(state["design"])
             seen = tuple(map(_read_seen, state["seen"]))

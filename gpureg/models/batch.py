@@ -50,6 +50,17 @@ class Shared(NamedTuple):
     projections: Projections
 
 
+class _Tests(NamedTuple):
+    t: Array
+    p: Array
+
+
+class _Ratios(NamedTuple):
+    rsquared: Array
+    rsquared_adj: Array
+    fvalue: Array
+
+
 class _Figures(NamedTuple):
     coef: Array
     se: Array
@@ -62,7 +73,11 @@ class _Figures(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FitBatch(Result, kind="batch"):
-    """The result of `ols_many` and `ols_by`. Arrays have a leading axis over `keys`."""
+    """Many least-squares fits, from `ols_many` or `ols_by`, with classical errors.
+
+    Arrays have a leading axis over the r `keys`. `batch[key]` is one of the fits as a `LinearFit`,
+    which takes no labels for clusters or folds. `len(batch)` is r, and iteration gives the keys.
+    """
 
     _keys: tuple[Any, ...]
     _counts: Counts
@@ -102,27 +117,26 @@ class FitBatch(Result, kind="batch"):
     def __getitem__(self, key: Any) -> LinearFit:
         """Return one fit, with all that a `LinearFit` has."""
         number, columns = self._number(key), self._origin.columns
-        n_rows, n_kept, nobs, log_weights, by_qr, position = (
-            each[number].item() for each in self._counts
-        )
-        if position >= 0 and self._own:
-            r, scale, centre = (each[int(position), ...] for each in self._own[:3])
+        counts = Counts(*(each[number].item() for each in self._counts))
+        if counts.position >= 0 and self._own:
+            every = self._own.r, self._own.scale, self._own.centre
+            r, scale, centre = (each[int(counts.position), ...] for each in every)
             factor = Factor(r, scale, centre, columns.intercept)
-            estimate = Estimate(self._solved(factor), "qr" if by_qr else "cholesky")
+            estimate = Estimate(self._solved(factor), "qr" if counts.by_qr else "cholesky")
         elif self._shared:
             own = (each[number, ...] for each in self._shared.projections)
             estimate = Estimate(for_responses(self._shared.solution, *own), self._shared.solver)
-        check_enough_rows(int(nobs), estimate.solution.rank)
+        check_enough_rows(int(counts.nobs), estimate.solution.rank)
         design = self._design_of(number) if self._design_of else None
         columns = replace(columns, response=str(key)) if self._shared else columns
         origin = self._origin._replace(
             columns=columns,
             design=design,
-            n_rows=int(n_rows),
-            n_dropped=int(n_rows - n_kept),
-            n_kept=int(n_kept),
+            n_rows=int(counts.n_rows),
+            n_dropped=int(counts.n_rows - counts.n_kept),
+            n_kept=int(counts.n_kept),
         )
-        return LinearFit.of(origin, estimate, int(nobs), log_weights)
+        return LinearFit.of(origin, estimate, int(counts.nobs), counts.log_weights)
 
     def _solved(self, factor: Factor) -> Solution:
         """Solve one of the fits that have their own factors, or all of them."""
@@ -161,65 +175,78 @@ class FitBatch(Result, kind="batch"):
 
     @cached_property
     @on_device
-    def _tests(self) -> tuple[Array, Array]:
+    def _tests(self) -> _Tests:
         t = coefficients.t_statistics(self._figures.coef, self._figures.se)
-        return t, tails.t_two_sided(t, self._figures.df_resid[:, None])
+        return _Tests(t, tails.t_two_sided(t, self._figures.df_resid[:, None]))
 
     @cached_property
     @on_device
-    def _ratios(self) -> tuple[Array, Array, Array]:
+    def _ratios(self) -> _Ratios:
         figures = self._figures
         df_model = figures.rank - float(self._origin.columns.intercept)
-        return variance_ratios(figures.explained, figures.unexplained, df_model, figures.df_resid)
+        return _Ratios(
+            *variance_ratios(figures.explained, figures.unexplained, df_model, figures.df_resid)
+        )
 
     @property
     def coef(self) -> Array:
+        """The coefficients, with shape (r, k). `table` gives the reason for any NaN."""
         return self._origin.deliver(self._figures.coef)
 
     @property
     def se(self) -> Array:
+        """The standard errors of `coef`, with shape (r, k)."""
         return self._origin.deliver(self._figures.se)
 
     @property
     def tvalues(self) -> Array:
-        return self._origin.deliver(self._tests[0])
+        """`coef / se`, with shape (r, k)."""
+        return self._origin.deliver(self._tests.t)
 
     @property
     def pvalues(self) -> Array:
-        return self._origin.deliver(self._tests[1])
+        """Two-sided p-values, with shape (r, k). `table` also has them adjusted across the fits."""
+        return self._origin.deliver(self._tests.p)
 
     @property
     @on_device
     def log10_pvalues(self) -> Array:
+        """The base-10 logarithms of `pvalues`, which stay finite where those underflow."""
         return self._origin.deliver(
-            tails.log10_t_two_sided(self._tests[0], self._figures.df_resid[:, None])
+            tails.log10_t_two_sided(self._tests.t, self._figures.df_resid[:, None])
         )
 
     @property
     def rsquared(self) -> Array:
-        return self._origin.deliver(self._ratios[0])
+        """Each fit's R-squared, with shape (r,). It is uncentred if there is no intercept."""
+        return self._origin.deliver(self._ratios.rsquared)
 
     @property
     def rsquared_adj(self) -> Array:
-        return self._origin.deliver(self._ratios[1])
+        """Each fit's adjusted R-squared, with shape (r,)."""
+        return self._origin.deliver(self._ratios.rsquared_adj)
 
     @property
     def rse(self) -> Array:
+        """Each fit's residual standard error, with shape (r,)."""
         return self._origin.deliver(self._figures.rse)
 
     @property
     def fvalue(self) -> Array:
-        return self._origin.deliver(self._ratios[2])
+        """Each fit's F statistic for all coefficients but the intercept, with shape (r,)."""
+        return self._origin.deliver(self._ratios.fvalue)
 
     @property
     @on_device
     def f_pvalue(self) -> Array:
+        """The p-values of `fvalue`, with shape (r,)."""
         figures = self._figures
         df_model = figures.rank - float(self._origin.columns.intercept)
-        return self._origin.deliver(tails.f_upper(self._ratios[2], df_model, figures.df_resid))
+        return self._origin.deliver(tails.f_upper(self._ratios.fvalue, df_model, figures.df_resid))
 
     @property
     def nobs(self) -> Array:
+        """The number of rows in each fit, as float64 with shape (r,)."""
         return self._origin.deliver(self._counts.nobs)
 
     def _reasons(self) -> Array:
@@ -240,13 +267,32 @@ class FitBatch(Result, kind="batch"):
         ]
 
     def table(self) -> "pd.DataFrame":
-        """Return a row for each fit and coefficient.
+        """Return a row for each fit and coefficient, indexed by key and name.
 
-        `p_holm` and `p_bh` (Benjamini-Hochberg) adjust each coefficient's p-values across the fits.
+        Returns
+        -------
+        pandas.DataFrame
+            The columns coef, se, t, p, p_holm, p_bh, nobs, rsquared and reason. p_holm and p_bh
+            (Benjamini-Hochberg) adjust each coefficient's p-values across the fits.
+
+        Notes
+        -----
+        reason explains NaN. With "too few rows" the whole fit is NaN, with "exact fit" its tests
+        are, and with "rank deficient" its aliased columns are. In a model with factors, so is every
+        column that those depend on: a fit without the baseline level has no intercept and no
+        contrasts with it.
+
+        References
+        ----------
+        Holm (1979). A simple sequentially rejective multiple test procedure. Scandinavian Journal
+        of Statistics 6.
+
+        Benjamini and Hochberg (1995). Controlling the false discovery rate. Journal of the Royal
+        Statistical Society B 57.
         """
         import pandas as pd
 
-        coef, se, t, p = map(to_host, (*self._figures[:2], *self._tests))
+        coef, se, t, p = map(to_host, (self._figures.coef, self._figures.se, *self._tests))
         each = {
             "coef": coef,
             "se": se,
@@ -257,7 +303,7 @@ class FitBatch(Result, kind="batch"):
         }
         per_fit = {
             "nobs": self._counts.nobs.astype(int),
-            "rsquared": to_host(self._ratios[0]),
+            "rsquared": to_host(self._ratios.rsquared),
             "reason": self._reasons(),
         }
         columns = {name: values.ravel() for name, values in each.items()}
@@ -269,7 +315,7 @@ class FitBatch(Result, kind="batch"):
     def summary(self) -> Summary:
         """Return each coefficient's quartiles over the fits, and in how many it is significant."""
         coef = to_host(self._figures.coef)
-        adjusted = multiplicity.benjamini_hochberg(to_host(self._tests[1]))
+        adjusted = multiplicity.benjamini_hochberg(to_host(self._tests.p))
         known = [each[~np.isnan(each)] for each in coef.T]
         table = {
             label: [
@@ -343,8 +389,9 @@ class FitBatch(Result, kind="batch"):
             records.read_factor(record["own"], columns, len(positions)) if len(positions) else None
         )
         if shared:
-            vectors = (array(shared, name, count) for name in Projections._fields[1:])
-            projections = Projections(array(shared, "effects", count, len(columns.names)), *vectors)
+            vectors = {name: array(shared, name, count) for name in ("residual", "scale", "centre")}
+            effects = array(shared, "effects", count, len(columns.names))
+            projections = Projections(effects, **vectors)
             shared = Shared(
                 records.read_solution(shared["solution"], columns),
                 field(shared, "solver", str),

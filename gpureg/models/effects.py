@@ -1,47 +1,55 @@
-"""A fit's predictions along one input, for its effect plot."""
+"""The rows at which an effect plot predicts: one input varies, and the others are held."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpureg.backend.place import Array
-from gpureg.data.design.sampling import raw_sample
+from gpureg.data.design.sampling import RawSample, raw_sample
 from gpureg.data.tables.levels import positions_in
 from gpureg.data.tables.table import Column, Labels, Numbers
 from gpureg.errors import DataError
 from gpureg.formula.terms import unknown_name
-from gpureg.report.plots import Effect
+from gpureg.models.result import Origin
 
 _SAMPLE_ROWS = 2000
 _GRID_POINTS = 200
 
 
-def effect_of(fit: Any, name: str, level: float) -> Effect:
+class Sweep(NamedTuple):
+    """`new` has a row for each value in `grid` of the input `name`, and the others are typical."""
+
+    name: str
+    grid: Any
+    new: dict[str, Column]
+    offset: float
+    # Some of the fitted rows, and where each lies along the grid.
+    observed: RawSample
+    positions: Array
+
+
+def sweep_of(origin: Origin, name: str) -> Sweep:
     """Hold each other input at its median or its commonest level, in a sample of the rows."""
-    origin, encoding = fit._origin, fit._origin.encoding
+    encoding, columns = origin.encoding, origin.columns
     factors = encoding.formula.factors if encoding else []
-    inputs = [v for factor in factors for v in factor.tree.variables] or fit.names[
-        origin.columns.intercept :
-    ]
+    inputs = [v for factor in factors for v in factor.tree.variables]
+    inputs = inputs or list(columns.names[columns.intercept :])
     name = next(
         (f.tree.value for f in factors if f.text == name and f.tree.operation == "column"), name
     )
     if name not in inputs:
         raise DataError(unknown_name(str(name), dict.fromkeys(inputs), "The model"))
     origin.rows().check_unchanged()
-    sample = raw_sample(origin.rows(), _SAMPLE_ROWS)
-    rows = {each: sample.columns[each] for each in inputs}
-    offset = float(np.median(sample.offset))
-
-    def along(column: Column) -> dict[str, Column]:
-        return {each: _typical(other, len(column[0])) for each, other in rows.items()} | {
-            name: column
-        }
+    observed = raw_sample(origin.rows(), _SAMPLE_ROWS)
+    rows = {each: observed.columns[each] for each in inputs}
+    offset = float(np.median(observed.offset))
 
     own = rows[name]
     grid: Any
     if isinstance(own, Labels):
-        known = (encoding.levels.get(factor) for factor in factors if factor.tree.value == name)
+        levels = encoding.levels if encoding else {}
+        known = (levels.get(factor) for factor in factors if factor.tree.value == name)
         grid = next(filter(None, known), own.levels)
         swept: Column = Labels(np.arange(len(grid)), grid)
         positions = positions_in(grid, own.levels)[own.codes]
@@ -52,17 +60,21 @@ def effect_of(fit: Any, name: str, level: float) -> Effect:
         if len(distinct) <= 2 or any(f.coding and name in f.tree.variables for f in factors):
             grid = distinct
         swept = Numbers(grid, "days" if own.kind == "days" else "number")
-    mean = fit.predict_interval(along(swept), level=level, offset=offset)
-    bands = {f"{100 * level:g}% confidence": (mean.lower, mean.upper)}
-    points: tuple[Array, Array] | None = None
-    # Under weights, the prediction interval differs from row to row.
-    if fit.kind == "ols" and not origin.weighted:
-        single = fit.predict_interval(along(swept), "prediction", level, offset=offset)
-        bands[f"{100 * level:g}% prediction"] = single.lower, single.upper
-    if fit.kind == "ols":
-        residuals = sample.response - fit.predict(rows, offset=sample.offset)
-        points = positions, fit.predict(along(own), offset=offset) + residuals
-    return Effect(name, origin.columns.response, grid, mean.fit, bands, points)
+    new = _along(rows, name, swept)
+    return Sweep(name, grid, new, offset, observed._replace(columns=rows), positions)
+
+
+def partial_residuals(sweep: Sweep, predict: Callable[..., Array]) -> tuple[Array, Array]:
+    """Return each observed row's place on the axis, and the curve there plus its residual."""
+    observed = sweep.observed
+    residuals = observed.response - predict(observed.columns, offset=observed.offset)
+    typical = _along(observed.columns, sweep.name, observed.columns[sweep.name])
+    return sweep.positions, predict(typical, offset=sweep.offset) + residuals
+
+
+def _along(rows: dict[str, Column], name: str, column: Column) -> dict[str, Column]:
+    typical = {each: _typical(other, len(column.array)) for each, other in rows.items()}
+    return typical | {name: column}
 
 
 def _typical(column: Column, n_rows: int) -> Column:

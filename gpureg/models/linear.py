@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.place import HOST, Array, place_of, to_host
@@ -22,10 +22,11 @@ from gpureg.inference.sandwich import choose_covariance
 from gpureg.linalg.climb import SOLVERS, Estimate, least_squares
 from gpureg.linalg.moments import first_pass
 from gpureg.linalg.single import from_single, has_true_single
-from gpureg.models import validation
+from gpureg.models import effects, validation
+from gpureg.models.parameters import Cov, Missing, documented
 from gpureg.models.result import Origin, on_device
 from gpureg.models.wald import WaldFit
-from gpureg.report import numbers
+from gpureg.report import numbers, plots
 from gpureg.report.summary import Summary
 from gpureg.report.tables import Interval, frame_of_rows
 from gpureg.search.crossvalidation import Curve
@@ -44,6 +45,7 @@ _PRECISIONS = {
 }
 
 
+@documented
 def ols(
     X: Any,
     y: Any,
@@ -52,28 +54,51 @@ def ols(
     offset: Any = None,
     intercept: bool = True,
     names: Sequence[str] | None = None,
-    missing: str | None = None,
+    missing: Missing | None = None,
     device: str | None = None,
     progress: bool | None = None,
-    solver: str = "auto",
-    precision: str = "double",
-    cov: str = "classical",
+    solver: Literal["auto", "cholesky", "qr"] = "auto",
+    precision: Literal["double", "single"] = "double",
+    cov: Cov = "classical",
     cluster: Any = None,
     lags: int | None = None,
 ) -> "LinearFit":
-    """Fit y = offset + X b + e, where row i of e has variance sigma^2 / weights[i].
+    """Fit a linear model by least squares, with standard errors, tests and diagnostics.
 
-    Pass `(X, y)`, with shapes (n, p) and (n,), or `(formula, data)`. The work runs where X lives
-    unless `device` says otherwise, and the result's arrays are in X's library and on its device.
-    `solver` is "auto", "cholesky" (normal equations, which raise where they would lose accuracy) or
-    "qr". `cov`, `cluster` and `lags` choose the covariance, as in `LinearFit.with_cov`.
+    The model is `y = offset + X b + e`, where row i of e has the variance `sigma^2 / weights[i]`.
+    Pass `(X, y)` or `(formula, data)`. A column that depends on earlier ones is aliased: it gets
+    NaN, with a warning.
 
-    `precision="single"` forms the cross-products in float32 on a device, where that leaves the
-    standard errors at least 5 digits. The coefficients keep their accuracy.
+    Parameters
+    ----------
+    {X, y, weights, offset, intercept, names, missing, device, progress}
+    solver : {"auto", "cholesky", "qr"}, default "auto"
+        "auto" starts from the normal equations, and goes on to QR and to refinement as far as
+        accuracy needs. "cholesky" raises where it would lose accuracy.
+    precision : {"double", "single"}, default "double"
+        "single" is for cards on which float64 is slow, such as the T4 and L4. It forms the centred
+        cross-products in float32, and refines the coefficients and the RSS in float64. It moves to
+        full precision on the CPU, and whenever standard errors would have under 5 digits, which is
+        from a condition number of about 6. The summary and `LinearFit.precision` say which ran.
+    {cov, cluster, lags}
 
-    >>> fit = ols([0, 1, 2, 3], [1.1, 2.9, 4.9, 7.1])
+    Returns
+    -------
+    LinearFit
+        The fit, which prints as its summary.
+
+    References
+    ----------
+    Golub and Van Loan (2013). Matrix Computations, 4th edition, chapter 5. Johns Hopkins.
+
+    Examples
+    --------
+    >>> import gpureg as gr
+    >>> fit = gr.ols([0, 1, 2, 3], [1.1, 2.9, 4.9, 7.1])
     >>> fit.coef.round(3), fit.se.round(3)
     (array([1., 2.]), array([0.118, 0.063]))
+    >>> gr.ols("body_mass_g ~ species", gr.datasets.PENGUINS, cov="HC3").names
+    ['Intercept', 'species[T.Chinstrap]', 'species[T.Gentoo]']
     """
     check_choice("solver", solver, SOLVERS)
     check_choice("precision", precision, ("double", "single"))
@@ -103,7 +128,17 @@ def ols(
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LinearFit(WaldFit, kind="ols"):
-    """The result of `ols`. `solver` is "cholesky", "cholesky-qr" or "qr", whichever ran last."""
+    """A least-squares fit, from `ols`, a selection, a batch or an accumulator.
+
+    Attributes
+    ----------
+    nobs : int
+        The number of rows that were fitted: those with no missing value and a positive weight.
+    solver : {"cholesky", "cholesky-qr", "qr", "cholesky-single"}
+        The factorisation that ran last.
+    refined : bool
+        Whether the coefficients were then refined in extra precision.
+    """
 
     _log_weights: float
     solver: str
@@ -114,10 +149,19 @@ class LinearFit(WaldFit, kind="ols"):
         "nobs", "n_dropped", "rank", "df_model", "df_resid", "cov", "rse", "rss", "rsquared",
         "rsquared_adj", "fvalue", "f_pvalue", "loglik", "aic", "bic", "aliased",
     )  # fmt: skip
+    _axis_titles = plots.OF_LEAST_SQUARES
 
     @classmethod
     def of(cls, origin: Origin, estimate: Estimate, nobs: int, log_weights: float) -> "LinearFit":
-        return cls(origin, estimate.solution, nobs, CLASSICAL, log_weights, *estimate[1:])
+        return cls(
+            origin,
+            estimate.solution,
+            nobs,
+            CLASSICAL,
+            log_weights,
+            estimate.solver,
+            estimate.refined,
+        )
 
     def _record(self) -> Record:
         own = {"log_weights": self._log_weights, "solver": self.solver, "refined": self.refined}
@@ -133,7 +177,7 @@ class LinearFit(WaldFit, kind="ols"):
         return cls(*cls._read_shared(record), *own, items(record, "remarks", str))
 
     @property
-    def precision(self) -> str:
+    def precision(self) -> Literal["double", "single"]:
         """The precision in which the cross-products were formed: "single" or "double"."""
         return "single" if self.solver == "cholesky-single" else "double"
 
@@ -167,49 +211,68 @@ class LinearFit(WaldFit, kind="ols"):
 
     @property
     def rss(self) -> float:
+        """The residual sum of squares, weighted if the fit is."""
         return self._goodness.rss
 
     @property
     def rsquared(self) -> float:
+        """The explained share of the variation in `y - offset`, uncentred without an intercept."""
         return self._goodness.rsquared
 
     @property
     def rsquared_adj(self) -> float:
+        """R-squared adjusted for size, `1 - (1 - rsquared) (df_model + df_resid) / df_resid`."""
         return self._goodness.rsquared_adj
 
     @property
     def fvalue(self) -> float:
-        """The F statistic for the hypothesis that every coefficient but the intercept is 0."""
+        """The F statistic for the hypothesis that every coefficient but the intercept is 0.
+
+        Under a robust covariance it is the Wald statistic, divided by `df_model`.
+        """
         return self._overall.statistic
 
     @property
     def f_pvalue(self) -> float:
+        """The p-value of `fvalue`."""
         return self._overall.pvalue
 
     @property
     def loglik(self) -> float:
+        """The Gaussian log-likelihood at its maximum, or NaN if the fit is exact."""
         return self._goodness.loglik
 
     @property
     def aic(self) -> float:
+        """Akaike's criterion, `2 (rank + 1) - 2 loglik`. As in R, the variance is a parameter."""
         return self._goodness.aic
 
     @property
     def bic(self) -> float:
+        """The Bayesian criterion, `log(nobs) (rank + 1) - 2 loglik`."""
         return self._goodness.bic
 
     @property
     @on_device
     def residuals(self) -> Array:
-        """y - fitted, unweighted. Each access reads the rows again."""
+        """`y - fitted`, unweighted, with shape (n,). Each access reads the rows again."""
         return self._rows().map_rows(lambda rows: (rows.residuals,), 1)[0]
 
     @property
     @on_device
     def fitted(self) -> Array:
-        """offset + X b. Each access reads the rows again."""
+        """`offset + X b`, with shape (n,) and NaN in dropped rows. Each access reads the rows."""
 
         return self._rows().map_rows(lambda rows: (rows.linear,), 1)[0]
+
+    def _effect(self, sweep: effects.Sweep, level: float) -> plots.Effect:
+        effect = super()._effect(sweep, level)
+        # Under weights, the prediction interval differs from row to row.
+        if not self._origin.weighted:
+            single = self.predict_interval(sweep.new, "prediction", level, offset=sweep.offset)
+            band = {f"{100 * level:g}% prediction": (single.lower, single.upper)}
+            effect = effect._replace(bands=effect.bands | band)
+        return effect._replace(points=effects.partial_residuals(sweep, self.predict))
 
     def _rows(self) -> FittedRows:
         origin = self._origin
@@ -224,28 +287,59 @@ class LinearFit(WaldFit, kind="ols"):
             return ["mse"], validation.one_out_errors(rows)
         return ["mse"], validation.least_squares_errors(rows.design, folds)
 
+    @documented
     def predict(self, new: Any, *, offset: Any = None) -> Array:
-        """Return the mean response for each row of `new`, or NaN where a value is missing."""
+        """Predict the mean response of new rows.
+
+        Parameters
+        ----------
+        {new, new_offset}
+
+        Returns
+        -------
+        array, shape (m,)
+            NaN for a row that has a missing value, or that the fitted rows do not determine.
+
+        Examples
+        --------
+        >>> import gpureg as gr
+        >>> fit = gr.ols([0, 1, 2, 3], [1.1, 2.9, 4.9, 7.1])
+        >>> fit.predict([4, 5]).round(3)
+        array([ 9., 11.])
+        """
         design = self._origin.new_design(new, offset)
         return prediction.predict(design, self._predictor, lambda _, mean, se: (mean,), 1)[0]
 
     @on_device
+    @documented
     def predict_interval(
         self,
         new: Any,
-        kind: str = "confidence",
+        kind: Literal["confidence", "prediction"] = "confidence",
         level: float = 0.95,
         weights: Any = None,
         *,
         offset: Any = None,
     ) -> Interval:
-        """Return intervals for the mean response or, for `kind="prediction"`, for a new one.
+        """Predict new rows, with intervals that follow the fit's covariance.
 
-        `new` holds the rows and `offset` their offsets, as in `predict`. `level` is the coverage.
-        A new response has the variance sigma^2 / `weights`. After a weighted fit they are read from
-        the column of `new` that has the fitted weights' name, or else must be given.
+        Parameters
+        ----------
+        {new}
+        kind : {"confidence", "prediction"}, default "confidence"
+            An interval for the mean, or for one new response. That adds `sigma^2 / weights` to
+            the variance.
+        {level, new_weights, new_offset}
 
-        >>> fit = ols([0, 1, 2, 3], [1.1, 2.9, 4.9, 7.1], weights=[4, 4, 4, 4])
+        Returns
+        -------
+        Interval
+            The predictions, the standard errors of their means, and the ends of the intervals.
+
+        Examples
+        --------
+        >>> import gpureg as gr
+        >>> fit = gr.ols([0, 1, 2, 3], [1.1, 2.9, 4.9, 7.1], weights=[4, 4, 4, 4])
         >>> fit.predict_interval([4], "prediction", weights=4).lower.round(2)
         array([8.04])
         """
@@ -264,10 +358,30 @@ class LinearFit(WaldFit, kind="ols"):
         return Interval(*vectors, _index=design.index)
 
     @on_device
-    def anova(self, type: int = 2) -> "pd.DataFrame":
-        """Test each term after the earlier ones (1), those not containing it (2), or all (3).
+    def anova(self, type: Literal[1, 2, 3] = 2) -> "pd.DataFrame":
+        """Return the analysis of variance, whose F and p follow the fit's covariance.
 
-        F and p follow the fit's covariance. Type 3 does not depend on how factors are coded.
+        Parameters
+        ----------
+        type : {1, 2, 3}, default 2
+            Test each term after the earlier ones (1), after those that do not contain it (2), or
+            after all others (3). Type 3 is that of sum coding, however the factors are coded.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The columns df, ss, f and p, with a row for each term and one for the residuals.
+
+        References
+        ----------
+        Fox and Weisberg (2019). An R Companion to Applied Regression, 3rd edition. Sage.
+
+        Examples
+        --------
+        >>> import gpureg as gr
+        >>> fit = gr.ols("body_mass_g ~ flipper_length_mm + species", gr.datasets.PENGUINS)
+        >>> fit.anova().loc["species", ["df", "f"]].round(2).tolist()
+        [2.0, 18.39]
         """
         rows = []
         for comparison in self._comparisons(type):
@@ -280,12 +394,40 @@ class LinearFit(WaldFit, kind="ols"):
 
     @on_device
     def residual_tests(self) -> "pd.DataFrame":
-        """Test for unequal variances, autocorrelation, non-normal errors and a wrong shape."""
+        """Test the model's assumptions, from one pass over the weighted residuals.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The columns statistic, df and p. The rows are breusch_pagan (Koenker's form, for
+            unequal variances), durbin_watson (positive autocorrelation), jarque_bera (errors that
+            are not normal) and reset (the squares and cubes of the fitted values).
+
+        References
+        ----------
+        Koenker (1981). A note on studentizing a test for heteroscedasticity. Journal of
+        Econometrics 17.
+
+        Durbin and Watson (1950). Testing for serial correlation in least squares regression I.
+        Biometrika 37.
+
+        Jarque and Bera (1980). Efficient tests for normality, homoscedasticity and serial
+        independence of regression residuals. Economics Letters 6.
+
+        Ramsey (1969). Tests for specification errors in classical linear least-squares regression
+        analysis. Journal of the Royal Statistical Society B 31.
+        """
         rows = residual_tests.residual_tests(self._rows())
         return frame_of_rows(rows, ("statistic", "df", "p"), list(residual_tests.NAMES))
 
+    @documented
     def summary(self, level: float = 0.95) -> Summary:
-        """Return a report that prints as text and renders in a notebook."""
+        """Return a report that prints as text and renders in a notebook, as the fit itself does.
+
+        Parameters
+        ----------
+        {level}
+        """
         origin, number = self._origin, numbers.number
         r_squared = "R-squared" if origin.columns.intercept else "R-squared (uncentred)"
         facts = [
@@ -307,7 +449,8 @@ class LinearFit(WaldFit, kind="ols"):
         ]
         kind = "Weighted linear" if origin.weighted else "Linear"
         title = f"{kind} regression of {origin.columns.response}"
-        title += ", with an offset" if origin.offset else ""
+        if origin.offset:
+            title += ", with an offset"
         notes = [*self._remarks, *self._notes()]
         significant = to_host(self.pvalues)[origin.columns.intercept :] < 0.05
         if self.f_pvalue >= 0.05 and significant.any():
@@ -330,4 +473,6 @@ class LinearFit(WaldFit, kind="ols"):
                     f"No estimate for {listed(names)}: these rows lack the levels that would "
                     "give them their meaning in the batch."
                 )
-        return notes + ([_EXACT] if bool(solution.exact) else [])
+        if bool(solution.exact):
+            notes.append(_EXACT)
+        return notes

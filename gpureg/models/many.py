@@ -22,9 +22,11 @@ from gpureg.linalg.moments import check_enough_rows, first_pass
 from gpureg.linalg.responses import Responses, own_factors, project
 from gpureg.linalg.solve import Solution
 from gpureg.models.batch import Counts, FitBatch, Shared
+from gpureg.models.parameters import Missing, documented
 from gpureg.models.result import Origin
 
 
+@documented
 def ols_many(
     X: Any,
     Y: Any,
@@ -33,13 +35,39 @@ def ols_many(
     offset: Any = None,
     intercept: bool = True,
     names: Sequence[str] | None = None,
-    missing: str | None = None,
+    missing: Missing | None = None,
     device: str | None = None,
     progress: bool | None = None,
 ) -> FitBatch:
-    """Fit each column of Y on the same design, or each response of "y1 + y2 ~ x".
+    """Fit many responses to one design by least squares, which is factored only once.
 
-    With `missing="drop"`, each response keeps all the rows in which it is present.
+    With `missing="drop"`, each response keeps all the rows in which it is present. Dask input is
+    not taken.
+
+    Parameters
+    ----------
+    X : array_like or table, shape (n, p), or str
+        The predictors, without a column for the intercept, or a formula with the responses on its
+        left, such as "y1 + y2 ~ x".
+    Y : array_like or table, shape (n, r)
+        A column for each response. After a formula it is the data, as for `ols`.
+    {weights, offset, intercept, names, missing, device, progress}
+
+    Returns
+    -------
+    FitBatch
+        A fit for each response, under its name or else its position.
+
+    References
+    ----------
+    Golub and Van Loan (2013). Matrix Computations, 4th edition, chapter 5. Johns Hopkins.
+
+    Examples
+    --------
+    >>> import gpureg as gr
+    >>> fits = gr.ols_many([0, 1, 2, 3], {"up": [1.1, 2.9, 4.9, 7.1], "down": [5, 3, 2, 2]})
+    >>> fits.keys, fits.coef[:, 1].round(3)
+    (['up', 'down'], array([ 2., -1.]))
     """
     options = RowOptions(weights, offset, intercept, names, missing, device, progress)
     design, matrix, keys = open_responses(X, Y, options)
@@ -63,8 +91,10 @@ def ols_many(
         )
         responses = Responses(design, matrix)
         projections, marks = project(responses, solution, solver == "cholesky")
-        shared = [design.n_rows, moments.n_kept, moments.nobs, moments.log_weights, 0, -1]
-        counts, own = np.tile(np.array(shared, dtype=float)[:, None], len(keys)), None
+        shared = Counts(
+            design.n_rows, moments.n_kept, moments.nobs, moments.log_weights, by_qr=0, position=-1
+        )
+        counts, own = Counts(*np.tile(np.array(shared, dtype=float)[:, None], len(keys))), None
         # Squares that are not finite come from a missing value, and those at the floor may have
         # underflowed. Both get a factor of their own.
         scale = to_host(projections.scale)
@@ -78,31 +108,36 @@ def ols_many(
                     0,
                     "raise",
                 )
-            (own, by_qr, *tallies), own_prints = own_factors(
+            apart, own_prints = own_factors(
                 responses, irregular, solution.factor.centre, projections.centre
             )
-            counts[1:, irregular] = [*tallies, by_qr, np.arange(len(irregular))]
+            own = apart.factor
+            counts.n_kept[irregular], counts.nobs[irregular] = apart.n_kept, apart.nobs
+            counts.log_weights[irregular], counts.by_qr[irregular] = apart.log_weights, apart.by_qr
+            counts.position[irregular] = np.arange(len(irregular))
 
     def fingerprint_of(number: int) -> Fingerprint:
-        if (position := int(counts[5, number])) >= 0:
-            return Fingerprint(*(each[position, :] for each in own_prints[:3]))
+        if (position := int(counts.position[number])) >= 0:
+            return Fingerprint(*(each[position, :] for each in _vectors(own_prints)))
         assert design.fingerprint is not None
         last = projections.centre[number], marks[number], projections.scale[number] ** 2
-        pairs = zip(design.fingerprint.on_host()[:3], map(float, last), strict=True)
+        pairs = zip(_vectors(design.fingerprint.on_host()), map(float, last), strict=True)
         centre, sums, squares = (np.append(shared[:-1], value) for shared, value in pairs)
         return Fingerprint(centre, sums, squares)
 
     def design_of(number: int) -> Design:
-        has_gaps = counts[1, number] < moments.n_kept
+        has_gaps = counts.n_kept[number] < moments.n_kept
         member = with_response(design, matrix[:, number], has_gaps=has_gaps)
         return member._replace(fingerprint=fingerprint_of(number))
 
     origin = Origin.of(design, options, moments.n_kept)
     return _warned(
-        FitBatch(
-            origin, keys, Counts(*counts), own, Shared(solution, solver, projections), design_of
-        )
+        FitBatch(origin, keys, counts, own, Shared(solution, solver, projections), design_of)
     )
+
+
+def _vectors(fingerprint: Fingerprint) -> tuple[Array, Array, Array]:
+    return fingerprint.centre, fingerprint.sums, fingerprint.squares
 
 
 def _beside_rows(solution: Solution, design: Design) -> Solution:
@@ -117,9 +152,19 @@ def _beside_rows(solution: Solution, design: Design) -> Solution:
 
     old = solution.factor
     factor = Factor(put(old.r), put(old.scale), put(old.centre), old.intercept)
-    return Solution(factor, solution.roundoff, *map(put, solution[2:]))
+    return solution._replace(
+        factor=factor,
+        inverse=put(solution.inverse),
+        root=put(solution.root),
+        effects=put(solution.effects),
+        residual=put(solution.residual),
+        coef=put(solution.coef),
+        dependence=put(solution.dependence),
+        withheld=put(solution.withheld),
+    )
 
 
+@documented
 def ols_by(
     X: Any,
     y: Any,
@@ -129,14 +174,39 @@ def ols_by(
     offset: Any = None,
     intercept: bool = True,
     names: Sequence[str] | None = None,
-    missing: str | None = None,
+    missing: Missing | None = None,
     device: str | None = None,
     progress: bool | None = None,
 ) -> FitBatch:
-    """Fit the model within each group. `by` is a column name, or a label for each row.
+    """Fit the same linear model by least squares within each group of rows.
 
-    A formula's levels and transforms are learned from all groups together, so that every fit has
-    the same columns.
+    Levels, and transforms such as `scale()` and splines, are learned from all groups together, so
+    that every fit has the same columns.
+
+    Parameters
+    ----------
+    {X, y}
+    by : array_like, shape (n,), or str
+        Each row's group, or the name of that column.
+    {weights, offset, intercept, names, missing, device, progress}
+
+    Returns
+    -------
+    FitBatch
+        A fit for each group, under its label.
+
+    References
+    ----------
+    Golub and Van Loan (2013). Matrix Computations, 4th edition, chapter 5. Johns Hopkins.
+
+    Examples
+    --------
+    >>> import gpureg as gr
+    >>> fits = gr.ols_by("body_mass_g ~ flipper_length_mm", gr.datasets.PENGUINS, by="species")
+    >>> fits.keys, fits.coef[:, 1].round(1)
+    (['Adelie', 'Chinstrap', 'Gentoo'], array([32.8, 34.6, 54.6]))
+    >>> fits["Gentoo"].nobs
+    123
     """
     if by is None:
         raise DataError("by must be a column name, or a label for each row.")

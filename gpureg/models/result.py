@@ -65,6 +65,10 @@ class Origin(NamedTuple):
             weighted, offset, design, design.place, design.home, n_kept,
         )  # fmt: skip
 
+    def without_rows(self) -> Self:
+        """Return what is left once the rows are dropped, after which the work is on the host."""
+        return self._replace(design=None, place=HOST, n_kept=0)
+
     def active(self) -> AbstractContextManager[object]:
         return working(self.place, self.n_rows, self.columns.layout.n_columns)
 

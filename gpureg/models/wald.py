@@ -1,8 +1,9 @@
 """Results whose coefficients have a covariance, and so standard errors, tests and intervals."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -24,11 +25,11 @@ from gpureg.inference.restrictions import restrictions
 from gpureg.inference.sandwich import CovarianceChoice, choose_covariance, estimate_covariance
 from gpureg.linalg.condition import condition_number
 from gpureg.linalg.solve import Solution
-from gpureg.models import records
-from gpureg.models.effects import effect_of
+from gpureg.models import effects, records
+from gpureg.models.parameters import Cov, documented
 from gpureg.models.result import Origin, Result, on_device
 from gpureg.report import numbers, plots
-from gpureg.report.tables import Influence, frame
+from gpureg.report.tables import Influence, Interval, frame
 from gpureg.search.crossvalidation import Curve
 from gpureg.storage.archive import Record, count
 
@@ -36,14 +37,28 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
+class _Estimates(NamedTuple):
+    coef: Array
+    se: Array
+    t: Array
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class WaldFit(Result):
+    """A subclass gives the fitted rows, the scale of the errors and the predictions."""
+
     _solution: Solution
     nobs: int
     _covariance: Covariance
 
+    _axis_titles: ClassVar[plots.AxisTitles] = plots.OF_ANY_LIKELIHOOD
+
     def _rows(self) -> FittedRows:
         raise NotImplementedError
+
+    if TYPE_CHECKING:
+        # Each subclass has its own options.
+        predict_interval: ClassVar[Callable[..., Interval]]
 
     @property
     def _sigma(self) -> Array:
@@ -62,21 +77,24 @@ class WaldFit(Result):
 
     @property
     def rank(self) -> int:
+        """The number of design columns that are not aliased, with the intercept."""
         if self._solution.dependence is None:
             return len(self._origin.columns.names)
         return len(self._origin.columns.names) - len(self.aliased)
 
     @property
     def df_model(self) -> int:
+        """The model's degrees of freedom: `rank`, less 1 if there is an intercept."""
         return self.rank - self._origin.columns.intercept
 
     @property
     def df_resid(self) -> int:
+        """The residual degrees of freedom, `nobs - rank`."""
         return self.nobs - self.rank
 
     @property
     def aliased(self) -> list[str]:
-        """The columns that depend on earlier ones, and so have no estimate."""
+        """The names of the columns that depend on earlier ones, and so have no estimate."""
         if self._solution.dependence is None:
             return []
         with self._origin.active():
@@ -91,32 +109,36 @@ class WaldFit(Result):
 
     @cached_property
     @on_device
-    def _estimates(self) -> tuple[Array, Array, Array]:
+    def _estimates(self) -> _Estimates:
         coef = coefficients.blank_aliased(self._solution, self._solution.coef)
         se = coefficients.standard_errors(self._solution, self._sigma, self._covariance)
-        return coef, se, coefficients.t_statistics(coef, se)
+        return _Estimates(coef, se, coefficients.t_statistics(coef, se))
 
     @property
     def coef(self) -> Array:
-        return self._origin.deliver(self._estimates[0])
+        """The coefficients, with shape (k,) in the order of `names`. An aliased one is NaN."""
+        return self._origin.deliver(self._estimates.coef)
 
     @property
     def se(self) -> Array:
-        return self._origin.deliver(self._estimates[1])
+        """The standard errors of `coef` under the fit's covariance, with shape (k,)."""
+        return self._origin.deliver(self._estimates.se)
 
     @property
     def tvalues(self) -> Array:
-        return self._origin.deliver(self._estimates[2])
+        """`coef / se`, with shape (k,). Where tests use the normal distribution, these are z."""
+        return self._origin.deliver(self._estimates.t)
 
     @property
     def pvalues(self) -> Array:
-        """Two-sided p-values. They underflow to 0 below about 1e-308: see `log10_pvalues`."""
-        return self._origin.deliver(tails.t_two_sided(self._estimates[2], self._df_tests))
+        """Two-sided p-values, with shape (k,). Below 1e-308 they underflow: see `log10_pvalues`."""
+        return self._origin.deliver(tails.t_two_sided(self._estimates.t, self._df_tests))
 
     @property
     @on_device
     def log10_pvalues(self) -> Array:
-        return self._origin.deliver(tails.log10_t_two_sided(self._estimates[2], self._df_tests))
+        """The base-10 logarithms of `pvalues`, which stay finite where those underflow."""
+        return self._origin.deliver(tails.log10_t_two_sided(self._estimates.t, self._df_tests))
 
     @cached_property
     @on_device
@@ -125,17 +147,46 @@ class WaldFit(Result):
 
     @property
     def vcov(self) -> Array:
+        """The covariance matrix of `coef`, with shape (k, k), and NaN for aliased columns."""
         return self._origin.deliver(self._vcov)
 
     @on_device
+    @documented
     def conf_int(self, level: float = 0.95) -> Array:
-        """Return the lower and upper limit for each coefficient, with shape (k, 2)."""
-        coef, se, _ = self._estimates
-        margin = self._critical(level) * se
+        """Return the Wald confidence interval of each coefficient.
+
+        Parameters
+        ----------
+        {level}
+
+        Returns
+        -------
+        array, shape (k, 2)
+            The lower and the upper limits.
+
+        Examples
+        --------
+        >>> import gpureg as gr
+        >>> fit = gr.ols([0, 1, 2, 3], [1.1, 2.9, 4.9, 7.1])
+        >>> fit.conf_int(0.9)[1].round(3)
+        array([1.815, 2.185])
+        """
+        coef, margin = self._estimates.coef, self._critical(level) * self._estimates.se
         return self._origin.deliver(namespace(coef).stack([coef - margin, coef + margin], axis=1))
 
+    @documented
     def table(self, level: float = 0.95) -> "pd.DataFrame":
-        """Return the columns coef, se, t, p, lower and upper, with a row for each name."""
+        """Return the coefficients with their tests and intervals.
+
+        Parameters
+        ----------
+        {level}
+
+        Returns
+        -------
+        pandas.DataFrame
+            The columns coef, se, t, p, lower and upper, with a row for each of `names`.
+        """
         return frame(self._table_columns(level), self.names)
 
     def _table_columns(self, level: float) -> dict[str, Array]:
@@ -159,12 +210,36 @@ class WaldFit(Result):
             "": [numbers.stars(value) for value in columns["p"]],
         }
 
+    @documented
     def with_cov(
-        self, cov: str | None = None, cluster: Any = None, lags: int | None = None
+        self, cov: Cov | None = None, cluster: Any = None, lags: int | None = None
     ) -> Self:
-        """Return the same fit with another covariance. All but the classical one reread the rows.
+        """Return a new fit with the same coefficients and another covariance.
 
-        `cluster` is labels, a column name, or a list of two of these. `lags` belongs to "HAC".
+        Its tests, intervals and summary all follow that covariance. Nothing is refitted, but every
+        covariance other than the classical one reads the rows again.
+
+        Parameters
+        ----------
+        {cov, cluster, lags}
+
+        References
+        ----------
+        MacKinnon and White (1985). Some heteroskedasticity-consistent covariance matrix estimators
+        with improved finite sample properties. Journal of Econometrics 29.
+
+        Newey and West (1987). A simple, positive semi-definite, heteroskedasticity and
+        autocorrelation consistent covariance matrix. Econometrica 55.
+
+        Cameron, Gelbach and Miller (2011). Robust inference with multiway clustering. Journal of
+        Business and Economic Statistics 29.
+
+        Examples
+        --------
+        >>> import gpureg as gr
+        >>> fit = gr.ols([0, 1, 2, 3], [1.1, 2.9, 4.9, 7.1])
+        >>> fit.with_cov("HC0").se.round(3)
+        array([0.084, 0.045])
         """
         return self._under(choose_covariance(cov, cluster, lags), reopen=True)
 
@@ -199,18 +274,40 @@ class WaldFit(Result):
             rows.design.reduce(Pass(lambda block: block.n_rows, row_cells=0, streaming=True))
             != rows.n_kept
         ):
-            remedy = " Pass cluster= when fitting, so that rows without a label are dropped."
-            raise DataError(
-                f"{option} is missing in rows that were fitted, or the data has changed."
-                + remedy * (option == "cluster")
-            )
+            message = f"{option} is missing in rows that were fitted, or the data has changed."
+            if option == "cluster":
+                message += " Pass cluster= when fitting, so that rows without a label are dropped."
+            raise DataError(message)
         return rows
 
     @on_device
+    @documented
     def cross_validate(self, cv: Any = 10, seed: int = 0) -> "pd.DataFrame":
-        """Return the mean error on rows that the model was not fitted to, and its standard error.
+        """Estimate the error on rows that the model was not fitted to.
 
-        `cv` is a number of folds, a label for each row, a column name, or "loo" to leave one out.
+        Every fold keeps the levels, knots and breaks of all rows.
+
+        Parameters
+        ----------
+        {cv_or_loo, seed}
+
+        Returns
+        -------
+        pandas.DataFrame
+            The columns mean and se, and the row mse for the squared error. A generalised model
+            adds deviance (per row) and, for two labels, error_rate at a probability of one half.
+
+        References
+        ----------
+        Hastie, Tibshirani and Friedman (2009). The Elements of Statistical Learning, 2nd edition,
+        section 7.10. Springer.
+
+        Examples
+        --------
+        >>> import gpureg as gr
+        >>> fit = gr.ols([0, 1, 2, 3], [1.1, 2.9, 4.9, 7.1])
+        >>> fit.cross_validate("loo")["mean"].round(4).to_dict()
+        {'mse': 0.0658}
         """
         folds = None if is_one_out(cv) else choose_folds(cv, seed)
         rows = self._rows_with(folds.groups if folds else ())
@@ -225,9 +322,28 @@ class WaldFit(Result):
 
     @on_device
     def test(self, hypothesis: Any, values: Any = None) -> Test:
-        """Test restrictions under the fit's covariance.
+        """Make the Wald test of linear restrictions `R b = q`, under the fit's covariance.
 
-        Give text such as "Income = 0, Age = 2 * Price", the name of a term, or R and q for R b = q.
+        Parameters
+        ----------
+        hypothesis : str, or list of str, or array_like, shape (r, k)
+            Equations such as "Income = 0, Age = 2 * Price", the name of a term whose coefficients
+            are all 0, or the matrix R. The columns of a pandas R are matched by name.
+        values : array_like, shape (r,), optional
+            With a matrix, q. By default it is 0.
+
+        Returns
+        -------
+        Test
+            The statistic, its degrees of freedom and its p-value.
+
+        Examples
+        --------
+        >>> import gpureg as gr
+        >>> fit = gr.ols("body_mass_g ~ flipper_length_mm + species", gr.datasets.PENGUINS)
+        >>> found = fit.test("species")
+        >>> round(found.statistic, 2), found.df_num, found.df_resid
+        (18.39, 2, 338)
         """
         aliased = to_host(self._solution.aliased)
         matrix, values = restrictions(hypothesis, values, self._origin.columns, aliased)
@@ -247,7 +363,20 @@ class WaldFit(Result):
 
     @on_device
     def vif(self) -> "pd.DataFrame":
-        """Return each term's generalised variance inflation factor, and gvif^(1 / (2 df))."""
+        """Return each term's generalised variance inflation factor.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The columns gvif, df and gvif_adj, which is `gvif^(1 / (2 df))`. For a term of one
+            column, gvif is `1 / (1 - R^2)` of its regression on the others. It is infinite for a
+            term in an exact dependency.
+
+        References
+        ----------
+        Fox and Monette (1992). Generalized collinearity diagnostics. Journal of the American
+        Statistical Association 87.
+        """
         terms = self._origin.columns.terms
         logs = inflation(self._solution, self._origin.columns)
         df = np.array([len(t.columns) for t in terms])
@@ -256,7 +385,20 @@ class WaldFit(Result):
 
     @on_device
     def influence(self) -> Influence:
-        """Return each row's leverage and its effect on the fit, from one pass."""
+        """Measure each row's leverage and its effect on the fit, in one pass.
+
+        Returns
+        -------
+        Influence
+            Arrays with an entry for each input row.
+
+        Examples
+        --------
+        >>> import gpureg as gr
+        >>> fit = gr.ols([0, 1, 2, 3], [1.1, 2.9, 4.9, 7.1])
+        >>> fit.influence().hat.round(3)
+        array([0.7, 0.3, 0.3, 0.7])
+        """
         rows = self._rows()
         vectors = rows.whitened().map_rows(influence_measures(rows), len(MEASURES))
         return Influence(*vectors, _index=rows.design.index)
@@ -274,12 +416,33 @@ class WaldFit(Result):
 
     @on_device
     def plot(self) -> Any:
-        """Return the four standard diagnostic panels, with the most notable rows numbered."""
-        points, response = diagnostic_points(self._rows()), self._origin.columns.response
-        return plots.diagnostics(points, self.nobs, self.rank, response, linear=self.kind == "ols")
+        """Draw the four standard diagnostic panels, with the most notable rows labelled.
 
+        Large data shows as a random sample of about 4,000 rows, and the most extreme rows.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+            Residuals against fitted values, normal quantiles, scale and location, and leverage.
+        """
+        points, response = diagnostic_points(self._rows()), self._origin.columns.response
+        return plots.diagnostics(points, self.nobs, self.rank, response, self._axis_titles)
+
+    @documented
     def plot_coef(self, names: list[str] | None = None, level: float = 0.95) -> Any:
-        """Return a figure of coefficients and their intervals, by default of the slopes."""
+        """Draw coefficients with their confidence intervals.
+
+        Parameters
+        ----------
+        names : list of str, optional
+            The columns to show. By default they are all but the intercept.
+        {level}
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+            A point and a bar for each column.
+        """
         every = {name: j for j, name in enumerate(self.names)}
         names = [names] if isinstance(names, str) else names
         names = names or self.names[self._origin.columns.intercept :] or self.names
@@ -291,9 +454,29 @@ class WaldFit(Result):
         )
 
     @on_device
+    @documented
     def plot_effect(self, name: str, level: float = 0.95) -> Any:
-        """Return a figure of the predictions along one input, the others at typical values."""
-        return plots.effect(effect_of(self, name, level))
+        """Draw the predictions along one input, with the others at their median or commonest level.
+
+        Parameters
+        ----------
+        name : str
+            A column of the data, which moves through all the terms that use it.
+        {level}
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+            The mean and its confidence band. A linear fit adds partial residuals for a sample of
+            rows and, if it has no weights, the prediction band.
+        """
+        return plots.effect(self._effect(effects.sweep_of(self._origin, name), level))
+
+    def _effect(self, sweep: effects.Sweep, level: float) -> plots.Effect:
+        mean = self.predict_interval(sweep.new, level=level, offset=sweep.offset)
+        bands = {f"{100 * level:g}% confidence": (mean.lower, mean.upper)}
+        response = self._origin.columns.response
+        return plots.Effect(sweep.name, response, sweep.grid, mean.fit, bands, points=None)
 
     def _about(self) -> list[str]:
         about = [f"{numbers.count(self.nobs, 'row')}, {self._covariance.description}"]

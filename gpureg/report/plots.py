@@ -43,12 +43,24 @@ def dots(axes: Any, x: Array, y: Array, colour: str = BLUE) -> None:
     )
 
 
-def diagnostics(points: Points, nobs: int, rank: int, response: str, *, linear: bool) -> Any:
+class AxisTitles(NamedTuple):
+    """What a model calls the `Points` of the same names."""
+
+    fitted: str
+    residual: str
+    standard: str
+
+
+OF_LEAST_SQUARES = AxisTitles("Fitted value", "Residual", "Standardised residual")
+OF_ANY_LIKELIHOOD = AxisTitles(
+    "Linear predictor", "Pearson residual", "Standardised deviance residual"
+)
+
+
+def diagnostics(points: Points, nobs: int, rank: int, response: str, titles: AxisTitles) -> Any:
     figure = new_figure(9, 7)
     (shape, normal), (spread, influence) = figure.subplots(2, 2)
     sampled, size = points.sampled > 0, np.abs(points.standard)
-    fitted = "Fitted value" if linear else "Linear predictor"
-    standard = "Standardised residual" if linear else "Standardised deviance residual"
 
     def panel(axes: Any, x: Array, y: Array, notable: Array, *, trend: bool) -> None:
         dots(axes, x[sampled], y[sampled])
@@ -66,19 +78,14 @@ def diagnostics(points: Points, nobs: int, rank: int, response: str, *, linear: 
 
     panel(shape, points.fitted, points.residual, size, trend=True)
     shape.axhline(0, color=GREY, lw=0.8, ls=":")
-    finish(
-        shape,
-        "Residuals against fitted values",
-        fitted,
-        "Residual" if linear else "Pearson residual",
-    )
+    finish(shape, "Residuals against fitted values", titles.fitted, titles.residual)
     _quantile_panel(normal, points, nobs)
-    finish(normal, "Normal quantiles", "Theoretical quantile", standard)
+    finish(normal, "Normal quantiles", "Theoretical quantile", titles.standard)
     panel(spread, points.fitted, np.sqrt(size), size, trend=True)
-    finish(spread, "Scale and location", fitted, "Root of |standardised residual|")
+    finish(spread, "Scale and location", titles.fitted, "Root of |standardised residual|")
     panel(influence, points.hat, points.standard, points.cooks, trend=False)
     _cooks_contours(influence, rank)
-    finish(influence, "Residuals against leverage", "Leverage", standard)
+    finish(influence, "Residuals against leverage", "Leverage", titles.standard)
     shown = (
         f": a sample of {nobs:,} rows, and the most extreme in orange" if nobs > SAMPLE_ROWS else ""
     )
