@@ -55,7 +55,7 @@ def clustered(rows: FittedRows, given: list[Any]) -> Covariance:
     )
     if len(counts) == 2:
         middle = middle - _intersection(rows, counts[1] + 1)
-    middle = middle * ((rows.nobs - 1) / (rows.nobs - rows.solution.rank))
+    middle = middle * ((rows.nobs - 1) / rows.df_resid)
     names = [f" by {each}" if isinstance(each, str) else "" for each in given]
     ways = " and ".join(
         f"{count:,} clusters{name}" for count, name in zip(counts, names, strict=True)

@@ -14,7 +14,7 @@ def influence_measures(rows: FittedRows) -> Callable[[Rows], tuple[Array, ...]]:
     A row of leverage 1 has no residual to judge, so its other measures are NaN.
     """
     full, rank, sigma = rows.full_leverage, rows.solution.rank, rows.sigma
-    df, deletion = rows.nobs - rank, rows.deletion()
+    df, deletion = rows.df_resid, rows.deletion()
 
     def measures(part: Rows) -> tuple[Array, ...]:
         xp, hat = part.block.place.xp, part.leverage()

@@ -61,6 +61,7 @@ class FittedRows:
     predictor: Predictor
     sigma: float
     nobs: int
+    df_resid: int
     n_kept: int
 
     def whitened(self) -> "FittedRows":

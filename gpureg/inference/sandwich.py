@@ -51,7 +51,7 @@ def estimate_covariance(rows: FittedRows, choice: CovarianceChoice) -> Covarianc
     """Estimate a covariance. For clusters, the design must have been opened with their labels."""
     if choice.name == "classical":
         return CLASSICAL
-    if rows.nobs <= rows.solution.rank:
+    if rows.df_resid <= 0:
         raise DataError("Robust errors need more rows than coefficients.")
     if not rows.sigma:
         # An exact fit has errors of 0 under any covariance.
@@ -80,7 +80,7 @@ def _heteroskedastic(rows: FittedRows, name: str) -> Covariance:
     size = rows.solution.factor.n_columns
     middle, n_full = rows.reduce_weighted(weigh, rows.design.kernels.whitened_gram, size**2)
     if name == "HC1":
-        middle = middle * (rows.nobs / (rows.nobs - rows.solution.rank))
+        middle = middle * (rows.nobs / rows.df_resid)
     covariance = Covariance(name, f"{name} robust standard errors", middle)
     if not any(n_full):
         return covariance

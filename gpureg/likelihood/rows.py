@@ -30,7 +30,7 @@ class LikelihoodRows(FittedRows):
         return under_fit
 
     def deletion(self) -> Callable[..., tuple[Array, ...]]:
-        deviance, df = self.deviance, self.nobs - self.solution.rank
+        deviance, df = self.deviance, self.df_resid
 
         def measures(
             part: Rows, pearson: Array, remainder: Array, odds: Array

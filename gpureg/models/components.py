@@ -108,7 +108,13 @@ def pcr(
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ComponentFit(PathFit, kind="pcr"):
-    """The result of `pcr`. `coef_path` has a row for every number of components from 1."""
+    """The result of `pcr`. `coef_path` has a row for every number of components from 1.
+
+    Attributes
+    ----------
+    nobs : int
+        The number of rows that were used.
+    """
 
     _explained: Array
 

@@ -188,6 +188,7 @@ class GeneralisedFit(WaldFit, kind="glm"):
             self._predictor,
             1.0,
             self.nobs,
+            self.df_resid,
             origin.n_kept,
             self._response,
             self.deviance,
@@ -414,6 +415,10 @@ class GeneralisedFit(WaldFit, kind="glm"):
             facts,
             notes,
         )
+
+    def _collinearity_notes(self) -> list[str]:
+        # Under separation, a few rows have all the weight and make any columns look collinear.
+        return [] if self.separated else super()._collinearity_notes()
 
     def _warnings(self) -> list[str]:
         if self._unbounded is None:

@@ -277,7 +277,13 @@ class LinearFit(WaldFit, kind="ols"):
     def _rows(self) -> FittedRows:
         origin = self._origin
         return FittedRows(
-            origin.rows(), self._solution, self._predictor, self.rse, self.nobs, origin.n_kept
+            origin.rows(),
+            self._solution,
+            self._predictor,
+            self.rse,
+            self.nobs,
+            self.df_resid,
+            origin.n_kept,
         )
 
     def _held_out_errors(

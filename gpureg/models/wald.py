@@ -488,11 +488,11 @@ class WaldFit(Result):
 
     @on_device
     def _notes(self) -> list[str]:
-        origin = self._origin
-        # Under separation, a few rows have all the weight and make any columns look collinear.
-        settled = not getattr(self, "separated", None)
-        collinear = collinearity_notes(self._solution, origin.columns, origin.encoding) * settled
+        collinear = self._collinearity_notes()
         return [*self._row_notes(self.nobs), *self._warnings(), *self._covariance.notes, *collinear]
+
+    def _collinearity_notes(self) -> list[str]:
+        return collinearity_notes(self._solution, self._origin.columns, self._origin.encoding)
 
     def _warnings(self) -> list[str]:
         return self._aliased_notes()
