@@ -120,7 +120,7 @@ class _Estimator(BaseEstimator):
         """Return the intercept and the slopes. An aliased column has 0, as scikit-learn expects."""
         check_is_fitted(self, "result_")
         coef = (self._least_norm or self.result_).coef
-        first = int(self.result_._origin.columns.intercept)
+        first = int(self.result_._sample.columns.intercept)
         with place_of(coef).active():
             coef = namespace(coef).where(coef == coef, coef, 0.0)
             intercept = coef[:1] if first else namespace(coef).zeros_like(coef[:1])
@@ -662,7 +662,7 @@ class SubsetSelector(SelectorMixin, _Estimator):
 
     def _get_support_mask(self) -> Array:
         check_is_fitted(self)
-        count, chosen = self.result_._origin.columns.chosen_from
+        count, chosen = self.result_._sample.columns.chosen_from
         return np.isin(np.arange(count), chosen)
 
     @_beside_x

@@ -145,9 +145,9 @@ def _predictions(model: Any, options: Namespace) -> Iterator[Any]:
     if options.weights is not None and options.interval != "prediction":
         raise gr.DataError("--weights applies only with --interval prediction.")
     weights = (
-        model._origin.new_weights(options.weights) if options.interval == "prediction" else None
+        model._sample.new_weights(options.weights) if options.interval == "prediction" else None
     )
-    for piece in model._origin.new_design(_data(options), options.offset, weights).pieces():
+    for piece in model._sample.new_design(_data(options), options.offset, weights).pieces():
         if options.interval:
             interval = model.predict_interval(piece, options.interval, options.level)
             yield pa.table(

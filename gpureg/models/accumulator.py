@@ -22,14 +22,14 @@ from gpureg.linalg.solve import solve
 from gpureg.models import records
 from gpureg.models.linear import LinearFit
 from gpureg.models.parameters import Missing, documented
-from gpureg.models.result import Origin, Saved
+from gpureg.models.result import EstimationSample, Saved
 from gpureg.storage.archive import Record, count, field, items
 
 
 class _State(NamedTuple):
     """All that is kept of some rows. `seen` has the levels of each categorical factor in turn."""
 
-    origin: Origin
+    sample: EstimationSample
     factor: Factor
     nobs: int
     log_weights: float
@@ -130,7 +130,7 @@ class Accumulator(Saved, kind="accumulator"):
             )
         state = self._state
         growing = GrowingEncoding(
-            self._levels, state and state.origin.encoding, state.seen if state else ()
+            self._levels, state and state.sample.encoding, state.seen if state else ()
         )
         options = self._options._replace(weights=weights, offset=offset, learner=growing)
         try:
@@ -145,9 +145,9 @@ class Accumulator(Saved, kind="accumulator"):
                 factor = factorise(design, moments, "auto", small=small).solution.factor
         except NoRowsError as empty:
             return self._take(None, _Unused(empty.n_rows, empty.n_dropped))
-        origin = Origin.of(design, options, moments.n_kept).without_rows()
+        sample = EstimationSample.of(design, options, moments.n_kept).without_rows()
         return self._take(
-            _State(origin, factor.on_host(), moments.nobs, moments.log_weights, growing.seen),
+            _State(sample, factor.on_host(), moments.nobs, moments.log_weights, growing.seen),
             _Unused(),
         )
 
@@ -189,13 +189,13 @@ class Accumulator(Saved, kind="accumulator"):
         if (old := self._state) is None:
             self._state = new
             return
-        if old.origin.offset != new.origin.offset:
+        if old.sample.offset != new.sample.offset:
             raise DataError("Either every chunk has an offset, given in the same way, or none has.")
         seen: tuple[Seen, ...] = ()
-        if old.origin.encoding and new.origin.encoding:
-            encoding, seen = joined(old.origin.encoding, old.seen, new.origin.encoding, new.seen)
+        if old.sample.encoding and new.sample.encoding:
+            encoding, seen = joined(old.sample.encoding, old.seen, new.sample.encoding, new.seen)
             old, new = _recoded(old, encoding), _recoded(new, encoding)
-        a, b = old.origin, new.origin
+        a, b = old.sample, new.sample
         if a.columns.names != b.columns.names or bool(a.encoding) != bool(b.encoding):
             raise DataError(
                 f"The columns were {listed(a.columns.names)}, and are now "
@@ -204,14 +204,14 @@ class Accumulator(Saved, kind="accumulator"):
         roundoff = tuple(map(max, a.columns.roundoff, b.columns.roundoff))
         # A column's name is kept only if every chunk took its weights from it.
         weighted = a.weighted if a.weighted == b.weighted else True
-        origin = a._replace(
+        sample = a._replace(
             columns=replace(a.columns, roundoff=roundoff), n_rows=a.n_rows + b.n_rows,
             n_dropped=a.n_dropped + b.n_dropped, weighted=weighted,
         )  # fmt: skip
         with np.errstate(all="ignore"):
             factor = merge(old.factor, new.factor)
         self._state = _State(
-            origin, factor, old.nobs + new.nobs, old.log_weights + new.log_weights, seen
+            sample, factor, old.nobs + new.nobs, old.log_weights + new.log_weights, seen
         )
 
     def fit(self) -> LinearFit:
@@ -225,17 +225,17 @@ class Accumulator(Saved, kind="accumulator"):
         state, unused = self._so_far()
         if state is None:
             raise DataError("There are no rows to fit: the accumulator has taken in none.")
-        origin = state.origin
-        if origin.encoding:
-            GrowingEncoding(self._levels, origin.encoding, state.seen).check_final(state.nobs)
+        sample = state.sample
+        if sample.encoding:
+            GrowingEncoding(self._levels, sample.encoding, state.seen).check_final(state.nobs)
         with np.errstate(all="ignore"):
-            solution = solve(state.factor, origin.columns.roundoff)
+            solution = solve(state.factor, sample.columns.roundoff)
             check_enough_rows(state.nobs, solution.rank)
             warn_of_lost_digits(UNIT_ROUNDOFF * kept_conditions(solution)[0])
-        origin = origin._replace(
-            n_rows=origin.n_rows + unused.n_rows, n_dropped=origin.n_dropped + unused.n_dropped
+        sample = sample._replace(
+            n_rows=sample.n_rows + unused.n_rows, n_dropped=sample.n_dropped + unused.n_dropped
         )
-        fit = LinearFit.of(origin, Estimate(solution, "qr"), state.nobs, state.log_weights)
+        fit = LinearFit._of(sample, Estimate(solution, "qr"), state.nobs, state.log_weights)
         for message in fit._warnings():
             warn(message)
         return fit
@@ -243,7 +243,7 @@ class Accumulator(Saved, kind="accumulator"):
     def _record(self) -> Record:
         rows, unused = self._so_far()
         state = rows and {
-            "design": rows.origin.record(),
+            "design": rows.sample.record(),
             "factor": records.factor_record(rows.factor),
             "nobs": rows.nobs,
             "log_weights": rows.log_weights,
@@ -273,13 +273,13 @@ class Accumulator(Saved, kind="accumulator"):
         )
         result._unused = _Unused(count(record, "unused_rows"), count(record, "unused_dropped"))
         if state := record["state"]:
-            origin = Origin.read(state["design"])
+            sample = EstimationSample.read(state["design"])
             seen = tuple(map(_read_seen, state["seen"]))
-            if len(seen) != len(origin.encoding.levels if origin.encoding else ()):
+            if len(seen) != len(sample.encoding.levels if sample.encoding else ()):
                 raise DataError("its levels do not fit its formula.")
-            factor = records.read_factor(state["factor"], origin.columns)
+            factor = records.read_factor(state["factor"], sample.columns)
             result._state = _State(
-                origin, factor, count(state, "nobs", 1), field(state, "log_weights", float), seen
+                sample, factor, count(state, "nobs", 1), field(state, "log_weights", float), seen
             )
         return result
 
@@ -316,7 +316,7 @@ def _read_seen(record: Record) -> Seen:
 
 def _recoded(state: _State, encoding: Encoding) -> _State:
     """Return the state of the same rows under an encoding with more levels."""
-    old, columns = state.origin.encoding, state.origin.columns
+    old, columns = state.sample.encoding, state.sample.columns
     assert old is not None
     names, terms = encoding.named
     if old.levels == encoding.levels and (names, encoding.formula) == (columns.names, old.formula):
@@ -331,6 +331,6 @@ def _recoded(state: _State, encoding: Encoding) -> _State:
     )
     with np.errstate(all="ignore"):
         return state._replace(
-            origin=state.origin._replace(columns=columns, encoding=encoding),
+            sample=state.sample._replace(columns=columns, encoding=encoding),
             factor=recoded(state.factor, matrix),
         )

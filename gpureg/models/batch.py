@@ -22,7 +22,7 @@ from gpureg.linalg.responses import Projections
 from gpureg.linalg.solve import Solution, for_responses, solve
 from gpureg.models import records
 from gpureg.models.linear import LinearFit
-from gpureg.models.result import Origin, Result, on_device
+from gpureg.models.result import EstimationSample, Result, on_device
 from gpureg.report import numbers
 from gpureg.report.summary import Summary
 from gpureg.storage.archive import Record, array, field, items
@@ -116,7 +116,7 @@ class FitBatch(Result, kind="batch"):
     @on_device
     def __getitem__(self, key: Any) -> LinearFit:
         """Return one fit, with all that a `LinearFit` has."""
-        number, columns = self._number(key), self._origin.columns
+        number, columns = self._number(key), self._sample.columns
         counts = Counts(*(each[number].item() for each in self._counts))
         if counts.position >= 0 and self._own:
             every = self._own.r, self._own.scale, self._own.centre
@@ -129,19 +129,19 @@ class FitBatch(Result, kind="batch"):
         check_enough_rows(int(counts.nobs), estimate.solution.rank)
         design = self._design_of(number) if self._design_of else None
         columns = replace(columns, response=str(key)) if self._shared else columns
-        origin = self._origin._replace(
+        sample = self._sample._replace(
             columns=columns,
             design=design,
             n_rows=int(counts.n_rows),
             n_dropped=int(counts.n_rows - counts.n_kept),
             n_kept=int(counts.n_kept),
         )
-        return LinearFit.of(origin, estimate, int(counts.nobs), counts.log_weights)
+        return LinearFit._of(sample, estimate, int(counts.nobs), counts.log_weights)
 
     def _solved(self, factor: Factor) -> Solution:
         """Solve one of the fits that have their own factors, or all of them."""
-        encoding = self._origin.encoding
-        solution = solve(factor, self._origin.columns.roundoff)
+        encoding = self._sample.encoding
+        solution = solve(factor, self._sample.columns.roundoff)
         if solution.dependence is None or not (encoding and encoding.levels):
             return solution
         # Without its baseline level, a fit's dummies would be contrasts with another level.
@@ -183,7 +183,7 @@ class FitBatch(Result, kind="batch"):
     @on_device
     def _ratios(self) -> _Ratios:
         figures = self._figures
-        df_model = figures.rank - float(self._origin.columns.intercept)
+        df_model = figures.rank - float(self._sample.columns.intercept)
         return _Ratios(
             *variance_ratios(figures.explained, figures.unexplained, df_model, figures.df_resid)
         )
@@ -191,68 +191,68 @@ class FitBatch(Result, kind="batch"):
     @property
     def coef(self) -> Array:
         """The coefficients, with shape (r, k). `table` gives the reason for any NaN."""
-        return self._origin.deliver(self._figures.coef)
+        return self._sample.deliver(self._figures.coef)
 
     @property
     def se(self) -> Array:
         """The standard errors of `coef`, with shape (r, k)."""
-        return self._origin.deliver(self._figures.se)
+        return self._sample.deliver(self._figures.se)
 
     @property
     def tvalues(self) -> Array:
         """`coef / se`, with shape (r, k)."""
-        return self._origin.deliver(self._tests.t)
+        return self._sample.deliver(self._tests.t)
 
     @property
     def pvalues(self) -> Array:
         """Two-sided p-values, with shape (r, k). `table` also has them adjusted across the fits."""
-        return self._origin.deliver(self._tests.p)
+        return self._sample.deliver(self._tests.p)
 
     @property
     @on_device
     def log10_pvalues(self) -> Array:
         """The base-10 logarithms of `pvalues`, which stay finite where those underflow."""
-        return self._origin.deliver(
+        return self._sample.deliver(
             tails.log10_t_two_sided(self._tests.t, self._figures.df_resid[:, None])
         )
 
     @property
     def rsquared(self) -> Array:
         """Each fit's R-squared, with shape (r,). It is uncentred if there is no intercept."""
-        return self._origin.deliver(self._ratios.rsquared)
+        return self._sample.deliver(self._ratios.rsquared)
 
     @property
     def rsquared_adj(self) -> Array:
         """Each fit's adjusted R-squared, with shape (r,)."""
-        return self._origin.deliver(self._ratios.rsquared_adj)
+        return self._sample.deliver(self._ratios.rsquared_adj)
 
     @property
     def rse(self) -> Array:
         """Each fit's residual standard error, with shape (r,)."""
-        return self._origin.deliver(self._figures.rse)
+        return self._sample.deliver(self._figures.rse)
 
     @property
     def fvalue(self) -> Array:
         """Each fit's F statistic for all coefficients but the intercept, with shape (r,)."""
-        return self._origin.deliver(self._ratios.fvalue)
+        return self._sample.deliver(self._ratios.fvalue)
 
     @property
     @on_device
     def f_pvalue(self) -> Array:
         """The p-values of `fvalue`, with shape (r,)."""
         figures = self._figures
-        df_model = figures.rank - float(self._origin.columns.intercept)
-        return self._origin.deliver(tails.f_upper(self._ratios.fvalue, df_model, figures.df_resid))
+        df_model = figures.rank - float(self._sample.columns.intercept)
+        return self._sample.deliver(tails.f_upper(self._ratios.fvalue, df_model, figures.df_resid))
 
     @property
     def nobs(self) -> Array:
         """The number of rows in each fit, as float64 with shape (r,)."""
-        return self._origin.deliver(self._counts.nobs)
+        return self._sample.deliver(self._counts.nobs)
 
     def _reasons(self) -> Array:
         """Say, for each fit, why some of its figures are NaN."""
         figures, xp = self._figures, place_of(self._figures.coef).xp
-        with self._origin.active():
+        with self._sample.active():
             deficient = xp.any(xp.isnan(figures.coef), axis=1)
             flags = to_host(xp.stack([xp.isnan(figures.df_resid), deficient, figures.rse == 0]))
         return np.select(list(flags), ["too few rows", "rank deficient", "exact fit"], "")
@@ -331,14 +331,14 @@ class FitBatch(Result, kind="batch"):
         what = (
             "one for each response"
             if self._shared
-            else f"of {self._origin.columns.response}, one for each group"
+            else f"of {self._sample.columns.response}, one for each group"
         )
         about = [
             f"{self._counts.nobs.min():,.0f} to {self._counts.nobs.max():,.0f} rows each. "
             "table() has every fit."
         ]
-        notes = self._row_notes(self._origin.n_rows - self._origin.n_dropped)
-        encoding = self._origin.encoding
+        notes = self._row_notes(self._sample.n_rows - self._sample.n_dropped)
+        encoding = self._sample.encoding
         factors = encoding.formula.factors if encoding else ()
         if learned := [factor.text for factor in factors if factor.tree.states()]:
             notes.append(
@@ -364,7 +364,7 @@ class FitBatch(Result, kind="batch"):
             },
         }
         return {
-            "design": self._origin.record(),
+            "design": self._sample.record(),
             "keys": self.keys,
             "counts": {name: records.host(each) for name, each in self._counts._asdict().items()},
             "own": self._own and records.factor_record(self._own),
@@ -373,8 +373,11 @@ class FitBatch(Result, kind="batch"):
 
     @classmethod
     def _read(cls, record: Record) -> Self:
-        origin, keys = Origin.read(record["design"]), items(record, "keys", *records.LEVEL_TYPES)
-        columns, count, shared = origin.columns, len(keys), record["shared"]
+        sample, keys = (
+            EstimationSample.read(record["design"]),
+            items(record, "keys", *records.LEVEL_TYPES),
+        )
+        columns, count, shared = sample.columns, len(keys), record["shared"]
         counts = Counts(*(array(record["counts"], name, count) for name in Counts._fields))
         positions = counts.position[counts.position >= 0]
         complete = bool(shared) or len(positions) == count
@@ -397,7 +400,7 @@ class FitBatch(Result, kind="batch"):
                 field(shared, "solver", str),
                 projections,
             )
-        return cls(origin, keys, counts, own, shared or None)
+        return cls(sample, keys, counts, own, shared or None)
 
 
 def _figures_of(solution: Solution, counts: Array) -> _Figures:

@@ -65,7 +65,7 @@ def anova(*fits: Any) -> "pd.DataFrame":
     ):
         raise DataError("anova compares two or more fits of one kind. For one, call its anova().")
     largest = max(fits, key=lambda fit: fit.rank)
-    with largest._origin.active():
+    with largest._sample.active():
         for pair in pairwise(fits):
             _check_nested(*sorted(pair, key=lambda fit: fit.rank))
         if not isinstance(largest, LinearFit):
@@ -107,7 +107,7 @@ def _between(first: LinearFit, second: LinearFit, largest: LinearFit) -> Test:
     if (
         inner is None
         or outer is None
-        or small._origin.columns.intercept != solution.factor.intercept
+        or small._sample.columns.intercept != solution.factor.intercept
     ):
         raise DataError(
             "Under a robust covariance, each fit must be the largest with some columns left out. "
@@ -126,9 +126,9 @@ def _check_nested(small: Any, large: Any) -> None:
     linear = isinstance(small, LinearFit)
     if linear and matching_columns(small._solution.factor, large._solution.factor) is not None:
         return
-    if small._origin.design is None or large._origin.design is None:
+    if small._sample.design is None or large._sample.design is None:
         # A generalised model's factor depends on its fit, so only names can be compared.
-        by_name = small._origin.columns.named and set(small.names) <= set(large.names)
+        by_name = small._sample.columns.named and set(small.names) <= set(large.names)
         if not linear and by_name and math.isclose(small.null_deviance, large.null_deviance):
             return
         raise DataError(
@@ -167,7 +167,7 @@ def _by_row(fit: WaldFit) -> _ByRow:
         response = block.place.float64(block.response)
         return response, block.row_weights(), rows.linear, rows.residuals, weights
 
-    with fit._origin.active():
+    with fit._sample.active():
         found = _ByRow(*(np.asarray(to_host(each)) for each in fit._rows().map_rows(vectors, 5)))
     return _ByRow(*(vector[found.weights > 0] for vector in found))
 

@@ -128,7 +128,7 @@ class ComponentFit(PathFit, kind="pcr"):
     @property
     def explained_variance(self) -> Array:
         """The share of the predictors' variance in the first 1 to k components, shape (k,)."""
-        return self._origin.deliver(self._explained)
+        return self._sample.deliver(self._explained)
 
     def with_components(self, n_components: int) -> Self:
         """Return the same path with another model chosen, and without `cv_mean` and `cv_se`.

@@ -11,7 +11,7 @@ from gpureg.data.tables.levels import positions_in
 from gpureg.data.tables.table import Column, Labels, Numbers
 from gpureg.errors import DataError
 from gpureg.formula.terms import unknown_name
-from gpureg.models.result import Origin
+from gpureg.models.result import EstimationSample
 
 _SAMPLE_ROWS = 2000
 _GRID_POINTS = 200
@@ -29,9 +29,9 @@ class Sweep(NamedTuple):
     positions: Array
 
 
-def sweep_of(origin: Origin, name: str) -> Sweep:
+def sweep_of(sample: EstimationSample, name: str) -> Sweep:
     """Hold each other input at its median or its commonest level, in a sample of the rows."""
-    encoding, columns = origin.encoding, origin.columns
+    encoding, columns = sample.encoding, sample.columns
     factors = encoding.formula.factors if encoding else []
     inputs = [v for factor in factors for v in factor.tree.variables]
     inputs = inputs or list(columns.names[columns.intercept :])
@@ -40,8 +40,8 @@ def sweep_of(origin: Origin, name: str) -> Sweep:
     )
     if name not in inputs:
         raise DataError(unknown_name(str(name), dict.fromkeys(inputs), "The model"))
-    origin.rows().check_unchanged()
-    observed = raw_sample(origin.rows(), _SAMPLE_ROWS)
+    sample.rows().check_unchanged()
+    observed = raw_sample(sample.rows(), _SAMPLE_ROWS)
     rows = {each: observed.columns[each] for each in inputs}
     offset = float(np.median(observed.offset))
 

@@ -42,7 +42,7 @@ def export(what: Any, format: formats.Format, path: Path | None = None) -> str:
     if format in ("csv", "json"):
         table, more = what.table() if is_result else what, {}
         if is_result and format == "json":
-            more = {"model": what.kind, "response": what._origin.columns.response}
+            more = {"model": what.kind, "response": what._sample.columns.response}
             more |= {name: getattr(what, name) for name in what._statistics}
             more |= {"notes": what.summary().notes}
         text = formats.as_csv(table) if format == "csv" else formats.as_json(table, more)

@@ -26,7 +26,7 @@ from gpureg.likelihood.response import Response
 from gpureg.likelihood.rows import LikelihoodRows, deviance_residuals
 from gpureg.likelihood.working import Point
 from gpureg.models import records, validation
-from gpureg.models.result import Origin, on_device
+from gpureg.models.result import EstimationSample, on_device
 from gpureg.models.wald import WaldFit
 from gpureg.report import numbers
 from gpureg.report.summary import Summary
@@ -89,7 +89,7 @@ def glm(
             design, FAMILIES[family], event, firth=firth, has_offset=offset is not None
         )
         fit = GeneralisedFit(
-            Origin.of(optimum.design, options, optimum.n_kept),
+            EstimationSample.of(optimum.design, options, optimum.n_kept),
             solution_at(optimum),
             optimum.nobs,
             CLASSICAL,
@@ -181,15 +181,15 @@ class GeneralisedFit(WaldFit, kind="glm"):
         return replace(self, _covariance=covariance)
 
     def _rows(self) -> LikelihoodRows:
-        origin = self._origin
+        sample = self._sample
         return LikelihoodRows(
-            origin.rows(),
+            sample.rows(),
             self._solution,
             self._predictor,
             1.0,
             self.nobs,
             self.df_resid,
-            origin.n_kept,
+            sample.n_kept,
             self._response,
             self.deviance,
         )
@@ -214,7 +214,7 @@ class GeneralisedFit(WaldFit, kind="glm"):
 
     @property
     def df_null(self) -> int:
-        return self.nobs - self._origin.columns.intercept
+        return self.nobs - self._sample.columns.intercept
 
     @property
     def loglik(self) -> float:
@@ -257,7 +257,7 @@ class GeneralisedFit(WaldFit, kind="glm"):
     def _held_out_errors(
         self, rows: FittedRows, folds: FoldChoice | None
     ) -> tuple[list[str], Curve]:
-        if folds is None and self._origin.n_rows > _MOST_REFITS:
+        if folds is None and self._sample.n_rows > _MOST_REFITS:
             raise DataError(
                 f'cv="loo" refits this model for each row, and the limit is {_MOST_REFITS:,} rows. '
                 "Pass a number of folds."
@@ -265,7 +265,7 @@ class GeneralisedFit(WaldFit, kind="glm"):
         start = Point(self._predictor.centre, self._predictor.coef * float(self._unbounded is None))
         curve = validation.likelihood_errors(
             rows.design,
-            folds or FoldChoice(self._origin.n_rows),
+            folds or FoldChoice(self._sample.n_rows),
             self._response,
             start,
             firth=self.firth,
@@ -280,7 +280,7 @@ class GeneralisedFit(WaldFit, kind="glm"):
         def finish(_: Block, linear: Array, se: None) -> tuple[Array]:
             return (mean(linear) if scale == "response" else linear,)
 
-        design = self._origin.new_design(new, offset)
+        design = self._sample.new_design(new, offset)
         return prediction.predict(design, self._predictor, finish, 1)[0]
 
     @on_device
@@ -290,7 +290,7 @@ class GeneralisedFit(WaldFit, kind="glm"):
         """Return confidence intervals for the mean. `se` is on the link scale, and the rest not."""
         check_choice("kind", kind, ("confidence",))
         critical, mean = self._critical(level), self._response.family.mean
-        design = self._origin.new_design(new, offset)
+        design = self._sample.new_design(new, offset)
 
         def finish(_: Block, linear: Array, se: Array) -> tuple[Array, ...]:
             return mean(linear), se, mean(linear - critical * se), mean(linear + critical * se)
@@ -344,7 +344,7 @@ class GeneralisedFit(WaldFit, kind="glm"):
         rows, deviances = [], {tuple(range(len(self.names))): self.deviance}
 
         def deviance_of(directions: Array) -> float:
-            design, free = self._origin.rows(), self._unbounded
+            design, free = self._sample.rows(), self._unbounded
             n_unbounded = 0 if free is None else free.shape[0]
             return deviance_within(design, self._response, solution, directions, n_unbounded)
 
@@ -365,15 +365,15 @@ class GeneralisedFit(WaldFit, kind="glm"):
             )
             rows.append((df, drop, test.statistic, test.pvalue))
         rows.append((self.df_resid, self.deviance, math.nan, math.nan))
-        names = [*(term.name for term in self._origin.columns.terms), "Residuals"]
+        names = [*(term.name for term in self._sample.columns.terms), "Residuals"]
         statistic = "F" if self._covariance.df else "chi2"
         return frame_of_rows(rows, ("df", "deviance", statistic, "p"), names)
 
     def summary(self, level: float = 0.95) -> Summary:
-        name, fixed = self._origin.columns.response, numbers.fixed
+        name, fixed = self._sample.columns.response, numbers.fixed
         title = f"{self._response.family.title} regression of {name}"
         title += f", modelling the probability of {self.event}" if self.event is not None else ""
-        title += ", with an offset" if self._origin.offset else ""
+        title += ", with an offset" if self._sample.offset else ""
         facts = [
             ("Deviance", f"{fixed(self.deviance)} on {self.df_resid:,} degrees of freedom"),
             (

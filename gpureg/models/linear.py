@@ -24,7 +24,7 @@ from gpureg.linalg.moments import first_pass
 from gpureg.linalg.single import from_single, has_true_single
 from gpureg.models import effects, validation
 from gpureg.models.parameters import Cov, Missing, documented
-from gpureg.models.result import Origin, on_device
+from gpureg.models.result import EstimationSample, on_device
 from gpureg.models.wald import WaldFit
 from gpureg.report import numbers, plots
 from gpureg.report.summary import Summary
@@ -116,8 +116,11 @@ def ols(
         if estimate is None:
             design, moments = first_pass(design)
             estimate = least_squares(design, moments, solver)
-        fit = LinearFit.of(
-            Origin.of(design, options, moments.n_kept), estimate, moments.nobs, moments.log_weights
+        fit = LinearFit._of(
+            EstimationSample.of(design, options, moments.n_kept),
+            estimate,
+            moments.nobs,
+            moments.log_weights,
         )
         if precision == "single":
             fit = replace(fit, _remarks=(_PRECISIONS[fit.precision],))
@@ -152,9 +155,11 @@ class LinearFit(WaldFit, kind="ols"):
     _axis_titles = plots.OF_LEAST_SQUARES
 
     @classmethod
-    def of(cls, origin: Origin, estimate: Estimate, nobs: int, log_weights: float) -> "LinearFit":
+    def _of(
+        cls, sample: EstimationSample, estimate: Estimate, nobs: int, log_weights: float
+    ) -> "LinearFit":
         return cls(
-            origin,
+            sample,
             estimate.solution,
             nobs,
             CLASSICAL,
@@ -199,7 +204,7 @@ class LinearFit(WaldFit, kind="ols"):
         if self._covariance.middle is None:
             return Test.of(self._goodness.fvalue * self.df_model, self.df_model, self._df_tests)
         slopes = hypotheses.axes(
-            self._solution, range(self._origin.columns.intercept, len(self.names))
+            self._solution, range(self._sample.columns.intercept, len(self.names))
         )
         return self._wald(hypotheses.along(self._solution, slopes), slopes)
 
@@ -268,22 +273,22 @@ class LinearFit(WaldFit, kind="ols"):
     def _effect(self, sweep: effects.Sweep, level: float) -> plots.Effect:
         effect = super()._effect(sweep, level)
         # Under weights, the prediction interval differs from row to row.
-        if not self._origin.weighted:
+        if not self._sample.weighted:
             single = self.predict_interval(sweep.new, "prediction", level, offset=sweep.offset)
             band = {f"{100 * level:g}% prediction": (single.lower, single.upper)}
             effect = effect._replace(bands=effect.bands | band)
         return effect._replace(points=effects.partial_residuals(sweep, self.predict))
 
     def _rows(self) -> FittedRows:
-        origin = self._origin
+        sample = self._sample
         return FittedRows(
-            origin.rows(),
+            sample.rows(),
             self._solution,
             self._predictor,
             self.rse,
             self.nobs,
             self.df_resid,
-            origin.n_kept,
+            sample.n_kept,
         )
 
     def _held_out_errors(
@@ -313,7 +318,7 @@ class LinearFit(WaldFit, kind="ols"):
         >>> fit.predict([4, 5]).round(3)
         array([ 9., 11.])
         """
-        design = self._origin.new_design(new, offset)
+        design = self._sample.new_design(new, offset)
         return prediction.predict(design, self._predictor, lambda _, mean, se: (mean,), 1)[0]
 
     @on_device
@@ -351,8 +356,8 @@ class LinearFit(WaldFit, kind="ols"):
         """
         check_choice("kind", kind, ("confidence", "prediction"))
         critical, sigma = self._critical(level), self.rse
-        weights = self._origin.new_weights(weights) if kind == "prediction" else None
-        design = self._origin.new_design(new, offset, weights)
+        weights = self._sample.new_weights(weights) if kind == "prediction" else None
+        design = self._sample.new_design(new, offset, weights)
 
         def finish(block: Block, mean: Array, se: Array) -> tuple[Array, ...]:
             xp, spread = block.place.xp, se
@@ -395,7 +400,7 @@ class LinearFit(WaldFit, kind="ols"):
             test = self._wald(distances, comparison.directions)
             rows.append((test.df_num, float(distances @ distances), test.statistic, test.pvalue))
         rows.append((self.df_resid, self.rss, math.nan, math.nan))
-        names = [*(term.name for term in self._origin.columns.terms), "Residuals"]
+        names = [*(term.name for term in self._sample.columns.terms), "Residuals"]
         return frame_of_rows(rows, ("df", "ss", "f", "p"), names)
 
     @on_device
@@ -434,8 +439,8 @@ class LinearFit(WaldFit, kind="ols"):
         ----------
         {level}
         """
-        origin, number = self._origin, numbers.number
-        r_squared = "R-squared" if origin.columns.intercept else "R-squared (uncentred)"
+        sample, number = self._sample, numbers.number
+        r_squared = "R-squared" if sample.columns.intercept else "R-squared (uncentred)"
         facts = [
             ("Residual std. error", f"{number(self.rse)} on {self.df_resid:,} degrees of freedom"),
             (
@@ -453,12 +458,12 @@ class LinearFit(WaldFit, kind="ols"):
                 f"BIC {numbers.fixed(self.bic)}",
             ),
         ]
-        kind = "Weighted linear" if origin.weighted else "Linear"
-        title = f"{kind} regression of {origin.columns.response}"
-        if origin.offset:
+        kind = "Weighted linear" if sample.weighted else "Linear"
+        title = f"{kind} regression of {sample.columns.response}"
+        if sample.offset:
             title += ", with an offset"
         notes = [*self._remarks, *self._notes()]
-        significant = to_host(self.pvalues)[origin.columns.intercept :] < 0.05
+        significant = to_host(self.pvalues)[sample.columns.intercept :] < 0.05
         if self.f_pvalue >= 0.05 and significant.any():
             notes.append(
                 f"The overall F test is not significant, so the {significant.sum()} t test(s) with "

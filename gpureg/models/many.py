@@ -23,7 +23,7 @@ from gpureg.linalg.responses import Responses, own_factors, project
 from gpureg.linalg.solve import Solution
 from gpureg.models.batch import Counts, FitBatch, Shared
 from gpureg.models.parameters import Missing, documented
-from gpureg.models.result import Origin
+from gpureg.models.result import EstimationSample
 
 
 @documented
@@ -130,9 +130,9 @@ def ols_many(
         member = with_response(design, matrix[:, number], has_gaps=has_gaps)
         return member._replace(fingerprint=fingerprint_of(number))
 
-    origin = Origin.of(design, options, moments.n_kept)
+    sample = EstimationSample.of(design, options, moments.n_kept)
     return _warned(
-        FitBatch(origin, keys, counts, own, Shared(solution, solver, projections), design_of)
+        FitBatch(sample, keys, counts, own, Shared(solution, solver, projections), design_of)
     )
 
 
@@ -239,7 +239,12 @@ def ols_by(
 
     return _warned(
         FitBatch(
-            Origin.of(design, options, int(n_kept.sum())), keys, counts, factor, None, design_of
+            EstimationSample.of(design, options, int(n_kept.sum())),
+            keys,
+            counts,
+            factor,
+            None,
+            design_of,
         )
     )
 

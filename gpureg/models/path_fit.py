@@ -9,7 +9,7 @@ from gpureg.backend.place import Array
 from gpureg.data.design.options import RowOptions
 from gpureg.inference import prediction
 from gpureg.models.parameters import documented
-from gpureg.models.result import Origin, Result
+from gpureg.models.result import EstimationSample, Result
 from gpureg.report import numbers, paths
 from gpureg.report.summary import Summary
 from gpureg.report.tables import frame
@@ -45,30 +45,30 @@ class PathFit(Result):
         rule: Rule, chosen: int = 0, **own: Any,
     ) -> Self:  # fmt: skip
         """`chosen` holds if there is no `curve`, and `own` has the fields of the subclass."""
-        origin = Origin.of(stats.design, options, stats.n_kept)._replace(design=None)
-        path = models if origin.columns.intercept else models[:, 1:]
+        sample = EstimationSample.of(stats.design, options, stats.n_kept)._replace(design=None)
+        path = models if sample.columns.intercept else models[:, 1:]
         chosen = curve.choice(rule) if curve else chosen
-        return cls(origin, stats.whole.nobs, path, chosen, curve, rule, **own)
+        return cls(sample, stats.whole.nobs, path, chosen, curve, rule, **own)
 
     @property
     def coef(self) -> Array:
         """The chosen coefficients, shape (p,), in the data's units and the order of `names`."""
-        return self._origin.deliver(self._path[self._chosen])
+        return self._sample.deliver(self._path[self._chosen])
 
     @property
     def coef_path(self) -> Array:
         """The coefficients of every model on the path, shape (k, p)."""
-        return self._origin.deliver(self._path)
+        return self._sample.deliver(self._path)
 
     @property
     def cv_mean(self) -> Array:
         """Each model's cross-validated mean squared error, shape (k,), or None without folds."""
-        return self._curve and self._origin.deliver(self._curve.mean)
+        return self._curve and self._sample.deliver(self._curve.mean)
 
     @property
     def cv_se(self) -> Array:
         """The standard error of `cv_mean` over the folds, as in glmnet, shape (k,), or None."""
-        return self._curve and self._origin.deliver(self._curve.se)
+        return self._curve and self._sample.deliver(self._curve.se)
 
     @documented
     def predict(self, new: Any, *, offset: Any = None) -> Array:
@@ -83,7 +83,7 @@ class PathFit(Result):
         array, shape (m,)
             NaN where a row has a missing value.
         """
-        coef, design = self._path[self._chosen], self._origin.new_design(new, offset)
+        coef, design = self._path[self._chosen], self._sample.new_design(new, offset)
         predictor = prediction.Predictor(np.zeros(len(coef) + 1), coef, 0.0)
         return prediction.predict(design, predictor, lambda _, mean, se: (mean,), 1)[0]
 
@@ -102,7 +102,7 @@ class PathFit(Result):
             se, rule = numbers.number(self._curve.se[self._chosen]), _RULE_WORDS[self._rule]
             facts = [*facts, ("Cross-validated error", f"{error} (standard error {se}), {rule}")]
         return Summary(
-            f"{title} of {self._origin.columns.response}",
+            f"{title} of {self._sample.columns.response}",
             [numbers.count(self.nobs, "row")],
             [names[j] for j in shown],
             {"Estimate": [numbers.number(value, 5) for value in coef[shown]]},
@@ -111,24 +111,24 @@ class PathFit(Result):
         )
 
     def _plot(self, along: Array, label: str, *, logarithmic: bool) -> Any:
-        first = int(self._origin.columns.intercept)
+        first = int(self._sample.columns.intercept)
         axis, slopes = paths.Axis(along, label, logarithmic), self._path[:, first:]
         return paths.coefficient_path(axis, self.names[first:], slopes, self._curve, self._chosen)
 
     def _record(self) -> Record:
         mean, se = self._curve or (None, None)
         return {
-            "design": self._origin.record(), "nobs": self.nobs, "path": self._path,
+            "design": self._sample.record(), "nobs": self.nobs, "path": self._path,
             "chosen": self._chosen, "cv_mean": mean, "cv_se": se, "rule": self._rule,
         }  # fmt: skip
 
     @classmethod
     def _read_path(cls, record: Record, **own: Any) -> Self:
-        origin = Origin.read(record["design"])
-        path = array(record, "path", None, len(origin.columns.names))
+        sample = EstimationSample.read(record["design"])
+        path = array(record, "path", None, len(sample.columns.names))
         chosen = count(record, "chosen")
         if chosen >= len(path) or record["rule"] not in RULES:
             raise ValueError("its choice is not on its path.")
         mean = optional_array(record, "cv_mean", len(path))
         curve = None if mean is None else Curve(mean, array(record, "cv_se", len(path)))
-        return cls(origin, count(record, "nobs"), path, chosen, curve, record["rule"], **own)
+        return cls(sample, count(record, "nobs"), path, chosen, curve, record["rule"], **own)

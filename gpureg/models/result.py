@@ -31,14 +31,17 @@ def on_device(method: Method) -> Method:
 
     @wraps(method)
     def run(self: "Result", *arguments: Any, **options: Any) -> Any:
-        with self._origin.active():
+        with self._sample.active():
             return method(self, *arguments, **options)
 
     return cast(Method, run)
 
 
-class Origin(NamedTuple):
-    """What a result remembers of its input. `design` is None once the rows have been dropped."""
+class EstimationSample(NamedTuple):
+    """What a result remembers of the rows that it was fitted to, and of where they were.
+
+    `design` is None once the rows themselves have been dropped.
+    """
 
     columns: Columns
     encoding: Encoding | None
@@ -54,7 +57,7 @@ class Origin(NamedTuple):
     n_kept: int = 0
 
     @classmethod
-    def of(cls, design: Design, options: RowOptions, n_kept: int) -> "Origin":
+    def of(cls, design: Design, options: RowOptions, n_kept: int) -> "EstimationSample":
         n_rows = design.n_rows or 0
         weighted, offset = (
             each if isinstance(each, str) else each is not None
@@ -79,7 +82,7 @@ class Origin(NamedTuple):
         return records.columns_record(self.columns, self.encoding) | counts
 
     @classmethod
-    def read(cls, record: Record) -> "Origin":
+    def read(cls, record: Record) -> "EstimationSample":
         counts = count(record, "n_rows"), count(record, "n_dropped")
         weighted, offset = field(record, "weighted", bool), field(record, "offset", bool, str)
         if record.get("weights") is not None:
@@ -199,7 +202,7 @@ def load(path: Path) -> Any:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result(Saved):
-    _origin: Origin
+    _sample: EstimationSample
 
     # The members that a JSON export gives beside the table.
     _statistics: ClassVar[tuple[str, ...]] = ()
@@ -207,12 +210,12 @@ class Result(Saved):
     @property
     def names(self) -> list[str]:
         """The name of each of the k design columns, with "Intercept" first if there is one."""
-        return list(self._origin.columns.names)
+        return list(self._sample.columns.names)
 
     @property
     def n_dropped(self) -> int:
         """The number of rows that were left out for missing values."""
-        return self._origin.n_dropped
+        return self._sample.n_dropped
 
     def summary(self) -> Summary:
         """Return a report that prints as text and renders in a notebook."""
@@ -229,12 +232,12 @@ class Result(Saved):
         return self.summary()._repr_html_()
 
     def _row_notes(self, nobs: int) -> list[str]:
-        origin, notes = self._origin, []
-        if origin.n_dropped:
-            notes.append(f"{numbers.count(origin.n_dropped, 'row')} with missing values dropped.")
-        if unweighted := origin.n_rows - origin.n_dropped - nobs:
+        sample, notes = self._sample, []
+        if sample.n_dropped:
+            notes.append(f"{numbers.count(sample.n_dropped, 'row')} with missing values dropped.")
+        if unweighted := sample.n_rows - sample.n_dropped - nobs:
             notes.append(f"{numbers.count(unweighted, 'row')} of weight 0 left out.")
-        if origin.encoding and (dated := sorted(origin.encoding.dated)):
+        if sample.encoding and (dated := sorted(sample.encoding.dated)):
             names = listed([name.strip("\0") for name in dated])
             notes.append(
                 f"Dates and times are in days, and dates count from 1970-01-01 UTC: {names}."

@@ -18,7 +18,7 @@ from gpureg.linalg.moments import first_pass
 from gpureg.linalg.solve import solve
 from gpureg.models.linear import LinearFit
 from gpureg.models.parameters import Missing, documented
-from gpureg.models.result import Origin, Result, on_device
+from gpureg.models.result import EstimationSample, Result, on_device
 from gpureg.report import paths
 from gpureg.report.export import cell
 from gpureg.report.summary import Summary
@@ -166,7 +166,7 @@ def select(
     named = tuple(tuple(terms[term].name for term in model.terms) for model in models)
     index = np.arange(len(models)) if method == "mixed" else df
     return Selection(
-        fit._origin, fit, method, criterion, chosen, named, {"index": index, **columns}, fit_of
+        fit._sample, fit, method, criterion, chosen, named, {"index": index, **columns}, fit_of
     )
 
 
@@ -180,9 +180,9 @@ def _fit_terms(stats: SufficientStatistics, terms: Sequence[int], options: RowOp
     else:
         design, moments = first_pass(design)
         estimate = least_squares(design, moments)
-    origin = Origin.of(design, options, stats.n_kept)
+    sample = EstimationSample.of(design, options, stats.n_kept)
     return replace(
-        LinearFit.of(origin, estimate, stats.whole.nobs, stats.log_weights),
+        LinearFit._of(sample, estimate, stats.whole.nobs, stats.log_weights),
         _remarks=(_AFTER_SEARCH,),
     )
 
@@ -254,10 +254,10 @@ class Selection(Result, kind="select"):
             )
         self.fit._rows().check()
         assert self._fit_of is not None
-        if not size and not self._terms[0] and not self._origin.columns.intercept:
+        if not size and not self._terms[0] and not self._sample.columns.intercept:
             raise DataError("That model has no columns: no terms, and no intercept.")
         fit = replace(self._fit_of(sizes.index(size)), _remarks=(_BY_SIZE, _AFTER_SEARCH))
-        return replace(self, _origin=fit._origin, fit=fit, _chosen=sizes.index(size))
+        return replace(self, _sample=fit._sample, fit=fit, _chosen=sizes.index(size))
 
     @documented
     def predict(self, new: Any, *, offset: Any = None) -> Array:
@@ -352,4 +352,4 @@ class Selection(Result, kind="select"):
         if criterion == "cv":
             names += ["cv", "cv_se"]
         columns = {name: array(record["columns"], name, len(terms)) for name in names}
-        return cls(fit._origin, fit, method, criterion, chosen, terms, columns)
+        return cls(fit._sample, fit, method, criterion, chosen, terms, columns)

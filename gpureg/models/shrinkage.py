@@ -311,7 +311,7 @@ class PenalisedFit(PathFit, kind="penalised"):
     @property
     def penalties(self) -> Array:
         """The penalty of each row of `coef_path`, descending, shape (k,)."""
-        return self._origin.deliver(self._penalties)
+        return self._sample.deliver(self._penalties)
 
     @property
     def penalty(self) -> float:

@@ -27,7 +27,7 @@ from gpureg.linalg.condition import condition_number
 from gpureg.linalg.solve import Solution
 from gpureg.models import effects, records
 from gpureg.models.parameters import Cov, documented
-from gpureg.models.result import Origin, Result, on_device
+from gpureg.models.result import EstimationSample, Result, on_device
 from gpureg.report import numbers, plots
 from gpureg.report.tables import Influence, Interval, frame
 from gpureg.search.crossvalidation import Curve
@@ -79,13 +79,13 @@ class WaldFit(Result):
     def rank(self) -> int:
         """The number of design columns that are not aliased, with the intercept."""
         if self._solution.dependence is None:
-            return len(self._origin.columns.names)
-        return len(self._origin.columns.names) - len(self.aliased)
+            return len(self._sample.columns.names)
+        return len(self._sample.columns.names) - len(self.aliased)
 
     @property
     def df_model(self) -> int:
         """The model's degrees of freedom: `rank`, less 1 if there is an intercept."""
-        return self.rank - self._origin.columns.intercept
+        return self.rank - self._sample.columns.intercept
 
     @property
     def df_resid(self) -> int:
@@ -97,7 +97,7 @@ class WaldFit(Result):
         """The names of the columns that depend on earlier ones, and so have no estimate."""
         if self._solution.dependence is None:
             return []
-        with self._origin.active():
+        with self._sample.active():
             flags = to_host(self._solution.aliased)
         return [name for name, flag in zip(self.names, flags, strict=True) if flag]
 
@@ -117,28 +117,28 @@ class WaldFit(Result):
     @property
     def coef(self) -> Array:
         """The coefficients, with shape (k,) in the order of `names`. An aliased one is NaN."""
-        return self._origin.deliver(self._estimates.coef)
+        return self._sample.deliver(self._estimates.coef)
 
     @property
     def se(self) -> Array:
         """The standard errors of `coef` under the fit's covariance, with shape (k,)."""
-        return self._origin.deliver(self._estimates.se)
+        return self._sample.deliver(self._estimates.se)
 
     @property
     def tvalues(self) -> Array:
         """`coef / se`, with shape (k,). Where tests use the normal distribution, these are z."""
-        return self._origin.deliver(self._estimates.t)
+        return self._sample.deliver(self._estimates.t)
 
     @property
     def pvalues(self) -> Array:
         """Two-sided p-values, with shape (k,). Below 1e-308 they underflow: see `log10_pvalues`."""
-        return self._origin.deliver(tails.t_two_sided(self._estimates.t, self._df_tests))
+        return self._sample.deliver(tails.t_two_sided(self._estimates.t, self._df_tests))
 
     @property
     @on_device
     def log10_pvalues(self) -> Array:
         """The base-10 logarithms of `pvalues`, which stay finite where those underflow."""
-        return self._origin.deliver(tails.log10_t_two_sided(self._estimates.t, self._df_tests))
+        return self._sample.deliver(tails.log10_t_two_sided(self._estimates.t, self._df_tests))
 
     @cached_property
     @on_device
@@ -148,7 +148,7 @@ class WaldFit(Result):
     @property
     def vcov(self) -> Array:
         """The covariance matrix of `coef`, with shape (k, k), and NaN for aliased columns."""
-        return self._origin.deliver(self._vcov)
+        return self._sample.deliver(self._vcov)
 
     @on_device
     @documented
@@ -172,7 +172,7 @@ class WaldFit(Result):
         array([1.815, 2.185])
         """
         coef, margin = self._estimates.coef, self._critical(level) * self._estimates.se
-        return self._origin.deliver(namespace(coef).stack([coef - margin, coef + margin], axis=1))
+        return self._sample.deliver(namespace(coef).stack([coef - margin, coef + margin], axis=1))
 
     @documented
     def table(self, level: float = 0.95) -> "pd.DataFrame":
@@ -346,7 +346,7 @@ class WaldFit(Result):
         (18.39, 2, 338)
         """
         aliased = to_host(self._solution.aliased)
-        matrix, values = restrictions(hypothesis, values, self._origin.columns, aliased)
+        matrix, values = restrictions(hypothesis, values, self._sample.columns, aliased)
         return self._wald(*hypotheses.restricted(self._solution, matrix, values))
 
     def _wald(self, distances: Array, directions: Array) -> Test:
@@ -358,7 +358,7 @@ class WaldFit(Result):
     def _comparisons(self, kind: int) -> list[anova.Comparison]:
         check_choice("type", kind, (1, 2, 3))
         return list(
-            anova.comparisons(self._solution, self._origin.columns, self._origin.encoding, kind)
+            anova.comparisons(self._solution, self._sample.columns, self._sample.encoding, kind)
         )
 
     @on_device
@@ -377,8 +377,8 @@ class WaldFit(Result):
         Fox and Monette (1992). Generalized collinearity diagnostics. Journal of the American
         Statistical Association 87.
         """
-        terms = self._origin.columns.terms
-        logs = inflation(self._solution, self._origin.columns)
+        terms = self._sample.columns.terms
+        logs = inflation(self._solution, self._sample.columns)
         df = np.array([len(t.columns) for t in terms])
         columns = {"gvif": np.exp(logs), "df": df, "gvif_adj": np.exp(logs / (2 * df))}
         return frame(columns, [term.name for term in terms])
@@ -425,7 +425,7 @@ class WaldFit(Result):
         matplotlib.figure.Figure
             Residuals against fitted values, normal quantiles, scale and location, and leverage.
         """
-        points, response = diagnostic_points(self._rows()), self._origin.columns.response
+        points, response = diagnostic_points(self._rows()), self._sample.columns.response
         return plots.diagnostics(points, self.nobs, self.rank, response, self._axis_titles)
 
     @documented
@@ -445,7 +445,7 @@ class WaldFit(Result):
         """
         every = {name: j for j, name in enumerate(self.names)}
         names = [names] if isinstance(names, str) else names
-        names = names or self.names[self._origin.columns.intercept :] or self.names
+        names = names or self.names[self._sample.columns.intercept :] or self.names
         for name in set(names) - set(every):
             raise DataError(unknown_name(str(name), every, "The model"))
         chosen = [every[name] for name in names]
@@ -470,12 +470,12 @@ class WaldFit(Result):
             The mean and its confidence band. A linear fit adds partial residuals for a sample of
             rows and, if it has no weights, the prediction band.
         """
-        return plots.effect(self._effect(effects.sweep_of(self._origin, name), level))
+        return plots.effect(self._effect(effects.sweep_of(self._sample, name), level))
 
     def _effect(self, sweep: effects.Sweep, level: float) -> plots.Effect:
         mean = self.predict_interval(sweep.new, level=level, offset=sweep.offset)
         bands = {f"{100 * level:g}% confidence": (mean.lower, mean.upper)}
-        response = self._origin.columns.response
+        response = self._sample.columns.response
         return plots.Effect(sweep.name, response, sweep.grid, mean.fit, bands, points=None)
 
     def _about(self) -> list[str]:
@@ -492,25 +492,27 @@ class WaldFit(Result):
         return [*self._row_notes(self.nobs), *self._warnings(), *self._covariance.notes, *collinear]
 
     def _collinearity_notes(self) -> list[str]:
-        return collinearity_notes(self._solution, self._origin.columns, self._origin.encoding)
+        return collinearity_notes(self._solution, self._sample.columns, self._sample.encoding)
 
     def _warnings(self) -> list[str]:
         return self._aliased_notes()
 
     def _record(self) -> Record:
         return {
-            "design": self._origin.record(),
+            "design": self._sample.record(),
             "solution": records.solution_record(self._solution),
             "nobs": self.nobs,
             "covariance": records.covariance_record(self._covariance),
         }
 
     @staticmethod
-    def _read_shared(record: Record, least_df: int = 1) -> tuple[Origin, Solution, int, Covariance]:
-        origin = Origin.read(record["design"])
-        solution = records.read_solution(record["solution"], origin.columns)
+    def _read_shared(
+        record: Record, least_df: int = 1
+    ) -> tuple[EstimationSample, Solution, int, Covariance]:
+        sample = EstimationSample.read(record["design"])
+        solution = records.read_solution(record["solution"], sample.columns)
         nobs = count(record, "nobs", solution.rank + least_df)
-        return origin, solution, nobs, records.read_covariance(record["covariance"], origin.columns)
+        return sample, solution, nobs, records.read_covariance(record["covariance"], sample.columns)
 
     def _aliased_notes(self) -> list[str]:
         if self._solution.dependence is None:

@@ -61,7 +61,7 @@ def check_on_second_device(rows, device):
     ):
         assert_close(fit.se, expected.se, 1e-10)
         assert_close(fit.residuals.compute(), expected.residuals, 0, 1e-10)
-        chunks = fit._origin.design.chunks
+        chunks = fit._sample.design.chunks
         assert set(chunks.each(lambda chunk: cupy.cuda.Device().id)) == {1}
 
 

@@ -131,7 +131,7 @@ def test_coded_factors_equal_their_dummies(right, noise, xp, rng, small_blocks, 
     dummies = formulaic.model_matrix(right, table)
     table["y"] = dummies @ rng.normal(size=dummies.shape[1]) + noise * table.y
     fit = gr.ols(f"y ~ {right}", on_backend(table, xp), weights="u", cov="HC3")
-    assert fit._origin.columns.layout.coded
+    assert fit._sample.columns.layout.coded
     has_ones = "Intercept" in dummies
     X = dummies.to_numpy(float)[:, has_ones:]
     dense = gr.ols(X, table.y, intercept=has_ones, weights=table.u, cov="HC3", solver="qr")
@@ -160,7 +160,7 @@ def test_quantile_knots_are_exact_on_long_sorted_data(rng, monkeypatch):
     monkeypatch.setattr(scope, "_STATISTIC_ROWS", 3000)
     u = np.sort(np.concatenate([rng.lognormal(size=15_000), rng.integers(0, 4, 5000)]))
     fit = gr.ols("y ~ bs(u, df=9)", {"u": u, "y": rng.normal(size=len(u))})
-    (knots,) = fit._origin.encoding.formula.factors[0].tree.state
+    (knots,) = fit._sample.encoding.formula.factors[0].tree.state
     assert_close(knots, np.quantile(u, np.linspace(0, 1, 8)), 1e-14)
 
 
