@@ -4,6 +4,7 @@ cuBLAS reads a matrix in C order as its transpose, so Z'Z is its A A'.
 """
 
 import threading
+import weakref
 from typing import Any
 
 import numpy as np
@@ -43,11 +44,8 @@ class _Lane:
     def __init__(self) -> None:
         import cupy
 
-        self.stream, self._cublas = cupy.cuda.Stream(non_blocking=True), cupy.cuda.cublas
-        self.handle = self._cublas.create()
-
-    def __del__(self) -> None:
-        self._cublas.destroy(self.handle)
+        self.stream, self.handle = cupy.cuda.Stream(non_blocking=True), cupy.cuda.cublas.create()
+        weakref.finalize(self, cupy.cuda.cublas.destroy, self.handle).atexit = False
 
 
 def symmetric_product(matrix: Any, multiprocessors: int) -> Any:

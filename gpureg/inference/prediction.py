@@ -9,6 +9,7 @@ from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.kernels.tile import make_tile
 from gpureg.backend.place import HOST, UNIT_ROUNDOFF, Array, Place, place_of
 from gpureg.data.design.design import Design
+from gpureg.data.design.opened import Opened
 from gpureg.errors import warn
 from gpureg.inference.coefficients import CLASSICAL, Covariance
 from gpureg.linalg.solve import Solution
@@ -73,16 +74,19 @@ def predictor_of(solution: Solution, nobs: int) -> Predictor:
     )
 
 
-def predict(design: Design, predictor: Predictor, finish: Any, n_outputs: int) -> tuple[Array, ...]:
+def predict(new: Opened, predictor: Predictor, finish: Any, n_outputs: int) -> tuple[Array, ...]:
     """Return the vectors that `finish(block, prediction, se)` makes of each block.
 
     A row with a missing value gives NaN, and so does one that the fitted rows do not determine.
     """
-    with design.active():
-        job = _job(design, predictor, finish)
-        vectors, totals = design.map_rows(job, n_outputs)
-        if totals and design.missing is not None and not math.isfinite(float(totals[0])):
-            vectors, totals = design.screened().map_rows(job, n_outputs)
+
+    def read(design: Design) -> tuple[Design, Any]:
+        vectors, totals = design.map_rows(_job(design, predictor, finish), n_outputs)
+        design.confirm(is_finite=not totals or math.isfinite(float(totals[0])))
+        return design, (vectors, totals)
+
+    with new.active():
+        vectors, totals = new.first(read)[1]
     n_broken = totals[1] if totals else 0
     if int(n_broken):
         warn(

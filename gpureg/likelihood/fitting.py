@@ -1,16 +1,16 @@
 """A whole fit: the null model, a start from a sample, the optimum, and smaller models within it."""
 
-import math
 from contextlib import suppress
 from typing import NamedTuple
 
 from gpureg.backend.place import Array, place_of
 from gpureg.data.design.design import Design
+from gpureg.data.design.opened import Opened
 from gpureg.data.design.reshaping import projected, thinned, with_terms
 from gpureg.errors import DataError
 from gpureg.inference.prediction import whitening
 from gpureg.likelihood.families import Family
-from gpureg.likelihood.newton import Fallback, Goal, Optimum, RelearnError, maximise
+from gpureg.likelihood.newton import Fallback, Goal, Optimum, maximise
 from gpureg.likelihood.response import Response, Totals, read_response
 from gpureg.likelihood.working import Point, deviance_at
 from gpureg.linalg.factor import Factor
@@ -30,31 +30,16 @@ class Fitted(NamedTuple):
 
 
 def fit_likelihood(
-    design: Design, family: Family, event: object, *, firth: bool, has_offset: bool
+    opened: Opened, family: Family, event: object, *, firth: bool, has_offset: bool
 ) -> Fitted:
-    check_size(design.columns.layout.n_columns)
-    design, response, totals = read_response(design, family, event)
+    check_size(opened.provisional.columns.layout.n_columns)
+    design, (response, totals) = opened.first(lambda design: read_response(design, family, event))
     centre = working_place(design).put(rough_centre(design))
-    if not math.isfinite(float(centre @ centre)) and design.missing:
-        return fit_likelihood(design.screened(), family, event, firth=firth, has_offset=has_offset)
-    try:
-        constant, null_deviance = _null_fit(design, response, totals, has_offset)
-        null = Point(centre, place_of(centre).asarray([constant] + [0.0] * (centre.shape[0] - 2)))
-        start = _sample_start(design, response, null)
-        optimum = maximise(
-            design,
-            response,
-            start,
-            firth=firth,
-            fallback=None if start is null else Fallback(null, null_deviance, null.coef.shape[0]),
-        )
-    except RelearnError:
-        assert design.relearn is not None
-        return fit_likelihood(design.relearn(), family, event, firth=firth, has_offset=has_offset)
-    if optimum.design.missing != design.missing:
-        # Rows with missing predictors came to light only after the totals were taken.
-        design, same, totals = read_response(optimum.design, family, event)
-        null_deviance = _null_fit(design, same, totals, has_offset)[1]
+    constant, null_deviance = _null_fit(design, response, totals, has_offset)
+    null = Point(centre, place_of(centre).asarray([constant] + [0.0] * (centre.shape[0] - 2)))
+    start = _sample_start(design, response, null)
+    fallback = None if start is null else Fallback(null, null_deviance, null.coef.shape[0])
+    optimum = maximise(design, response, start, firth=firth, fallback=fallback)
     return Fitted(optimum, response, null_deviance, totals.loglik)
 
 
@@ -71,9 +56,7 @@ def _null_fit(
             return constant, 2 * sum(terms)
     if not intercept:
         size = design.columns.layout.n_columns
-        return 0.0, deviance_at(
-            design.screened(), response, Point(place.zeros(size + 1), place.zeros(size))
-        )
+        return 0.0, deviance_at(design, response, Point(place.zeros(size + 1), place.zeros(size)))
     alone = with_terms(design, [])
     small = working_place(alone)
     optimum = maximise(alone, response, Point(small.zeros(2), small.full(1, constant)))

@@ -84,10 +84,6 @@ class _Trial(NamedTuple):
     away: float
 
 
-class RelearnError(Exception):
-    """The design's encoding was learned from rows that turn out to have missing values."""
-
-
 class _Stage(NamedTuple):
     """A point that the search has accepted, and the Newton step from there.
 
@@ -174,15 +170,11 @@ def maximise(
 def _first_stage(
     design: Design, response: Response, start: Point, fallback: Fallback | None, firth: bool
 ) -> _Stage:
-    """Make the first pass, which also settles the missing rows and the rank."""
+    """Make the first pass, which also settles the rank."""
     place = place_of(start.centre)
     # The working residuals have the centre 0.
     point = Point(place.xp.concat([start.centre[:-1], place.zeros(1)]), start.coef)
     trial = _trial(design, response, point)
-    if trial.working.missing != design.missing:
-        design = design.screened()
-    if design.relearn and design.n_complete != trial.moments.n_kept:
-        raise RelearnError
     usable = trial.deviance <= fallback.deviance if fallback else math.isfinite(trial.deviance)
     stage = _stage(design, response, point, trial, firth, 1) if usable else None
     if fallback and (stage is None or stage.rank < fallback.rank):
@@ -282,7 +274,7 @@ def _settled(stage: _Stage, before: _Stage, *, proved: bool) -> tuple[bool, bool
 
 def _at_limit(best: Optimum, response: Response, separation: Separation, start: Point) -> Optimum:
     """Fit the rows that are not separated, and go on from there until the others are perfect."""
-    design, place = best.design._replace(relearn=None), place_of(start.coef)
+    design, place = best.design, place_of(start.coef)
     if separation.rest is None:
         point = Point(separation.centre, 0 * start.coef)
         solution, unbounded = separation.whole, place.eye(start.coef.shape[0])
@@ -303,7 +295,7 @@ def _moved(point: Point, step: Array) -> Point:
 
 
 def _trial(design: Design, response: Response, point: Point, firth: Any = None) -> _Trial:
-    working = working_design(design._replace(relearn=None), response, point, firth=firth)
+    working = working_design(design, response, point, firth=firth)
     working, moments = first_pass(working, centre=point.centre)
     deviance, *moves = moments.totals
     return _Trial(working, moments, deviance, *(moves or (0.0, 0.0)))

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpureg.backend.kernels.block import Block
-from gpureg.backend.kernels.passes import Pass
+from gpureg.backend.kernels.passes import Pass, downloaded
 from gpureg.backend.kernels.rowwise import Outputs, Row
+from gpureg.backend.kernels.rowwise import Totals as RowTotals
 from gpureg.backend.place import Array, namespace, place_of, to_host
 from gpureg.data.design.design import Design
 from gpureg.data.tables.levels import positions_in
@@ -69,21 +70,21 @@ class _Rows(NamedTuple):
         return values if self.weights is None else self.weights * self.used(values, 0.0)
 
 
-def read_response(design: Design, family: Family, event: Any) -> tuple[Design, Response, Totals]:
-    """Check the response. The design is screened if that is called for.
+def read_response(
+    design: Design, family: Family, event: Any
+) -> tuple[Design, tuple[Response, Totals]]:
+    """Check the response, in a first pass that also confirms the predictors.
 
     Counts, and labels held as 0 and 1, take one pass. Other labels and proportions take two.
     """
     is_count, name = isinstance(family, Poisson), design.columns.response
     if event is not None and is_count:
         raise DataError("event belongs to the binomial family.")
-    design, found = _summary(design, partial(_first_terms, family))
+    design, found = _first_summary(design, partial(_first_terms, family))
     (weight, y, offset, *own), (below, highest, inside) = found
     lowest = 0.0 - below
     plain = lowest >= 0 if is_count else (lowest, highest, inside) == (0, 1, 0)
     finite = np.isfinite([lowest, *found.sums]).all()
-    if design.missing is not None and not (plain and finite):
-        return read_response(design.screened(), family, event)
     if not weight:
         raise DataError(NO_USABLE_ROWS)
     if is_count and lowest < 0:
@@ -95,21 +96,21 @@ def read_response(design: Design, family: Family, event: Any) -> tuple[Design, R
     if is_count:
         if not highest:
             raise DataError(f"{name} is 0 in every row, so there is no rate to model.")
-        return design, Response(family), Totals(weight, y, offset, _log_ratio(y, weight), *own)
+        return design, (Response(family), Totals(weight, y, offset, _log_ratio(y, weight), *own))
     if inside > 0:
         _check_proportions(name, lowest, highest, event)
-        saturated = _summary(design, _proportion_terms)[1].sums
+        saturated = _summary(design, _proportion_terms).sums
         totals = Totals(weight, y, offset, _log_ratio(y, own[0]), *saturated)
-        return design, Response(Proportions()), totals
+        return design, (Response(Proportions()), totals)
     marks, sizes = [lowest, highest], (own[0], y)
     if not plain:
-        sizes, (further,) = _summary(design, partial(_label_terms, lowest, highest))[1]
+        sizes, (further,) = _summary(design, partial(_label_terms, lowest, highest))
         marks = sorted({lowest, highest, further} - {-math.inf})
     labels = [_label(design, mark) for mark in marks]
     chosen = _event_among(labels, event, name)
     response = Response(family, labels[chosen], None if plain and chosen else marks[chosen])
     events, others = sizes[chosen], sizes[1 - chosen]
-    return design, response, Totals(weight, events, offset, _log_ratio(events, others))
+    return design, (response, Totals(weight, events, offset, _log_ratio(events, others)))
 
 
 def _log_ratio(first: float, second: float) -> float:
@@ -191,14 +192,32 @@ def _proportion_terms(rows: _Rows) -> _Terms:
     return _Terms(sums=tuple(rows.used(v, 0.0) for v in Proportions().saturated(rows.y, trials)))
 
 
-def _summary(design: Design, terms: Callable[[_Rows], _Terms]) -> tuple[Design, _Terms]:
+def _summary(design: Design, terms: Callable[[_Rows], _Terms]) -> _Terms:
     """Reduce each of the terms over all rows, to a float."""
+    return _on_host(design.reduce(Pass(_totals_of(design, terms), row_cells=0, streaming=True)))
 
+
+def _first_summary(design: Design, terms: Callable[[_Rows], _Terms]) -> tuple[Design, _Terms]:
+    """Do as `_summary`, with sums of the columns beside it, in which any missing value shows."""
+    totals_of, kernels = _totals_of(design, terms), design.kernels
+    zeros = design.place.zeros(design.columns.layout.n_columns + 1)
+
+    def work(block: Block) -> tuple[Any, ...]:
+        return totals_of(block), kernels.mark_sums(block, zeros), block.n_rows
+
+    design, found = design.counted(Pass(work, row_cells=0, streaming=True))
+    totals, sums, n_kept = downloaded(found)
+    design.confirm(is_finite=bool(np.isfinite(sums).all()))
+    return design._replace(n_kept=n_kept, is_screened=True), _on_host(totals)
+
+
+def _totals_of(design: Design, terms: Callable[[_Rows], _Terms]) -> Callable[[Block], RowTotals]:
     def function(row: Row) -> Outputs:
         return Outputs(None, None, *terms(_Rows(row.response, row.weights, row.offset)))
 
-    kernels = design.kernels
-    job = Pass(lambda block: kernels.totals(block, function), row_cells=0, streaming=True)
-    design, totals = design.counted(job)
+    return partial(design.kernels.totals, function=function)
+
+
+def _on_host(totals: RowTotals) -> _Terms:
     values = totals.on_host()
-    return design, _Terms(tuple(values[: totals.n_sums]), tuple(values[totals.n_sums :]))
+    return _Terms(tuple(values[: totals.n_sums]), tuple(values[totals.n_sums :]))

@@ -138,10 +138,10 @@ class _Search(NamedTuple):
 def find_separation(design: Design, response: Response, centre: Array) -> Separation | None:
     """Return how the rows are separated, or None if the likelihood has a maximum.
 
-    The design must have no missing rows left. `centre` is a rough one, with 0 for the response.
+    `centre` is a rough one, with 0 for the response.
     """
     coef = place_of(centre).zeros(centre.shape[0] - 1)
-    search, whole = _Search(design._replace(relearn=None), response, centre, coef), None
+    search, whole = _Search(design, response, centre, coef), None
     for _ in range(_MOST_STEPS):
         solution, means = search.working_fit()
         whole = whole or solution

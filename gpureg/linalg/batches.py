@@ -85,10 +85,14 @@ def group_factors(design: Design, count: int) -> tuple[Design, FactorBatch]:
         streaming=True,
     )
     design, sums = design.counted(job)
-    if design.missing is not None and not bool(xp.all(xp.isfinite(sums.grams))):
-        return group_factors(design.screened(), count)
+    design.confirm(is_finite=bool(xp.all(xp.isfinite(sums.grams))))
+    n_kept, nobs, log_weights = to_host_together([sums.n_rows, sums.nobs, sums.log_weights])
     squares = place.full(count, 1.0) @ xp.linalg.diagonal(sums.grams)
-    design = design._replace(fingerprint=Fingerprint(centre, sums.marks, squares))
+    design = design._replace(
+        n_kept=int(n_kept.sum()),
+        is_screened=True,
+        fingerprint=Fingerprint(centre, sums.marks, squares),
+    )
 
     def accurate(chosen: Array, centres: Array) -> Array:
         slots = np.full(count + 1, len(chosen), dtype=np.int32)
@@ -108,8 +112,7 @@ def group_factors(design: Design, count: int) -> tuple[Design, FactorBatch]:
         )
 
     factor, by_qr = factor_each(sums.grams, centre, layout, accurate)
-    counts = to_host_together([sums.n_rows, sums.nobs, sums.log_weights])
-    return design, FactorBatch(factor, by_qr, *counts)
+    return design, FactorBatch(factor, by_qr, n_kept, nobs, log_weights)
 
 
 def _qr_by(rows: Array, codes: Array, count: int) -> Array:

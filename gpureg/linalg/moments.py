@@ -46,18 +46,13 @@ class Moments(NamedTuple):
 def first_pass(
     design: Design, folds: FoldChoice | None = None, *, single: bool = False, centre: Array = None
 ) -> tuple[Design, Moments]:
-    """Return the moments, and the design without the missing rows that they brought to light.
+    """Return the design with its counts and its fingerprint, and the moments.
 
-    The design then has the rows' fingerprint. `centre` is a rough one, if that is known already.
+    `centre` is a rough one, if that is known already.
     """
     design, split = folds.apply(design) if folds else (design, None)
     check_size(design.columns.layout.n_columns, split.n_folds if split else 0)
     design, moments = _moments(design, split, single, centre)
-    if moments is None:
-        design, moments = _moments(design.screened(), split, single, centre)
-        assert moments is not None
-    if design.relearn and design.n_complete != moments.n_kept:
-        return first_pass(design.relearn(), folds, single=single)
     if not moments.nobs:
         raise NoRowsError(design.n_rows or 0, (design.n_rows or 0) - moments.n_kept)
     sampled = centre is None and design.columns.intercept and not _is_own_sample(design)
@@ -65,7 +60,6 @@ def first_pass(
         if (better := _better_centre(moments, design.columns.layout)) is None:
             break
         design, moments = _moments(design, split, single, better)
-        assert moments is not None
     return design, moments
 
 
@@ -186,14 +180,11 @@ def _gram_pass(design: Design, split: Split | None, single: bool, centre: Array)
 
 def _moments(
     design: Design, split: Split | None, single: bool, centre: Array
-) -> tuple[Design, Moments | None]:
-    """Return no moments as soon as a NaN shows that the design has to be screened."""
+) -> tuple[Design, Moments]:
     layout, place, reweighting = design.columns.layout, working_place(design), design.reweighting
     centre = _sampled_centre(design) if centre is None else centre
-    unscreened = design.missing is not None
     if not math.isfinite(float(dot(centre, centre))):
-        if unscreened:
-            return design, None
+        design.confirm(is_finite=False)
         centre = namespace(centre).where(namespace(centre).isfinite(centre), centre, 0.0)
 
     job = _gram_pass(design, split, single, design.place.put(centre))
@@ -202,13 +193,16 @@ def _moments(
     parts, tallies = reduce(add, each)
     gram, centre = place.put(assemble(parts, layout)), place.put(centre)
     # Every column meets the response, so a bad value anywhere shows in the last row.
-    if unscreened and not math.isfinite(float(dot(gram[-1, :], gram[-1, :]))):
-        return design._replace(n_rows=read.n_rows), None
+    if not design.is_screened:
+        design.confirm(is_finite=math.isfinite(float(dot(gram[-1, :], gram[-1, :]))))
     totals = parts.totals.on_host() if reweighting else []
     nobs, log_weights = tallies or (totals.pop(0), 0.0)
     folds = [(assemble(own, layout), int(n)) for own, (n, _) in each] if split else ()
     marks, squares = side_by_side(layout, *parts.marks), +diagonal(gram)
     fingerprint = Fingerprint(centre, marks, squares, SINGLE_ROUNDING if single else ROUNDING)
-    return design._replace(n_rows=read.n_rows, fingerprint=fingerprint), Moments(
+    design = design._replace(
+        n_rows=read.n_rows, n_kept=n_kept, is_screened=True, fingerprint=fingerprint
+    )
+    return design, Moments(
         gram, centre, n_kept, int(nobs), float(log_weights), split, folds, totals
     )

@@ -134,13 +134,13 @@ class Accumulator(Saved, kind="accumulator"):
         )
         options = self._options._replace(weights=weights, offset=offset, learner=growing)
         try:
-            design = (
+            opened = (
                 open_design(X, y, options)
                 if self._formula is None
                 else open_design(self._formula, X, options)
             )
-            with design.active():
-                design, moments = first_pass(design)
+            with opened.active():
+                design, moments = opened.first(first_pass)
                 small = is_small(design, moments)
                 factor = factorise(design, moments, "auto", small=small).solution.factor
         except NoRowsError as empty:

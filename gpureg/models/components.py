@@ -15,7 +15,7 @@ from gpureg.errors import DataError, check_choice, check_count
 from gpureg.models.parameters import Missing, documented
 from gpureg.models.path_fit import PathFit
 from gpureg.report.summary import Summary
-from gpureg.search.condensed import Condensed, condense
+from gpureg.search.condensed import Condensed, sufficient_statistics
 from gpureg.search.crossvalidation import RULES, Rule, cross_validate
 from gpureg.search.penalised.spectral import component_path
 from gpureg.search.standardised import Standardised, standardise
@@ -79,14 +79,14 @@ def pcr(
     options = RowOptions(
         weights, offset, intercept, names, missing, device, progress, folds.groups if folds else ()
     )
-    design = open_design(X, y, options)
+    opened = open_design(X, y, options)
 
     def standardised(data: Condensed) -> Standardised:
         penalty_factors = np.ones(len(data.means) - 1)
-        return standardise(data, design.columns.intercept, standardize, penalty_factors)
+        return standardise(data, stats.design.columns.intercept, standardize, penalty_factors)
 
-    with design.active():
-        stats = condense(design, folds)
+    with opened.active():
+        stats = sufficient_statistics(opened, folds)
         problem = standardised(stats.whole)
         variances = problem.spectrum.values**2
         if wanted > len(variances):

@@ -83,10 +83,10 @@ def glm(
         choice.groups,
         family == "binomial",
     )
-    design = open_design(X, y, options)
-    with design.active():
+    opened = open_design(X, y, options)
+    with opened.active():
         optimum, response, null_deviance, saturated = fit_likelihood(
-            design, FAMILIES[family], event, firth=firth, has_offset=offset is not None
+            opened, FAMILIES[family], event, firth=firth, has_offset=offset is not None
         )
         fit = GeneralisedFit(
             EstimationSample.of(optimum.design, options, optimum.n_kept),
@@ -280,8 +280,8 @@ class GeneralisedFit(WaldFit, kind="glm"):
         def finish(_: Block, linear: Array, se: None) -> tuple[Array]:
             return (mean(linear) if scale == "response" else linear,)
 
-        design = self._sample.new_design(new, offset)
-        return prediction.predict(design, self._predictor, finish, 1)[0]
+        opened = self._sample.new_design(new, offset)
+        return prediction.predict(opened, self._predictor, finish, 1)[0]
 
     @on_device
     def predict_interval(
@@ -290,14 +290,14 @@ class GeneralisedFit(WaldFit, kind="glm"):
         """Return confidence intervals for the mean. `se` is on the link scale, and the rest not."""
         check_choice("kind", kind, ("confidence",))
         critical, mean = self._critical(level), self._response.family.mean
-        design = self._sample.new_design(new, offset)
+        opened = self._sample.new_design(new, offset)
 
         def finish(_: Block, linear: Array, se: Array) -> tuple[Array, ...]:
             return mean(linear), se, mean(linear - critical * se), mean(linear + critical * se)
 
         return Interval(
-            *prediction.predict(design, self._predictor_with_errors(), finish, 4),
-            _index=design.index,
+            *prediction.predict(opened, self._predictor_with_errors(), finish, 4),
+            _index=opened.provisional.index,
         )
 
     def odds_ratios(self, level: float = 0.95) -> "pd.DataFrame":

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import compress
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -106,15 +106,19 @@ def ols(
     options = RowOptions(
         weights, offset, intercept, names, missing, device, progress, choice.groups
     )
-    design = open_design(X, y, options)
-    with design.active():
-        estimate = None
-        elsewhere = design.place is not HOST
-        if precision == "single" and solver != "qr" and elsewhere and has_true_single(design.place):
-            design, moments = first_pass(design, single=True)
+    opened = open_design(X, y, options)
+    with opened.active():
+        estimate, place = None, opened.provisional.place
+        if (
+            precision == "single"
+            and solver != "qr"
+            and place is not HOST
+            and has_true_single(place)
+        ):
+            design, moments = opened.first(partial(first_pass, single=True))
             estimate = from_single(design, moments)
         if estimate is None:
-            design, moments = first_pass(design)
+            design, moments = opened.first(first_pass)
             estimate = least_squares(design, moments, solver)
         fit = LinearFit._of(
             EstimationSample.of(design, options, moments.n_kept),
@@ -318,8 +322,8 @@ class LinearFit(WaldFit, kind="ols"):
         >>> fit.predict([4, 5]).round(3)
         array([ 9., 11.])
         """
-        design = self._sample.new_design(new, offset)
-        return prediction.predict(design, self._predictor, lambda _, mean, se: (mean,), 1)[0]
+        opened = self._sample.new_design(new, offset)
+        return prediction.predict(opened, self._predictor, lambda _, mean, se: (mean,), 1)[0]
 
     @on_device
     @documented
@@ -357,7 +361,7 @@ class LinearFit(WaldFit, kind="ols"):
         check_choice("kind", kind, ("confidence", "prediction"))
         critical, sigma = self._critical(level), self.rse
         weights = self._sample.new_weights(weights) if kind == "prediction" else None
-        design = self._sample.new_design(new, offset, weights)
+        opened = self._sample.new_design(new, offset, weights)
 
         def finish(block: Block, mean: Array, se: Array) -> tuple[Array, ...]:
             xp, spread = block.place.xp, se
@@ -365,8 +369,8 @@ class LinearFit(WaldFit, kind="ols"):
                 spread = xp.hypot(se, sigma / xp.sqrt(block.place.float64(block.weights)))
             return mean, se, mean - critical * spread, mean + critical * spread
 
-        vectors = prediction.predict(design, self._predictor_with_errors(), finish, 4)
-        return Interval(*vectors, _index=design.index)
+        vectors = prediction.predict(opened, self._predictor_with_errors(), finish, 4)
+        return Interval(*vectors, _index=opened.provisional.index)
 
     @on_device
     def anova(self, type: Literal[1, 2, 3] = 2) -> "pd.DataFrame":

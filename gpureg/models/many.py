@@ -15,7 +15,7 @@ from gpureg.data.design.options import RowOptions
 from gpureg.data.design.responses import open_responses, with_response
 from gpureg.data.tables.screening import Input, rows_of, screen
 from gpureg.errors import DataError, listed, warn
-from gpureg.linalg.batches import group_factors
+from gpureg.linalg.batches import FactorBatch, group_factors
 from gpureg.linalg.climb import factorise
 from gpureg.linalg.factor import Factor
 from gpureg.linalg.moments import check_enough_rows, first_pass
@@ -70,9 +70,9 @@ def ols_many(
     (['up', 'down'], array([ 2., -1.]))
     """
     options = RowOptions(weights, offset, intercept, names, missing, device, progress)
-    design, matrix, keys = open_responses(X, Y, options)
-    with design.active():
-        design, moments = first_pass(design)
+    opened, matrix, keys = open_responses(X, Y, options)
+    with opened.active():
+        design, moments = opened.first(first_pass)
         if design.n_rows != matrix.shape[0]:
             raise DataError(
                 f"Y has {matrix.shape[0]:,} rows, but the predictors have {design.n_rows:,}."
@@ -219,17 +219,10 @@ def ols_by(
     options = RowOptions(
         weights, offset, intercept, names, missing, device, progress, (("by", by),)
     )
-    design = open_design(X, y, options)
-    with design.active():
-        while True:
-            design, (keys,) = grouped(design, used_only=False)
-            if not keys:
-                raise DataError("There are no rows to fit: by is missing in every row.")
-            design, (factor, by_qr, n_kept, nobs, log_weights) = group_factors(design, len(keys))
-            if not design.relearn or design.n_complete == n_kept.sum():
-                break
-            design = design.relearn()
-        n_rows = n_kept if design.n_rows == n_kept.sum() else group_sizes(design, len(keys))
+    opened = open_design(X, y, options)
+    with opened.active():
+        design, (keys, (factor, by_qr, n_kept, nobs, log_weights)) = opened.first(_factors_by_label)
+        n_rows = n_kept if design.n_rows == design.n_kept else group_sizes(design, len(keys))
     counts = Counts(
         n_rows, n_kept, nobs, log_weights, by_qr * 1.0, np.arange(len(keys), dtype=float)
     )
@@ -247,6 +240,14 @@ def ols_by(
             design_of,
         )
     )
+
+
+def _factors_by_label(design: Design) -> tuple[Design, tuple[tuple[Any, ...], FactorBatch]]:
+    design, (keys,) = grouped(design, used_only=False)
+    if not keys:
+        raise DataError("There are no rows to fit: by is missing in every row.")
+    design, factors = group_factors(design, len(keys))
+    return design, (keys, factors)
 
 
 def _warned(batch: FitBatch) -> FitBatch:

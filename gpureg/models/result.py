@@ -10,6 +10,7 @@ from gpureg.backend.kernels.passes import working
 from gpureg.backend.place import HOST, Array, Place
 from gpureg.data.design.design import Design
 from gpureg.data.design.new_rows import open_new
+from gpureg.data.design.opened import Opened
 from gpureg.data.design.options import RowOptions
 from gpureg.data.encoding.encoding import Columns, Encoding
 from gpureg.errors import DataError, listed
@@ -108,8 +109,8 @@ class EstimationSample(NamedTuple):
             )
         return self.weighted or 1
 
-    def new_design(self, new: Any, offset: Any, weights: Any = None) -> Design:
-        if isinstance(new, Design):
+    def new_design(self, new: Any, offset: Any, weights: Any = None) -> Opened:
+        if isinstance(new, Opened):
             return new
         if offset is None and isinstance(self.offset, str):
             offset = self.offset

@@ -23,7 +23,7 @@ from gpureg.report import paths
 from gpureg.report.export import cell
 from gpureg.report.summary import Summary
 from gpureg.report.tables import frame
-from gpureg.search.condensed import SufficientStatistics, condense
+from gpureg.search.condensed import SufficientStatistics, sufficient_statistics
 from gpureg.search.subsets import best
 from gpureg.search.subsets.candidates import Candidates, Criterion
 from gpureg.search.subsets.terms import Method, Search, constraints_of
@@ -119,17 +119,17 @@ def select(
     options = RowOptions(
         weights, offset, intercept, names, missing, device, progress, folds.groups if folds else ()
     )
-    design = open_design(X, y, options)
+    opened = open_design(X, y, options)
     if method == "best":
-        best.check_terms(len(design.columns.terms))
-    constraints_of(design, keep, max_terms)
-    with design.active():
-        stats = condense(design, folds)
+        best.check_terms(len(opened.provisional.columns.terms))
+    constraints_of(opened.provisional, keep, max_terms)
+    with opened.active():
+        stats = sufficient_statistics(opened, folds)
         constraints = constraints_of(stats.design, keep, max_terms)
         candidates = Candidates(stats.whole, constraints, stats.log_weights)
         search = Search(method, "bic" if folds else criterion, start == "full")
         full = search.full_model(candidates)
-        with design.progress.stage(None, " models") as stage:
+        with stats.design.progress.stage(None, " models") as stage:
 
             def carry_on(steps: int) -> bool:
                 stage.advance(steps)
@@ -143,7 +143,7 @@ def select(
             curve = search.cross_validated(stats, candidates, df)
             scores, columns = curve.mean, columns | {"cv": curve.mean, "cv_se": curve.se}
         allowed = np.array([len(m.terms) <= constraints.max_terms for m in models])
-        if not design.columns.intercept:
+        if not stats.design.columns.intercept:
             allowed &= df > 0
         if not allowed.any():
             raise DataError(

@@ -18,7 +18,7 @@ from gpureg.models.path_fit import PathFit
 from gpureg.models.penalties import checked_penalties, checked_penalty_factors
 from gpureg.report import numbers
 from gpureg.report.summary import Summary
-from gpureg.search.condensed import Condensed, condense
+from gpureg.search.condensed import Condensed, sufficient_statistics
 from gpureg.search.crossvalidation import RULES, Curve, Rule, cross_validate
 from gpureg.search.penalised import grids, spectral
 from gpureg.search.penalised.lasso import polished, sparse_path
@@ -216,12 +216,13 @@ def _penalised(
     validated = given is None or given.ndim > 0
     one_out = validated and not l1_ratio and is_one_out(cv)
     folds = choose_folds(cv, seed) if validated and not one_out else None
-    design = open_design(X, y, options._replace(groups=folds.groups if folds else ()))
-    with design.active():
+    opened = open_design(X, y, options._replace(groups=folds.groups if folds else ()))
+    with opened.active():
         if one_out and (standardize or options.weights is not None):
-            design = design.counted_up_to(_REFITTED_ROWS)
+            opened = opened.counted_up_to(_REFITTED_ROWS)
+            design = opened.provisional
             folds = FoldChoice(max(design.n_rows or 0, 2)) if _is_small(design) else None
-        stats = condense(design, folds)
+        stats = sufficient_statistics(opened, folds)
         columns = stats.design.columns
         penalty_factors = checked_penalty_factors(penalty_factor, columns)
 

@@ -268,8 +268,10 @@ class WaldFit(Result):
             )
         for _, labels in groups:
             shared_index({option: labels}, rows.design.index)
-        design = rows.design.reopen(groups)._replace(fingerprint=rows.design.fingerprint)
-        rows = replace(rows, design=design if rows.design.missing else design.screened())
+        design = rows.design.reopen(groups)._replace(
+            is_screened=True, fingerprint=rows.design.fingerprint
+        )
+        rows = replace(rows, design=design)
         if (
             rows.design.reduce(Pass(lambda block: block.n_rows, row_cells=0, streaming=True))
             != rows.n_kept

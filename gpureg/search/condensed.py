@@ -16,6 +16,7 @@ from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.kernels.tile import make_tile
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, to_host
 from gpureg.data.design.design import Design
+from gpureg.data.design.opened import Opened
 from gpureg.data.design.reshaping import with_ones, without_ones
 from gpureg.data.design.splits import FoldChoice, Split
 from gpureg.data.encoding.encoding import check_width
@@ -81,6 +82,14 @@ class SufficientStatistics(NamedTuple):
 def is_wide(design: Design) -> bool:
     width = design.columns.layout.n_columns
     return width > MOST_COLUMNS if design.n_rows is None else width > design.n_rows
+
+
+def sufficient_statistics(opened: Opened, choice: FoldChoice | None) -> SufficientStatistics:
+    def read(design: Design) -> tuple[Design, SufficientStatistics]:
+        stats = condense(design, choice)
+        return stats.design, stats
+
+    return opened.first(read)[1]
 
 
 def condense(design: Design, choice: FoldChoice | None) -> SufficientStatistics:
@@ -179,7 +188,6 @@ def _accurate_factors(grams: list[Array], centre: Array) -> list[Factor] | None:
 
 
 def _from_rows(design: Design, choice: FoldChoice | None) -> SufficientStatistics:
-    design = design.screened()
     design, split = (
         choice.apply(design) if choice else (design, Split(1, lambda block: np.zeros(block.n_rows)))
     )
@@ -198,8 +206,8 @@ def _from_rows(design: Design, choice: FoldChoice | None) -> SufficientStatistic
     rows, weights, codes = (
         each[0] if len(each) == 1 else np.concatenate(each) for each in zip(*parts, strict=True)
     )
-    if design.relearn and design.n_complete != len(rows):
-        return _from_rows(design.relearn(), choice)
+    design.confirm(is_finite=bool(np.isfinite(np.sqrt(weights) @ rows).all()))
+    design = design._replace(n_kept=len(rows), is_screened=True)
     used, roundoff = weights > 0, np.array(design.columns.roundoff[1:])
     if not used.any():
         raise DataError(NO_USABLE_ROWS)

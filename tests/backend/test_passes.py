@@ -32,7 +32,7 @@ def data(rng):
 
 @pytest.fixture
 def design(data, small_blocks):
-    return matrix_design(*data, RowOptions())
+    return matrix_design(*data, RowOptions()).provisional
 
 
 def blas_threads():

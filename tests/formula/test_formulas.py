@@ -19,7 +19,7 @@ BASE = {"x": x, "z": z, "y": y}
 
 
 def design_matrix(formula, data):
-    design = open_design(formula, data, RowOptions())
+    design = open_design(formula, data, RowOptions()).provisional
     blocks = design.reduce(Pass(lambda block: [to_host(make_tile(block, None).expanded())[:, :-1]]))
     return pd.DataFrame(np.concatenate(blocks), columns=design.columns.names)
 
@@ -305,7 +305,9 @@ def test_formulas_that_the_data_cannot_satisfy(formula, message):
 
 def test_a_long_sum_of_terms(rng):
     data = {f"x{i}": rng.normal(size=3) for i in range(3000)} | {"y": np.ones(3)}
-    design = open_design("y ~ " + " + ".join(f"x{i}" for i in range(3000)), data, RowOptions())
+    design = open_design(
+        "y ~ " + " + ".join(f"x{i}" for i in range(3000)), data, RowOptions()
+    ).provisional
     assert len(design.columns.names) == 3001
 
 

@@ -14,7 +14,7 @@ from gpureg.linalg.solve import solve
 
 
 def factor_of(X, y):
-    design, moments = first_pass(matrix_design(X, y, RowOptions()))
+    design, moments = matrix_design(X, y, RowOptions()).first(first_pass)
     with design.place.active():
         return factorise(design, moments, "qr").solution.factor
 

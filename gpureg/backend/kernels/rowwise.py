@@ -22,10 +22,11 @@ class Row:
 
     def __init__(self, block: Block, product: Array = None, n_whitened: int = 0) -> None:
         self.place, self._block = block.place, block
-        self.response, self.weights, self.offset = [
+        vectors: list[Array] = [
             None if vector is None else block.place.float64(vector)
             for vector in (block.response, block.weights, block.offset)
         ]
+        self.response, self.weights, self.offset = vectors
         width = 0 if product is None else product.shape[1]
         self.products = [product[:, j] for j in range(n_whitened, width)]
         self.whitened = product[:, :n_whitened] if n_whitened else None

@@ -19,6 +19,10 @@ from gpureg.errors import DataError
 _TRACKED_CELLS = 100_000
 
 
+class NotFiniteError(Exception):
+    """A first pass met a value that is missing or invalid. `Opened.first` catches this."""
+
+
 class Design(NamedTuple):
     """Named columns over a source of chunks. Passes run at `place`, and results go to `home`."""
 
@@ -29,17 +33,16 @@ class Design(NamedTuple):
     place: Place
     home: Place
     kernels: Kernels
-    # What to do with missing values, or None once they have been looked for. Most data has none,
-    # so a fit looks only after its first pass has produced a NaN.
-    missing: str | None
     progress: Progress
     # How a table became these columns, and its pandas index. A matrix has neither.
     encoding: Encoding | None = None
     index: Any = None
-    # The number of rows without missing values from which the encoding was learned. If only some
-    # columns were scanned for it, `relearn` builds the design again from all of them.
+    # The rows without missing values from which the encoding was learned, if any was, and those
+    # that the first pass saw, which include most of those of weight 0.
     n_complete: int | None = None
-    relearn: Callable[[], "Design"] | None = None
+    n_kept: int = 0
+    # Whether missing rows have been left out, or a first pass has shown that there are none.
+    is_screened: bool = False
     # Opens the same rows again with other `groups` beside them.
     reopen: Callable[[Any], "Design"] | None = None
     # The design without an intercept that this one adds a column of ones to.
@@ -54,12 +57,10 @@ class Design(NamedTuple):
     def active(self) -> AbstractContextManager[object]:
         return working(self.place, self.n_rows, self.columns.layout.n_columns)
 
-    def screened(self) -> "Design":
-        """Return the design without its missing rows. Raise if it holds an invalid value."""
-        missing = self.missing
-        if missing is None:
-            return self
-        return self._replace(chunks=self.chunks.map(lambda c: c.screened(missing)), missing=None)
+    def confirm(self, *, is_finite: bool) -> None:
+        """Let a first pass report on its sums. After screening, they can only have overflowed."""
+        if not (is_finite or self.is_screened):
+            raise NotFiniteError
 
     def on_sample(self, work: Callable[[Block], Any], count: int) -> Any:
         """Return `work` of about `count` rows, from the first chunk that has any."""

@@ -120,9 +120,7 @@ def of_group(design: Design, code: int, n_rows: int) -> Design:
     return design._replace(
         chunks=Stream(parts),
         n_rows=n_rows,
-        missing=None,
         index=None,
         reopen=None,
-        relearn=None,
         fingerprint=design.fingerprint and design.fingerprint._replace(source=design),
     )

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from gpureg.data.csv_options import CsvFile
-from gpureg.data.design.design import Design
 from gpureg.data.design.matrix import matrix_design
+from gpureg.data.design.opened import Opened
 from gpureg.data.design.options import RowOptions
 from gpureg.data.design.tabular import fitted_design
 from gpureg.data.tables.containers import container_kind, field_names, is_lazy, is_series, native
@@ -23,21 +23,21 @@ from gpureg.formula.expression import Expression, Node, column
 from gpureg.formula.terms import Formula, parse_formula
 
 
-def open_design(first: Any, second: Any, options: RowOptions) -> Design:
+def open_design(first: Any, second: Any, options: RowOptions) -> Opened:
     options.check()
     if second is None:
         raise DataError("The second argument is None. Pass (X, y), or (formula, data).")
     if isinstance(first, str):
-        design = _formula_design(first, table_input(second), options)
+        opened = _formula_design(first, table_input(second), options)
     elif (type(first) is not np.ndarray or first.dtype.names) and has_columns(first):
-        design = _frame_design(first, second, options)
+        opened = _frame_design(first, second, options)
     else:
-        design = (_labelled_design if options.labelled else array_design)(first, second, options)
-        if design.n_rows == 0:
+        opened = (_labelled_design if options.labelled else array_design)(first, second, options)
+        if opened.provisional.n_rows == 0:
             raise NoRowsError(0, 0)
-    if not design.columns.names:
+    if not opened.provisional.columns.names:
         raise DataError("The model has no columns: no predictors, and no intercept.")
-    return design
+    return opened
 
 
 def has_columns(value: Any) -> bool:
@@ -77,7 +77,7 @@ def reserved(options: RowOptions) -> tuple[str, ...]:
     )
 
 
-def _formula_design(text: str, data: TableInput, options: RowOptions) -> Design:
+def _formula_design(text: str, data: TableInput, options: RowOptions) -> Opened:
     options.check_for_formula()
     try:
         formula = parse_formula(text, data.names, reserved(options) + data.index_names)
@@ -88,7 +88,7 @@ def _formula_design(text: str, data: TableInput, options: RowOptions) -> Design:
     return fitted_design(data, formula, options)
 
 
-def _frame_design(predictors: Any, response: Any, options: RowOptions) -> Design:
+def _frame_design(predictors: Any, response: Any, options: RowOptions) -> Opened:
     data = one_input(as_table(predictors, "x1"))
     if isinstance(response, str):
         raise DataError(
@@ -117,7 +117,7 @@ def _frame_design(predictors: Any, response: Any, options: RowOptions) -> Design
     )
 
 
-def _labelled_design(predictors: Any, response: Any, options: RowOptions) -> Design:
+def _labelled_design(predictors: Any, response: Any, options: RowOptions) -> Opened:
     """Return the design of a matrix and a response that may hold text or truth values."""
     predictors, beside = _unwrapped(predictors, options.beside(response))
     if not is_lazy(predictors):
@@ -135,7 +135,7 @@ def _labelled_design(predictors: Any, response: Any, options: RowOptions) -> Des
         values = np.where(positions < 0, np.nan, positions)[column.codes]
     else:
         values, levels = column.values, (False, True) * (column.kind == "boolean")
-    return array_design(predictors, values, options)._replace(index=index, response_levels=levels)
+    return array_design(predictors, values, options).changed(index=index, response_levels=levels)
 
 
 def _unwrapped(predictors: Any, beside: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -145,7 +145,7 @@ def _unwrapped(predictors: Any, beside: dict[str, Any]) -> tuple[Any, dict[str, 
     return values.pop("X"), values
 
 
-def array_design(predictors: Any, response: Any, options: RowOptions) -> Design:
+def array_design(predictors: Any, response: Any, options: RowOptions) -> Opened:
     given: tuple[Any, ...] = predictors, response, options.weights, options.offset
     if options.groups:
         given += tuple(value for _, value in options.groups)
@@ -159,4 +159,4 @@ def array_design(predictors: Any, response: Any, options: RowOptions) -> Design:
     beside = loaded(beside)
     index = shared_index(beside)
     numbers = {name: as_numbers(beside[name], name) for name in ("y", "weights", "offset")}
-    return matrix_design(predictors, *options.with_beside(beside | numbers))._replace(index=index)
+    return matrix_design(predictors, *options.with_beside(beside | numbers)).changed(index=index)

@@ -9,6 +9,7 @@ from gpureg.backend.kernels.choice import choose_kernels
 from gpureg.backend.place import Array, place_of
 from gpureg.data.design.design import Design
 from gpureg.data.design.matrix import matrix_design
+from gpureg.data.design.opened import Opened
 from gpureg.data.design.options import RowOptions
 from gpureg.data.tables.frames import as_numbers
 from gpureg.data.tables.partitions import (
@@ -22,7 +23,7 @@ from gpureg.data.tables.workers import Workers
 from gpureg.errors import DataError
 
 
-def lazy_design(matrix: Any, response: Any, options: RowOptions) -> Design:
+def lazy_design(matrix: Any, response: Any, options: RowOptions) -> Opened:
     """Return the design of a Dask array. `response` is None for new rows."""
     options.check_for_array(response)
     if matrix.ndim not in (1, 2):
@@ -46,11 +47,14 @@ def lazy_design(matrix: Any, response: Any, options: RowOptions) -> Design:
             groups=tuple(zip(kinds, groups, strict=True)),
             device=f"cuda:{place.device.id}" if place.is_cupy else "cpu",
         )
-        (chunk,) = matrix_design(rows, as_numbers(y, "y"), own, start).chunks.each(lambda x: x)
+        (chunk,) = matrix_design(rows, as_numbers(y, "y"), own, start).provisional.chunks.each(
+            lambda x: x
+        )
         return chunk.screened(missing) if y is None else chunk
 
     def reopen(groups: Any) -> Design:
-        return lazy_design(matrix, response, options._replace(groups=(*groups, *options.groups)))
+        chosen = options._replace(groups=(*groups, *options.groups))
+        return lazy_design(matrix, response, chosen).provisional
 
     y_type = getattr(response, "dtype", None)
     y_type = getattr(y_type, "numpy_dtype", y_type)
@@ -59,15 +63,16 @@ def lazy_design(matrix: Any, response: Any, options: RowOptions) -> Design:
         np.empty((0, *matrix.shape[1:]), matrix.dtype),
         None if response is None else np.empty(0, y_type),
         bare,
-    )
+    ).provisional
     with home.active():
         chunks = Partitions(arguments, make, lengths, home.zeros(0), Workers(place, options.device))
-    return outline._replace(
+    design = outline._replace(
         chunks=chunks,
         n_rows=matrix.shape[0],
         place=place,
         kernels=choose_kernels(place, outline.columns.layout, matrix.shape[0], streamed=True),
-        missing=None if response is None else missing,
+        is_screened=response is None,
         reopen=reopen,
         response_levels=(False, True) * (y_type.kind == "b"),
     )
+    return Opened(design, None if response is None else missing)

@@ -9,6 +9,7 @@ from gpureg.backend.kernels.choice import choose_kernels, copied_cells
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, Place, place_of, roundoff
 from gpureg.data.design.chunk import Chunk
 from gpureg.data.design.design import Design
+from gpureg.data.design.opened import Opened
 from gpureg.data.design.options import RowOptions
 from gpureg.data.design.progress import Progress
 from gpureg.data.encoding.encoding import INTERCEPT, Columns
@@ -19,7 +20,7 @@ from gpureg.data.tables.screening import Input, rows_of
 from gpureg.data.tables.table import WEIGHTS, InMemory, Keys, Request, read_table
 
 
-def matrix_design(predictors: Any, response: Any, options: RowOptions, start: int = 0) -> Design:
+def matrix_design(predictors: Any, response: Any, options: RowOptions, start: int = 0) -> Opened:
     """Return the design of `(X, y)`. `response` is None for new rows."""
     label = "new" if response is None else "X"
     matrix = as_matrix(predictors, label)
@@ -42,16 +43,17 @@ def matrix_design(predictors: Any, response: Any, options: RowOptions, start: in
     if options.groups:
         with home.active():
             chunk = _with_groups(chunk, options, vectors["weights"])
-    missing, progress = options.missing or "raise", Progress(options.progress)
+    progress = Progress(options.progress)
 
     def reopen(groups: Any) -> Design:
         return matrix_design(
             matrix, vectors["y"], options._replace(groups=(*groups, *options.groups))
-        )
+        ).provisional
 
     result = result_place(predictors)
     chunks = InMemory(chunk)
-    return Design(columns, chunks, n_rows, place, result, kernels, missing, progress, reopen=reopen)
+    design = Design(columns, chunks, n_rows, place, result, kernels, progress, reopen=reopen)
+    return Opened(design, options.missing or "raise")
 
 
 def _with_groups(chunk: Chunk, options: RowOptions, weights: Array | None) -> Chunk:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from gpureg.data.csv_options import CsvFile
-from gpureg.data.design.design import Design
 from gpureg.data.design.inputs import array_design, as_table, has_columns, reserved, table_input
+from gpureg.data.design.opened import Opened
 from gpureg.data.design.options import RowOptions
 from gpureg.data.design.reshaping import with_terms
 from gpureg.data.design.tabular import new_design
@@ -45,7 +45,7 @@ def _with_names(new: Any, names: Sequence[str], encoding: Encoding | None) -> An
     return new
 
 
-def open_new(new: Any, columns: Columns, encoding: Encoding | None, options: RowOptions) -> Design:
+def open_new(new: Any, columns: Columns, encoding: Encoding | None, options: RowOptions) -> Opened:
     """Return the design of new rows. They are matched by name when both sides have names."""
     names = columns.names[columns.intercept :]
     options = options._replace(intercept=columns.intercept, missing="drop")
@@ -87,8 +87,11 @@ def open_new(new: Any, columns: Columns, encoding: Encoding | None, options: Row
         new = new[:, None]
     matrix = new if is_lazy(new) and new.ndim == 2 else as_matrix(new, "new")
     positions = _positions(matrix.shape[1], columns)
-    design = array_design(new, None, options)
-    return design if len(positions) == matrix.shape[1] else with_terms(design, positions)
+    opened = array_design(new, None, options)
+    if len(positions) == matrix.shape[1]:
+        return opened
+    # A value that is missing from a column that was not chosen must not count.
+    return opened._replace(provisional=with_terms(opened.provisional, positions))
 
 
 def _under_given_names(encoding: Encoding, available: tuple[str, ...]) -> Encoding:

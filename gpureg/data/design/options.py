@@ -1,10 +1,12 @@
 """The options about rows that every fitter shares."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from gpureg.data.encoding.encoding import INTERCEPT
 from gpureg.errors import DataError, FormulaError, check_choice
+
+Missing = Literal["drop", "raise"]
 
 
 class RowOptions(NamedTuple):
@@ -12,7 +14,7 @@ class RowOptions(NamedTuple):
     offset: Any = None
     intercept: bool = True
     names: Any = None
-    missing: str | None = None
+    missing: Any = None
     device: str | None = None
     progress: bool | None = None
     # Labels for clusters, folds or groups: for each, the option's name and its value.

@@ -24,14 +24,7 @@ def with_ones(design: Design) -> Design:
     layout = Layout(len(old.names) + 1, True, coded)
     columns = Columns((INTERCEPT, *old.names), layout, (UNIT_ROUNDOFF, *old.roundoff), old.response)
     chunks = design.chunks.map(lambda chunk: _changed(chunk, layout, lambda block: block))
-    relearn = design.relearn
-    return design._replace(
-        columns=columns,
-        chunks=chunks,
-        relearn=relearn and (lambda: with_ones(relearn())),
-        plain=design,
-        fingerprint=None,
-    )
+    return design._replace(columns=columns, chunks=chunks, plain=design, fingerprint=None)
 
 
 def without_ones(design: Design) -> Design:
@@ -40,8 +33,9 @@ def without_ones(design: Design) -> Design:
     if plain is None:
         return design
     known = design.fingerprint and design.fingerprint.without_ones()
-    plain = plain if design.missing else plain.screened()
-    return plain._replace(n_rows=design.n_rows, fingerprint=known)
+    return plain._replace(
+        n_rows=design.n_rows, n_kept=design.n_kept, is_screened=True, fingerprint=known
+    )
 
 
 def with_terms(design: Design, chosen: Sequence[int]) -> Design:
@@ -111,17 +105,16 @@ def with_terms(design: Design, chosen: Sequence[int]) -> Design:
         grouping=tuple(terms),
         chosen_from=(len(old.names) - start, positions),
     )
-    reopen, missing, known = design.reopen, design.missing, design.fingerprint
+    reopen, known = design.reopen, design.fingerprint
 
     def reopened(groups: object) -> Design:
         assert reopen is not None
-        return with_terms(reopen(groups) if missing else reopen(groups).screened(), chosen)
+        return with_terms(reopen(groups), chosen)
 
     return design._replace(
         columns=columns,
         chunks=chunks,
         encoding=encoding,
-        relearn=None,
         reopen=reopened,
         fingerprint=known.of_columns([*kept, -1]) if known and known.is_direct else None,
     )
@@ -172,7 +165,7 @@ def with_columns(design: Design, matrix: Array) -> Design:
 
     roundoff = (*old.roundoff[:-1], *old.roundoff[-1:] * (count + 1))
     columns = Columns((*old.names, *("",) * count), layout, roundoff)
-    return design._replace(columns=columns, chunks=design.chunks.map(changed), relearn=None)
+    return design._replace(columns=columns, chunks=design.chunks.map(changed))
 
 
 def projected(design: Design, centre: Array, matrix: Array) -> Design:
@@ -189,7 +182,7 @@ def projected(design: Design, centre: Array, matrix: Array) -> Design:
     chunks = with_blocks(design, change).chunks.map(
         lambda chunk: chunk._replace(layout=layout, copied=chunk.copied + chunk.layout.n_dense)
     )
-    return design._replace(columns=columns, chunks=chunks, relearn=None)
+    return design._replace(columns=columns, chunks=chunks)
 
 
 def thinned(design: Design, count: int) -> Design:
@@ -199,7 +192,7 @@ def thinned(design: Design, count: int) -> Design:
     dense = tuple(piece.copy("K") if place is HOST else piece for piece in sample.dense_pieces())
     sample = sample._replace(dense=dense, pick=None)
     chunk = Chunk(sample.n_rows, sample.layout, place, place, sample.sliced, lambda _: [], copied=0)
-    return design._replace(chunks=InMemory(chunk), n_rows=sample.n_rows, missing=None, relearn=None)
+    return design._replace(chunks=InMemory(chunk), n_rows=sample.n_rows)
 
 
 def _changed(chunk: Chunk, layout: Layout, change: Callable[[Block], Block]) -> Chunk:

@@ -10,6 +10,7 @@ from gpureg.backend.place import Array, namespace, place_of
 from gpureg.data.design.chunk import Chunk
 from gpureg.data.design.design import Design
 from gpureg.data.design.inputs import as_table, has_columns, open_design, reserved, table_input
+from gpureg.data.design.opened import Opened
 from gpureg.data.design.options import RowOptions
 from gpureg.data.design.tabular import fitted_design
 from gpureg.data.encoding.scope import TableRows, first_row
@@ -27,7 +28,7 @@ from gpureg.formula.terms import parse_sides
 
 def open_responses(
     first: Any, second: Any, options: RowOptions
-) -> tuple[Design, Array, tuple[Any, ...]]:
+) -> tuple[Opened, Array, tuple[Any, ...]]:
     """Return a design whose response is 0, the matrix of responses, and their keys."""
     if not isinstance(first, str):
         first, second, options = _in_memory(first, second, options)
@@ -72,8 +73,8 @@ def open_responses(
         and first.shape[:1] != matrix.shape[:1]
     ):
         raise DataError(f"Y has {matrix.shape[0]:,} rows, but X has shape {tuple(first.shape)}.")
-    design = open_design(first, _zeros_beside(first, matrix.shape[0]), options)
-    return design._replace(index=index), matrix, keys
+    opened = open_design(first, _zeros_beside(first, matrix.shape[0]), options)
+    return opened.changed(index=index), matrix, keys
 
 
 def _in_memory(predictors: Any, responses: Any, options: RowOptions) -> tuple[Any, Any, RowOptions]:
@@ -146,4 +147,4 @@ def with_response(design: Design, vector: Array, *, has_gaps: bool) -> Design:
         result = chunk._replace(read=read, inputs=lambda rows: [Input("Y", values(rows))])
         return result.screened("drop") if has_gaps else result
 
-    return design._replace(chunks=design.chunks.map(changed), missing=None, reopen=None)
+    return design._replace(chunks=design.chunks.map(changed), reopen=None)

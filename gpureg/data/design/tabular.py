@@ -9,6 +9,7 @@ from gpureg.backend.kernels.choice import choose_kernels
 from gpureg.backend.place import HOST
 from gpureg.data.design.design import Design
 from gpureg.data.design.encoded import encoded
+from gpureg.data.design.opened import Opened
 from gpureg.data.design.options import RowOptions
 from gpureg.data.design.progress import Progress
 from gpureg.data.encoding.encoding import Encoding, learn_encoding, learned_factors
@@ -41,16 +42,16 @@ def fitted_design(
     response: Any = None,
     *,
     thorough: bool = False,
-) -> Design:
+) -> Opened:
     """Learn the formula's encoding from `data`, and return the design.
 
     A source that has to be reread is scanned only for the columns that need it, unless `thorough`.
-    The design then says how many rows that found complete, and how to start again if other
+    The result then says how many rows that found complete, and how to start again if other
     columns turn out to have gaps of their own.
     """
     formula = replace(formula, labelled=True) if options.labelled else formula
     every = [*filter(None, [formula.response]), *formula.factors]
-    rows = _opened(
+    rows = _read(
         data,
         every,
         options.learner.categorical(formula) if options.learner else (),
@@ -67,20 +68,18 @@ def fitted_design(
         and not isinstance(rows.tables, InMemory)
     )
     if partial:
-        scanned = _opened(
-            data, needed, (), options._replace(offset=None, groups=()), response
-        ).tables
+        scanned = _read(data, needed, (), options._replace(offset=None, groups=()), response).tables
     encoding, n_complete = (options.learner or learn_encoding)(
         formula, rows.first, scanned, rows.keys.weights
     )
 
-    def relearn() -> Design:
+    def relearn() -> Opened:
         return fitted_design(data, formula, options, response, thorough=True)
 
     def reopen(groups: Any) -> Design:
         chosen = options._replace(groups=(*groups, *options.groups))
         return _design(
-            data, encoding, _opened(data, every, (), chosen, response), chosen, fitting=True
+            data, encoding, _read(data, every, (), chosen, response), chosen, fitting=True
         )
 
     design = _design(data, encoding, rows, options, fitting=True)
@@ -90,26 +89,20 @@ def fitted_design(
         design = design._replace(
             response_levels=encoding.levels.get(left, (False, True) * is_truth)
         )
-    return design._replace(
-        n_complete=n_complete, relearn=relearn if partial else None, reopen=reopen
-    )
+    design = design._replace(n_complete=n_complete, reopen=reopen)
+    return Opened(design, options.missing or "drop", relearn if partial else None)
 
 
-def new_design(data: TableInput, encoding: Encoding, options: RowOptions) -> Design:
+def new_design(data: TableInput, encoding: Encoding, options: RowOptions) -> Opened:
     """Return the design of new rows, under what was learned from the fitted ones."""
     factors = encoding.formula.factors
     for name in {name for factor in factors for name in factor.tree.variables} - set(data.names):
         raise DataError(unknown_name(name, data.names, "new") + data.advice)
-    return _design(
-        data,
-        encoding,
-        _opened(data, factors, encoding.levels, options, every_row=True),
-        options,
-        fitting=False,
-    )
+    rows = _read(data, factors, encoding.levels, options, every_row=True)
+    return Opened(_design(data, encoding, rows, options, fitting=False), "drop")
 
 
-class _Rows(NamedTuple):
+class _Tables(NamedTuple):
     """Tables with the columns that some factors need. `first` shows their kinds and dtypes."""
 
     tables: Source
@@ -117,14 +110,14 @@ class _Rows(NamedTuple):
     keys: Keys
 
 
-def _opened(
+def _read(
     data: TableInput,
     factors: list[Expression],
     categorical: Iterable[Expression],
     options: RowOptions,
     response: Any = None,
     every_row: bool = False,
-) -> _Rows:
+) -> _Tables:
     keys, extras = _beside(data, options)
     request = _request(factors, categorical, keys, extras | {RESPONSE: response})
     with data.place.active():
@@ -140,9 +133,9 @@ def _opened(
         # A NaN in a plain column shows in the first pass, which is soon enough to look for it.
         plain = all(factor.tree.operation == "column" for factor in factors) and not first.labels
         if plain and not any(isinstance(column, Labels) for column in first.columns.values()):
-            return _Rows(tables, first, keys)
+            return _Tables(tables, first, keys)
     missing = options.missing or "drop"
-    return _Rows(tables.map(lambda table: screened(table, keys.weights, missing)), first, keys)
+    return _Tables(tables.map(lambda table: screened(table, keys.weights, missing)), first, keys)
 
 
 def _probed(tables: Source) -> Table:
@@ -214,7 +207,7 @@ def _request(
 
 
 def _design(
-    data: TableInput, encoding: Encoding, rows: _Rows, options: RowOptions, *, fitting: bool
+    data: TableInput, encoding: Encoding, rows: _Tables, options: RowOptions, *, fitting: bool
 ) -> Design:
     tables, first, keys = rows
     columns = encoding.columns(first, fitting=fitting)
@@ -224,8 +217,6 @@ def _design(
     kernels = choose_kernels(place, columns.layout, n_rows or first.n_rows, streamed=streamed)
     chunks: Any = tables.map(lambda table: encoded(encoding, table, keys, place, fitting=fitting))
     chunks = chunks.at(place, options.device) if data.outline else chunks
-    missing, progress = options.missing or "drop", Progress(options.progress)
+    progress = Progress(options.progress)
     home = HOST if data.outline else data.place
-    return Design(
-        columns, chunks, n_rows, place, home, kernels, missing, progress, encoding, data.index
-    )
+    return Design(columns, chunks, n_rows, place, home, kernels, progress, encoding, data.index)
