@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
+from gpureg.backend.cuda_cache import import_cupy
 from gpureg.errors import DeviceError
 
 _OLDEST = 14
@@ -28,7 +29,7 @@ class Facts(NamedTuple):
 
 def _cupy() -> Any:
     try:
-        import cupy
+        cupy = import_cupy()
     except ImportError as error:
         raise DeviceError(f"A GPU needs CuPy, which cannot be imported. {_INSTALL}") from error
     return cupy

@@ -14,6 +14,7 @@ from gpureg.backend.kernels.passes import Pass, add, downloaded
 from gpureg.backend.kernels.rowwise import Outputs, Reweighting, Row
 from gpureg.backend.kernels.tile import pack
 from gpureg.backend.place import HOST, Array, Place, dot, factor_place, namespace
+from gpureg.backend.quotas import free_memory
 from gpureg.data.design.design import Design
 from gpureg.data.design.fingerprint import ROUNDING, SINGLE_ROUNDING, Fingerprint
 from gpureg.data.design.splits import FoldChoice, Split
@@ -96,9 +97,7 @@ def check_size(n_columns: int, n_folds: int = 0) -> None:
     check_width(n_columns)
     needed = 8 * (_FACTOR_COPIES + 5 * n_folds) * n_columns**2
     if needed > 1 << 28:
-        import psutil
-
-        free = psutil.virtual_memory().available
+        free = free_memory()
         if needed > free:
             raise DataError(
                 f"A design of {n_columns:,} columns needs {needed / 1e9:.1f} GB for its factors, "

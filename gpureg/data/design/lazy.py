@@ -10,7 +10,7 @@ from gpureg.backend.place import Array, place_of
 from gpureg.data.design.design import Design
 from gpureg.data.design.matrix import matrix_design
 from gpureg.data.design.opened import Opened
-from gpureg.data.design.options import RowOptions
+from gpureg.data.design.options import Missing, RowOptions
 from gpureg.data.tables.frames import as_numbers
 from gpureg.data.tables.partitions import (
     Partitions,
@@ -35,7 +35,8 @@ def lazy_design(matrix: Any, response: Any, options: RowOptions) -> Opened:
     home = place_of(matrix._meta)
     place = choose_place(options.device, home, matrix.shape[0], matrix.shape[-1])
     bare = options._replace(weights=None, offset=None, groups=(), device=None, progress=False)
-    kinds, missing = [name for name, _ in options.groups], options.missing or "raise"
+    kinds = [name for name, _ in options.groups]
+    missing: Missing = options.missing or "raise"
 
     def make(
         start: int, n: int, rows: Array, y: Any, weights: Any, offset: Any, *groups: Any
