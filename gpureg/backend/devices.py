@@ -1,20 +1,26 @@
-"""The `device=` option: where the passes over the rows run."""
+"""Where a call's passes run, by its input and `device=`, and the context that they need there."""
 
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 
 from gpureg.backend import cuda, selfcheck
 from gpureg.backend.kernels.block import Layout
 from gpureg.backend.kernels.choice import choose_kernels
+from gpureg.backend.kernels.passes import SMALL_CELLS
+from gpureg.backend.kernels.resident import keeping_uploads
 from gpureg.backend.place import HOST, Place, current_gpu
+from gpureg.backend.threads import holding_cores
 from gpureg.errors import DeviceError, FitWarning
 
 # Sending rows to a GPU is slower than reading them on the CPU, so it pays only where arithmetic
 # dominates: on wide designs with enough work to cover CUDA's start-up.
 _AUTO_COLUMNS = 200
 _AUTO_OPERATIONS = 2e11
+_THREADED_FACTOR = 1500
 
 
 def choose_place(device: str | None, home: Place, n_rows: int, n_columns: int) -> Place:
@@ -40,6 +46,32 @@ def choose_place(device: str | None, home: Place, n_rows: int, n_columns: int) -
     if current is not None and index in (None, current):
         return home
     return Place(*cuda.open_device(index))
+
+
+def working(place: Place, n_rows: int | None, n_columns: int) -> AbstractContextManager[object]:
+    """Return the context for all the work of one call, on a design of this size.
+
+    After a threaded call, OpenBLAS's threads spin for a tenth of a second, and would take the
+    cores from the next pass. So between passes it runs on one, unless the factor is large.
+    """
+    if place.is_cupy:
+        return _on_gpu(place)
+    small = n_rows is not None and n_rows * n_columns <= SMALL_CELLS
+    if place is not HOST or small or n_columns > _THREADED_FACTOR:
+        return place.active()
+    return _on_one_blas_thread()
+
+
+@contextmanager
+def _on_gpu(place: Place) -> Iterator[None]:
+    with place.active(), cuda.pooling(), keeping_uploads():
+        yield
+
+
+@contextmanager
+def _on_one_blas_thread() -> Iterator[None]:
+    with HOST.active(), holding_cores():
+        yield
 
 
 def has_gpu() -> bool:

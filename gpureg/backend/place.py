@@ -59,6 +59,9 @@ class Place:
         return self.xp.asarray(_plain_copy(host), device=self.device)
 
     def _upload(self, host: Array) -> Array:
+        if host.dtype.char == "g":
+            # No GPU has a long double.
+            host = host.astype(np.float64)
         if host.nbytes <= _SMALL_UPLOAD:
             return self.xp.asarray(_plain_copy(host))
         if not host.strides[0]:

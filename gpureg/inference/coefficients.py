@@ -78,10 +78,11 @@ def t_statistics(coef: Array, se: Array) -> Array:
     return coef * (se / se) / se
 
 
-def check_level(level: float) -> None:
+def checked_level(level: float) -> float:
     try:
         valid = 0 < level < 1
     except (TypeError, ValueError):
         valid = False
     if not valid:
         raise DataError(f"level must lie between 0 and 1, such as 0.95; got {level!r}.")
+    return float(level)

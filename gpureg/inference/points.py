@@ -56,7 +56,7 @@ def diagnostic_points(rows: FittedRows) -> Points:
         return _pruned(list(np.concatenate([first, second], axis=1)))
 
     points = Points(*rows.whitened().reduce(work, combine, row_cells=16))
-    return points._replace(labels=rows.design.index)
+    return points._replace(labels=rows.design.row_labels())
 
 
 def _pruned(vectors: list[Array]) -> Array:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import wraps
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar, cast
 
-from gpureg.backend.kernels.passes import working
+from gpureg.backend.devices import working
 from gpureg.backend.place import HOST, Array, Place
 from gpureg.data.design.design import Design
 from gpureg.data.design.new_rows import open_new

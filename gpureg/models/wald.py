@@ -195,11 +195,10 @@ class WaldFit(Result):
         return dict(zip(("coef", "se", "t", "p", "lower", "upper"), values, strict=True))
 
     def _critical(self, level: float) -> float:
-        coefficients.check_level(level)
-        return tails.t_critical(level, self._df_tests)
+        return tails.t_critical(coefficients.checked_level(level), self._df_tests)
 
     def _summary_table(self, level: float, statistic: str) -> dict[str, list[str]]:
-        columns, tail = self._table_columns(level), 50 * (1 - level)
+        columns, tail = self._table_columns(level), 50 * (1 - float(level))
         return {
             "Estimate": [numbers.number(value, 5) for value in columns["coef"]],
             "Std. error": [numbers.number(value) for value in columns["se"]],
@@ -267,7 +266,7 @@ class WaldFit(Result):
                 f"A member of a batch takes no labels for {option}. Fit it by itself with ols."
             )
         for _, labels in groups:
-            shared_index({option: labels}, rows.design.index)
+            shared_index({option: labels}, rows.design.row_labels())
         design = rows.design.reopen(groups)._replace(
             is_screened=True, fingerprint=rows.design.fingerprint
         )
@@ -403,7 +402,7 @@ class WaldFit(Result):
         """
         rows = self._rows()
         vectors = rows.whitened().map_rows(influence_measures(rows), len(MEASURES))
-        return Influence(*vectors, _index=rows.design.index)
+        return Influence(*vectors, _index=rows.design.row_labels())
 
     @cached_property
     @on_device

@@ -3,6 +3,7 @@
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import assert_close, cases
 from test_reference_lm import check_nist, nist_fit
@@ -10,6 +11,7 @@ from test_reference_lm import check_nist, nist_fit
 import gpureg as gr
 from gpureg.backend import cuda
 from gpureg.backend.kernels import sizes
+from gpureg.backend.kernels.card.arguments import Packer
 
 WIDTH = 17
 FORMULA = f"y ~ {' + '.join(f'x{j}' for j in range(WIDTH))} + C(g)"
@@ -105,6 +107,35 @@ def test_host_rows_are_uploaded_once_if_they_fit(on, monkeypatch):
     cost, streamed = cost_of(lambda: gr.logit(X, events, device=device, cov="HC1"))
     assert cost.bytes["to_device"] > 3 * size > 12 * cost.peak_bytes
     assert_close(streamed.se, kept.se, 1e-10)
+
+
+def test_a_folder_is_uploaded_once(on, tmp_path):
+    data, device = make_data(30_000), f"cuda:{on.place.device.id}"
+    frame = pd.DataFrame(data["X"]).add_prefix("x").assign(b=data["b"])
+    for start in range(0, 30_000, 10_000):
+        frame[start : start + 10_000].to_parquet(tmp_path / f"{start}.parquet", index=False)
+    cost, fit = cost_of(lambda: gr.logit("b ~ .", tmp_path, device=device))
+    assert cost.bytes["to_device"] < 1.2 * frame.to_numpy().nbytes
+    assert_close(fit.se, gr.logit(data["X"], data["b"]).se, 1e-10)
+
+
+def test_kept_rows_leave_room_for_the_work(on, monkeypatch, rng):
+    X, device = rng.normal(size=(3000, 200)), f"cuda:{on.place.device.id}"
+    y = X[:, 0] + rng.normal(size=3000)
+    monkeypatch.setattr(cuda, "free_bytes", lambda: 2 * X.nbytes)
+    cost, _ = cost_of(lambda: gr.ols(X, y, device=device, cov="HC1"))
+    assert cost.bytes["to_device"] > 1.9 * X.nbytes
+
+
+def test_host_types_that_a_gpu_lacks_and_a_level_on_it(on, rng):
+    X, y = rng.normal(size=(3000, 2)), rng.normal(size=3000)
+    fit = gr.ols(X.astype(np.longdouble), y, device=f"cuda:{on.place.device.id}")
+    assert_close(fit.conf_int(on(0.9)), gr.ols(X, y).conf_int(0.9), 1e-10)
+
+
+def test_a_kernel_is_given_no_address_of_the_host(on):
+    with pytest.raises(ValueError, match="not on its device"):
+        Packer(on.place).columns(np.ones((5, 2)))
 
 
 @pytest.mark.parametrize("kernels", ["0", "1"])

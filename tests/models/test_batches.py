@@ -229,3 +229,10 @@ def test_keys_as_people_write_them():
         batch["other"]
     with pytest.raises(gr.DataError, match="by takes one column"):
         gr.ols_by("y ~ x", data, by=["s", "g"])
+
+
+def test_a_member_names_its_rows_as_the_whole_frame_does():
+    frame, formula = pd.read_csv(gr.datasets.PENGUINS), "body_mass_g ~ flipper_length_mm"
+    member = gr.ols_by(formula, frame, by="species")["Gentoo"]
+    alone = gr.ols(formula, frame[frame.species == "Gentoo"])
+    pd.testing.assert_frame_equal(member.influence().to_pandas(), alone.influence().to_pandas())

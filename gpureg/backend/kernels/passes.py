@@ -1,47 +1,17 @@
 """How a pass over rows in memory is cut into blocks and spread over threads."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gpureg.backend import cuda
 from gpureg.backend.kernels.block import Block
-from gpureg.backend.kernels.resident import keeping_uploads
 from gpureg.backend.kernels.rowwise import Reweighting, Totals
 from gpureg.backend.place import HOST, Array, Place, place_of, to_host_together
-from gpureg.backend.threads import holding_cores, in_order
+from gpureg.backend.threads import in_order
 
 # A design of up to this many cells fits a core's cache, and is one block.
 SMALL_CELLS = 1 << 17
 _MOST_TASKS = 128
-_THREADED_FACTOR = 1500
-
-
-def working(place: Place, n_rows: int | None, n_columns: int) -> AbstractContextManager[object]:
-    """Return the context for all the work of one call, on a design of this size.
-
-    After a threaded call, OpenBLAS's threads spin for a tenth of a second, and would take the
-    cores from the next pass. So between passes it runs on one, unless the factor is large.
-    """
-    if place.is_cupy:
-        return _on_gpu(place)
-    small = n_rows is not None and n_rows * n_columns <= SMALL_CELLS
-    if place is not HOST or small or n_columns > _THREADED_FACTOR:
-        return place.active()
-    return _on_one_blas_thread()
-
-
-@contextmanager
-def _on_gpu(place: Place) -> Iterator[None]:
-    with place.active(), cuda.pooling(), keeping_uploads():
-        yield
-
-
-@contextmanager
-def _on_one_blas_thread() -> Iterator[None]:
-    with HOST.active(), holding_cores():
-        yield
 
 
 def add(first: Any, second: Any) -> Any:

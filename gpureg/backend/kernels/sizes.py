@@ -46,13 +46,21 @@ def is_one_block(job: Pass, layout: Layout, n_rows: int) -> bool:
     return n_rows * _width(job, layout) <= _HOST_CELLS
 
 
+def device_work_bytes(layout: Layout) -> int:
+    """Return a generous bound on the device memory that a fit needs besides its rows."""
+    block = max(_DEVICE_CELLS, min(3 * _WIDE_ROWS_EACH * layout.n_dense**2, _WIDE_CELLS))
+    return 8 * (3 * block + 16 * layout.n_columns**2)
+
+
 def for_tiles(job: Pass, reading: Reading) -> tuple[int, int]:
     job = _unfused(job)
     width = _width(job, reading.layout)
     if reading.place is HOST:
         return _on_host(job, reading, _HOST_CELLS, width)
     makes_vectors = job.row_cells or reading.revisited
-    per_row = reading.copied + width + 2 * job.row_cells + (_VECTORS if makes_vectors else 4)
+    # The products of short runs of rows take up to half as much again as the tile.
+    tile = width + min(width // 2, width * width // 256)
+    per_row = reading.copied + tile + 2 * job.row_cells + (_VECTORS if makes_vectors else 4)
     for_width = min(_WIDE_ROWS_EACH * reading.layout.n_dense, _WIDE_CELLS // per_row)
     return _on_device(job, reading, max(_DEVICE_CELLS // per_row, for_width), width)
 

@@ -8,7 +8,7 @@ import numpy as np
 from gpureg.backend.kernels.block import Block, Layout
 from gpureg.backend.kernels.passes import Pass, fold_spans
 from gpureg.backend.kernels.portable import Kernels
-from gpureg.backend.kernels.resident import Uploaded
+from gpureg.backend.kernels.resident import Uploaded, Whole
 from gpureg.backend.kernels.sizes import Reading, is_one_block
 from gpureg.backend.place import HOST, Array, Place
 from gpureg.data.tables.screening import Input, RowMask, screen
@@ -46,11 +46,15 @@ class Chunk(NamedTuple):
     # Sends all the rows to `place` for the rest of the call, and says whether they fit there.
     keep: Callable[[], bool] | None = None
 
-    def kept_at_place(self) -> "Chunk":
-        """Return the chunk whose host rows, if it has such, cross to a GPU once for all passes."""
+    def kept_at_place(self, whole: Whole | None = None) -> "Chunk":
+        """Return the chunk whose host rows, if it has such, cross to a GPU once for all passes.
+
+        The chunks of a stream share a `whole`.
+        """
         if self.home is not HOST or not self.place.is_cupy:
             return self
-        uploaded = Uploaded(self.read, self.n_rows, self.place)
+        rows = range(self.start, self.start + self.n_rows)
+        uploaded = Uploaded(self.read, rows, whole or Whole(self.n_rows), self.place)
         return self._replace(read=uploaded.read, keep=uploaded.keep)
 
     def group_labels(self) -> list[Labels]:

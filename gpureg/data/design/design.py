@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
+from gpureg.backend.devices import working
 from gpureg.backend.kernels.block import Block
-from gpureg.backend.kernels.passes import Pass, working
+from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.kernels.portable import Kernels
 from gpureg.backend.kernels.rowwise import Reweighting
 from gpureg.backend.place import Array, Place, to_host
@@ -35,6 +36,7 @@ class Design(NamedTuple):
     kernels: Kernels
     progress: Progress
     # How a table became these columns, and its pandas index. A matrix has neither.
+    # An index that takes work to find is a function that returns it.
     encoding: Encoding | None = None
     index: Any = None
     # The rows without missing values from which the encoding was learned, if any was, and those
@@ -56,6 +58,9 @@ class Design(NamedTuple):
 
     def active(self) -> AbstractContextManager[object]:
         return working(self.place, self.n_rows, self.columns.layout.n_columns)
+
+    def row_labels(self) -> Any:
+        return self.index() if callable(self.index) else self.index
 
     def confirm(self, *, is_finite: bool) -> None:
         """Let a first pass report on its sums. After screening, they can only have overflowed."""

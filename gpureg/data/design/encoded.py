@@ -10,6 +10,7 @@ import numpy as np
 
 from gpureg.backend.kernels.block import Block, Coded
 from gpureg.backend.kernels.choice import copied_cells
+from gpureg.backend.kernels.resident import Whole
 from gpureg.backend.place import Array, Place
 from gpureg.data.design.chunk import Chunk
 from gpureg.data.encoding.encoding import Encoding
@@ -24,7 +25,15 @@ from gpureg.formula.expression import Expression
 from gpureg.formula.text import excerpt
 
 
-def encoded(encoding: Encoding, table: Table, keys: Keys, place: Place, *, fitting: bool) -> Chunk:
+def encoded(
+    encoding: Encoding,
+    table: Table,
+    keys: Keys,
+    place: Place,
+    *,
+    fitting: bool,
+    whole: Whole | None = None,
+) -> Chunk:
     """Bind an encoding to a table, whose mask must be set if it has labels."""
     for name, column in table.columns.items():
         if isinstance(column, Numbers):
@@ -43,7 +52,7 @@ def encoded(encoding: Encoding, table: Table, keys: Keys, place: Place, *, fitti
     return Chunk(
         table.n_rows, encoding.layout, table.place, place, reader.read, reader.inputs,
         reader.copied, table.start, table.left_out, table, keys,
-    ).kept_at_place()  # fmt: skip
+    ).kept_at_place(whole)  # fmt: skip
 
 
 def _matched(

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpureg.backend.place import Array
+from gpureg.backend.place import Array, to_host
 from gpureg.data.design.chunk import Chunk
 from gpureg.data.design.design import Design
 from gpureg.data.design.encoded import encoded
@@ -106,7 +106,7 @@ def of_group(design: Design, code: int, n_rows: int) -> Design:
 
             def taken(columns: Any) -> dict[str, Any]:
                 return {
-                    k: type(c)(home.xp.take(c[0], positions), *c[1:]) for k, c in columns.items()
+                    k: c.with_array(home.xp.take(c.array, positions)) for k, c in columns.items()
                 }
 
             table = Table(
@@ -114,13 +114,20 @@ def of_group(design: Design, code: int, n_rows: int) -> Design:
             )
             return [encoded(encoding, table, chunk.keys, chunk.place, fitting=True)]
 
+    def in_group(chunk: Chunk) -> Array:
+        with chunk.home.active():
+            return to_host(chunk.shared_codes(-1, slice(0, chunk.n_rows)) == code)
+
+    def own_index() -> Any:
+        return design.index[np.concatenate(list(chunks.each(in_group)))]
+
     def parts() -> Iterator[Chunk]:
         return (part for found in chunks.each(own_rows) for part in found)
 
     return design._replace(
         chunks=Stream(parts),
         n_rows=n_rows,
-        index=None,
+        index=None if design.index is None else own_index,
         reopen=None,
         fingerprint=design.fingerprint and design.fingerprint._replace(source=design),
     )

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from gpureg.backend.devices import choose_place
 from gpureg.backend.kernels.choice import choose_kernels
+from gpureg.backend.kernels.resident import Whole
 from gpureg.backend.place import HOST
 from gpureg.data.design.design import Design
 from gpureg.data.design.encoded import encoded
@@ -157,7 +158,7 @@ def _outline(table: Table) -> tuple[Table, set[str]]:
 
     def cut(column: Column) -> Column:
         with table.place.active():
-            values = table.place.xp.asarray(column[0][:0], copy=True)
+            values = table.place.xp.asarray(column.array[:0], copy=True)
         return (
             Labels(values, column.levels[:100])
             if isinstance(column, Labels)
@@ -191,7 +192,10 @@ def _request(
     extras: dict[str, Any],
 ) -> Request:
     """Ask for the columns of `factors`, as labels where they are known to be wanted so."""
-    columns, labels = dict.fromkeys(filter(None, keys[:2])), dict.fromkeys(keys.groups)
+    columns, labels = (
+        dict.fromkeys(filter(None, [keys.weights, keys.offset])),
+        dict.fromkeys(keys.groups),
+    )
     known = set(categorical)
     for factor in factors:
         tree = factor.tree
@@ -215,7 +219,10 @@ def _design(
     place = choose_place(options.device, data.place, n_rows or 0, columns.layout.n_columns)
     streamed = not isinstance(tables, InMemory)
     kernels = choose_kernels(place, columns.layout, n_rows or first.n_rows, streamed=streamed)
-    chunks: Any = tables.map(lambda table: encoded(encoding, table, keys, place, fitting=fitting))
+    whole = Whole(n_rows) if streamed and fitting and n_rows else None
+    chunks: Any = tables.map(
+        lambda table: encoded(encoding, table, keys, place, fitting=fitting, whole=whole)
+    )
     chunks = chunks.at(place, options.device) if data.outline else chunks
     progress = Progress(options.progress)
     home = HOST if data.outline else data.place

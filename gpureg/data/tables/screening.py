@@ -137,10 +137,15 @@ def _are_clean(inputs: Sequence[Input], place: Place) -> bool:
             # Each sign is finite unless something is amiss.
             signs.append(1 / (place.float64(xp.max(each.values)) - each.missing_code))
         elif xp.isdtype(each.values.dtype, "real floating"):
-            signs.append(xp.sum(each.values, dtype=xp.float64))
+            signs.append(place.float64(xp.sum(_row_major(each.values))))
         if each.is_weights and not xp.isdtype(each.values.dtype, "bool"):
             signs.append(xp.sqrt(place.float64(xp.min(each.values))))
     return bool(np.isfinite(to_host(xp.stack(signs))).all())
+
+
+def _row_major(values: Array) -> Array:
+    """CuPy's fast sum copies a column-major matrix. It is also skipped if the sum must convert."""
+    return values.T if getattr(getattr(values, "flags", None), "f_contiguous", False) else values
 
 
 def _flawed_rows(inputs: Sequence[Input], n_rows: int, place: Place) -> tuple[Array, Array]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.card.tracing import MOST_CONSTANTS
-from gpureg.backend.place import Array, Place
+from gpureg.backend.place import Array, Place, place_of
 
 _ONES, _RESPONSE, _MARK = 1, 2, 3
 # As in the enum `Kind`, by the dtype's kind and size.
@@ -50,12 +50,17 @@ class Packer:
     def __init__(self, place: Place) -> None:
         self._place, self._kept = place, list[Array]()
 
+    def _check_place(self, array: Array) -> None:
+        if place_of(array) != self._place:
+            raise ValueError("A kernel was given an array that is not on its device.")
+
     def plain(self, array: Array | None, dtype: Any, size: int) -> int:
         """Return the address of `size` consecutive values of `dtype`."""
         if array is None:
             return 0
         if array.size != size:
             raise ValueError(f"A kernel expects {size} values, and was given {array.size}.")
+        self._check_place(array)
         self._kept.append(self._place.xp.ascontiguousarray(array, dtype=dtype))
         return address(self._kept[-1])
 
@@ -63,6 +68,7 @@ class Packer:
         """Describe each column of a matrix, or a vector."""
         if piece is None:
             return _ABSENT
+        self._check_place(piece)
         if not is_readable(piece):
             piece = piece.astype(np.float64, order="F")
             self._kept.append(piece)
