@@ -16,10 +16,19 @@ from gpureg.data.design.reshaping import with_ones
 from gpureg.errors import DataError, warn
 from gpureg.linalg.cholesky import first_step, second_step
 from gpureg.linalg.condition import kept_conditions, spectral_norm, squared_condition
+from gpureg.linalg.confirm import false_constants, has_real_residual
 from gpureg.linalg.factor import Factor, stacked_qr
 from gpureg.linalg.moments import Moments, check_enough_rows, first_pass
+from gpureg.linalg.rank import CONFIRMED
 from gpureg.linalg.refine import refine, refine_root
-from gpureg.linalg.solve import REFINED_ROUNDING, Solution, judged_exact, solve, solve_inverted
+from gpureg.linalg.solve import (
+    FACTORED_ROUNDING,
+    REFINED_ROUNDING,
+    Solution,
+    judged_exact,
+    solve,
+    solve_inverted,
+)
 
 SOLVERS = ("auto", "cholesky", "qr")
 
@@ -68,7 +77,10 @@ def least_squares(design: Design, moments: Moments, solver: str = "auto") -> Est
     target = UNIT_ROUNDOFF / 16 if small else TOLERANCE / 100
     solution, error = refine(design, solution, max(10 * predictors, 0 if small else 1e-10), target)
     warn_of_lost_digits(error if small else max(error, predictors))
-    return Estimate(judged_exact(solution, REFINED_ROUNDING), estimate.solver, refined=True)
+    judged = judged_exact(solution, REFINED_ROUNDING)
+    if bool(judged.exact) and has_real_residual(design, solution, REFINED_ROUNDING, moments.nobs):
+        judged = solution._replace(roundoff=(*solution.roundoff[:-1], CONFIRMED))
+    return Estimate(judged, estimate.solver, refined=True)
 
 
 def warn_of_lost_digits(error: float) -> None:
@@ -82,22 +94,46 @@ def warn_of_lost_digits(error: float) -> None:
 
 def factorise(design: Design, moments: Moments, solver: str, *, small: bool = False) -> Estimate:
     """Climb as far as the factor itself improves, which is short of refinement."""
-    estimate, columns = _climbed(design, moments, solver, small), design.columns
-    if (
-        estimate.solution.dependence is None
-        or columns.intercept
-        or max(columns.roundoff[:-1]) <= UNIT_ROUNDOFF
-    ):
-        return estimate
+    estimate = _climbed(design, moments, solver, small)
+    for second_look in (_predictors_roundoff, _response_roundoff):
+        roundoff = second_look(design, moments, estimate.solution)
+        if roundoff is not None:
+            design = design._replace(columns=replace(design.columns, roundoff=roundoff))
+            estimate = _climbed(design, moments, solver, small)
+    return estimate
+
+
+def _predictors_roundoff(
+    design: Design, moments: Moments, solution: Solution
+) -> tuple[float, ...] | None:
+    """Return the roundoff that keeps the columns which were wrongly aliased, if any were."""
+    if solution.dependence is None:
+        return None
+    roundoff = np.array(solution.roundoff)
+    if design.columns.intercept:
+        varying = false_constants(design, solution)
+        roundoff[varying] = CONFIRMED
+        return tuple(roundoff.tolist()) if len(varying) else None
+    if roundoff[:-1].max() <= UNIT_ROUNDOFF:
+        return None
     # Without an intercept the factor has no means, so a float32 column that varies in its last
     # digits passes for a multiple of a constant one. Beside an intercept, it is told apart.
-    aliased = to_host(estimate.solution.aliased)
+    aliased = to_host(solution.aliased)
     dependent = to_host(factorise(*first_pass(with_ones(design)), "auto").solution.aliased)[1:]
-    if not (aliased & ~dependent).any():
-        return estimate
-    roundoff = np.where(np.append(aliased & dependent, True), columns.roundoff, UNIT_ROUNDOFF)
-    design = design._replace(columns=replace(columns, roundoff=tuple(roundoff.tolist())))
-    return _climbed(design, moments, solver, small)
+    roundoff[:-1][~(aliased & dependent)] = UNIT_ROUNDOFF
+    return tuple(roundoff.tolist()) if (aliased & ~dependent).any() else None
+
+
+def _response_roundoff(
+    design: Design, moments: Moments, solution: Solution
+) -> tuple[float, ...] | None:
+    """Return the roundoff that keeps the residuals, if the fit was wrongly called exact."""
+    if design.reweighting is not None or not solution.exact:
+        return None
+    roundoff = (*solution.roundoff[:-1], CONFIRMED)
+    unjudged = solve(solution.factor, roundoff)
+    is_real = has_real_residual(design, unjudged, FACTORED_ROUNDING, moments.nobs)
+    return roundoff if is_real else None
 
 
 def _climbed(design: Design, moments: Moments, solver: str, small: bool) -> Estimate:

@@ -1,7 +1,7 @@
 """The rule that decides which columns are aliased. Arrays may have a leading batch axis.
 
 Column j is aliased when what the earlier kept columns leave of it is no larger than the noise in
-the combination that leaves it: |R_jj| <= norm(c * noise), with c_j = 1.
+the combination c that leaves it, where c_j = 1.
 """
 
 from typing import NamedTuple
@@ -12,15 +12,20 @@ from gpureg.backend.decompose import invert_upper, qr_upper
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, namespace, place_of, to_host
 from gpureg.linalg.factor import with_diagonal
 
-# A column is known to within this share of its norm, or four times its dtype's roundoff if that
-# is more. The factorisation adds the second share of its norm about the centre.
-NORM_NOISE = 1e-14
-FACTOR_NOISE = 1e-12
+# A column is known to within this share of its norm, or its dtype's roundoff if that is more.
+# The factorisation adds the second share of its norm about the centre.
+NORM_NOISE = 5e-15
+FACTOR_NOISE = 5e-13
+# The noise in a combination is at most so many times the root sum of squares of its terms' noise.
+MOST_GROWTH = 4
 # Rounding is never held to account for more than this share of a column's variation, or a column
 # that varies in its last few digits would pass for a constant.
 MOST_OF_SPREAD = 0.1
 # But values this close in float64, such as 0.3 and 0.1 + 0.2, are the same number.
 LAST_DIGIT = 2 * UNIT_ROUNDOFF
+# The roundoff of a column whose rows have shown that it is no constant or, for the response, that
+# the fit is not exact, although its norms say so.
+CONFIRMED = 0.0
 
 
 class Reduced(NamedTuple):
@@ -34,14 +39,26 @@ class Reduced(NamedTuple):
 
 def stored_noise(roundoff: Array, norms: Array) -> Array:
     """Return how far columns of these norms may be from those that were meant."""
-    return namespace(norms).maximum(4 * roundoff, NORM_NOISE) * norms
+    return namespace(norms).maximum(roundoff, NORM_NOISE) * norms
 
 
 def rank_noise(roundoff: Array, norms: Array, spreads: Array, scales: Array | float) -> Array:
     """Return the rule's noise, given the norms about zero, about the mean and about the centre."""
     xp = namespace(norms)
     stored = xp.minimum(stored_noise(roundoff, norms), MOST_OF_SPREAD * spreads)
-    return xp.maximum(stored, LAST_DIGIT * norms) + FACTOR_NOISE * scales
+    least = xp.where(roundoff == CONFIRMED, 0.0, LAST_DIGIT * norms)
+    return xp.maximum(stored, least) + FACTOR_NOISE * scales
+
+
+def allowed_squares(total: Array, squares: Array) -> Array:
+    """Return the squared noise in combinations, given their terms' noise: its sum and its squares'.
+
+    Rounding the stored values explains no more than the sum. Beyond two terms, the partial sums
+    that made one column from the others were rounded too.
+    """
+    xp = namespace(total)
+    n_terms = total * total / xp.where(squares > 0, squares, 1.0)
+    return squares * xp.minimum(xp.maximum(n_terms, n_terms * n_terms / 2), float(MOST_GROWTH**2))
 
 
 def without_aliased(r: Array, noise: Array) -> Reduced:
@@ -70,8 +87,8 @@ def _first_look(r: Array, noise: Array) -> tuple[Reduced, Array]:
     pivots = xp.linalg.diagonal(square)
     tiny = xp.abs(pivots) <= noise
     inverse = invert_upper(with_diagonal(square, xp.where(tiny, 4.0, pivots)))
-    # Column j of the inverse is c / R_jj, so one product judges every column.
-    aliased = ~(_carried_squares(noise, inverse) < 1) | tiny
+    # Column j of the inverse is c / R_jj, so one product clears every column.
+    aliased = ~(_carried_squares(noise, inverse) < MOST_GROWTH**-2) | tiny
     return Reduced(inverse, r[..., :-1, -1], xp.abs(r[..., -1, -1])), to_host(aliased)
 
 
@@ -80,7 +97,7 @@ def _carried_squares(noise: Array, combinations: Array) -> Array:
 
 
 def _settled(r: Array, noise: Array, guess: Array) -> Reduced:
-    """The first look is only a guess beyond the first aliased column.
+    """The first look is only a guess.
 
     Each round of judging against the columns that were kept settles at least one more, and nearly
     always all of them.
@@ -125,7 +142,9 @@ def _judge(r: Array, noise: Array, guess: Array) -> tuple[Reduced, Array]:
     del earlier
     combination *= -1
     combination = with_diagonal(combination, place.full(pivots.shape, 1.0))
-    allowed = _carried_squares(_reordered(noise, order[..., :-1]), combination)
+    noise = _reordered(noise, order[..., :-1])
+    total = (noise[..., None, :] @ xp.abs(combination))[..., 0, :]
+    allowed = allowed_squares(total, _carried_squares(noise, combination))
     aliased = _reordered(~(squares[..., :-1] > allowed), back)
     combination *= 1 - mask
     for axis in (-1, -2):

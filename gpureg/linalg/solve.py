@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, dot, namespace, place_of
 from gpureg.linalg.factor import Factor
 from gpureg.linalg.rank import (
+    CONFIRMED,
     FACTOR_NOISE,
     LAST_DIGIT,
+    MOST_GROWTH,
     NORM_NOISE,
     Reduced,
     rank_noise,
@@ -157,6 +159,8 @@ def judged_exact(solution: Solution, rounding: float = FACTORED_ROUNDING) -> Sol
     """
     factor, place, floor = solution.factor, place_of(solution.coef), solution.constant_noise
     xp = place.xp
+    if solution.roundoff[-1] == CONFIRMED:
+        return solution
     if not bool(xp.any(solution.residual <= floor + MOST_IF_EXACT)):
         return solution
     explained, unexplained = solution.sums_of_squares
@@ -181,8 +185,8 @@ def solve_inverted(
     The bound nearly always shows that no column can be aliased, which spares judging them.
     """
     offsets, r = factor.offsets, factor.r
-    noise = max(4 * max(roundoff), NORM_NOISE) * (1 + float(dot(offsets, offsets)) ** 0.5)
-    if not (noise + FACTOR_NOISE) * inverse_bound < 0.5:
+    noise = max(*roundoff, NORM_NOISE) * (1 + float(dot(offsets, offsets)) ** 0.5)
+    if not MOST_GROWTH * (noise + FACTOR_NOISE) * inverse_bound < 0.5:
         return solve(factor, roundoff)
     reduced = Reduced(inverse[:-1, :-1], r[:-1, -1], r[-1, -1])
     return _solution(factor, roundoff, offsets, reduced)
@@ -191,7 +195,8 @@ def solve_inverted(
 def _stored_levels(factor: Factor, roundoff: tuple[float, ...]) -> Array:
     place = place_of(factor.r)
     norms = place.xp.hypot(factor.offsets, place.full((), 1.0))
-    return _bounded(stored_noise(place.asarray(roundoff), norms) + FACTOR_NOISE)
+    # More generous than the rank rule, since a value may have been rounded more than once.
+    return _bounded(2 * (stored_noise(2 * place.asarray(roundoff), norms) + FACTOR_NOISE))
 
 
 def _bounded(noise: Array) -> Array:

@@ -174,9 +174,8 @@ def _fit_terms(stats: SufficientStatistics, terms: Sequence[int], options: RowOp
     design, whole = with_terms(stats.design, terms), stats.estimate
     if whole and whole.solver == "cholesky" and design.columns.intercept:
         columns = [0, *(j for term in terms for j in stats.design.columns.terms[term].columns)]
-        estimate = Estimate(
-            solve(subset(whole.solution.factor, columns), design.columns.roundoff), whole.solver
-        )
+        roundoff = tuple(whole.solution.roundoff[j] for j in [*columns, -1])
+        estimate = Estimate(solve(subset(whole.solution.factor, columns), roundoff), whole.solver)
     else:
         design, moments = first_pass(design)
         estimate = least_squares(design, moments)

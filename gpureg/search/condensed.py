@@ -25,9 +25,10 @@ from gpureg.errors import NO_USABLE_ROWS, DataError
 from gpureg.linalg.cholesky import first_step
 from gpureg.linalg.climb import TOLERANCE, Estimate, factorise, householder_pass
 from gpureg.linalg.condition import squared_condition
+from gpureg.linalg.confirm import CONSTANT_RANGE
 from gpureg.linalg.factor import Factor, column_norms, stacked_qr
 from gpureg.linalg.moments import Moments, first_pass
-from gpureg.linalg.rank import LAST_DIGIT, rank_noise
+from gpureg.linalg.rank import CONFIRMED, LAST_DIGIT, rank_noise
 from gpureg.linalg.solve import FACTORED_ROUNDING
 
 # Up to this many columns, a factor costs less than a look at whether the rows are fewer.
@@ -106,7 +107,7 @@ def condense(design: Design, choice: FoldChoice | None) -> SufficientStatistics:
 def _from_factors(design: Design, choice: FoldChoice | None) -> SufficientStatistics:
     design, moments = first_pass(design, choice)
     estimate = factorise(design, moments, "auto")
-    roundoff = np.array(design.columns.roundoff[1:])
+    roundoff = np.array(estimate.solution.roundoff[1:])
     whole = _of_factor(estimate.solution.factor.on_host(), moments.nobs, roundoff)
     folds = _factor_folds(design, moments, roundoff, estimate.solver == "cholesky")
     return SufficientStatistics(design, whole, folds, moments.n_kept, moments.log_weights, estimate)
@@ -124,7 +125,9 @@ def _noise(roundoff: Array, offsets: Array, spreads: Array, scales: Array) -> Ar
     """Return the predictors' noise by the rank rule, and the response's by that for exact fits."""
     norms = np.hypot(offsets, spreads)
     noise = rank_noise(roundoff, norms, spreads, scales)
-    noise[-1] = LAST_DIGIT * norms[-1] + FACTORED_ROUNDING * scales[-1]
+    noise[-1] = (
+        LAST_DIGIT * norms[-1] * (roundoff[-1] != CONFIRMED) + FACTORED_ROUNDING * scales[-1]
+    )
     return noise
 
 
@@ -221,8 +224,11 @@ def _from_rows(design: Design, choice: FoldChoice | None) -> SufficientStatistic
         values -= remainders
         means += remainders
         values *= np.sqrt(own)[:, None]
-        spreads = column_norms(values)
-        noise = _noise(roundoff, math.sqrt(own.sum()) * means, spreads, spreads)
+        spreads, offsets = column_norms(values), math.sqrt(own.sum()) * means
+        (doubtful,) = np.nonzero(spreads <= 2 * LAST_DIGIT * np.abs(offsets))
+        ranges, levels = np.ptp(rows[np.ix_(chosen, doubtful + 1)], axis=0), roundoff.copy()
+        levels[doubtful[ranges > CONSTANT_RANGE * np.abs(means[doubtful])]] = CONFIRMED
+        noise = _noise(levels, offsets, spreads, spreads)
         return Condensed(values, means, float(own.sum()), len(own), spreads, noise)
 
     def squares(chosen: Array, models: Array) -> Array:

@@ -11,6 +11,7 @@ from scipy.linalg.lapack import dgejsv
 from gpureg.backend.place import Array
 from gpureg.errors import DataError
 from gpureg.linalg.factor import column_norms
+from gpureg.linalg.rank import allowed_squares
 from gpureg.search.condensed import Condensed
 
 
@@ -68,7 +69,7 @@ class Standardised:
             return Spectrum(values, right @ (self.b @ a) / values, right)
         left, values, right = _svd(a)
         noise = self.data.noise[self.penalised] / (math.sqrt(self.data.weight) * self.units)
-        kept = values > np.sqrt(right**2 @ noise**2)
+        kept = values > np.sqrt(allowed_squares(np.abs(right) @ noise, right**2 @ noise**2))
         return Spectrum(values[kept], self.b @ left[:, kept], right[kept])
 
 

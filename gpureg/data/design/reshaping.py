@@ -23,8 +23,29 @@ def with_ones(design: Design) -> Design:
     coded = tuple(slice(part.start + 1, part.stop + 1) for part in old.layout.coded)
     layout = Layout(len(old.names) + 1, True, coded)
     columns = Columns((INTERCEPT, *old.names), layout, (UNIT_ROUNDOFF, *old.roundoff), old.response)
-    chunks = design.chunks.map(lambda chunk: _changed(chunk, layout, lambda block: block))
-    return design._replace(columns=columns, chunks=chunks, plain=design, fingerprint=None)
+
+    def widened(chunk: Chunk) -> Chunk:
+        before = chunk.change
+        if before is None:
+            return _changed(chunk, layout, lambda block: block)
+        # An earlier change was written for the old columns, so the ones come after it.
+        return chunk._replace(
+            layout=layout, change=lambda block: before(block)._replace(layout=layout)
+        )
+
+    place, reweighting = design.place, design.reweighting
+    if reweighting is not None and reweighting.matrix is not None:
+        reweighting = reweighting._replace(
+            centre=place.xp.concat([place.zeros(1), reweighting.centre]),
+            matrix=place.xp.concat([place.zeros((1, reweighting.width)), reweighting.matrix]),
+        )
+    return design._replace(
+        columns=columns,
+        chunks=design.chunks.map(widened),
+        plain=design,
+        reweighting=reweighting,
+        fingerprint=None,
+    )
 
 
 def without_ones(design: Design) -> Design:

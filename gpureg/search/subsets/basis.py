@@ -7,6 +7,7 @@ import numpy as np
 from scipy.linalg.blas import dger
 
 from gpureg.backend.place import Array
+from gpureg.linalg.rank import allowed_squares
 
 
 class Basis:
@@ -51,7 +52,10 @@ class Basis:
         """Return the squared residual norms below which the rank rule aliases these columns."""
         coefficients = self.inverse @ self.rows[: len(self.members), columns]
         carried = coefficients * self.noise[self.members, None]
-        return self.noise[columns] ** 2 + np.vecdot(carried.T, carried.T)
+        own = self.noise[columns]
+        return allowed_squares(
+            own + np.abs(carried).sum(axis=0), own**2 + np.vecdot(carried.T, carried.T)
+        )
 
     def add(self, columns: Iterable[int]) -> None:
         held = self.held()
