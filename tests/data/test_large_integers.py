@@ -109,3 +109,18 @@ def test_a_constant_is_aliased_and_labels_are_exact(rng):
         fit = gr.ols("x ~ C(g) + c", frame)
     assert fit.names[1] == f"C(g)[T.{EPOCH + 1}]"
     assert np.isnan(fit.coef[2])
+
+
+def test_many_responses():
+    x = np.arange(8.0)
+    table = pd.DataFrame({"x": x, "u": x**2, "t": 2**60 + 3 * np.arange(8)})
+    for given in [
+        ("t + u ~ x", table),
+        ("t + u ~ x", [table[:4], table[4:]]),
+        (x, table[["t", "u"]]),
+        (x, {"t": table.t, "u": table.u}),
+    ]:
+        with pytest.raises(gr.DataError, match="'t' holds integers beyond"):
+            gr.ols_many(*given)
+    fits = gr.ols_many("t + u ~ x", table.assign(t=table.t - 2**60 + table.u))
+    assert_close(fits["t"].coef, [-7, 10], 1e-12)

@@ -98,8 +98,6 @@ def test_arrays_from_a_shuffled_dask_frame(table):
         gr.ols("y ~ x", [frame], weights=table.w.to_numpy())
     frame = frame.persist()
     assert_close(gr.ols(frame[["x"]], frame.y.compute()).coef, fit.coef, 1e-10)
-    frame = dd.from_pandas(table[::-1], 5, sort=False).sort_values("k")
-    assert_close(gr.ols(frame[["x"]], table.y).coef, fit.coef, 1e-10)
 
 
 @pytest.mark.parametrize("n_files", [1, 3, 9])
@@ -151,12 +149,13 @@ def test_polars_frames_that_cannot_be_run_in_one_order(table):
         (drawn.select("x"), drawn.select("y")),
         (distinct.select("x"), distinct.collect()["y"]),
         (table.x.to_numpy(), distinct.select("y")),
+        (distinct.sort("fold").select("x"), distinct.sort("fold").collect()["y"]),
     ]:
         with pytest.raises(gr.DataError, match=UNPAIRED):
             gr.ols(X, y)
     with pytest.raises(gr.DataError, match=UNPAIRED):
         gr.ols("y ~ x", distinct).with_cov(cluster=distinct.select("firm"))
-    for ordered in distinct.sort("k"), rows.unique("k", maintain_order=True):
+    for ordered in rows.reverse().sort("k"), rows.unique("k", maintain_order=True):
         assert_close(gr.ols(ordered.select("x"), table.y).coef, gr.ols("y ~ x", table).coef, 1e-10)
 
 
@@ -167,9 +166,8 @@ def test_duckdb_relations(table):
     grouped = rows.aggregate("k, first(firm) AS firm, avg(x) AS x, avg(y) AS y")
     fit, expected = gr.ols("y ~ x", grouped), gr.ols("y ~ x", table, cluster="firm")
     assert_close(fit.with_cov(cluster="firm").se, expected.se, 1e-10)
-    assert_close(gr.ols(grouped.order("k").select("x"), table.y).coef, expected.coef, 1e-10)
     joined = rows.join(connection.sql("SELECT range AS firm FROM range(25)"), "firm")
-    for relation in grouped, joined, rows.distinct():
+    for relation in grouped, joined, rows.distinct(), grouped.order("firm"), rows.order("random()"):
         for y in relation.select("y"), table.y:
             with pytest.raises(gr.DataError, match=UNPAIRED):
                 gr.ols(relation.select("x"), y)
@@ -200,3 +198,39 @@ def test_a_frame_that_is_changed_in_place(change, table):
     for fit, cluster in zip(fits, (labels, "firm"), strict=True):
         with pytest.raises(gr.DataError, match="has changed"):
             fit.with_cov(cluster=cluster)
+
+
+@pytest.mark.parametrize("sort", ["set_index", "sort_values"])
+def test_a_dask_sort_with_ties(sort, table):
+    frame = getattr(dd.from_pandas(table, 4), sort)("fold")
+    with pytest.raises(gr.DataError, match=UNPAIRED):
+        gr.ols(frame[["x"]], frame.y.compute())
+    expected, kept = gr.ols("y ~ x", table).coef, frame.persist()
+    assert_close(gr.ols(frame[["x"]], frame.y).coef, expected, 1e-10)
+    assert_close(gr.ols(kept[["x"]], kept.y.compute()).coef, expected, 1e-10)
+
+
+def test_xarrays_beside_pandas(table):
+    data, mixed = xr.Dataset.from_dataframe(table), table.sample(frac=1, random_state=0)
+    for fit in (
+        lambda rows: gr.ols(data.x, rows.y),
+        lambda rows: gr.ols(data[["x"]], rows.y),
+        lambda rows: gr.ols(rows[["x"]], data.y),
+        lambda rows: gr.ols(rows.x, data.y),
+        lambda rows: gr.ols("y ~ x", {"x": data.x, "y": rows.y}),
+        lambda rows: gr.ols("y ~ x", [rows[:9], rows[9:]], weights=data.w * 0 + 1),
+    ):
+        assert_close(fit(table).coef, gr.ols("y ~ x", table).coef, 1e-10)
+        with pytest.raises(gr.DataError, match="coordinates"):
+            fit(mixed)
+
+
+@pytest.mark.parametrize("kind", [dict, pd.DataFrame, xr.Dataset.from_dataframe])
+def test_a_column_that_is_replaced_after_the_fit(kind, table):
+    expected, data = gr.ols("y ~ x", table, cluster="fold"), kind(table.copy())
+    fit = gr.ols("y ~ x", data)
+    data["firm"] = data["fold"]
+    assert_close(fit.with_cov(cluster="firm").se, expected.se, 1e-12)
+    del data["firm"]
+    with pytest.raises(gr.DataError, match="has changed"):
+        fit.with_cov(cluster="firm")

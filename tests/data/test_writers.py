@@ -166,7 +166,7 @@ def test_parts_come_in_their_natural_order(name, table, rng):
 
 
 def test_a_folder_loses_no_rows_and_gains_none(table):
-    names = ["a.csv", "_b.csv", "late/deep/c.tsv", "spark.csv/part-00001.csv"]
+    names = ["a.csv", "_b.csv", "late.tsv/deep/c.tsv", "spark.csv/part-00001.csv"]
     for number, name in enumerate(names):
         write(f"all/{name}", table[number::4].to_csv())
     for name in "README.txt", "fit.py", "spark.csv/_SUCCESS", "spark.csv/.part-00001.csv.crc":

@@ -17,10 +17,11 @@ from gpureg.data.encoding.scope import TableRows, first_row
 from gpureg.data.tables.arrays import as_matrix, result_place
 from gpureg.data.tables.containers import is_lazy, is_pandas, is_series, native
 from gpureg.data.tables.frames import shared_index
+from gpureg.data.tables.integers import IntegerRange, check_integers
 from gpureg.data.tables.opening import one_input
 from gpureg.data.tables.pairing import unwrapped, without_queries
 from gpureg.data.tables.screening import Input, rows_of
-from gpureg.data.tables.table import RESPONSE, Labels, Request, Table, TableInput
+from gpureg.data.tables.table import RESPONSE, Labels, Request, Table, TableInput, shown
 from gpureg.errors import DataError, FormulaError
 from gpureg.formula.expression import Expression, Node, column
 from gpureg.formula.terms import parse_sides
@@ -56,7 +57,7 @@ def open_responses(
     elif hasattr(second, "iloc") and all(
         isinstance(kind, np.dtype) and kind.kind in "fiub" for kind in second.dtypes
     ):
-        matrix = second.to_numpy() if is_pandas(second) else _of_frame(second)[0]
+        matrix = _of_pandas(second) if is_pandas(second) else _of_frame(second)[0]
         keys = tuple(
             key if isinstance(key, int | str) else str(key) for key in second.columns.tolist()
         )
@@ -92,6 +93,14 @@ def _zeros_beside(predictors: Any, n_rows: int) -> Any:
         return home.xp.broadcast_to(home.zeros(1), (n_rows,))
 
 
+def _of_pandas(frame: Any) -> Array:
+    # Beside floats, integers would be rounded on their way into the matrix.
+    for at, kind in enumerate(frame.dtypes):
+        if kind.kind in "iu" and kind.itemsize == 8:
+            check_integers(frame.iloc[:, at].to_numpy(), shown(str(frame.columns[at])))
+    return frame.to_numpy()
+
+
 def _of_frame(frame: Any) -> tuple[Array, tuple[str, ...]]:
     data = one_input(frame)
     if not (names := tuple(name for name in data.names if name not in data.index_names)):
@@ -101,9 +110,14 @@ def _of_frame(frame: Any) -> tuple[Array, tuple[str, ...]]:
 
 def _stacked(data: TableInput, responses: list[Expression]) -> Array:
     names = tuple(dict.fromkeys(name for response in responses for name in response.tree.variables))
+    ranges: dict[str, IntegerRange] = {}
 
     def of_table(table: Table) -> list[Array]:
         scope, place = TableRows(table, slice(0, table.n_rows)), table.place
+        for name, own in table.columns.items():
+            is_large = getattr(own, "kind", "") == "large integer"
+            if is_large and (found := IntegerRange.of(own.array)):
+                ranges[name] = found.merged(ranges.get(name, found))
 
         def values_of(response: Expression) -> Array:
             values = place.float64(scope.values(response.tree))
@@ -128,6 +142,8 @@ def _stacked(data: TableInput, responses: list[Expression]) -> Array:
 
     with data.place.active():
         parts = data.open(Request(names, (), {})).fold(of_table, list.__add__)
+        for name, found in ranges.items():
+            found.check(shown(name))
         return parts[0] if len(parts) == 1 else namespace(parts[0]).concat(parts)
 
 

@@ -1,6 +1,6 @@
 """Arrow arrays as columns. Whatever is not a plain numeric array comes through here."""
 
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -60,6 +60,16 @@ def from_arrow(array: Any, name: str, as_labels: bool, *, declared: bool = False
     if types.is_null(kind):
         return Numbers(np.full(len(array), np.nan))
     raise DataError(f"{shown(name)} holds {kind}, which is neither numbers, text nor dates.")
+
+
+def with_order_in_doubt(column: Column) -> Column:
+    """Mark a dictionary of the user's that is neither sorted nor said to be ordered.
+
+    It may have the order of a categorical, or only that in which its labels first appeared.
+    """
+    if not isinstance(column, Labels) or column.declared:
+        return column
+    return column._replace(lost_order=any(a > b for a, b in pairwise(column.levels)))
 
 
 def _to_numpy(array: Any, missing: float = np.nan) -> Any:

@@ -152,8 +152,9 @@ def unpaired(names: Any, remedy: str) -> DataError:
     shown = listed([name.strip("\0") for name in names])
     return DataError(
         f"The rows of {shown} cannot be matched with the others by position, because a join, a "
-        "grouping or a shuffle may give them in another order each time. Put all the columns in "
-        f"one table and use a formula, or {remedy} first and take every argument from the result."
+        "grouping, a shuffle or a sort with ties may give them in another order each time. Put all "
+        f"the columns in one table and use a formula, or {remedy} first and take every argument "
+        "from the result."
     )
 
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import array_api_compat as compat
@@ -26,7 +26,7 @@ from gpureg.data.tables.containers import (
     pandas_record,
 )
 from gpureg.data.tables.levels import plain_label
-from gpureg.data.tables.pairing import loaded
+from gpureg.data.tables.pairing import check_coordinates, loaded
 from gpureg.data.tables.suspect_text import refuse_text
 from gpureg.data.tables.table import (
     Column,
@@ -41,6 +41,7 @@ from gpureg.data.tables.table import (
     read_table,
     relabelled,
     shown,
+    without_its_order,
 )
 from gpureg.errors import DataError
 
@@ -99,16 +100,17 @@ def _changed(how: str) -> DataError:
 
 def mapping_input(mapping: Mapping[Any, Any]) -> TableInput:
     """Describe a mapping of names to arrays. A single value stands for a whole column."""
-    columns = {name: mapping[key] for name, key in by_name(list(mapping)).items()}
-    places = (_home_of(value) for value in columns.values() if not isinstance(value, PLAIN))
+    keys = by_name(list(mapping))
+    places = (_home_of(value) for value in mapping.values() if not isinstance(value, PLAIN))
     place = next((place for place in places if place is not HOST), HOST)
 
     def open_table(request: Request) -> Source[Table]:
-        own = {name: columns[name] for name in request.names}
-        given = loaded({**(own or columns), **request.extras}, whole=True)
+        columns = current_columns(mapping, keys, request.names or keys)
+        own = columns if request.names else {}
+        given = loaded({**columns, **request.extras}, whole=True)
         used = {name: given[name] for name in own}
         index = shared_index(used)
-        lengths = {name: _length(given[name]) for name in own or columns if has_rows(given[name])}
+        lengths = {name: _length(given[name]) for name in columns if has_rows(given[name])}
         n_rows = max(lengths.values(), default=1)
 
         def read(name: str, as_labels: bool) -> Column:
@@ -126,7 +128,15 @@ def mapping_input(mapping: Mapping[Any, Any]) -> TableInput:
             request = request._replace(extras={key: given[key] for key in request.extras})
         return InMemory(read_table(aligned(request, n_rows, index, place), read, n_rows, place))
 
-    return TableInput(tuple(columns), open_table, None, place)
+    return TableInput(tuple(keys), open_table, None, place)
+
+
+def current_columns(mapping: Any, keys: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """Look columns up afresh, since one may be replaced between a fit and a later reading."""
+    for name in names:
+        if keys[name] not in mapping:
+            raise _changed(f"it no longer has one column named {name!r}")
+    return {name: mapping[keys[name]] for name in names}
 
 
 def _home_of(value: Any) -> Place:
@@ -252,7 +262,11 @@ def _from_array(array: Any, name: str, as_labels: bool) -> Column:
 
 
 def from_series(series: Any, name: str, as_labels: bool, *, declared: bool = False) -> Column:
-    """`declared` says that the order of an Arrow dictionary is the user's."""
+    """`declared` says that an Arrow column was a categorical in pandas."""
+    if declared and not hasattr(series.type, "index_type"):
+        from gpureg.data.tables.arrow import from_arrow
+
+        return without_its_order(from_arrow(series, name, as_labels=True))
     # Wrapping each of hundreds of plain columns in narwhals would take a third as long as the fit.
     if is_pandas(series):
         if isinstance(series.dtype, np.dtype):
@@ -278,12 +292,13 @@ def from_series(series: Any, name: str, as_labels: bool, *, declared: bool = Fal
         return from_series(series, name, as_labels)
     import narwhals as nw
 
-    from gpureg.data.tables.arrow import from_arrow, from_objects
+    from gpureg.data.tables.arrow import from_arrow, from_objects, with_order_in_doubt
 
     if is_pandas(series) and series.dtype.name == "category":
         return _from_categorical(series.array)
     if library_of(series) == "pyarrow":
-        return from_arrow(series, name, as_labels, declared=declared)
+        column = from_arrow(series, name, as_labels, declared=declared)
+        return with_order_in_doubt(column) if hasattr(series.type, "index_type") else column
     wrapped = nw.from_native(series, series_only=True)
     dtype = wrapped.dtype
     if hasattr(series, "to_cupy") and (dtype.is_float() or dtype.is_integer()):
@@ -294,7 +309,10 @@ def from_series(series: Any, name: str, as_labels: bool, *, declared: bool = Fal
         return Numbers(series.to_cupy(), "boolean")
     if dtype in (nw.Object, nw.Int128):
         return from_objects(wrapped.to_list(), name, as_labels)
-    return from_arrow(wrapped.to_arrow(), name, as_labels, declared=dtype == nw.Enum)
+    column = from_arrow(wrapped.to_arrow(), name, as_labels, declared=dtype == nw.Enum)
+    # The order of a polars Categorical is by definition that of its text.
+    in_doubt = dtype == nw.Categorical and library_of(series) != "polars"
+    return with_order_in_doubt(column) if in_doubt else column
 
 
 def _from_categorical(values: Any) -> Labels:
@@ -315,6 +333,8 @@ def aligned(request: Request, n_rows: int | None, index: Any, place: Place = HOS
     """Convert the request's extras to columns, and check that each has a value for every row."""
     if not request.extras:
         return request
+    if index is not None:
+        check_coordinates(request.extras, index)
     given, extras = loaded(request.extras), {}
     shared_index(given, index)
     for key, value in given.items():

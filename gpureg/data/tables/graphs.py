@@ -38,7 +38,7 @@ def is_computed(frame: Any) -> bool:
 
 
 def _races(value: Any) -> set[str]:
-    """Name the shuffles after which, left to Dask, the order of the rows varies between runs."""
+    """Name the steps after which, left to Dask, the order of the rows varies between runs."""
     if not is_lazy(value):
         return set()
     if not is_lazy_frame(value):
@@ -47,12 +47,10 @@ def _races(value: Any) -> set[str]:
         return {name for name in names if str(name).startswith(_RACING_KEYS)}
     if _is_row_wise(value):
         return set()
-
-    def within(expr: Any) -> set[str]:
-        return {step._name for step in expr.lower_completely().walk() if _is_a(step, _RACING)}
-
-    sorts = (step for step in value.expr.walk() if _is_a(step, _SORTS))
-    return within(value.expr).difference(*map(within, sorts))
+    # However it shuffles, a sort leaves its ties in an order that depends on how it is run.
+    sorts = {step._name for step in value.expr.walk() if _is_a(step, _SORTS)}
+    lowered = value.expr.lower_completely().walk()
+    return sorts | {step._name for step in lowered if _is_a(step, _RACING)}
 
 
 def in_step(values: Mapping[str, Any], *, has_others: bool = False) -> dict[str, Any]:

@@ -1,13 +1,14 @@
 """A factor's levels: which labels are one, in what order, and how a part's own map to them.
 
-A number, a truth value or a time is one label, however it is stored or written.
+A number, a truth value, a time or a duration is one label, however it is stored or written.
 """
 
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from heapq import heappop, heappush
@@ -19,11 +20,16 @@ import numpy as np
 from gpureg.backend.kernels.groups import group_sums
 from gpureg.backend.place import Array, place_of, to_host
 from gpureg.data.tables.table import Labels
+from gpureg.errors import DataError
 
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _TRUTH = {"true": True, "false": False}
 # Python's times end at microseconds, so finer ones are left as text.
 _TIME = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d{1,6}0*)?)?(Z|[-+][\d:]+)?)?")
+# Python's "1 day, 8:30:00", the "1 days 08:30:00" and "1 days" of pandas, and "32:30:00".
+_DURATION = re.compile(
+    r"(?=.)(?:(-?\d{1,7}) days?,? ?)?(?:([-+]?)(\d{1,8}):([0-5]\d):([0-5]\d(?:\.\d{1,6}0*)?))?"
+)
 
 
 def plain_label(label: Any) -> Any:
@@ -47,8 +53,12 @@ def as_value(text: Any) -> Any:
     return int(text) if text.lstrip("+-").isdigit() else float(text)
 
 
-def as_time(text: str) -> datetime | None:
-    """Return the time in UTC that a text spells in ISO 8601, or None."""
+def as_time(text: str) -> datetime | timedelta | None:
+    """Return the time in UTC that a text spells in ISO 8601, or the duration, or None."""
+    if found := _DURATION.fullmatch(text):
+        days, sign, hours, minutes, seconds = found.groups("0")
+        clock = timedelta(hours=int(hours), minutes=int(minutes), seconds=float(seconds))
+        return timedelta(int(days)) + (-clock if sign == "-" else clock)
     if _TIME.fullmatch(text):
         with suppress(ValueError, OverflowError):
             time = datetime.fromisoformat(text)
@@ -85,9 +95,10 @@ def unified_numbers(numbers: Collection[Any], *, mixed: bool) -> set[Any]:
 
 def unified_text(texts: Collection[str], numbers: Collection[Any]) -> set[str]:
     """Return one text for each label. A time keeps its shortest spelling."""
-    labels, times = set(texts), dict[datetime, str]()
-    for text in sorted(filter(_TIME.fullmatch, texts), key=lambda text: (len(text), text)):
-        if (time := as_time(text)) and times.setdefault(time, text) != text:
+    labels, times = set(texts), dict[datetime | timedelta, str]()
+    timed = [*filter(_TIME.fullmatch, texts), *filter(_DURATION.fullmatch, texts)]
+    for text in sorted(timed, key=lambda text: (len(text), text)):
+        if (time := as_time(text)) is not None and times.setdefault(time, text) != text:
             labels.remove(text)
     spelled = set(map(as_value, texts)) if numbers else set()
     return labels | {
@@ -101,6 +112,8 @@ class Levels(tuple[Any, ...]):
     """Levels that keep their lookup tables, which every part of every pass needs."""
 
     last: tuple[Sequence[Any], Array] | None = None
+    # Whether these are two levels of a categorical whose order was lost, or given both ways.
+    is_order_unknown = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Levels, (tuple(self),)
@@ -116,7 +129,8 @@ class Levels(tuple[Any, ...]):
     @cached_property
     def _spelled(self) -> dict[Any, int]:
         """The position of each number or time that some text spells."""
-        found = {as_time(x) or as_value(x): at for at, x in enumerate(self) if isinstance(x, str)}
+        texts = ((at, x) for at, x in enumerate(self) if isinstance(x, str))
+        found = {as_value(x) if (time := as_time(x)) is None else time: at for at, x in texts}
         found.pop(None, None)
         return found
 
@@ -173,6 +187,10 @@ class Seen:
     n_parts: int = 1
     # Some labels that only unused rows have.
     unused: set[str] = field(default_factory=set)
+    lost_order: bool = False
+    # Whether some text came from a CSV file, and whether some came from elsewhere.
+    has_trimmed: bool = False
+    has_verbatim: bool = False
 
     def merged(self, other: "Seen") -> "Seen":
         """Take in the labels of the next part."""
@@ -183,6 +201,9 @@ class Seen:
         self.pending |= other.pending
         self.orders += [order for order in other.orders if order not in self.orders[-1:]]
         self.has_integers |= other.has_integers
+        self.lost_order |= other.lost_order
+        self.has_trimmed |= other.has_trimmed
+        self.has_verbatim |= other.has_verbatim
         self.n_parts += other.n_parts
         self.unused = some_of(self.unused | other.unused)
         return self
@@ -197,6 +218,30 @@ class Seen:
 
     def ordered(self) -> Levels:
         """Return one level for each label, in the declared order, or else sorted."""
+        if self.has_trimmed and self.has_verbatim:
+            self._check_spellings()
+        levels = self._in_order()
+        if len(levels) == 2:
+            ways = {tuple(at for at in levels.positions(own) if at >= 0) for own in self.orders}
+            levels.is_order_unknown = {(0, 1), (1, 0)} <= ways or (
+                self.lost_order and (0, 1) not in ways
+            )
+        return levels
+
+    def _check_spellings(self) -> None:
+        """Refuse a label beside what a CSV file would have made of it."""
+        from_csv = self.levels - self._known_text()
+        for label in sorted(self.text):
+            cell = unicodedata.normalize("NFC", label.strip())
+            number = cell.lstrip("0") or "0" if cell.isdecimal() else cell
+            if (cell != label and cell in self.levels) or number in from_csv:
+                raise DataError(
+                    f"One part of the data has the label {label!r}, and a CSV file has "
+                    f"{cell if cell != label else number!r}, which may be the same label without "
+                    "its padding. Spell them alike, or keep all the parts in one format."
+                )
+
+    def _in_order(self) -> Levels:
         levels = self._unified()
         order = merged_order(self.orders)
         if len(declared := [level for level in order if level in levels]) == len(levels):
@@ -284,6 +329,9 @@ def seen_in(column: Labels, used: Array | None) -> Seen:
     present = present_in(column, used)
     seen = Seen(present, [column.levels] if column.declared else [])
     texts = {level for level in present if isinstance(level, str)}
+    seen.lost_order = column.lost_order
+    if texts:
+        seen.has_trimmed, seen.has_verbatim = column.trimmed, not column.trimmed
     if column.csv_path:
         seen.file, seen.pending = column.csv_path, texts
     else:

@@ -12,7 +12,7 @@ from gpureg.data.tables.containers import (
     native,
 )
 from gpureg.data.tables.frames import frame_input, mapping_input, shared_index, streamed
-from gpureg.data.tables.pairing import check_has_order
+from gpureg.data.tables.pairing import check_coordinates, check_has_order
 from gpureg.data.tables.table import Request, Source, Table, TableInput
 from gpureg.errors import DataError
 from gpureg.formula.terms import unknown_name
@@ -60,7 +60,9 @@ def list_input(frames: Sequence[Any]) -> TableInput:
             check_has_order(frame, request.extras)
         indexes = [each.index for each in inputs]
         if request.extras and all(index is not None for index in indexes):
-            shared_index(request.extras, indexes[0].append(indexes[1:]))
+            stacked = indexes[0].append(indexes[1:])
+            shared_index(request.extras, stacked)
+            check_coordinates(request.extras, stacked)
 
         def parts(own: Request) -> Iterator[Table]:
             for each in inputs:

@@ -7,7 +7,9 @@ from gpureg.data.tables.containers import (
     container_kind,
     has_rows,
     is_lazy,
+    is_pandas,
     is_query,
+    is_xarray,
     native,
     unpaired,
 )
@@ -47,23 +49,34 @@ def loaded(values: Mapping[str, Any], *, whole: bool = False) -> Any:
 def unwrapped(values: Mapping[str, Any]) -> dict[str, Any]:
     """Return `values` with each xarray as its array, having checked that their rows agree."""
     found: dict[str, Any] = {key: native(value) for key, value in values.items()}
-    indexes: dict[str, Any] = {}
+    check_coordinates(found)
     for key, value in found.items():
         if container_kind(value) == "dask" and not is_lazy(value):
             # A delayed value has no partitions to work on.
             found[key] = value.compute()
         elif container_kind(value) == "xarray":
             found[key] = value.data
+    return found
+
+
+def check_coordinates(values: Mapping[str, Any], index: Any = None) -> None:
+    """Compare xarrays' coordinates with each other, with pandas indexes and the data's `index`."""
+    if not any(map(is_xarray, values.values())):
+        return
+    indexes = {} if index is None else {"the data": index}
+    for key, value in values.items():
+        if container_kind(value) == "xarray":
             if value.ndim and value.dims[0] in getattr(value, "indexes", ()):
                 indexes[key.strip("\0")] = value.indexes[value.dims[0]]
-    for name, index in indexes.items():
+        elif is_pandas(value) and not is_lazy(value):
+            indexes[key.strip("\0")] = value.index
+    for name, own in indexes.items():
         first, expected = next(iter(indexes.items()))
-        if len(index) == len(expected) and not index.equals(expected):
+        if len(own) == len(expected) and not own.equals(expected):
             raise DataError(
                 f"{name} and {first} have different coordinates, so their rows may not match. "
                 "Align them, or pass .values to match rows by position."
             )
-    return found
 
 
 def without_queries(values: dict[str, Any], *, has_others: bool) -> dict[str, Any]:

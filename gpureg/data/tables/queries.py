@@ -15,9 +15,13 @@ from gpureg.errors import DataError
 _RANDOM = r"\.(shuffle|sample\w*)\("
 _UNORDERED = {
     "polars": rf"^\s*(AGGREGATE|UNIQUE)(?!\[maintain_order: true)|(?<!ASOF )JOIN:|{_RANDOM}",
-    "duckdb": r"(JOIN|Join|GROUP_BY|Group By|_PRODUCT|s Product|WINDOW|Window|SAMPLE|Sample)\b",
+    # DuckDB may break a sort's ties differently each time.
+    "duckdb": (
+        r"(JOIN|Join|GROUP_BY|Group By|_PRODUCT|s Product|WINDOW|Window|SAMPLE|Sample"
+        r"|ORDER_BY|Order By|TOP_N|Top N)\b|\b(random|\w*uuid\w*)\("
+    ),
 }
-_SORT = r"SORT BY|ORDER_BY|Order By|TOP_N|Top N"
+_SORT = "SORT BY"
 
 # A reader gives its rows once, and they are needed for as long as it may be used.
 _read: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -54,9 +58,9 @@ def unordered_steps(query: Any, *, trust_sorts: bool = True) -> str:
         return ""
     with reading(query):
         plan = query.explain(optimized=False) if library == "polars" else query.explain()
-    # A plan is printed from its last step back.
-    found = re.search(f"(?P<sort>{_SORT})|{_UNORDERED[library]}", plan, re.MULTILINE)
-    if not found or (trust_sorts and found["sort"]):
+    # A plan is printed from its last step back. A sort's ties keep what disorder came before it.
+    found = re.search(f"{_SORT}|{_UNORDERED[library]}", plan, re.MULTILINE)
+    if not found or (trust_sorts and not re.search(_UNORDERED[library], plan, re.MULTILINE)):
         return ""
     return "".join(plan[found.start() :].split())
 
@@ -68,7 +72,7 @@ def run_in_one_order(queries: Sequence[Any]) -> bool:
         plans = (unordered_steps(query, trust_sorts=False) for query in queries)
         is_random = any(re.search(_RANDOM, plan) for plan in plans)
         return not is_random and len(set(map(unordered_steps, queries))) == 1
-    # DuckDB runs each by itself, and may break a sort's ties differently each time.
+    # DuckDB runs each by itself.
     return not any(unordered_steps(query, trust_sorts=False) for query in queries)
 
 

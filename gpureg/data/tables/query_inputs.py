@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 
 from gpureg.data.tables import queries
 from gpureg.data.tables.containers import index_names, library_of, pandas_record
-from gpureg.data.tables.files.columnar import batch_table, gathered
+from gpureg.data.tables.files.columnar import batch_table, dictionaries_in, gathered
 from gpureg.data.tables.frames import by_name, frame_input, streamed
 from gpureg.data.tables.pairing import check_has_order, loaded
 from gpureg.data.tables.table import DATA, Request, Source, Table, TableInput
@@ -52,7 +52,7 @@ def _planned_input(query: Any) -> TableInput:
 
 def _dataset_input(dataset: Any) -> TableInput:
     names = tuple(by_name(dataset.schema.names))
-    record = pandas_record(dataset)
+    record, dictionaries = pandas_record(dataset), dictionaries_in(dataset.schema)
 
     def parts(request: Request) -> Iterator[Table]:
         # Arrow would take a name with a leading dot for a path into a struct.
@@ -64,8 +64,8 @@ def _dataset_input(dataset: Any) -> TableInput:
             )
             batches = gathered(scanner.to_batches(), n_rows)
             first = next(batches, scanner.projected_schema.empty_table())
-            yield batch_table(first, request, record)
-            yield from (batch_table(batch, request, record) for batch in batches)
+            yield batch_table(first, request, record, dictionaries)
+            yield from (batch_table(batch, request, record, dictionaries) for batch in batches)
 
     indexes = index_names(dataset, names)
     return TableInput(names, lambda request: streamed(request, parts), None, index_names=indexes)

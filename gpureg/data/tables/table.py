@@ -88,20 +88,23 @@ class Labels(NamedTuple):
     """Row i has `levels[codes[i]]`, and the code after the last level means missing.
 
     `declared` levels come in an order that the user chose. If they are the text of a CSV file,
-    which may stand for numbers, `csv_path` names it.
+    which may stand for numbers, `csv_path` names it. `lost_order` marks a categorical whose order
+    cannot be told, and `trimmed` any text from a CSV file.
     """
 
     codes: Array
     levels: tuple[Any, ...]
     declared: bool = False
     csv_path: str | None = None
+    lost_order: bool = False
+    trimmed: bool = False
 
     @property
     def array(self) -> Array:
         return self.codes
 
     def with_array(self, array: Array) -> "Labels":
-        return Labels(array, self.levels, self.declared, self.csv_path)
+        return Labels(array, *self[1:])
 
 
 Column = Numbers | Labels
@@ -222,6 +225,11 @@ def labels_of(column: Numbers) -> Labels:
             return hashed._replace(levels=tuple(map(convert, hashed.levels)))
         codes, distinct = code_numbers(values)
     return Labels(codes, tuple(map(convert, distinct)))
+
+
+def without_its_order(column: Column) -> Labels:
+    """Return a categorical that was stored as its plain values."""
+    return (column if isinstance(column, Labels) else labels_of(column))._replace(lost_order=True)
 
 
 def _hashed(values: Array) -> Labels:

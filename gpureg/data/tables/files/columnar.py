@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gpureg.backend.threads import thread_limit
-from gpureg.data.tables.arrow import TEXT_TYPES, from_arrow
+from gpureg.data.tables.arrow import TEXT_TYPES, from_arrow, with_order_in_doubt
 from gpureg.data.tables.containers import PandasRecord
-from gpureg.data.tables.table import Column, Numbers, Request, Table, labels_of, read_table
+from gpureg.data.tables.table import Column, Request, Table, read_table, without_its_order
 from gpureg.errors import DataError, warn
 
 _THREADED_ROWS = 10_000
@@ -33,6 +33,10 @@ class ColumnarReader:
             schema, self.n_rows = self._describe(source)
             self.names = tuple(schema.names)
             self._record = PandasRecord.of(schema)
+        self.categorical = self._record.categorical
+        # Without Arrow's own schema in the file, a categorical's dictionary shows as plain text.
+        text = {field.name for field in schema if field.type in TEXT_TYPES}
+        self._dictionaries = dictionaries_in(schema) | text.intersection(self.categorical)
         self.index_names = tuple(name for name in self.names if name in self._record.indexes)
         if len(set(self.names)) < len(self.names):
             raise DataError(f"{path} has more than one column with the same name.")
@@ -56,7 +60,7 @@ class ColumnarReader:
 
     def table(self, batch: Any, request: Request) -> Table:
         with self._explaining():
-            return batch_table(batch, request, self._record)
+            return batch_table(batch, request, self._record, self._dictionaries)
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:
@@ -74,7 +78,21 @@ class ColumnarReader:
             raise DataError(f"Cannot read {self.path} as {self.format}: {reason}") from error
 
 
-def batch_table(batch: Any, request: Request, record: PandasRecord) -> Table:
+def dictionaries_in(schema: Any) -> set[str]:
+    """Name the stored dictionaries, but for polars' Categoricals, which go by their text."""
+    return {
+        field.name
+        for field in schema
+        if pa.types.is_dictionary(field.type)
+        and not any(key.startswith(b"_PL_CATEGORICAL") for key in field.metadata or ())
+    }
+
+
+def batch_table(
+    batch: Any, request: Request, record: PandasRecord, dictionaries: Collection[str]
+) -> Table:
+    """Text comes as codes too, and only `dictionaries` were stored so."""
+
     def read(name: str, as_labels: bool) -> Column:
         declared = name in record.categorical
         # Parquet stores a categorical of numbers as plain numbers, and only says that it was one.
@@ -84,8 +102,10 @@ def batch_table(batch: Any, request: Request, record: PandasRecord) -> Table:
                 f"text, so its levels are sorted. Write C({name}) to accept that, or "
                 f"C({name}, levels=[...]) to give the order."
             )
-        column = from_arrow(batch[name], name, as_labels or declared, declared=declared)
-        return labels_of(column) if declared and isinstance(column, Numbers) else column
+        if declared and name not in dictionaries:
+            return without_its_order(from_arrow(batch[name], name, as_labels=True))
+        column = from_arrow(batch[name], name, as_labels, declared=declared)
+        return with_order_in_doubt(column) if name in dictionaries else column
 
     return read_table(request, read, len(batch))
 

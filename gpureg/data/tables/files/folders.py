@@ -23,7 +23,10 @@ _TABLE_LOGS = ("_delta_log", ".hoodie", ".metadata.json")
 # Files that may well hold rows, though their names state no format.
 _UNNAMED = ("", ".txt", ".dat", ".data")
 # Spark's part-00001 and Hive's 000001_0.
-_PART = re.compile(r"(part[-._]?)?\d")
+_PART = re.compile(r"part[-._]?\d|\d+(_\d+|_copy)*(\.\w+)*$")
+# What follows the stem in a.csv, a.csv.gz and a.snappy.parquet.
+_CODEC = r"(\.(snappy|gz|gzip|zstd?|lz4|bz2))?"
+_ENDINGS = re.compile(rf"{_CODEC}\.\w+{_CODEC}$", re.IGNORECASE)
 _NOTES = re.compile(r"readme|licen[cs]e|makefile|.*\.json$", re.IGNORECASE)
 
 
@@ -38,9 +41,11 @@ def matching_paths(pattern: str) -> list[str]:
     if os.path.isfile(pattern):
         return [os.path.abspath(pattern)]
     paths: set[str] = set()
+    has_folders = False
     for match in [pattern] if os.path.exists(pattern) else _matches(pattern):
         path = os.path.abspath(match)
-        paths.update(_data_files(path) if os.path.isdir(path) else [path])
+        has_folders |= (is_folder := os.path.isdir(path))
+        paths.update(_data_files(path) if is_folder else [path])
     if not paths:
         remote = " Only local files are read." if "://" in pattern else ""
         raise DataError(f"No file matches {pattern[:300]!r}.{remote}")
@@ -50,7 +55,38 @@ def matching_paths(pattern: str) -> list[str]:
                 f"{path} is a pipe, a device or a broken link. The rows are read more than once, "
                 "so they must be in a file."
             )
-    return sorted(paths, key=lambda path: (list(map(_natural, PurePath(path).parts)), path))
+    found = sorted(paths, key=lambda path: (list(map(_natural, PurePath(path).parts)), path))
+    _refuse_copies(found)
+    if has_folders:
+        _refuse_nesting(found)
+    return found
+
+
+def _refuse_copies(paths: list[str]) -> None:
+    stems: dict[str, str] = {}
+    # Spark and Dask write a table as a folder with a file's name.
+    for path in filter(named_format, [*paths, *map(os.path.dirname, paths)]):
+        if (first := stems.setdefault(_ENDINGS.sub("", path), path)) != path:
+            raise DataError(
+                f"{first} and {path} look like the same rows in two formats, which would count "
+                'twice. To choose the files, pass a glob such as "folder/*.csv".'
+            )
+
+
+def _refuse_nesting(paths: list[str]) -> None:
+    """Refuse files beside a folder of others, such as old/, but for year=2024/ and a.csv/."""
+    folders = {PurePath(path).parent: path for path in reversed(paths)}
+    for folder, path in folders.items():
+        for above in folder.parents:
+            if above not in folders:
+                continue
+            name = folder.relative_to(above).parts[0]
+            if "=" not in name and not named_format(name):
+                raise DataError(
+                    "There is data both in a folder and in one within it, which may hold copies: "
+                    f'{folders[above]} and {path}. Pass a glob: "folder/*.csv" for the top alone, '
+                    'or "folder/**/*.csv" for all.'
+                )
 
 
 def _matches(pattern: str) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """A path, glob or folder of files as a table. A small one is read once, and a large one streams."""
 
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Collection, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import accumulate, islice
@@ -24,6 +24,7 @@ from gpureg.data.tables.table import (
     is_blank,
     read_table,
     shown,
+    without_its_order,
 )
 from gpureg.errors import DataError, listed
 
@@ -53,6 +54,7 @@ def file_input(data: str | os.PathLike[str] | CsvFile) -> TableInput:
     keys = folder_columns(options, [reader.path for reader in readers])
     # Some writers keep the partitioning columns in the files too.
     named = {name: values for name, values in keys.items() if name not in first.names}
+    categorical = getattr(first, "categorical", ())
 
     def check_unchanged() -> None:
         for path, stamp in stamps.items():
@@ -71,7 +73,8 @@ def file_input(data: str | os.PathLike[str] | CsvFile) -> TableInput:
             check_unchanged()
             for number, reader in enumerate(readers):
                 for batch in reader.batches(stored, whole=kept):
-                    table = _with_constants(reader.table(batch, stored), own, named, number)
+                    table = reader.table(batch, stored)
+                    table = _with_constants(table, own, named, number, categorical)
                     alone = kept and len(readers) == 1
                     yield table if alone else _like_earlier(table, is_text, reader.path)
             check_unchanged()
@@ -103,16 +106,21 @@ def file_input(data: str | os.PathLike[str] | CsvFile) -> TableInput:
 
 
 def _with_constants(
-    table: Table, request: Request, named: dict[str, list[Any]], file: int
+    table: Table,
+    request: Request,
+    named: dict[str, list[Any]],
+    file: int,
+    categorical: Collection[str],
 ) -> Table:
     """Add the columns that have one value in each file."""
     if not named:
         return table
 
     def read(name: str, as_labels: bool) -> Column:
-        if name in named:
-            return repeated(as_column([named[name][file]], name, as_labels), table.n_rows)
-        return table.read(name, as_labels)
+        if name not in named:
+            return table.read(name, as_labels)
+        column = as_column([named[name][file]], name, as_labels or name in categorical)
+        return repeated(without_its_order(column) if name in categorical else column, table.n_rows)
 
     return read_table(request, read, table.n_rows)
 

@@ -30,7 +30,9 @@ _DURATION = (
 _INTEGERS = re.compile(r"(?:\n-?\d{1,19})+", re.ASCII)
 _WORD = re.compile(r"\n(?=[^\W\d])(?!(true|false|inf|infinity|nan)$)", re.IGNORECASE | re.MULTILINE)
 # Labels among which NA may be North America or Namibia.
-_CODE = re.compile(r"(?!NO|OK)[A-Z]{2}|EMEA|APAC|LATAM")
+_CODE = re.compile(
+    r"(?!(NO|OK|YES|MAYBE|TRUE|FALSE|MALE|LOW|MID|HIGH|GOOD|BAD|PASS|FAIL|NONE|OTHER)$)[A-Z]{2,5}"
+)
 _MOST_CODES = 26 * 26
 
 
@@ -47,7 +49,7 @@ class ColumnsSoFar:
         """Refuse an NA that may be a label. It takes all rows to tell, in whatever batches."""
         for name, path in self.with_na.items():
             codes = sorted(filter(_CODE.fullmatch, self.labels[name]))
-            if 2 * len(codes) > len(self.labels[name]):
+            if codes and 2 * len(codes) >= len(self.labels[name]):
                 raise DataError(
                     f"Column {name!r} of {path} has NA among codes such as {codes[0]}. If it is "
                     "a code too, pass gr.csv(path, keep_default_na=False) or "
@@ -100,7 +102,8 @@ class CsvCells:
         column = labels_in(cells)
         levels = [self._label(level, as_labels) for level in column.levels]
         self._note_labels(name, column.levels, levels)
-        return relabelled(column, levels)._replace(csv_path=self._path if as_labels else None)
+        path = self._path if as_labels else None
+        return relabelled(column, levels)._replace(csv_path=path, trimmed=True)
 
     def _label(self, cell: str, may_be_number: bool) -> str | None:
         text = clean_text(cell)

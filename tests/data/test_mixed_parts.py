@@ -1,0 +1,92 @@
+"""Folders whose files differ in format or in place: each row and each label counts once."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import assert_close
+
+import gpureg as gr
+
+
+@pytest.fixture
+def table(rng, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return pd.DataFrame(
+        {"x": rng.normal(size=48), "y": rng.normal(size=48), "k": np.arange(48) % 4}
+    )
+
+
+def write(table, name):
+    Path(name).parent.mkdir(exist_ok=True)
+    if ".csv" in name:
+        table.to_csv(name, index=False)
+    else:
+        (table.to_feather if name.endswith("feather") else table.to_parquet)(name)
+
+
+@pytest.mark.parametrize(
+    "copy",
+    ["a.feather", "a.csv.gz", "a.parquet", "a.snappy.parquet", "a.pq/0.parquet", "old/a.csv"],
+)
+def test_a_copy_in_a_folder(copy, table):
+    write(table, "a.csv")
+    write(table, copy)
+    for path in ".", "*":
+        with pytest.raises(gr.DataError, match=r"(two formats|copies).*glob"):
+            gr.ols("y ~ x", path)
+    assert gr.ols("y ~ x", "*.csv").nobs == 48
+    assert gr.ols("y ~ x", "**/*.csv").nobs == 48 * (1 + copy.endswith(".csv"))
+
+
+def test_notes_that_start_with_a_digit(table):
+    write(table, "a.csv")
+    Path("2024 notes.txt").write_text("Collected in May.\n")
+    with pytest.warns(gr.FitWarning, match="2024 notes.txt"):
+        assert gr.ols("y ~ x", ".").nobs == 48
+
+
+@pytest.mark.parametrize("codes", ["EUR NA APAC", "NA EU ASIA OCE", "NA SA EUR AFR", "NA EU Asia"])
+def test_na_among_regions(codes, table):
+    write(table.assign(g=np.resize(codes.split(), 48)), "a.csv")
+    with pytest.raises(gr.DataError, match="NA among codes"):
+        gr.ols("y ~ g", "a.csv")
+    assert gr.ols("y ~ g", gr.csv("a.csv", keep_default_na=False)).nobs == 48
+
+
+@pytest.mark.parametrize("words", ["MALE FEMALE NA", "YES NO NA", "LOW HIGH NA", "red blue NA"])
+def test_na_among_words(words, table):
+    write(table.assign(g=np.resize(words.split(), 48)), "a.csv")
+    assert gr.ols("y ~ g", "a.csv").nobs == 32
+
+
+@pytest.mark.parametrize("hours", [1, 24, -13, 0.0001])
+def test_durations_are_one_label_in_every_format(hours, table):
+    rows = table.assign(
+        k=pd.to_timedelta(table.k * hours, unit="h").dt.round("ms").dt.as_unit("us")
+    )
+    write(rows[:24], "a.csv")
+    write(rows[24:], "b.parquet")
+    assert_close(
+        gr.ols("y ~ x", ".", cluster="k").se, gr.ols("y ~ x", table, cluster="k").se, 1e-12
+    )
+    assert len(gr.ols("y ~ C(k)", ".").names) == 4
+
+
+@pytest.mark.parametrize(("stored", "written"), [("k{} ", "k{} "), ("0099{}", "99{}")])
+def test_a_label_that_lost_its_padding_in_a_csv_file(stored, written, table):
+    write(table.assign(k=table.k.map(stored.format))[24:], "b.parquet")
+    write(table.assign(k=table.k.map(written.format))[:24], "a.csv")
+    for fit in (
+        lambda: gr.ols("y ~ x", ".", cluster="k"),
+        lambda: gr.ols_by("y ~ x", ".", by="k"),
+        lambda: gr.ols("y ~ C(k)", "."),
+    ):
+        with pytest.raises(gr.DataError, match="padding"):
+            fit()
+    write(table.assign(k=table.k.map("0099{}".format))[24:], "b.parquet")
+    write(table.assign(k=table.k.map("0099{}".format))[:24], "a.csv")
+    assert_close(
+        gr.ols("y ~ x", ".", cluster="k").se, gr.ols("y ~ x", table, cluster="k").se, 1e-12
+    )
