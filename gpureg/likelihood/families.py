@@ -13,6 +13,7 @@ from gpureg.backend.tails import log_gamma
 _FAR = 200.0
 # And so it is beyond this on the wrong side, where one working residual would drown all others.
 _WRONG = 37.0
+LEAST_VARIANCE = math.exp(-_FAR)
 # From this count on, three terms of Stirling's series give every digit.
 _STIRLING = 100.0
 

@@ -9,6 +9,7 @@ from gpureg.data.design.opened import Opened
 from gpureg.data.design.reshaping import projected, thinned, with_terms
 from gpureg.errors import DataError
 from gpureg.inference.prediction import whitening
+from gpureg.likelihood.extremes import check_far_values
 from gpureg.likelihood.families import Family
 from gpureg.likelihood.newton import Fallback, Goal, Optimum, maximise
 from gpureg.likelihood.response import Response, Totals, read_response
@@ -33,13 +34,16 @@ def fit_likelihood(
     opened: Opened, family: Family, event: object, *, firth: bool, has_offset: bool
 ) -> Fitted:
     check_size(opened.provisional.columns.layout.n_columns)
-    design, (response, totals) = opened.first(lambda design: read_response(design, family, event))
+    design, (response, totals, magnitudes) = opened.first(
+        lambda design: read_response(design, family, event)
+    )
     centre = working_place(design).put(rough_centre(design))
     constant, null_deviance = _null_fit(design, response, totals, has_offset)
     null = Point(centre, place_of(centre).asarray([constant] + [0.0] * (centre.shape[0] - 2)))
     start = _sample_start(design, response, null)
     fallback = None if start is null else Fallback(null, null_deviance, null.coef.shape[0])
     optimum = maximise(design, response, start, firth=firth, fallback=fallback)
+    check_far_values(optimum, magnitudes, totals.y / totals.weight)
     return Fitted(optimum, response, null_deviance, totals.loglik)
 
 

@@ -4,6 +4,8 @@ import math
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, namespace, place_of, to_host
@@ -39,6 +41,8 @@ _TOLERANCE = 2e-10
 # Under separation, every Newton step moves some row's linear predictor by 1 or more. After a step
 # that moves none by this much, even rows of little weight have converged.
 _STILL = 1e-3
+# On a badly conditioned design, rounding alone may move a row this far.
+_NOISE = 0.05
 # After a failed step, the next has at most this root mean square change of the linear predictor.
 _LONGEST_MOVE = 10.0
 # From this many columns, a pass for the gradient alone is much cheaper than one for the Hessian.
@@ -143,11 +147,13 @@ def maximise(
         found = _next_stage(design, response, point, stage, firth, passes)
         lost_rank = found is not None and found.rank < stage.rank
         found = None if lost_rank and goal != "deviance" else found
-        n_stalls += stage.is_flat and not (found and (found.one_sided or found.size < stage.size))
+        n_stalls += stage.is_flat and not (found and _advances(found, stage, goal))
         if stage.is_flat and not untested and n_stalls > patience:
             # Along some direction, float64 cannot tell where the least deviance is.
             return stage.optimum
-        if found is None:
+        if found is None and length > 1 and not lost_rank:
+            stage, suspect = stage._replace(one_sided=False), True
+        elif found is None:
             tried = reach_of(point.coef - stage.optimum.point.coef, point.centre, first.working)
             reach = min(tried / 4, _LONGEST_MOVE * first.unit)
             suspect = lost_rank or stage.size < 1e-3 * stage.unit
@@ -197,7 +203,9 @@ def _fingerprint(working: Design, point: Point, unit: float) -> Fingerprint:
     """
     assert working.fingerprint is not None
     known = working.fingerprint.on_host()
-    size = float(abs(to_host(point.coef)) @ known.squares[:-1] ** 0.5) / (unit or 1.0)
+    # A column whose squares overflow is checked against its own sum instead.
+    norms = np.sqrt(np.where(np.isfinite(known.squares), known.squares, 0.0))
+    size = float(abs(to_host(point.coef)) @ norms[:-1]) / (unit or 1.0)
     known.squares[-1] += unit**2
     return known._replace(rounding=known.rounding + 1e-13 * size, reweighting=working.reweighting)
 
@@ -261,15 +269,21 @@ def _suffices(goal: Goal, stage: _Stage, first: _Stage) -> bool:
     return goal == "start" and stage.size < 0.1 * stage.unit and not stage.one_sided
 
 
+def _advances(stage: _Stage, before: _Stage, goal: Goal) -> bool:
+    """Say whether a step that the objective cannot show was of use all the same."""
+    moves_a_row = goal != "deviance" and stage.move > _NOISE
+    return stage.one_sided or stage.size < before.size or moves_a_row
+
+
 def _settled(stage: _Stage, before: _Stage, *, proved: bool) -> tuple[bool, bool]:
     """Say whether the next step is small, and whether the last one left every row in place.
 
     On a badly conditioned design, rounding sets a floor to both. Only once the maximum is `proved`
     to exist can moves that have stopped shrinking be put down to that.
     """
-    at_floor = before.size <= stage.size < 1e-6 * stage.unit
-    small = stage.size <= _TOLERANCE * stage.unit or at_floor or stage.move < 1e-13
-    return small, stage.move < _STILL or (proved and 0 < before.move <= stage.move < 0.05)
+    has_stopped = before.size <= stage.size or stage.move < 1e-13
+    small = stage.size <= (1e-6 if has_stopped else _TOLERANCE) * stage.unit
+    return small, stage.move < _STILL or (proved and 0 < before.move <= stage.move < _NOISE)
 
 
 def _at_limit(best: Optimum, response: Response, separation: Separation, start: Point) -> Optimum:

@@ -72,15 +72,22 @@ class _Rows(NamedTuple):
 
 def read_response(
     design: Design, family: Family, event: Any
-) -> tuple[Design, tuple[Response, Totals]]:
+) -> tuple[Design, tuple[Response, Totals, Array]]:
     """Check the response, in a first pass that also confirms the predictors.
 
-    Counts, and labels held as 0 and 1, take one pass. Other labels and proportions take two.
+    Counts, and labels held as 0 and 1, take one pass. Other labels and proportions take two. The
+    array has the size of a sum of each column, which one extreme value would dominate.
     """
-    is_count, name = isinstance(family, Poisson), design.columns.response
-    if event is not None and is_count:
+    if event is not None and isinstance(family, Poisson):
         raise DataError("event belongs to the binomial family.")
-    design, found = _first_summary(design, partial(_first_terms, family))
+    design, found, magnitudes = _first_summary(design, partial(_first_terms, family))
+    return design, (*_described(design, family, event, found), magnitudes)
+
+
+def _described(
+    design: Design, family: Family, event: Any, found: _Terms
+) -> tuple[Response, Totals]:
+    is_count, name = isinstance(family, Poisson), design.columns.response
     (weight, y, offset, *own), (below, highest, inside) = found
     lowest = 0.0 - below
     plain = lowest >= 0 if is_count else (lowest, highest, inside) == (0, 1, 0)
@@ -96,12 +103,12 @@ def read_response(
     if is_count:
         if not highest:
             raise DataError(f"{name} is 0 in every row, so there is no rate to model.")
-        return design, (Response(family), Totals(weight, y, offset, _log_ratio(y, weight), *own))
+        return Response(family), Totals(weight, y, offset, _log_ratio(y, weight), *own)
     if inside > 0:
         _check_proportions(name, lowest, highest, event)
         saturated = _summary(design, _proportion_terms).sums
         totals = Totals(weight, y, offset, _log_ratio(y, own[0]), *saturated)
-        return design, (Response(Proportions()), totals)
+        return Response(Proportions()), totals
     marks, sizes = [lowest, highest], (own[0], y)
     if not plain:
         sizes, (further,) = _summary(design, partial(_label_terms, lowest, highest))
@@ -110,7 +117,7 @@ def read_response(
     chosen = _event_among(labels, event, name)
     response = Response(family, labels[chosen], None if plain and chosen else marks[chosen])
     events, others = sizes[chosen], sizes[1 - chosen]
-    return design, (response, Totals(weight, events, offset, _log_ratio(events, others)))
+    return response, Totals(weight, events, offset, _log_ratio(events, others))
 
 
 def _log_ratio(first: float, second: float) -> float:
@@ -197,7 +204,9 @@ def _summary(design: Design, terms: Callable[[_Rows], _Terms]) -> _Terms:
     return _on_host(design.reduce(Pass(_totals_of(design, terms), row_cells=0, streaming=True)))
 
 
-def _first_summary(design: Design, terms: Callable[[_Rows], _Terms]) -> tuple[Design, _Terms]:
+def _first_summary(
+    design: Design, terms: Callable[[_Rows], _Terms]
+) -> tuple[Design, _Terms, Array]:
     """Do as `_summary`, with sums of the columns beside it, in which any missing value shows."""
     totals_of, kernels = _totals_of(design, terms), design.kernels
     zeros = design.place.zeros(design.columns.layout.n_columns + 1)
@@ -208,7 +217,7 @@ def _first_summary(design: Design, terms: Callable[[_Rows], _Terms]) -> tuple[De
     design, found = design.counted(Pass(work, row_cells=0, streaming=True))
     totals, sums, n_kept = downloaded(found)
     design.confirm(is_finite=bool(np.isfinite(sums).all()))
-    return design._replace(n_kept=n_kept, is_screened=True), _on_host(totals)
+    return design._replace(n_kept=n_kept, is_screened=True), _on_host(totals), np.abs(sums[:-1])
 
 
 def _totals_of(design: Design, terms: Callable[[_Rows], _Terms]) -> Callable[[Block], RowTotals]:

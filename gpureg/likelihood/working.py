@@ -7,10 +7,12 @@ from gpureg.backend.kernels.rowwise import Outputs, Reweighting, Row
 from gpureg.backend.place import Array, place_of
 from gpureg.data.design.design import Design
 from gpureg.inference.prediction import for_rows
+from gpureg.likelihood.families import LEAST_VARIANCE
 from gpureg.likelihood.response import Response
 
-# A row that is fitted this well has no say in anything, so it does not delay convergence.
-_SETTLED = 1e-40
+# A row whose variance has reached its floor does not delay convergence. Until then it does, since
+# with a large enough predictor value it still holds the information of a whole column.
+_SETTLED = 2 * LEAST_VARIANCE
 
 
 class Point(NamedTuple):

@@ -1,0 +1,38 @@
+"""Predictor values so far beyond the rest of their column that float64 cannot fit them."""
+
+from itertools import compress
+
+from gpureg.backend.place import Array, to_host
+from gpureg.errors import DataError, listed
+from gpureg.likelihood.families import LEAST_VARIANCE
+from gpureg.likelihood.newton import Optimum
+
+# A row that adds 1e-4 of a column's weighted norm changes the eighth digit of a standard error.
+_SWAYS_AT_FLOOR = LEAST_VARIANCE**0.5 / 1e-4
+# A step of a row whose root weight is below this is lost in the rounding of the other rows.
+_LEAST_ROOT_WEIGHT = 1e-14
+# A row whose linear predictor is beyond this no longer holds the slope near 0.
+_RELEASED = 1e6
+
+
+def check_far_values(optimum: Optimum, magnitudes: Array, mean: float) -> None:
+    """Raise if a row of next to no weight still decides a slope or its error.
+
+    `magnitudes` has the size of a sum of each column, and `mean` is that of the response.
+    """
+    solution = optimum.solution
+    norms = to_host(solution.factor.scale)[:-1]
+    is_far = magnitudes * (_LEAST_ROOT_WEIGHT * min(mean, 1.0) ** 0.5) > norms
+    if not is_far.any():
+        return
+    holds_slope = abs(to_host(optimum.point.coef)) * magnitudes < _RELEASED
+    errors = abs(to_host(solution.inverse).diagonal()) / norms
+    is_far &= (holds_slope | (magnitudes * errors * _SWAYS_AT_FLOOR > 1)) & ~to_host(
+        solution.aliased
+    )
+    if is_far.any():
+        raise DataError(
+            f"{listed(list(compress(optimum.design.columns.names, is_far)))}: some value is about "
+            "1e30 or more times the others, which is too far out to fit. If it is a code for a "
+            "missing value, replace it by NaN."
+        )
