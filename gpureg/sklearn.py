@@ -524,7 +524,7 @@ class LogisticRegression(ClassifierMixin, _Estimator):
             A column for each of `classes_`.
         """
         linear = self.decision_function(X)
-        mean = self.result_._response.family.mean
+        mean = self.result_._response.family.link.mean
         return namespace(linear).stack([mean(-linear), mean(linear)], axis=1)
 
     @_beside_x

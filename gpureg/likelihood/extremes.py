@@ -4,13 +4,13 @@ from itertools import compress
 
 from gpureg.backend.place import Array, to_host
 from gpureg.errors import DataError, listed
-from gpureg.likelihood.families import LEAST_VARIANCE
-from gpureg.likelihood.newton import Optimum
+from gpureg.likelihood.links import LEAST_SLOPE
+from gpureg.likelihood.stages import Optimum
 
 # A row that adds 1e-4 of a column's weighted norm changes the eighth digit of a standard error.
-_SWAYS_AT_FLOOR = LEAST_VARIANCE**0.5 / 1e-4
+_SWAYS_AT_FLOOR = LEAST_SLOPE**0.5 / 1e-4
 # A step of a row whose root weight is below this is lost in the rounding of the other rows.
-_LEAST_ROOT_WEIGHT = 1e-14
+_LEAST_ROOT_WEIGHT = 1e-13
 # A row whose linear predictor is beyond this no longer holds the slope near 0.
 _RELEASED = 1e6
 
@@ -22,7 +22,7 @@ def check_far_values(optimum: Optimum, magnitudes: Array, mean: float) -> None:
     """
     solution = optimum.solution
     norms = to_host(solution.factor.scale)[:-1]
-    is_far = magnitudes * (_LEAST_ROOT_WEIGHT * min(mean, 1.0) ** 0.5) > norms
+    is_far = magnitudes * (_LEAST_ROOT_WEIGHT * min(abs(mean), 1.0) ** 0.5) > norms
     if not is_far.any():
         return
     holds_slope = abs(to_host(optimum.point.coef)) * magnitudes < _RELEASED
@@ -32,7 +32,7 @@ def check_far_values(optimum: Optimum, magnitudes: Array, mean: float) -> None:
     )
     if is_far.any():
         raise DataError(
-            f"{listed(list(compress(optimum.design.columns.names, is_far)))}: some value is about "
-            "1e30 or more times the others, which is too far out to fit. If it is a code for a "
+            f"{listed(list(compress(optimum.design.columns.names, is_far)))}: some value is over "
+            "1e25 times the others, which is too far out to fit. If it is a code for a "
             "missing value, replace it by NaN."
         )

@@ -7,12 +7,13 @@ from gpureg.backend.place import Array, place_of
 from gpureg.data.design.design import Design
 from gpureg.data.design.opened import Opened
 from gpureg.data.design.reshaping import projected, thinned, with_terms
-from gpureg.errors import DataError
+from gpureg.errors import NO_USABLE_ROWS, DataError
 from gpureg.inference.prediction import whitening
 from gpureg.likelihood.extremes import check_far_values
-from gpureg.likelihood.families import Family
-from gpureg.likelihood.newton import Fallback, Goal, Optimum, maximise
-from gpureg.likelihood.response import Response, Totals, read_response
+from gpureg.likelihood.families.base import Family, Response, Totals
+from gpureg.likelihood.newton import Goal, maximise
+from gpureg.likelihood.stages import Fallback, Optimum
+from gpureg.likelihood.survey import Survey, survey_of
 from gpureg.likelihood.working import Point, deviance_at
 from gpureg.linalg.factor import Factor
 from gpureg.linalg.moments import check_size, rough_centre, working_place
@@ -34,17 +35,29 @@ def fit_likelihood(
     opened: Opened, family: Family, event: object, *, firth: bool, has_offset: bool
 ) -> Fitted:
     check_size(opened.provisional.columns.layout.n_columns)
-    design, (response, totals, magnitudes) = opened.first(
-        lambda design: read_response(design, family, event)
-    )
+    if event is not None and not family.has_trials:
+        raise DataError("event belongs to the binomial family.")
+    if firth and family.estimates_dispersion:
+        raise DataError("Firth's correction needs a family whose dispersion is known.")
+    design, survey = opened.first(lambda design: survey_of(design, family.survey_terms))
+    _check_response(design.columns.response, family, survey)
+    response, totals = family.read(design, survey, event)
     centre = working_place(design).put(rough_centre(design))
     constant, null_deviance = _null_fit(design, response, totals, has_offset)
     null = Point(centre, place_of(centre).asarray([constant] + [0.0] * (centre.shape[0] - 2)))
     start = _sample_start(design, response, null)
     fallback = None if start is null else Fallback(null, null_deviance, null.coef.shape[0])
     optimum = maximise(design, response, start, firth=firth, fallback=fallback)
-    check_far_values(optimum, magnitudes, totals.y / totals.weight)
+    check_far_values(optimum, survey.magnitudes, totals.y / totals.weight)
     return Fitted(optimum, response, null_deviance, totals.loglik)
+
+
+def _check_response(name: str, family: Family, survey: Survey) -> None:
+    if not survey.weight:
+        raise DataError(NO_USABLE_ROWS)
+    family.check(name, survey)
+    if not survey.is_finite:
+        raise DataError("The values are too large for float64: their sums overflow. Rescale them.")
 
 
 def _null_fit(
@@ -56,6 +69,7 @@ def _null_fit(
     if not has_offset:
         terms = totals.kernel, -totals.y * constant, totals.weight * family.cumulant(constant)
         # With large counts these sums cancel, and the rows' own deviances have to be added up.
+        # So they do for a family without a cumulant, whose terms are NaN.
         if sum(terms) > _CANCELLED * sum(map(abs, terms)):
             return constant, 2 * sum(terms)
     if not intercept:

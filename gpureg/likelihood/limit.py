@@ -11,18 +11,42 @@ from gpureg.backend.place import Array, namespace, place_of, to_host
 from gpureg.data.design.design import Design
 from gpureg.data.design.reshaping import with_blocks
 from gpureg.inference.prediction import for_rows, linear_predictor, whitening
-from gpureg.likelihood.response import Response
+from gpureg.likelihood.families.base import Response
 from gpureg.likelihood.separation import SEPARATED, Separation, null_space, open_part
+from gpureg.likelihood.stages import Fallback, Optimum
 from gpureg.likelihood.steps import recentred
-from gpureg.likelihood.working import Point
+from gpureg.likelihood.working import Point, deviance_at
 from gpureg.linalg.factor import Factor, stacked_qr
 from gpureg.linalg.solve import Solution, solve
 
-# A linear predictor this far out on a row's side leaves a gap below the unit roundoff.
+# A linear predictor this far in a row's own direction leaves a residual below the unit roundoff.
 _PERFECT = 40.0
 
+# The search for a maximum that is known to exist.
+Maximise = Callable[..., Optimum]
 
-def other_rows(design: Design, response: Response, separation: Separation) -> Design:
+
+def at_limit(
+    best: Optimum, response: Response, separation: Separation, start: Point, maximise: Maximise
+) -> Optimum:
+    """Fit the rows that are not separated, and go on from there until the others are perfect."""
+    design, place = best.design, place_of(start.coef)
+    if separation.rest is None:
+        point = Point(separation.centre, 0 * start.coef)
+        solution, unbounded = separation.whole, place.eye(start.coef.shape[0])
+    else:
+        others = _other_rows(design, response, separation)
+        fallback = Fallback(_basic(start, separation), math.inf, separation.rest.rank)
+        near = _basic(best.point, separation)
+        rest = maximise(others, response, near, fallback=fallback)
+        best = best._replace(solver=rest.solver, passes=best.passes + rest.passes)
+        point, (solution, unbounded) = rest.point, _completed(rest.solution, separation.whole)
+    point = _far_enough(design, response, separation, point)
+    deviance = deviance_at(design, response, point)
+    return best._replace(point=point, deviance=deviance, solution=solution, unbounded=unbounded)
+
+
+def _other_rows(design: Design, response: Response, separation: Separation) -> Design:
     """Return the design in which the separated rows have no weight."""
     gains_in, xp = _gains(design, response, separation), design.place.xp
 
@@ -33,7 +57,7 @@ def other_rows(design: Design, response: Response, separation: Separation) -> De
     return with_blocks(design, change)
 
 
-def basic(point: Point, separation: Separation) -> Point:
+def _basic(point: Point, separation: Separation) -> Point:
     """Return the point that fits the other rows alike, with 0 for the columns that they alias."""
     centre, _, whole, rest = separation
     assert rest is not None
@@ -41,7 +65,7 @@ def basic(point: Point, separation: Separation) -> Point:
     return Point(centre, coef - open_part(coef, rest, whole, centre))
 
 
-def far_enough(design: Design, response: Response, separation: Separation, point: Point) -> Point:
+def _far_enough(design: Design, response: Response, separation: Separation, point: Point) -> Point:
     """Move a point along the separating direction, until the separated rows count for nothing."""
     place, xp, family = design.place, design.place.xp, response.family
     gains_in, kernels = _gains(design, response, separation), design.kernels
@@ -53,9 +77,11 @@ def far_enough(design: Design, response: Response, separation: Separation, point
         y, weights, gains = response.values(block), block.row_weights(), gains_in(block)
         linear = linear_predictor(block, kernels.times(block, centre, matrix), 0.0)
         separated, used = gains > SEPARATED, weights > 0
-        information = weights * family.local(y, linear).variance
+        information = weights * family.evaluate(y, linear).working_weight
         found = [
-            xp.max(xp.where(separated & used, -family.side(y) * linear / gains, -math.inf)),
+            xp.max(
+                xp.where(separated & used, -family.separation_sign(y) * linear / gains, -math.inf)
+            ),
             xp.max(xp.where(separated & used, 1 / gains, 0.0)),
             xp.sum(xp.where(separated, weights, 0.0)),
             xp.sum(xp.where(~separated & used, information, 0.0)),
@@ -72,15 +98,16 @@ def far_enough(design: Design, response: Response, separation: Separation, point
 
 
 def _gains(design: Design, response: Response, separation: Separation) -> Callable[[Block], Array]:
-    """Return the function that gives how far the direction moves each row to its side."""
+    """Return the function that gives how far the direction moves each row, times its sign."""
     centre, kernels = design.place.put(separation.centre), design.kernels
     matrix = for_rows(separation.direction[:, None], design.place)
     return lambda block: (
-        response.family.side(response.values(block)) * kernels.times(block, centre, matrix)[:, 0]
+        response.family.separation_sign(response.values(block))
+        * kernels.times(block, centre, matrix)[:, 0]
     )
 
 
-def completed(rest: Solution, whole: Solution) -> tuple[Solution, Array]:
+def _completed(rest: Solution, whole: Solution) -> tuple[Solution, Array]:
     """Return the other rows' information made regular, and the whitened directions that it lacked.
 
     In the limit those directions have no information. Adding a matrix of just their rank changes

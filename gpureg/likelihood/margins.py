@@ -23,7 +23,7 @@ from gpureg.formula.derivatives import is_differentiable
 from gpureg.inference.coefficients import Covariance
 from gpureg.inference.prediction import Predictor, for_rows, linear_predictor, whitening
 from gpureg.inference.residuals import FittedRows, Rows
-from gpureg.likelihood.families import Family
+from gpureg.likelihood.links import Link
 from gpureg.linalg.solve import Solution
 
 
@@ -46,17 +46,17 @@ class Margin(NamedTuple):
     ends: tuple[End, ...] = ()
 
 
-def margins(rows: FittedRows, family: Family) -> Iterator[Margin]:
+def margins(rows: FittedRows, link: Link) -> Iterator[Margin]:
     """Yield the average slope for each number, and the average change for each level of a factor.
 
     Changes are from the baseline. An input's interactions and powers move with it.
     """
     design, encoding = rows.design, rows.design.encoding
     coef = to_host(rows.predictor.coef)
-    slope, bends = _average_slope(rows, family)
+    slope, curvatures = _average_slope(rows, link)
 
     def of_column(j: int) -> Margin:
-        gradient = coef[j] * bends
+        gradient = coef[j] * curvatures
         gradient[j] += slope
         return Margin(design.columns.names[j], coef[j] * slope, gradient)
 
@@ -74,13 +74,13 @@ def margins(rows: FittedRows, family: Family) -> Iterator[Margin]:
             levels = encoding.levels.get(plain) or labels.get(name, (False, True))
             has_baseline = plain in encoding.levels and plain.coding != "sum"
             base = encoding.baselines[plain] if has_baseline else 0
-            mean_at = partial(_mean_at, design, rows.predictor, family, name)
+            mean_at = partial(_mean_at, design, rows.predictor, link, name)
             titles = [f"{shown}[T.{level}]" if name in labels else shown for level in levels]
             yield from _changes(titles, list(map(mean_at, levels)), base)
         elif count == 1 and plain and not plain.coding and (plain,) in terms:
             yield of_column(design.columns.terms[terms.index((plain,))].columns[0])
         elif all(not f.coding and is_differentiable(f.tree, name) for f in factors):
-            yield Margin(shown, *_slope_in(design, rows.predictor, family, name))
+            yield Margin(shown, *_slope_in(design, rows.predictor, link, name))
         else:
             yield Margin(shown, math.nan, coef * math.nan)
 
@@ -146,7 +146,7 @@ def _discrete_inputs(
     return {name: each.ordered() for name, each in seen.items() if each.levels}, truths
 
 
-def _average_slope(rows: FittedRows, family: Family) -> tuple[float, Array]:
+def _average_slope(rows: FittedRows, link: Link) -> tuple[float, Array]:
     """Return the average derivative of the mean in the linear predictor, and its gradient."""
     place, kernels = rows.design.place, rows.design.kernels
     centre, xp = place.put(rows.predictor.centre), place.xp
@@ -154,12 +154,12 @@ def _average_slope(rows: FittedRows, family: Family) -> tuple[float, Array]:
     def work(part: Rows) -> tuple[Array, ...]:
         prior = part.block.row_weights()
         linear = xp.where(prior > 0, part.linear, 0.0)
-        slopes = prior * family.slope(linear)
-        bends = kernels.column_sums(part.block, centre, slopes * family.bend(family.mean(linear)))
-        return xp.sum(prior), xp.sum(slopes), bends[:-1]
+        slopes = prior * link.slope(linear)
+        curvatures = kernels.column_sums(part.block, centre, slopes * link.curvature(linear))
+        return xp.sum(prior), xp.sum(slopes), curvatures[:-1]
 
-    weight, slope, bends = map(to_host, rows.reduce(work))
-    return float(slope / weight), bends / weight
+    weight, slope, curvatures = map(to_host, rows.reduce(work))
+    return float(slope / weight), curvatures / weight
 
 
 def _linear_in(design: Design, predictor: Predictor) -> Callable[[Block], tuple[Array, Array]]:
@@ -175,9 +175,7 @@ def _linear_in(design: Design, predictor: Predictor) -> Callable[[Block], tuple[
     return read
 
 
-def _slope_in(
-    design: Design, predictor: Predictor, family: Family, name: str
-) -> tuple[float, Array]:
+def _slope_in(design: Design, predictor: Predictor, link: Link, name: str) -> tuple[float, Array]:
     """Return the average derivative of the mean in an input, and its gradient."""
     place, xp, read = design.place, design.place.xp, _linear_in(design, predictor)
     columns, kernels = moving_columns(design, name), design.kernels
@@ -186,9 +184,9 @@ def _slope_in(
     def work(whole: Block) -> tuple[Array, ...]:
         block, moves = split_slopes(whole)
         prior, linear = read(block)
-        moves, slopes = xp.where((prior > 0)[:, None], moves, 0.0), prior * family.slope(linear)
-        bends = slopes * family.bend(family.mean(linear)) * (moves @ coef)
-        return xp.sum(prior), slopes @ moves, kernels.column_sums(block, centre, bends)[:-1]
+        moves, slopes = xp.where((prior > 0)[:, None], moves, 0.0), prior * link.slope(linear)
+        curvatures = slopes * link.curvature(linear) * (moves @ coef)
+        return xp.sum(prior), slopes @ moves, kernels.column_sums(block, centre, curvatures)[:-1]
 
     job = Pass(work, row_cells=design.columns.layout.n_dense + len(columns))
     weight, direct, gradient = map(to_host, with_slopes(design, name).reduce(job))
@@ -198,7 +196,7 @@ def _slope_in(
 
 
 def _mean_at(
-    design: Design, predictor: Predictor, family: Family, name: str, level: Any
+    design: Design, predictor: Predictor, link: Link, name: str, level: Any
 ) -> tuple[float, Array]:
     """Return the average prediction if all rows had one level of an input, and its gradient."""
     xp, read = design.place.xp, _linear_in(design, predictor)
@@ -206,8 +204,8 @@ def _mean_at(
 
     def work(block: Block) -> tuple[Array, ...]:
         prior, linear = read(block)
-        gradient = kernels.column_sums(block, centre, prior * family.slope(linear))
-        return xp.sum(prior), prior @ family.mean(linear), gradient[:-1]
+        gradient = kernels.column_sums(block, centre, prior * link.slope(linear))
+        return xp.sum(prior), prior @ link.mean(linear), gradient[:-1]
 
     changed = with_table(design, partial(_set, name, level))
     weight, mean, gradient = map(to_host, changed.reduce(Pass(work, streaming=True)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from gpureg.backend.kernels.rowwise import Row
 from gpureg.backend.place import Array
 from gpureg.inference.residuals import FittedRows, Rows
-from gpureg.likelihood.response import Response
+from gpureg.likelihood.families.base import Response
 from gpureg.likelihood.working import usable_linear
 
 
@@ -20,17 +20,20 @@ class LikelihoodRows(FittedRows):
 
         def under_fit(row: Row) -> Rows:
             usable = usable_linear(row, row.products[0])
-            gap, variance, deviance = response.family.local(response.values(row), usable)
-            residuals = gap / variance
+            found = response.family.evaluate(response.values(row), usable)
+            residuals = found.working_residual
             if row.weights is not None:
                 residuals = row.place.xp.where(row.weights > 0, residuals, 0.0)
             linear = row.plus_offset(row.products[0])
-            return Rows(linear, residuals, row.weighted(variance), row.weighted(deviance))
+            return Rows(
+                linear, residuals, row.weighted(found.working_weight), row.weighted(found.deviance)
+            )
 
         return under_fit
 
     def deletion(self) -> Callable[..., tuple[Array, ...]]:
-        deviance, df = self.deviance, self.df_resid
+        deviance, df, sigma = self.deviance, self.df_resid, self.sigma
+        estimates_dispersion = self.response.family.estimates_dispersion
 
         def measures(
             part: Rows, pearson: Array, remainder: Array, odds: Array
@@ -38,12 +41,20 @@ class LikelihoodRows(FittedRows):
             xp = part.block.place.xp
             standard = deviance_residuals(part) / xp.sqrt(remainder)
             student = xp.sign(standard) * xp.sqrt(
-                part.deviance + (1 - remainder) * pearson * pearson
+                part.deviance + (1 - remainder) * (sigma * pearson) ** 2
             )
             without = xp.sqrt((deviance - standard * standard) / (df - 1))
-            return standard, student, standard * xp.sqrt(odds) / without
+            if estimates_dispersion:
+                student = student / without
+            return standard / sigma, student, standard * xp.sqrt(odds) / without
 
         return measures
+
+    def pearson_statistic(self) -> float:
+        def work(part: Rows) -> Array:
+            return part.block.place.xp.sum(part.weighted(part.residuals**2))
+
+        return float(self.reduce(work))
 
 
 def deviance_residuals(part: Rows) -> Array:

@@ -1,11 +1,11 @@
-"""Whether the likelihood has a maximum, decided from the design and the rows' sides alone.
+"""Whether the likelihood has a maximum, decided from the design and the rows' signs alone.
 
-Let s be a row's side: 1 or -1 if its fit improves without end in that direction, and otherwise 0.
+Let s be a row's sign: 1 or -1 if its fit improves without end in that direction, and otherwise 0.
 The rows are separated if some direction d has s x'd >= 0 in all rows, x'd = 0 where s is 0, and
 s x'd > 0 in some (Albert and Anderson, 1984). Weights, offsets and the size of counts have no part.
 
 Newton's method is run on a loss of each row's margin t = s x'b, whose slope is -g, with
-g = r - t and r = sqrt(t^2 + 1). A row without a side has the loss (x'b)^2 / 2. Far out this loss is
+g = r - t and r = sqrt(t^2 + 1). A row without a sign has the loss (x'b)^2 / 2. Far out this loss is
 like -log t, so each step doubles the margins of all separated rows, while the others settle.
 Its weights fall off as a power, and stay within float64 where the likelihood's own do not.
 
@@ -23,7 +23,7 @@ from gpureg.backend.place import Array, namespace, place_of, to_host
 from gpureg.data.design.design import Design
 from gpureg.data.design.reshaping import with_blocks
 from gpureg.inference.prediction import for_rows
-from gpureg.likelihood.response import Response
+from gpureg.likelihood.families.base import Response
 from gpureg.likelihood.steps import next_centre, not_converged, recentred, solved, step_of
 from gpureg.linalg.moments import first_pass
 from gpureg.linalg.solve import Solution
@@ -55,30 +55,30 @@ class _Rows(NamedTuple):
     """
 
     used: Array
-    side: Array
+    sign: Array
     linear: Array
     moves: tuple[Array, ...]
 
     @property
     def radius(self) -> Array:
-        margin = self.side * self.linear
+        margin = self.sign * self.linear
         return namespace(margin).sqrt(margin * margin + 1)
 
     @property
-    def pull(self) -> Array:
+    def descent(self) -> Array:
         """The slope g, written so that it cannot cancel."""
-        margin, radius = self.side * self.linear, self.radius
+        margin, radius = self.sign * self.linear, self.radius
         return namespace(margin).where(margin > 0, 1 / (radius + margin), radius - margin)
 
     @property
     def loss(self) -> Array:
-        xp, pull = namespace(self.side), self.pull
-        one_sided = xp.log(pull) - self.side * self.linear * pull
-        return self.used * xp.where(self.side == 0, self.linear * self.linear, one_sided) / 2
+        xp, descent = namespace(self.sign), self.descent
+        signed = xp.log(descent) - self.sign * self.linear * descent
+        return self.used * xp.where(self.sign == 0, self.linear * self.linear, signed) / 2
 
     def share(self, number: int) -> Array:
         """Return the change of each margin under one of the moves, as a share of its r."""
-        return self.side * self.moves[number] / self.radius
+        return self.sign * self.moves[number] / self.radius
 
 
 class _Search(NamedTuple):
@@ -99,7 +99,10 @@ class _Search(NamedTuple):
             product = kernels.times(block, centre, matrix) * used[:, None]
             linear, *moves = (product[:, j] for j in range(matrix.shape[1]))
             return _Rows(
-                used, response.family.side(response.values(block)) * used, linear, (*moves,)
+                used,
+                response.family.separation_sign(response.values(block)) * used,
+                linear,
+                (*moves,),
             )
 
         return read
@@ -121,10 +124,10 @@ class _Search(NamedTuple):
 
         def change(block: Block) -> Block:
             rows = read(block)
-            weights = rows.used * rows.pull / rows.radius
+            weights = rows.used * rows.descent / rows.radius
             if rows.moves:
                 weights = xp.where(rows.share(0) > _RUNNING, 0.0, weights)
-            target = xp.where(rows.side == 0, -rows.linear, rows.side * rows.radius)
+            target = xp.where(rows.sign == 0, -rows.linear, rows.sign * rows.radius)
             return block._replace(response=target, weights=weights, offset=None)
 
         working, centre = with_blocks(self.design, change), self.centre
@@ -191,7 +194,7 @@ def _faults(rows: _Rows) -> list[Array]:
 
     The moves are that step, the step of the other rows alone, and the direction.
     """
-    xp, running = namespace(rows.side), rows.share(0) > _RUNNING
+    xp, running = namespace(rows.sign), rows.share(0) > _RUNNING
     gains, stays = rows.share(2) > 2 * SEPARATED, xp.abs(rows.moves[2]) < SEPARATED / 100
     return [~running & ~(rows.share(1) < _PROOF), (running & ~gains) | (~running & ~stays)]
 

@@ -1,18 +1,19 @@
 """A generalised model at given coefficients, as the weighted design of its next step."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.kernels.rowwise import Outputs, Reweighting, Row
 from gpureg.backend.place import Array, place_of
 from gpureg.data.design.design import Design
 from gpureg.inference.prediction import for_rows
-from gpureg.likelihood.families import LEAST_VARIANCE
-from gpureg.likelihood.response import Response
+from gpureg.likelihood.families.base import Evaluation, Response
+from gpureg.likelihood.links import LEAST_SLOPE
 
-# A row whose variance has reached its floor does not delay convergence. Until then it does, since
+# A row whose weight has reached its floor does not delay convergence. Until then it does, since
 # with a large enough predictor value it still holds the information of a whole column.
-_SETTLED = 2 * LEAST_VARIANCE
+_SETTLED = 2 * LEAST_SLOPE
 
 
 class Point(NamedTuple):
@@ -21,6 +22,19 @@ class Point(NamedTuple):
     centre: Array
     coef: Array
     step: Array = None
+
+    def moved(self, step: Array) -> "Point":
+        return Point(self.centre, self.coef + step, step)
+
+
+class Correction(NamedTuple):
+    """`function` gives other working weights and residuals.
+
+    It also gets the linear predictor, and each row's squared length after `whitening`.
+    """
+
+    whitening: Array
+    function: Callable[[Evaluation, Array, Array], tuple[Array, Array]]
 
 
 def usable_linear(row: Row, product: Array) -> Array:
@@ -31,50 +45,39 @@ def usable_linear(row: Row, product: Array) -> Array:
 
 
 def working_design(
-    design: Design, response: Response, point: Point, *, firth: Any = None
+    design: Design, response: Response, point: Point, correction: Correction | None = None
 ) -> Design:
     """Return the design whose least-squares fit is the Newton step from `point`.
 
     Its totals are the deviance and, after a step, how far that moved the linear predictor: towards
     the responses, and away from them.
-    `firth` is the centre and whitening of the information at `point`.
     """
-    family, has_step, is_firth = response.family, point.step is not None, firth is not None
+    family, has_step = response.family, point.step is not None
 
     def function(row: Row) -> Outputs:
         xp, y, prior = row.place.xp, response.values(row), row.weights
-        gap, variance, deviance = family.local(y, usable_linear(row, row.products[-1]))
+        linear = usable_linear(row, row.products[-1])
+        found = family.evaluate(y, linear)
+        weight, residual = found.working_weight, found.working_residual
         moves: tuple[Array, ...] = ()
         if has_step:
-            counts = variance > _SETTLED if prior is None else variance * prior > _SETTLED * prior
+            counts = weight > _SETTLED if prior is None else weight * prior > _SETTLED * prior
             moved = xp.where(counts, row.products[0], 0.0)
-            towards = family.side(y) * moved
+            towards = family.separation_sign(y) * moved
             moves = towards, xp.abs(moved) - towards
-        weights, residuals = row.weighted(variance), gap / variance
-        if is_firth:
-            # Firth's score adds h bend / 2. Counting h as further trials keeps steps from
-            # overshooting.
-            spread = row.spread
-            trials = 1 + variance * spread * float(family.name == "binomial")
-            residuals = (residuals + spread * family.bend(y - gap) / 2) / trials
-            weights = weights * trials
-        return Outputs(weights, residuals, (row.weighted(deviance),), moves)
+        if correction is not None:
+            weight, residual = correction.function(found, linear, row.spread)
+        return Outputs(row.weighted(weight), residual, (row.weighted(found.deviance),), moves)
 
     xp = place_of(point.coef).xp
     matrix = xp.stack([point.step, point.coef], axis=1) if has_step else point.coef[:, None]
-    if is_firth:
-        matrix = xp.concat([_about(point.centre, *firth), matrix], axis=1)
+    if correction is not None:
+        matrix = xp.concat([correction.whitening, matrix], axis=1)
     place, n_whitened = design.place, matrix.shape[1] - 1 - has_step
     reweighting = Reweighting(
         function, place.put(point.centre), for_rows(matrix, place), n_whitened
     )
     return design._replace(reweighting=reweighting)
-
-
-def _about(centre: Array, own_centre: Array, whitening: Array) -> Array:
-    """Return the whitening for another centre. They differ only if the ones come first."""
-    first = whitening[:1, :] + (centre - own_centre)[None, :-1] @ whitening
-    return place_of(first).xp.concat([first, whitening[1:, :]])
 
 
 def deviance_at(design: Design, response: Response, point: Point) -> float:

@@ -20,9 +20,9 @@ from gpureg.inference.goodness import information_criteria
 from gpureg.inference.residuals import FittedRows, Rows
 from gpureg.inference.sandwich import choose_covariance
 from gpureg.likelihood.families import FAMILIES
+from gpureg.likelihood.families.base import Response
 from gpureg.likelihood.fitting import deviance_within, fit_likelihood, solution_at
 from gpureg.likelihood.margins import estimate, margins
-from gpureg.likelihood.response import Response
 from gpureg.likelihood.rows import LikelihoodRows, deviance_residuals
 from gpureg.likelihood.working import Point
 from gpureg.models import records, validation
@@ -81,7 +81,7 @@ def glm(
         device,
         progress,
         choice.groups,
-        family == "binomial",
+        FAMILIES[family].has_trials,
     )
     opened = open_design(X, y, options)
     with opened.active():
@@ -102,6 +102,8 @@ def glm(
             optimum.passes,
             optimum.unbounded,
         )
+        if response.family.estimates_dispersion:
+            fit = fit._with_estimated_dispersion()
         fit = fit._under(choice, reopen=False)
         for message in fit._warnings():
             warn(message)
@@ -156,6 +158,7 @@ class GeneralisedFit(WaldFit, kind="glm"):
     solver: str
     iterations: int
     _unbounded: Array | None
+    _dispersion: float = 1.0
 
     _statistics = (
         "family", "event", "firth", "nobs", "n_dropped", "rank", "df_model", "df_resid", "cov",
@@ -164,11 +167,23 @@ class GeneralisedFit(WaldFit, kind="glm"):
 
     @property
     def _sigma(self) -> Array:
-        return place_of(self._solution.coef).full((), 1.0)
+        return place_of(self._solution.coef).full((), math.sqrt(self._dispersion))
 
     @property
     def _df_tests(self) -> float:
+        if self._response.family.estimates_dispersion:
+            return super()._df_tests
         return self._covariance.df or math.inf
+
+    def _with_estimated_dispersion(self) -> Self:
+        if not self.df_resid:
+            raise DataError("There are no residual degrees of freedom to estimate the dispersion.")
+        return replace(self, _dispersion=self._rows().pearson_statistic() / self.df_resid)
+
+    def _deviance_test(self, drop: float, df: int) -> hypotheses.Test:
+        """Return the likelihood-ratio test, which with an estimated dispersion is an F test."""
+        scaled = drop / self._dispersion if self._dispersion else math.nan
+        return hypotheses.Test.of(scaled, df, self._df_tests)
 
     def _with(self, covariance: Covariance) -> Self:
         if self._unbounded is not None:
@@ -186,7 +201,7 @@ class GeneralisedFit(WaldFit, kind="glm"):
             sample.rows(),
             self._solution,
             self._predictor,
-            1.0,
+            math.sqrt(self._dispersion),
             self.nobs,
             self.df_resid,
             sample.n_kept,
@@ -218,7 +233,7 @@ class GeneralisedFit(WaldFit, kind="glm"):
 
     @property
     def loglik(self) -> float:
-        return self._saturated_loglik - self.deviance / 2
+        return self._response.family.loglik(self._saturated_loglik, self.deviance)
 
     @property
     def aic(self) -> float:
@@ -236,14 +251,14 @@ class GeneralisedFit(WaldFit, kind="glm"):
     def fitted(self) -> Array:
         """The fitted probabilities or means. Each access, as of the residuals, rereads the rows."""
         family = self._response.family
-        return self._by_row(lambda rows: family.mean(rows.linear))
+        return self._by_row(lambda rows: family.link.mean(rows.linear))
 
     @property
     def residuals(self) -> Array:
         """The response, with the event as 1, less `fitted`."""
         response = self._response
         return self._by_row(
-            lambda rows: response.values(rows.block) - response.family.mean(rows.linear)
+            lambda rows: response.values(rows.block) - response.family.link.mean(rows.linear)
         )
 
     @property
@@ -275,7 +290,7 @@ class GeneralisedFit(WaldFit, kind="glm"):
     def predict(self, new: Any, scale: str = "response", *, offset: Any = None) -> Array:
         """Return probabilities or means or, for `scale="link"`, the linear predictor."""
         check_choice("scale", scale, ("response", "link"))
-        mean = self._response.family.mean
+        mean = self._response.family.link.mean
 
         def finish(_: Block, linear: Array, se: None) -> tuple[Array]:
             return (mean(linear) if scale == "response" else linear,)
@@ -289,7 +304,7 @@ class GeneralisedFit(WaldFit, kind="glm"):
     ) -> Interval:
         """Return confidence intervals for the mean. `se` is on the link scale, and the rest not."""
         check_choice("kind", kind, ("confidence",))
-        critical, mean = self._critical(level), self._response.family.mean
+        critical, mean = self._critical(level), self._response.family.link.mean
         opened = self._sample.new_design(new, offset)
 
         def finish(_: Block, linear: Array, se: Array) -> tuple[Array, ...]:
@@ -318,7 +333,7 @@ class GeneralisedFit(WaldFit, kind="glm"):
             gr.logit("sex ~ species + poly(body_mass_g, 2)", penguins).marginal_effects(0.9)
         """
         critical, rows = self._critical(level), {}
-        for margin in margins(self._rows(), self._response.family):
+        for margin in margins(self._rows(), self._response.family.link):
             effect, se = estimate(margin, self._solution, self._covariance, self._unbounded)
             z = np.float64(effect) / se
             rows[margin.name] = (
@@ -359,14 +374,14 @@ class GeneralisedFit(WaldFit, kind="glm"):
                 smaller = deviance_of(anova.without(larger, directions))
                 drop = max(smaller - deviances[tuple(within)], 0.0)
             test = (
-                hypotheses.Test.of(drop, df, math.inf)
+                self._deviance_test(drop, df)
                 if by_likelihood
                 else self._wald(hypotheses.along(solution, directions), directions)
             )
             rows.append((df, drop, test.statistic, test.pvalue))
         rows.append((self.df_resid, self.deviance, math.nan, math.nan))
         names = [*(term.name for term in self._sample.columns.terms), "Residuals"]
-        statistic = "F" if self._covariance.df else "chi2"
+        statistic = "chi2" if math.isinf(self._df_tests) else "F"
         return frame_of_rows(rows, ("df", "deviance", statistic, "p"), names)
 
     def summary(self, level: float = 0.95) -> Summary:
@@ -387,9 +402,7 @@ class GeneralisedFit(WaldFit, kind="glm"):
         ]
         notes = self._notes() + ["The estimates have Firth's correction."] * self.firth
         if self.cov == "classical" and not self.firth and self.df_model:
-            test = hypotheses.Test.of(
-                max(self.null_deviance - self.deviance, 0.0), self.df_model, math.inf
-            )
+            test = self._deviance_test(max(self.null_deviance - self.deviance, 0.0), self.df_model)
             facts.insert(
                 2,
                 (
@@ -398,7 +411,9 @@ class GeneralisedFit(WaldFit, kind="glm"):
                     f"{numbers.p_equals(test.pvalue)}",
                 ),
             )
-        if (
+        if self._response.family.estimates_dispersion:
+            facts.append(("Dispersion", numbers.number(self._dispersion)))
+        elif (
             self.event is None
             and self.cov == "classical"
             and self.deviance > 1.5 * self.df_resid + 5 * self.df_resid**0.5 + 1
@@ -411,7 +426,7 @@ class GeneralisedFit(WaldFit, kind="glm"):
             title,
             self._about(),
             self.names,
-            self._summary_table(level, "t" if self._covariance.df else "z"),
+            self._summary_table(level, "z" if math.isinf(self._df_tests) else "t"),
             facts,
             notes,
         )
@@ -427,8 +442,7 @@ class GeneralisedFit(WaldFit, kind="glm"):
             *self._aliased_notes(),
             f"Separation: some rows are predicted perfectly, so there is no finite estimate for "
             f"{listed(self.separated)}. The values shown are only where the search stopped, "
-            "and have "
-            "no standard errors or Wald tests. Pass firth=True for finite estimates.",
+            "and have no standard errors or Wald tests. Pass firth=True for finite estimates.",
         ]
 
     def _record(self) -> Record:
@@ -437,6 +451,8 @@ class GeneralisedFit(WaldFit, kind="glm"):
             "saturated_loglik": self._saturated_loglik,
             "unbounded": records.host(self._unbounded),
         }
+        if self._response.family.estimates_dispersion:
+            own["dispersion"] = self._dispersion
         return super()._record() | {name: getattr(self, name) for name in names} | own
 
     @classmethod
@@ -462,4 +478,5 @@ class GeneralisedFit(WaldFit, kind="glm"):
             field(record, "solver", str),
             count(record, "iterations"),
             unbounded,
+            field(record, "dispersion", float) if response.family.estimates_dispersion else 1.0,
         )

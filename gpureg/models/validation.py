@@ -15,8 +15,9 @@ from gpureg.data.design.splits import FoldChoice
 from gpureg.errors import DataError
 from gpureg.inference.prediction import for_rows, linear_predictor
 from gpureg.inference.residuals import FittedRows, Rows
-from gpureg.likelihood.newton import Optimum, maximise
-from gpureg.likelihood.response import Response
+from gpureg.likelihood.families.base import Response
+from gpureg.likelihood.newton import maximise
+from gpureg.likelihood.stages import Optimum
 from gpureg.likelihood.working import Point
 from gpureg.search.condensed import condense
 from gpureg.search.crossvalidation import Curve, cross_validate, curve_of
@@ -79,10 +80,8 @@ def likelihood_errors(
         def work(block: Block) -> Array:
             weights = block.row_weights()
             linear = linear_predictor(block, kernels.times(block, centre, matrix), 0.0)
-            gap, _, deviance = family.local(
-                response.values(block), xp.where(weights > 0, linear, 0.0)
-            )
-            each = (gap * gap, deviance, place.float64(xp.abs(gap) > 0.5))
+            found = family.evaluate(response.values(block), xp.where(weights > 0, linear, 0.0))
+            each = (found.residual**2, found.deviance, place.float64(xp.abs(found.residual) > 0.5))
             return xp.stack([*(weights @ loss for loss in each), xp.sum(weights)])
 
         return to_host(only(lambda codes: codes == fold).reduce(Pass(work, streaming=True)))

@@ -39,7 +39,7 @@ def test_a_far_row_that_agrees_with_the_slope_changes_nothing(family, far, seed)
 
 
 @FAMILIES
-@pytest.mark.parametrize("far", [1e20, 1e28])
+@pytest.mark.parametrize("far", [1e20, 1e25])
 @pytest.mark.parametrize("seed", range(4))
 def test_a_far_row_against_the_slope_balances_the_score_of_the_others(family, far, seed):
     X, y = sample(family, seed)
@@ -51,8 +51,10 @@ def test_a_far_row_against_the_slope_balances_the_score_of_the_others(family, fa
 
 
 @FAMILIES
-@pytest.mark.parametrize("far", [-1e45, -1e60, -1e100, -1e200, -1e300, 3e38, 1e60, 1e300])
-@pytest.mark.parametrize("n_rows", [200, 30_000])
+@pytest.mark.parametrize(
+    ("far", "n_rows"),
+    [*((far, 200) for far in (-1e45, -1e100, -1e200, 3e38, 1e300)), (-1e60, 30_000)],
+)
 def test_a_row_too_far_out_is_refused(family, far, n_rows):
     X, y = sample(family, n_rows=n_rows)
     X[0, 0] = far

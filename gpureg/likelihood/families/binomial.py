@@ -1,0 +1,143 @@
+"""Two labels, or the shares of events among trials."""
+
+import math
+from collections.abc import Hashable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gpureg.backend.place import Array, namespace, place_of, to_host
+from gpureg.data.design.design import Design
+from gpureg.data.tables.levels import positions_in
+from gpureg.errors import DataError, LabelCountError
+from gpureg.likelihood.families.base import Evaluation, Family, Response, Totals
+from gpureg.likelihood.families.poisson import MISFIT, at_own_mean, count_deviance, log_or_zero
+from gpureg.likelihood.links import FAR, Logit
+from gpureg.likelihood.survey import Survey, Terms, Vectors, reduce_terms
+
+
+class Binomial(Family):
+    name, title, link = "binomial", "Logistic", Logit()
+    has_trials = True
+
+    def evaluate(self, y: Array, linear: Array) -> Evaluation:
+        xp, sign = namespace(y), self.separation_sign(y)
+        # Everything is written with the odds against the observed value, which cannot cancel.
+        against = -sign * linear
+        odds = xp.exp(xp.minimum(xp.maximum(against, -FAR), MISFIT))
+        hit = 1 / (1 + odds)
+        miss = odds * hit
+        deviance = 2 * (xp.log1p(odds) + xp.maximum(against - MISFIT, 0.0))
+        residual, variance = sign * miss, miss * hit
+        return Evaluation(residual, residual / variance, variance, deviance)
+
+    def separation_sign(self, y: Array) -> Array:
+        return 2 * y - 1
+
+    def survey_terms(self, y: Array) -> tuple[Array, ...]:
+        return (1 - y,)
+
+    def read(self, design: Design, survey: Survey, event: Any) -> tuple[Response, Totals]:
+        """Labels held as 0 and 1 need no further pass. Other labels and proportions take one."""
+        name, lowest, highest = design.columns.response, survey.lowest, survey.highest
+        (others,), events = survey.own, survey.y
+        if survey.has_fractions:
+            _check_proportions(name, lowest, highest, event)
+            response, saturated = (
+                Response(Proportions()),
+                reduce_terms(design, _proportion_terms).sums,
+            )
+        else:
+            plain, codes, sizes = (lowest, highest) == (0, 1), [lowest, highest], (others, events)
+            if not plain:
+                sizes, (further,) = reduce_terms(design, partial(_label_terms, lowest, highest))
+                codes = sorted({lowest, highest, further} - {-math.inf})
+            labels = [_label(design, code) for code in codes]
+            chosen = _event_among(labels, event, name)
+            response = Response(self, labels[chosen], None if plain and chosen else codes[chosen])
+            events, others, saturated = sizes[chosen], sizes[1 - chosen], (0.0, 0.0)
+        log_odds = math.log(events) - math.log(others)
+        return response, Totals(survey.weight, events, survey.offset, log_odds, *saturated)
+
+    def cumulant(self, linear: float) -> float:
+        return max(linear, 0.0) + math.log1p(math.exp(-abs(linear)))
+
+
+class Proportions(Binomial):
+    """Shares of events among as many trials as the weights say. Labels skip this extra work."""
+
+    def evaluate(self, y: Array, linear: Array) -> Evaluation:
+        xp = namespace(y)
+        odds = xp.exp(-xp.minimum(xp.abs(linear), FAR))
+        likely, surprise = 1 / (1 + odds), xp.log1p(odds)
+        unlikely = odds * likely
+        # Counting the less likely outcome keeps the digits of a probability near 1.
+        rare, common = xp.where(linear > 0, 1 - y, y), xp.where(linear > 0, y, 1 - y)
+        excess = rare - unlikely
+        deviance = count_deviance(rare, unlikely, excess, -xp.abs(linear) - surprise)
+        deviance = deviance + count_deviance(common, likely, -excess, -surprise)
+        variance = xp.maximum(likely * unlikely, rare * math.exp(-MISFIT))
+        residual = xp.where(linear > 0, -excess, excess)
+        return Evaluation(residual, residual / variance, variance, deviance)
+
+    def separation_sign(self, y: Array) -> Array:
+        return place_of(y).float64(y == 1) - place_of(y).float64(y == 0)
+
+    def saturated(self, y: Array, trials: Array) -> tuple[Array, Array]:
+        """Return y t - b(t) at the best t, and the log-probability of the events there."""
+        events, others = trials * y, trials * (1 - y)
+        # A binomial probability is that of two Poisson counts, given their sum.
+        first, second, both = (at_own_mean(k, log_or_zero(k)) for k in (events, others, trials))
+        return events * log_or_zero(y) + others * log_or_zero(1 - y), first + second - both
+
+
+def _check_proportions(name: str, lowest: float, highest: float, event: Any) -> None:
+    if lowest < 0 or highest > 1:
+        raise DataError(
+            f"{name} has numbers between 0 and 1, so it is taken for proportions, but it also "
+            f"holds {lowest if lowest < 0 else highest:g}. Give two labels, or proportions only."
+        )
+    if event is not None:
+        raise DataError(
+            f"event chooses one of two labels, but {name} holds proportions. Leave event out or, "
+            "to model whether it has some value, give that comparison as the response."
+        )
+
+
+def _label(design: Design, value: float) -> Any:
+    if design.response_levels:
+        return design.response_levels[int(value)]
+    return int(value) if value.is_integer() else value
+
+
+def _event_among(labels: list[Any], event: Any, name: str) -> int:
+    """Return the position of the event among labels in their order. By default it is the second."""
+    if len(labels) != 2:
+        raise LabelCountError(
+            f"Logistic regression needs a response with two labels, or proportions, and {name} "
+            f"has {'more, such as' if len(labels) > 2 else 'only'} {', '.join(map(repr, labels))}."
+        )
+    if event is None:
+        return 1
+    if getattr(event, "shape", None) == () and not isinstance(event, np.generic):
+        # An element of an array on a device is itself an array.
+        event = to_host(event).item()
+    chosen = int(positions_in(labels, [event])[0]) if isinstance(event, Hashable) else -1
+    if chosen < 0:
+        raise DataError(
+            f"event is {event!r}, but {name} has the labels {labels[0]!r} and {labels[1]!r}."
+        )
+    return chosen
+
+
+def _label_terms(lowest: float, highest: float, rows: Vectors) -> Terms:
+    """Give the weight of the lowest and of the highest label, and the largest of any others."""
+    place, low, high = place_of(rows.y), rows.y == lowest, rows.y == highest
+    further = rows.used(place.xp.where(low | high, -math.inf, rows.y), -math.inf)
+    return Terms(tuple(rows.weighted(place.float64(at)) for at in (low, high)), (further,))
+
+
+def _proportion_terms(rows: Vectors) -> Terms:
+    trials = 0 * rows.y + 1 if rows.weights is None else rows.weights
+    return Terms(sums=tuple(rows.used(v, 0.0) for v in Proportions().saturated(rows.y, trials)))
