@@ -9,7 +9,8 @@ from gpureg.models.batch import FitBatch
 from gpureg.models.comparison import anova, compare
 from gpureg.models.components import ComponentFit, pcr
 from gpureg.models.exporting import export
-from gpureg.models.generalised import GeneralisedFit, glm, logit
+from gpureg.models.generalised import GeneralisedFit
+from gpureg.models.glm import glm, logit
 from gpureg.models.linear import LinearFit, ols
 from gpureg.models.many import ols_by, ols_many
 from gpureg.models.result import load

@@ -23,7 +23,6 @@ FUNCTIONS = {name: each for name, each in PUBLIC.items() if inspect.isfunction(e
 CLASSES = {name: each for name, each in PUBLIC.items() if inspect.isclass(each)}
 # These read, write or arrange, and have no statistical method to cite.
 UTILITIES = {"gpureg.compare", "gpureg.csv", "gpureg.export", "gpureg.load"}
-INCOMPLETE = {"glm", "logit", "GeneralisedFit"}
 
 
 def members_of(cls):
@@ -58,12 +57,7 @@ METHODS = {
 
 
 def each_of(things):
-    incomplete = pytest.mark.xfail(reason="the generalised models are not yet fully documented")
-    cases = [
-        pytest.param(thing, id=name, marks=[incomplete] if name.split(".")[1] in INCOMPLETE else [])
-        for name, thing in things.items()
-    ]
-    return pytest.mark.parametrize("thing", cases)
+    return pytest.mark.parametrize("thing", list(things.values()), ids=list(things))
 
 
 def section(thing, heading):

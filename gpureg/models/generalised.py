@@ -1,32 +1,30 @@
-"""Logistic and Poisson regression with full inference."""
+"""The result of a logistic or Poisson regression, with its inference."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
 from gpureg.backend import tails
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.place import Array, place_of, to_host
-from gpureg.data.design.inputs import open_design
-from gpureg.data.design.options import RowOptions
 from gpureg.data.design.splits import FoldChoice
-from gpureg.errors import DataError, check_choice, listed, warn
+from gpureg.errors import DataError, check_choice, listed
 from gpureg.inference import anova, hypotheses, prediction
-from gpureg.inference.coefficients import CLASSICAL, Covariance
+from gpureg.inference.coefficients import Covariance
 from gpureg.inference.goodness import information_criteria
 from gpureg.inference.residuals import FittedRows, Rows
-from gpureg.inference.sandwich import choose_covariance
 from gpureg.likelihood.families import FAMILIES
 from gpureg.likelihood.families.base import Response
-from gpureg.likelihood.fitting import deviance_within, fit_likelihood, solution_at
+from gpureg.likelihood.fitting import deviance_within
 from gpureg.likelihood.margins import estimate, margins
 from gpureg.likelihood.rows import LikelihoodRows, deviance_residuals
 from gpureg.likelihood.working import Point
 from gpureg.models import records, validation
-from gpureg.models.result import EstimationSample, on_device
+from gpureg.models.parameters import documented
+from gpureg.models.result import on_device
 from gpureg.models.wald import WaldFit
 from gpureg.report import numbers
 from gpureg.report.summary import Summary
@@ -40,115 +38,25 @@ if TYPE_CHECKING:
 _MOST_REFITS = 10_000
 
 
-def glm(
-    X: Any,
-    y: Any,
-    *,
-    family: str = "binomial",
-    event: Any = None,
-    firth: bool = False,
-    weights: Any = None,
-    offset: Any = None,
-    intercept: bool = True,
-    names: Sequence[str] | None = None,
-    missing: str | None = None,
-    device: str | None = None,
-    progress: bool | None = None,
-    cov: str = "classical",
-    cluster: Any = None,
-    lags: int | None = None,
-) -> "GeneralisedFit":
-    """Fit a "binomial" (logistic) or "poisson" model by maximum likelihood, with no penalty.
-
-    A binomial response has two labels, or is proportions, with the numbers of trials as `weights`.
-    Numbers between 0 and 1 are always proportions. Of two labels, `event` is modelled: by default
-    the second in their declared order or, if they have none, in sorted order. `firth` applies
-    Firth's correction, which is finite even under separation. The other options are those of `ols`.
-
-        gr.glm("cured ~ dose", trial, event="yes")
-        gr.glm("I(deaths / animals) ~ dose", assay, weights="animals")
-        gr.glm("claims ~ age", policies, family="poisson", offset="log_years")
-    """
-    check_choice("family", family, tuple(FAMILIES))
-    check_choice("firth", firth, (True, False))
-    choice = choose_covariance(cov, cluster, lags)
-    options = RowOptions(
-        weights,
-        offset,
-        intercept,
-        names,
-        missing,
-        device,
-        progress,
-        choice.groups,
-        FAMILIES[family].has_trials,
-    )
-    opened = open_design(X, y, options)
-    with opened.active():
-        optimum, response, null_deviance, saturated = fit_likelihood(
-            opened, FAMILIES[family], event, firth=firth, has_offset=offset is not None
-        )
-        fit = GeneralisedFit(
-            EstimationSample.of(optimum.design, options, optimum.n_kept),
-            solution_at(optimum),
-            optimum.nobs,
-            CLASSICAL,
-            response,
-            optimum.deviance,
-            null_deviance,
-            saturated,
-            bool(firth),
-            optimum.solver,
-            optimum.passes,
-            optimum.unbounded,
-        )
-        if response.family.estimates_dispersion:
-            fit = fit._with_estimated_dispersion()
-        fit = fit._under(choice, reopen=False)
-        for message in fit._warnings():
-            warn(message)
-    return fit
-
-
-def logit(
-    X: Any,
-    y: Any,
-    *,
-    event: Any = None,
-    firth: bool = False,
-    weights: Any = None,
-    offset: Any = None,
-    intercept: bool = True,
-    names: Sequence[str] | None = None,
-    missing: str | None = None,
-    device: str | None = None,
-    progress: bool | None = None,
-    cov: str = "classical",
-    cluster: Any = None,
-    lags: int | None = None,
-) -> "GeneralisedFit":
-    """Do as `glm` with the binomial family."""
-    return glm(
-        X,
-        y,
-        event=event,
-        firth=firth,
-        weights=weights,
-        offset=offset,
-        intercept=intercept,
-        names=names,
-        missing=missing,
-        device=device,
-        progress=progress,
-        cov=cov,
-        cluster=cluster,
-        lags=lags,
-    )
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class GeneralisedFit(WaldFit, kind="glm"):
-    """The result of `glm` and `logit`. Tests use z and chi-squared, or t and F if clustered."""
+    """A fit from `glm` or `logit`. Its tests use z and chi-squared, or t and F with clusters.
+
+    Attributes
+    ----------
+    nobs : int
+        The number of rows that were fitted: those with no missing value and a positive weight.
+    deviance : float
+        Twice the log-likelihood by which the fit falls short of one that matches every row.
+    null_deviance : float
+        The deviance of the model that has only the intercept and the offset, if there are any.
+    firth : bool
+        Whether the estimates have Firth's correction.
+    solver : {"cholesky", "cholesky-qr", "qr"}
+        How the information was factored in the last step.
+    iterations : int
+        The number of points that Newton's method tried.
+    """
 
     _response: Response
     deviance: float
@@ -211,11 +119,16 @@ class GeneralisedFit(WaldFit, kind="glm"):
 
     @property
     def family(self) -> str:
+        """The name of the family, "binomial" or "poisson"."""
         return self._response.family.name
 
     @property
     def event(self) -> Any:
-        """The label whose probability is modelled, or None for counts and proportions."""
+        """The label whose probability is modelled, or None for counts and proportions.
+
+        Unless `event=` was given, it is the second in the declared order of the levels or, if they
+        have none, in sorted order.
+        """
         return self._response.event
 
     @property
@@ -229,18 +142,22 @@ class GeneralisedFit(WaldFit, kind="glm"):
 
     @property
     def df_null(self) -> int:
+        """The degrees of freedom of `null_deviance`: `nobs`, less 1 if there is an intercept."""
         return self.nobs - self._sample.columns.intercept
 
     @property
     def loglik(self) -> float:
+        """The log-likelihood with all of its constants, and without Firth's penalty."""
         return self._response.family.loglik(self._saturated_loglik, self.deviance)
 
     @property
     def aic(self) -> float:
+        """Akaike's criterion, `2 rank - 2 loglik`."""
         return information_criteria(self.loglik, self.rank, math.log(self.nobs))[0]
 
     @property
     def bic(self) -> float:
+        """Schwarz's criterion, `log(nobs) rank - 2 loglik`."""
         return information_criteria(self.loglik, self.rank, math.log(self.nobs))[1]
 
     @on_device
@@ -249,13 +166,13 @@ class GeneralisedFit(WaldFit, kind="glm"):
 
     @property
     def fitted(self) -> Array:
-        """The fitted probabilities or means. Each access, as of the residuals, rereads the rows."""
+        """The fitted probabilities or means, with shape (n,). Each access rereads the rows."""
         family = self._response.family
         return self._by_row(lambda rows: family.link.mean(rows.linear))
 
     @property
     def residuals(self) -> Array:
-        """The response, with the event as 1, less `fitted`."""
+        """The response, with the event as 1, less `fitted`, with shape (n,)."""
         response = self._response
         return self._by_row(
             lambda rows: response.values(rows.block) - response.family.link.mean(rows.linear)
@@ -263,10 +180,12 @@ class GeneralisedFit(WaldFit, kind="glm"):
 
     @property
     def deviance_residuals(self) -> Array:
+        """The signed root of each row's part of `deviance`, with shape (n,)."""
         return self._by_row(deviance_residuals)
 
     @property
     def pearson_residuals(self) -> Array:
+        """`residuals` times `sqrt(weights / variance)`, with shape (n,)."""
         return self._by_row(lambda rows: rows.standardised(rows.residuals))
 
     def _held_out_errors(
@@ -285,10 +204,34 @@ class GeneralisedFit(WaldFit, kind="glm"):
             start,
             firth=self.firth,
         )
-        return ["mse", "deviance", *["error_rate"] * (self.event is not None)], curve
+        names = ["mse", "deviance"]
+        return names if self.event is None else [*names, "error_rate"], curve
 
-    def predict(self, new: Any, scale: str = "response", *, offset: Any = None) -> Array:
-        """Return probabilities or means or, for `scale="link"`, the linear predictor."""
+    @documented
+    def predict(
+        self, new: Any, scale: Literal["response", "link"] = "response", *, offset: Any = None
+    ) -> Array:
+        """Predict the probability or the mean of new rows.
+
+        Parameters
+        ----------
+        {new}
+        scale : {"response", "link"}, default "response"
+            "link" gives the linear predictor instead: the log odds, or the log of the mean.
+        {new_offset}
+
+        Returns
+        -------
+        array, shape (m,)
+            NaN for a row that has a missing value, or that the fitted rows do not determine.
+
+        Examples
+        --------
+        >>> import gpureg as gr
+        >>> fit = gr.logit([0, 0, 0, 1, 1, 1], [0, 0, 1, 0, 1, 1])
+        >>> fit.predict([0, 1]).round(3)
+        array([0.333, 0.667])
+        """
         check_choice("scale", scale, ("response", "link"))
         mean = self._response.family.link.mean
 
@@ -299,10 +242,36 @@ class GeneralisedFit(WaldFit, kind="glm"):
         return prediction.predict(opened, self._predictor, finish, 1)[0]
 
     @on_device
+    @documented
     def predict_interval(
-        self, new: Any, kind: str = "confidence", level: float = 0.95, *, offset: Any = None
+        self,
+        new: Any,
+        kind: Literal["confidence"] = "confidence",
+        level: float = 0.95,
+        *,
+        offset: Any = None,
     ) -> Interval:
-        """Return confidence intervals for the mean. `se` is on the link scale, and the rest not."""
+        """Predict new rows, with confidence intervals that are formed on the link scale.
+
+        Parameters
+        ----------
+        {new}
+        kind : {"confidence"}, default "confidence"
+            The intervals are for the probability or the mean, not for a new response.
+        {level, new_offset}
+
+        Returns
+        -------
+        Interval
+            `fit`, `lower` and `upper` on the scale of the response, and `se` on that of the link.
+
+        Examples
+        --------
+        >>> import gpureg as gr
+        >>> fit = gr.logit([0, 0, 0, 1, 1, 1], [0, 0, 1, 0, 1, 1])
+        >>> fit.predict_interval([0, 1]).lower.round(3)
+        array([0.043, 0.154])
+        """
         check_choice("kind", kind, ("confidence",))
         critical, mean = self._critical(level), self._response.family.link.mean
         opened = self._sample.new_design(new, offset)
@@ -315,22 +284,61 @@ class GeneralisedFit(WaldFit, kind="glm"):
             _index=opened.provisional.index,
         )
 
+    @documented
     def odds_ratios(self, level: float = 0.95) -> "pd.DataFrame":
-        """Return exp(coef) with its interval. For counts these are rate ratios."""
+        """Return `exp(coef)` with its Wald interval. For counts these are rate ratios.
+
+        Parameters
+        ----------
+        {level}
+
+        Returns
+        -------
+        pandas.DataFrame
+            The columns odds_ratio, lower, upper and p, with a row for each of `names`.
+
+        Examples
+        --------
+        >>> import gpureg as gr
+        >>> fit = gr.logit([0, 0, 0, 1, 1, 1], [0, 0, 1, 0, 1, 1])
+        >>> fit.odds_ratios()["odds_ratio"].round(3).to_dict()
+        {'Intercept': 0.5, 'x1': 4.0}
+        """
         table = self._table_columns(level)
         with np.errstate(over="ignore"):
             ends = {name: np.exp(table[name]) for name in ("lower", "upper")}
             return frame({"odds_ratio": np.exp(table["coef"]), **ends, "p": table["p"]}, self.names)
 
     @on_device
+    @documented
     def marginal_effects(self, level: float = 0.95) -> "pd.DataFrame":
         """Return each input's average effect on the probability or the mean, with its error.
 
         For a number this is the exact slope through all of its terms, and for a factor the change
-        from its baseline. `level` is that of the intervals. The change to or from a separated level
+        from its baseline. Errors are by the delta method. The change to or from a separated level
         has no error, and any other effect that separation leaves open is NaN.
 
-            gr.logit("sex ~ species + poly(body_mass_g, 2)", penguins).marginal_effects(0.9)
+        Parameters
+        ----------
+        {level}
+
+        Returns
+        -------
+        pandas.DataFrame
+            The columns effect, se, z, p, lower and upper, with a row for each numeric input and
+            for each level but the baseline.
+
+        References
+        ----------
+        Wooldridge (2010). Econometric Analysis of Cross Section and Panel Data, 2nd edition,
+        chapter 15. MIT Press.
+
+        Examples
+        --------
+        >>> import gpureg as gr
+        >>> fit = gr.logit([0, 0, 0, 1, 1, 1], [0, 0, 1, 0, 1, 1])
+        >>> fit.marginal_effects()["effect"].round(3).to_dict()
+        {'x1': 0.308}
         """
         critical, rows = self._critical(level), {}
         for margin in margins(self._rows(), self._response.family.link):
@@ -349,11 +357,34 @@ class GeneralisedFit(WaldFit, kind="glm"):
         )
 
     @on_device
-    def anova(self, type: int = 2) -> "pd.DataFrame":
+    def anova(self, type: Literal[1, 2, 3] = 2) -> "pd.DataFrame":
         """Return the analysis of deviance, which refits the model without each term.
 
-        Types are as for a linear fit. With a robust covariance or Firth's correction, the
-        statistics are Wald's instead, and need no rows.
+        With a robust covariance or Firth's correction, the statistics are Wald's instead, which
+        need no rows, and the terms' deviances are NaN.
+
+        Parameters
+        ----------
+        type : {1, 2, 3}, default 2
+            Test each term after the earlier ones (1), after those that do not contain it (2), or
+            after all others (3). Type 3 is that of sum coding, however the factors are coded.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The columns df, deviance, chi2 (F with clusters) and p, with a row for each term and
+            one for the residuals.
+
+        References
+        ----------
+        Fox and Weisberg (2019). An R Companion to Applied Regression, 3rd edition. Sage.
+
+        Examples
+        --------
+        >>> import gpureg as gr
+        >>> fit = gr.logit([0, 0, 0, 1, 1, 1], [0, 0, 1, 0, 1, 1])
+        >>> fit.anova().loc["x1", ["df", "chi2"]].round(2).tolist()
+        [1.0, 0.68]
         """
         solution, by_likelihood = self._solution, self.cov == "classical" and not self.firth
         rows, deviances = [], {tuple(range(len(self.names))): self.deviance}
@@ -384,7 +415,19 @@ class GeneralisedFit(WaldFit, kind="glm"):
         statistic = "chi2" if math.isinf(self._df_tests) else "F"
         return frame_of_rows(rows, ("df", "deviance", statistic, "p"), names)
 
+    @documented
     def summary(self, level: float = 0.95) -> Summary:
+        """Return a report that prints as text and renders in a notebook, as the fit itself does.
+
+        Parameters
+        ----------
+        {level}
+
+        Returns
+        -------
+        Summary
+            The coefficients, the deviances, the likelihood and any notes on the fit.
+        """
         name, fixed = self._sample.columns.response, numbers.fixed
         title = f"{self._response.family.title} regression of {name}"
         title += f", modelling the probability of {self.event}" if self.event is not None else ""
@@ -400,7 +443,9 @@ class GeneralisedFit(WaldFit, kind="glm"):
                 f"{fixed(self.loglik)}, AIC {fixed(self.aic)}, BIC {fixed(self.bic)}",
             ),
         ]
-        notes = self._notes() + ["The estimates have Firth's correction."] * self.firth
+        notes = self._notes()
+        if self.firth:
+            notes.append("The estimates have Firth's correction.")
         if self.cov == "classical" and not self.firth and self.df_model:
             test = self._deviance_test(max(self.null_deviance - self.deviance, 0.0), self.df_model)
             facts.insert(

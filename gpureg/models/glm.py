@@ -1,0 +1,191 @@
+"""The fitters of logistic and Poisson regression."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from gpureg.data.design.inputs import open_design
+from gpureg.data.design.options import RowOptions
+from gpureg.errors import check_choice, warn
+from gpureg.inference.coefficients import CLASSICAL
+from gpureg.inference.sandwich import choose_covariance
+from gpureg.likelihood.families import FAMILIES
+from gpureg.likelihood.fitting import fit_likelihood, solution_at
+from gpureg.models.generalised import GeneralisedFit
+from gpureg.models.parameters import Cov, Missing, documented
+from gpureg.models.result import EstimationSample
+
+
+@documented
+def glm(
+    X: Any,
+    y: Any,
+    *,
+    family: Literal["binomial", "poisson"] = "binomial",
+    event: Any = None,
+    firth: bool = False,
+    weights: Any = None,
+    offset: Any = None,
+    intercept: bool = True,
+    names: Sequence[str] | None = None,
+    missing: Missing | None = None,
+    device: str | None = None,
+    progress: bool | None = None,
+    cov: Cov = "classical",
+    cluster: Any = None,
+    lags: int | None = None,
+) -> GeneralisedFit:
+    """Fit a logistic or Poisson model by maximum likelihood, with standard errors and tests.
+
+    The model is `link(E y) = offset + X b`, with no penalty. Pass `(X, y)` or `(formula, data)`.
+    If some rows can be predicted perfectly, a warning names the columns with no finite estimate.
+
+    Parameters
+    ----------
+    {X, y}
+    family : {"binomial", "poisson"}, default "binomial"
+        "binomial" has the logit link, and a response of two labels or of proportions. Numbers
+        strictly between 0 and 1 are always proportions. "poisson" has the log link, and a
+        response that is 0 or more.
+    event : label, optional
+        Which of two labels has its probability modelled. By default it is the second in the
+        declared order of the levels or, if they have none, in sorted order.
+    firth : bool, default False
+        Whether to apply Firth's correction, which gives finite estimates even under separation.
+    weights : array_like, shape (n,), or str, optional
+        What multiplies each row's log-likelihood, or the name of that column. For proportions
+        these are the numbers of trials. A row of weight 0 is left out.
+    {offset, intercept, names, missing, device, progress, cov, cluster, lags}
+
+    Returns
+    -------
+    GeneralisedFit
+        The fit, which prints as its summary.
+
+    References
+    ----------
+    McCullagh and Nelder (1989). Generalized Linear Models, 2nd edition. Chapman and Hall.
+
+    Firth (1993). Bias reduction of maximum likelihood estimates. Biometrika 80.
+
+    Examples
+    --------
+    >>> import gpureg as gr
+    >>> fit = gr.glm([0, 0, 1, 1], [1, 3, 5, 7], family="poisson")
+    >>> fit.coef.round(3), fit.se.round(3)
+    (array([0.693, 1.099]), array([0.5  , 0.577]))
+    >>> gr.glm([0, 1], [0.2, 0.5], weights=[10, 20]).coef.round(3)
+    array([-1.386,  1.386])
+    """
+    check_choice("family", family, tuple(FAMILIES))
+    check_choice("firth", firth, (True, False))
+    choice = choose_covariance(cov, cluster, lags)
+    options = RowOptions(
+        weights,
+        offset,
+        intercept,
+        names,
+        missing,
+        device,
+        progress,
+        groups=choice.groups,
+        labelled=FAMILIES[family].has_trials,
+    )
+    opened = open_design(X, y, options)
+    with opened.active():
+        optimum, response, null_deviance, saturated = fit_likelihood(
+            opened, FAMILIES[family], event, firth=firth, has_offset=offset is not None
+        )
+        fit = GeneralisedFit(
+            EstimationSample.of(optimum.design, options, optimum.n_kept),
+            solution_at(optimum),
+            optimum.nobs,
+            CLASSICAL,
+            response,
+            optimum.deviance,
+            null_deviance,
+            saturated,
+            bool(firth),
+            optimum.solver,
+            optimum.passes,
+            optimum.unbounded,
+        )
+        if response.family.estimates_dispersion:
+            fit = fit._with_estimated_dispersion()
+        fit = fit._under(choice, reopen=False)
+        for message in fit._warnings():
+            warn(message)
+    return fit
+
+
+@documented
+def logit(
+    X: Any,
+    y: Any,
+    *,
+    event: Any = None,
+    firth: bool = False,
+    weights: Any = None,
+    offset: Any = None,
+    intercept: bool = True,
+    names: Sequence[str] | None = None,
+    missing: Missing | None = None,
+    device: str | None = None,
+    progress: bool | None = None,
+    cov: Cov = "classical",
+    cluster: Any = None,
+    lags: int | None = None,
+) -> GeneralisedFit:
+    """Fit a logistic regression by maximum likelihood, as `glm` does with the binomial family.
+
+    The model is `log(p / (1 - p)) = offset + X b`, with no penalty. The response has two labels,
+    or is proportions. Numbers strictly between 0 and 1 are always proportions.
+
+    Parameters
+    ----------
+    {X, y}
+    event : label, optional
+        Which of two labels has its probability modelled. By default it is the second in the
+        declared order of the levels or, if they have none, in sorted order.
+    firth : bool, default False
+        Whether to apply Firth's correction, which gives finite estimates even under separation.
+    weights : array_like, shape (n,), or str, optional
+        What multiplies each row's log-likelihood, or the name of that column. For proportions
+        these are the numbers of trials. A row of weight 0 is left out.
+    {offset, intercept, names, missing, device, progress, cov, cluster, lags}
+
+    Returns
+    -------
+    GeneralisedFit
+        The fit, which prints as its summary.
+
+    References
+    ----------
+    McCullagh and Nelder (1989). Generalized Linear Models, 2nd edition. Chapman and Hall.
+
+    Firth (1993). Bias reduction of maximum likelihood estimates. Biometrika 80.
+
+    Examples
+    --------
+    >>> import gpureg as gr
+    >>> fit = gr.logit([0, 0, 0, 1, 1, 1], ["no", "no", "yes", "no", "yes", "yes"])
+    >>> fit.event, fit.coef.round(3)
+    ('yes', array([-0.693,  1.386]))
+    >>> gr.logit("sex ~ body_mass_g", gr.datasets.PENGUINS, event="female").event
+    'female'
+    """
+    return glm(
+        X,
+        y,
+        event=event,
+        firth=firth,
+        weights=weights,
+        offset=offset,
+        intercept=intercept,
+        names=names,
+        missing=missing,
+        device=device,
+        progress=progress,
+        cov=cov,
+        cluster=cluster,
+        lags=lags,
+    )
