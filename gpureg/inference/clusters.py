@@ -30,7 +30,9 @@ def cluster_labels(cluster: Any) -> list[Any]:
     """Return the one or two sets of labels that the `cluster` option gives."""
     if is_frame(cluster):
         ways = [cluster[name] for name in column_names(cluster)]
-    elif getattr(cluster, "ndim", 1) == 2:
+    elif hasattr(type(cluster), "ngroup"):
+        raise DataError("cluster must hold a label for each row. For a GroupBy, pass its ngroup().")
+    elif isinstance(ndim := getattr(cluster, "ndim", 1), int) and ndim == 2:
         ways = [cluster[:, way] for way in range(min(cluster.shape[1], 3))]
     elif isinstance(cluster, list | tuple) and (len(cluster) < 3 or np.ndim(cluster[0])):
         ways = list(cluster)

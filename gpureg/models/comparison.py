@@ -88,11 +88,14 @@ def _deviance_table(fits: Sequence[Any], largest: Any) -> "pd.DataFrame":
         )
     rows = [(fits[0].df_resid, fits[0].deviance, *[math.nan] * 3)]
     for before, fit in pairwise(fits):
-        test = Test.of(abs(before.deviance - fit.deviance), abs(fit.rank - before.rank), math.inf)
+        test = largest._deviance_test(
+            abs(before.deviance - fit.deviance), abs(fit.rank - before.rank)
+        )
         rows.append(
             (fit.df_resid, fit.deviance, fit.rank - before.rank, test.statistic, test.pvalue)
         )
-    return frame_of_rows(rows, ("df_resid", "deviance", "df", "chi2", "p"))
+    statistic = "chi2" if math.isinf(largest._df_tests) else "F"
+    return frame_of_rows(rows, ("df_resid", "deviance", "df", statistic, "p"))
 
 
 def _between(first: LinearFit, second: LinearFit, largest: LinearFit) -> Test:

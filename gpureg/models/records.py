@@ -142,15 +142,19 @@ def read_factor(record: Record, columns: Columns, *batch: int) -> Factor:
 
 def solution_record(solution: Solution) -> Record:
     names = ("inverse", "root", "effects", "residual", "coef", "dependence", "withheld")
-    return factor_record(solution.factor) | {name: host(getattr(solution, name)) for name in names}
+    arrays = {name: host(getattr(solution, name)) for name in names}
+    return factor_record(solution.factor) | arrays | {"roundoff": np.array(solution.roundoff)}
 
 
 def read_solution(record: Record, columns: Columns) -> Solution:
     size = len(columns.names)
     withheld = None if record.get("withheld") is None else array(record, "withheld", size) != 0
+    roundoff = columns.roundoff
+    if "roundoff" in record:
+        roundoff = tuple(array(record, "roundoff", size + 1).tolist())
     return Solution(
         read_factor(record, columns),
-        columns.roundoff,
+        roundoff,
         array(record, "inverse", size, size),
         array(record, "root", size, size),
         array(record, "effects", size),

@@ -109,12 +109,14 @@ def test_host_rows_are_uploaded_once_if_they_fit(on, monkeypatch):
     assert_close(streamed.se, kept.se, 1e-10)
 
 
-def test_a_folder_is_uploaded_once(on, tmp_path):
+@pytest.mark.parametrize("stored", [False, True])
+def test_parts_are_uploaded_once(stored, on, tmp_path):
     data, device = make_data(30_000), f"cuda:{on.place.device.id}"
     frame = pd.DataFrame(data["X"]).add_prefix("x").assign(b=data["b"])
-    for start in range(0, 30_000, 10_000):
-        frame[start : start + 10_000].to_parquet(tmp_path / f"{start}.parquet", index=False)
-    cost, fit = cost_of(lambda: gr.logit("b ~ .", tmp_path, device=device))
+    parts = [frame[start : start + 10_000] for start in range(0, 30_000, 10_000)]
+    for number, part in enumerate(parts):
+        part.to_parquet(tmp_path / f"{number}.parquet", index=False)
+    cost, fit = cost_of(lambda: gr.logit("b ~ .", tmp_path if stored else parts, device=device))
     assert cost.bytes["to_device"] < 1.2 * frame.to_numpy().nbytes
     assert_close(fit.se, gr.logit(data["X"], data["b"]).se, 1e-10)
 

@@ -69,8 +69,8 @@ def in_a_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("levels", "arguments"), LOST.values(), ids=LOST)
 def test_a_response_whose_order_is_lost(levels, arguments):
     given = arguments(cases(levels))
-    design = open_design(*given, RowOptions(labelled=True)).provisional
-    assert design.response_levels.is_order_unknown
+    with pytest.raises(gr.DataError, match="event="):
+        gr.logit(*given)
     assert_close(gr.logit(*given, event=levels[1]).coef, np.log([1 / 3, 9]), 1e-9)
 
 

@@ -234,3 +234,11 @@ def test_a_column_that_is_replaced_after_the_fit(kind, table):
     del data["firm"]
     with pytest.raises(gr.DataError, match="has changed"):
         fit.with_cov(cluster="firm")
+
+
+def test_clusters_that_are_delayed_or_grouped(table):
+    fit, expected = gr.ols("y ~ x", table), gr.ols("y ~ x", table, cluster="firm")
+    assert_close(fit.with_cov(cluster=dask.delayed(table.firm.to_numpy())).se, expected.se, 1e-12)
+    for grouped in table.groupby("firm"), table.groupby("firm").x:
+        with pytest.raises(gr.DataError, match="ngroup"):
+            fit.with_cov(cluster=grouped)

@@ -72,4 +72,6 @@ def list_input(frames: Sequence[Any]) -> TableInput:
 
         return streamed(request, parts, place)
 
-    return TableInput(inputs[0].names, open_tables, None, place, index_names=stored)
+    counts = [each.n_rows for each in inputs if each.n_rows is not None]
+    n_rows = sum(counts) if len(counts) == len(inputs) else None
+    return TableInput(inputs[0].names, open_tables, n_rows, place, index_names=stored)

@@ -55,6 +55,11 @@ class Binomial(Family):
                 codes = sorted({lowest, highest, further} - {-math.inf})
             labels = [_label(design, code) for code in codes]
             chosen = _event_among(labels, event, name)
+            if event is None and getattr(design.response_levels, "is_order_unknown", False):
+                raise DataError(
+                    f"{name} is categorical, but its order was lost in storage or differs between "
+                    f"parts. Say which label is modelled: event={labels[0]!r} or event={labels[1]!r}."
+                )
             response = Response(self, labels[chosen], None if plain and chosen else codes[chosen])
             events, others, saturated = sizes[chosen], sizes[1 - chosen], (0.0, 0.0)
         log_odds = math.log(events) - math.log(others)
