@@ -1,4 +1,4 @@
-"""Where a call's passes run, by its input and `device=`, and the context that they need there."""
+"""Where a call's passes run, by its input and `device=`, and with which kernels."""
 
 import re
 import warnings
@@ -8,11 +8,13 @@ from contextlib import AbstractContextManager, contextmanager
 import numpy as np
 
 from gpureg.backend import cuda, selfcheck
+from gpureg.backend.kernels import jit, sizes
 from gpureg.backend.kernels.block import Layout
-from gpureg.backend.kernels.choice import choose_kernels
 from gpureg.backend.kernels.passes import SMALL_CELLS
+from gpureg.backend.kernels.portable import PORTABLE, Kernels
 from gpureg.backend.kernels.resident import keeping_uploads
 from gpureg.backend.place import HOST, Place, current_gpu
+from gpureg.backend.selfcheck import why_portable
 from gpureg.backend.threads import holding_cores
 from gpureg.errors import DeviceError, FitWarning
 
@@ -110,3 +112,17 @@ def _gpu_index(place: Place) -> int | None:
         return int(place.device.id)
     is_torch_gpu = getattr(place.device, "type", None) == "cuda"
     return int(place.device.index) if is_torch_gpu else None
+
+
+def choose_kernels(place: Place, layout: Layout, n_rows: int, *, streamed: bool = False) -> Kernels:
+    """Return the fastest kernels that are worth having for so many rows at `place`."""
+    if place is HOST:
+        cells = n_rows * layout.n_dense
+        if cells < sizes.SMALLEST_BLOCK and not streamed:
+            return PORTABLE
+        return jit.for_job(cells, streamed=streamed) or PORTABLE
+    if not place.is_cupy or why_portable(place.device):
+        return PORTABLE
+    from gpureg.backend.kernels.on_cuda import CUDA
+
+    return CUDA

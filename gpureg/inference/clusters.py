@@ -14,7 +14,6 @@ from gpureg.backend.kernels.rowwise import Outputs, Reweighting, Row, Totals
 from gpureg.backend.kernels.tile import make_tile
 from gpureg.backend.place import HOST, Array
 from gpureg.data.design.grouping import grouped
-from gpureg.data.tables.containers import column_names, is_frame
 from gpureg.errors import DataError
 from gpureg.inference.coefficients import Covariance
 from gpureg.inference.prediction import for_rows, whitening
@@ -24,25 +23,6 @@ from gpureg.inference.residuals import FittedRows, Rows
 # allowed more, because the other way writes out their dummies, and so are a device's large blocks.
 _SHARED_ABOVE = 1 << 19
 _CODED_SHARED_ABOVE = 1 << 23
-
-
-def cluster_labels(cluster: Any) -> list[Any]:
-    """Return the one or two sets of labels that the `cluster` option gives."""
-    if is_frame(cluster):
-        ways = [cluster[name] for name in column_names(cluster)]
-    elif hasattr(type(cluster), "ngroup"):
-        raise DataError("cluster must hold a label for each row. For a GroupBy, pass its ngroup().")
-    elif isinstance(ndim := getattr(cluster, "ndim", 1), int) and ndim == 2:
-        ways = [cluster[:, way] for way in range(min(cluster.shape[1], 3))]
-    elif isinstance(cluster, list | tuple) and (len(cluster) < 3 or np.ndim(cluster[0])):
-        ways = list(cluster)
-    else:
-        ways = [cluster]
-    if len(ways) not in (1, 2):
-        raise DataError(
-            "cluster must be one set of labels, a column name, or a list of two of these."
-        )
-    return ways
 
 
 def clustered(rows: FittedRows, given: list[Any]) -> Covariance:

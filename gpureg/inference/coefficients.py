@@ -1,9 +1,15 @@
-"""The coefficients' covariance and their t statistics. Arrays may have batch axes."""
+"""The choice of a covariance, the coefficients' errors under it, and their t statistics.
 
-from typing import NamedTuple
+Arrays may have batch axes.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from gpureg.backend.place import Array, Place, namespace, row_dots
-from gpureg.errors import DataError
+from gpureg.data.tables.containers import column_names, is_frame
+from gpureg.errors import DataError, check_choice, check_count
 from gpureg.linalg.solve import Solution
 
 
@@ -86,3 +92,64 @@ def checked_level(level: float) -> float:
     if not valid:
         raise DataError(f"level must lie between 0 and 1, such as 0.95; got {level!r}.")
     return float(level)
+
+
+def residual_error(solution: Solution, df_resid: Array) -> Array:
+    """Return sqrt(RSS / df)."""
+    return solution.residual * solution.factor.scale[..., -1] / df_resid**0.5
+
+
+_NAMES = ("classical", "HC0", "HC1", "HC2", "HC3", "HAC", "cluster")
+
+
+class CovarianceChoice(NamedTuple):
+    """The `cov`, `cluster` and `lags` options, once checked. `groups` is as in `RowOptions`."""
+
+    name: str
+    groups: tuple[tuple[str, Any], ...] = ()
+    lags: int | None = None
+
+
+_DEFAULT = CovarianceChoice("classical")
+
+
+def choose_covariance(cov: str | None, cluster: Any, lags: int | None) -> CovarianceChoice:
+    if (
+        cluster is None
+        and lags is None
+        and (cov is None or (isinstance(cov, str) and cov == "classical"))
+    ):
+        return _DEFAULT
+    check_choice("cov", "classical" if cov is None else cov, _NAMES)
+    if lags is not None:
+        if cov != "HAC":
+            raise DataError('lags belongs to cov="HAC".')
+        lags = check_count("lags", lags, 0)
+    if cluster is None:
+        if cov == "cluster":
+            raise DataError(
+                "Clustered errors need cluster=, the labels or the name of their column."
+            )
+        return CovarianceChoice(str(cov), lags=lags)
+    if cov not in (None, "classical", "cluster", "HC1"):
+        raise DataError(f"Pass either cluster or cov={cov!r}: they are different covariances.")
+    return CovarianceChoice("cluster", tuple(("cluster", each) for each in cluster_labels(cluster)))
+
+
+def cluster_labels(cluster: Any) -> list[Any]:
+    """Return the one or two sets of labels that the `cluster` option gives."""
+    if is_frame(cluster):
+        ways = [cluster[name] for name in column_names(cluster)]
+    elif hasattr(type(cluster), "ngroup"):
+        raise DataError("cluster must hold a label for each row. For a GroupBy, pass its ngroup().")
+    elif isinstance(ndim := getattr(cluster, "ndim", 1), int) and ndim == 2:
+        ways = [cluster[:, way] for way in range(min(cluster.shape[1], 3))]
+    elif isinstance(cluster, list | tuple) and (len(cluster) < 3 or np.ndim(cluster[0])):
+        ways = list(cluster)
+    else:
+        ways = [cluster]
+    if len(ways) not in (1, 2):
+        raise DataError(
+            "cluster must be one set of labels, a column name, or a list of two of these."
+        )
+    return ways

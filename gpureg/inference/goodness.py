@@ -17,11 +17,6 @@ class Goodness(NamedTuple):
     bic: Array
 
 
-def residual_error(solution: Solution, df_resid: Array) -> Array:
-    """Return sqrt(RSS / df)."""
-    return solution.residual * solution.factor.scale[..., -1] / df_resid**0.5
-
-
 def variation(solution: Solution) -> tuple[Array, Array]:
     """Return the explained and residual sums of squares. The first is NaN for a constant."""
     explained, unexplained = solution.sums_of_squares

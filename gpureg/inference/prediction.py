@@ -8,8 +8,7 @@ from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.kernels.tile import make_tile
 from gpureg.backend.place import HOST, UNIT_ROUNDOFF, Array, Place, place_of
-from gpureg.data.design.design import Design
-from gpureg.data.design.opened import Opened
+from gpureg.data.design.design import Design, Opened
 from gpureg.errors import warn
 from gpureg.inference.coefficients import CLASSICAL, Covariance
 from gpureg.linalg.solve import Solution

@@ -1,50 +1,14 @@
 """Covariances that allow for unequal variances and for autocorrelation."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from gpureg.backend.kernels.rowwise import Outputs, Row
 from gpureg.backend.place import Array, place_of, to_host
-from gpureg.errors import DataError, check_choice, check_count, listed
-from gpureg.inference.clusters import cluster_labels, clustered
-from gpureg.inference.coefficients import CLASSICAL, Covariance
+from gpureg.errors import DataError, listed
+from gpureg.inference.clusters import clustered
+from gpureg.inference.coefficients import CLASSICAL, Covariance, CovarianceChoice
 from gpureg.inference.residuals import FittedRows, Rows
 from gpureg.inference.windows import WindowSum, differences
-
-_NAMES = ("classical", "HC0", "HC1", "HC2", "HC3", "HAC", "cluster")
-
-
-class CovarianceChoice(NamedTuple):
-    """The `cov`, `cluster` and `lags` options, once checked. `groups` is as in `RowOptions`."""
-
-    name: str
-    groups: tuple[tuple[str, Any], ...] = ()
-    lags: int | None = None
-
-
-_DEFAULT = CovarianceChoice("classical")
-
-
-def choose_covariance(cov: str | None, cluster: Any, lags: int | None) -> CovarianceChoice:
-    if (
-        cluster is None
-        and lags is None
-        and (cov is None or (isinstance(cov, str) and cov == "classical"))
-    ):
-        return _DEFAULT
-    check_choice("cov", "classical" if cov is None else cov, _NAMES)
-    if lags is not None:
-        if cov != "HAC":
-            raise DataError('lags belongs to cov="HAC".')
-        lags = check_count("lags", lags, 0)
-    if cluster is None:
-        if cov == "cluster":
-            raise DataError(
-                "Clustered errors need cluster=, the labels or the name of their column."
-            )
-        return CovarianceChoice(str(cov), lags=lags)
-    if cov not in (None, "classical", "cluster", "HC1"):
-        raise DataError(f"Pass either cluster or cov={cov!r}: they are different covariances.")
-    return CovarianceChoice("cluster", tuple(("cluster", each) for each in cluster_labels(cluster)))
 
 
 def estimate_covariance(rows: FittedRows, choice: CovarianceChoice) -> Covariance:

@@ -4,8 +4,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from gpureg.backend.place import Array, place_of
-from gpureg.data.design.design import Design
-from gpureg.data.design.opened import Opened
+from gpureg.data.design.design import Design, Opened
 from gpureg.data.design.reshaping import projected, thinned, with_terms
 from gpureg.errors import NO_USABLE_ROWS, DataError
 from gpureg.inference.prediction import whitening

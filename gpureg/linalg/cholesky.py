@@ -1,5 +1,6 @@
 """Factors from cross-products: one Cholesky step, then a preconditioned second pass."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,9 +9,9 @@ import numpy as np
 from gpureg.backend.decompose import cholesky, diagonal, invert_upper
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.passes import Pass
-from gpureg.backend.place import UNIT_ROUNDOFF, Array, namespace, place_of, to_host
+from gpureg.backend.place import HOST, UNIT_ROUNDOFF, Array, dot, namespace, place_of, to_host
 from gpureg.data.design.design import Design
-from gpureg.linalg.condition import kept_conditions, product_norm
+from gpureg.linalg.condition import kept_conditions, product_norm, spectral_norm
 from gpureg.linalg.factor import SMALLEST_SCALE, Factor, with_diagonal
 from gpureg.linalg.solve import Solution, solve
 
@@ -176,3 +177,13 @@ def _products_pass(work: Callable[[Block], Any], size: int, count: int) -> Pass:
     if size > _THREADED_COLUMNS and size * count > _LARGE_CELLS:
         return Pass(work, row_cells=count, serial=True)
     return Pass(work, row_cells=count, result_cells=size * count, streaming=True)
+
+
+def squared_condition(r: Array, inverse: Array, enough: float) -> float:
+    """Return cond(R)^2 for unit columns, or a cheap bound on it if that is below `enough`."""
+    cells = inverse.ravel("K") if place_of(r) is HOST else namespace(r).reshape(inverse, (-1,))
+    bound = r.shape[0] * float(dot(cells, cells))
+    if bound <= enough or not math.isfinite(bound):
+        return bound
+    condition = spectral_norm(r) * spectral_norm(inverse)
+    return condition * condition

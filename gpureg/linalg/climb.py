@@ -14,8 +14,8 @@ from gpureg.backend.place import UNIT_ROUNDOFF, Array, namespace, place_of, to_h
 from gpureg.data.design.design import Design
 from gpureg.data.design.reshaping import with_ones
 from gpureg.errors import DataError, warn
-from gpureg.linalg.cholesky import first_step, second_step
-from gpureg.linalg.condition import kept_conditions, spectral_norm, squared_condition
+from gpureg.linalg.cholesky import first_step, second_step, squared_condition
+from gpureg.linalg.condition import kept_conditions, spectral_norm
 from gpureg.linalg.confirm import false_constants, has_real_residual
 from gpureg.linalg.factor import Factor, stacked_qr
 from gpureg.linalg.moments import Moments, check_enough_rows, first_pass

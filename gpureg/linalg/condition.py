@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from gpureg.backend.decompose import singular_values
-from gpureg.backend.place import HOST, Array, dot, namespace, place_of
+from gpureg.backend.place import Array, namespace, place_of
 from gpureg.linalg.factor import Factor
 from gpureg.linalg.solve import Solution
 
@@ -41,16 +41,6 @@ def _power_iteration(squared: Callable[[Array], Array], like: Array, steps: int)
     for _ in range(steps):
         vector = squared(vector / xp.linalg.vector_norm(vector))
     return math.sqrt(float(xp.linalg.vector_norm(vector)))
-
-
-def squared_condition(r: Array, inverse: Array, enough: float) -> float:
-    """Return cond(R)^2 for unit columns, or a cheap bound on it if that is below `enough`."""
-    cells = inverse.ravel("K") if place_of(r) is HOST else namespace(r).reshape(inverse, (-1,))
-    bound = r.shape[0] * float(dot(cells, cells))
-    if bound <= enough or not math.isfinite(bound):
-        return bound
-    condition = spectral_norm(r) * spectral_norm(inverse)
-    return condition * condition
 
 
 def kept_conditions(solution: Solution) -> tuple[float, float]:

@@ -15,7 +15,7 @@ from gpureg.backend.place import Array, to_host
 from gpureg.data.design.design import Design
 from gpureg.linalg.factor import column_norms
 from gpureg.linalg.rank import FACTOR_NOISE, LAST_DIGIT
-from gpureg.linalg.solve import Solution
+from gpureg.linalg.solve import Solution, centre_norms
 
 # One row's rounding may be so many times what the norms allow a typical row.
 _ONE_ROW = 8
@@ -26,7 +26,10 @@ CONSTANT_RANGE = 2 * _ONE_ROW * LAST_DIGIT
 def false_constants(design: Design, solution: Solution) -> Array:
     """Return the numbers of the columns that are constant by their norms but not by their range."""
     factor, place = solution.factor.on_host(), design.place
-    spreads, floors = column_norms(factor.r[1:, :-1]), LAST_DIGIT * np.abs(factor.offsets[:-1])
+    spreads, floors = (
+        column_norms(factor.r[1:, :-1]),
+        LAST_DIGIT * np.abs(centre_norms(factor)[:-1]),
+    )
     (doubtful,) = np.nonzero((spreads > FACTOR_NOISE) & (spreads <= 2 * floors))
     if not len(doubtful):
         return doubtful

@@ -40,11 +40,6 @@ class Factor(NamedTuple):
         return int(self.r.shape[-1]) - 1
 
     @property
-    def offsets(self) -> Array:
-        """The norm of the constant `centre` in each column, signed, in units of `scale`."""
-        return self.centre * (self.scale[..., :1] / self.scale)
-
-    @property
     def means(self) -> Array:
         """The weighted mean of each column after the first, which must be the intercept."""
         remainder = self.r[..., 0, :] / self.r[..., 0, :1] * (self.scale / self.scale[..., :1])

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpureg.backend.decompose import diagonal
-from gpureg.backend.kernels.block import Block, Layout
-from gpureg.backend.kernels.coded import assemble, side_by_side
+from gpureg.backend.kernels.block import Block, Layout, side_by_side
 from gpureg.backend.kernels.passes import Pass, add, downloaded
+from gpureg.backend.kernels.portable import assemble
 from gpureg.backend.kernels.rowwise import Outputs, Reweighting, Row
 from gpureg.backend.kernels.tile import pack
 from gpureg.backend.place import HOST, Array, Place, dot, factor_place, namespace

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpureg.backend.decompose import qr_upper
-from gpureg.backend.kernels.block import Block
-from gpureg.backend.kernels.coded import assemble, side_by_side
+from gpureg.backend.kernels.block import Block, side_by_side
 from gpureg.backend.kernels.marks import row_marks
 from gpureg.backend.kernels.passes import Pass
+from gpureg.backend.kernels.portable import assemble
 from gpureg.backend.kernels.tile import make_tile
 from gpureg.backend.place import HOST, UNIT_ROUNDOFF, Array, place_of, row_dots, to_host
 from gpureg.backend.threads import in_order

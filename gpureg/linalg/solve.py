@@ -53,7 +53,7 @@ class Solution(NamedTuple):
     @property
     def involved(self) -> Array:
         """Which columns take part in a dependency, so that their coefficients are arbitrary."""
-        xp, offsets = namespace(self.coef), self.factor.offsets[..., None, :-1]
+        xp, offsets = namespace(self.coef), centre_norms(self.factor)[..., None, :-1]
         assert self.dependence is not None
         flags = xp.abs(self.dependence) > 1e-8
         if self.factor.intercept:
@@ -121,7 +121,7 @@ class Solution(NamedTuple):
 
 def solve(factor: Factor, roundoff: tuple[float, ...]) -> Solution:
     """Solve on the columns that are not aliased. `roundoff` is that of each column's dtype."""
-    place, offsets = place_of(factor.r), factor.offsets
+    place, offsets = place_of(factor.r), centre_norms(factor)
     xp, varying = place.xp, factor.r[..., int(factor.intercept) :, :-1]
     norms = xp.hypot(offsets[..., :-1], place.full((), 1.0))
     spreads = xp.sqrt(xp.vecdot(varying, varying, axis=-2))
@@ -166,7 +166,7 @@ def judged_exact(solution: Solution, rounding: float = FACTORED_ROUNDING) -> Sol
     explained, unexplained = solution.sums_of_squares
     spread = xp.sqrt(explained + unexplained)
     most = xp.where(spread <= floor, xp.inf, MOST_IF_EXACT * spread)
-    noise = _carried(solution, _bounded(LAST_DIGIT * xp.abs(factor.offsets) + rounding))
+    noise = _carried(solution, _bounded(LAST_DIGIT * xp.abs(centre_norms(factor)) + rounding))
     exact = solution.residual <= xp.minimum(noise, most)
     norms = xp.hypot(factor.scale, factor.centre * factor.scale[..., :1])
     least = xp.minimum(8 * UNIT_ROUNDOFF * norms[..., -1], most * factor.scale[..., -1])
@@ -184,7 +184,7 @@ def solve_inverted(
 
     The bound nearly always shows that no column can be aliased, which spares judging them.
     """
-    offsets, r = factor.offsets, factor.r
+    offsets, r = centre_norms(factor), factor.r
     noise = max(*roundoff, NORM_NOISE) * (1 + float(dot(offsets, offsets)) ** 0.5)
     if not MOST_GROWTH * (noise + FACTOR_NOISE) * inverse_bound < 0.5:
         return solve(factor, roundoff)
@@ -194,7 +194,7 @@ def solve_inverted(
 
 def _stored_levels(factor: Factor, roundoff: tuple[float, ...]) -> Array:
     place = place_of(factor.r)
-    norms = place.xp.hypot(factor.offsets, place.full((), 1.0))
+    norms = place.xp.hypot(centre_norms(factor), place.full((), 1.0))
     # More generous than the rank rule, since a value may have been rounded more than once.
     return _bounded(2 * (stored_noise(2 * place.asarray(roundoff), norms) + FACTOR_NOISE))
 
@@ -229,3 +229,8 @@ def _coefficients(factor: Factor, inverse: Array, effects: Array) -> Array:
     if factor.intercept:
         coef[..., 0] += factor.centre[..., -1] - xp.vecdot(factor.centre[..., :-1], coef)
     return coef
+
+
+def centre_norms(factor: Factor) -> Array:
+    """Return the norm of the constant `centre` in each column, signed, in units of `scale`."""
+    return factor.centre * (factor.scale[..., :1] / factor.scale)

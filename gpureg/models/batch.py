@@ -14,7 +14,8 @@ from gpureg.data.design.design import Design
 from gpureg.data.tables.frames import as_column
 from gpureg.errors import DataError, listed
 from gpureg.inference import coefficients, multiplicity
-from gpureg.inference.goodness import residual_error, variance_ratios, variation
+from gpureg.inference.coefficients import residual_error
+from gpureg.inference.goodness import variance_ratios, variation
 from gpureg.linalg.climb import Estimate
 from gpureg.linalg.factor import Factor
 from gpureg.linalg.moments import check_enough_rows

@@ -6,8 +6,7 @@ from typing import Any, Literal
 from gpureg.data.design.inputs import open_design
 from gpureg.data.design.options import RowOptions
 from gpureg.errors import check_choice, warn
-from gpureg.inference.coefficients import CLASSICAL
-from gpureg.inference.sandwich import choose_covariance
+from gpureg.inference.coefficients import CLASSICAL, choose_covariance
 from gpureg.likelihood.families import FAMILIES
 from gpureg.likelihood.fitting import fit_likelihood, solution_at
 from gpureg.models.generalised import GeneralisedFit

@@ -14,11 +14,10 @@ from gpureg.data.design.options import RowOptions
 from gpureg.data.design.splits import FoldChoice
 from gpureg.errors import check_choice, listed, warn
 from gpureg.inference import hypotheses, prediction, residual_tests
-from gpureg.inference.coefficients import CLASSICAL
-from gpureg.inference.goodness import Goodness, goodness, residual_error
+from gpureg.inference.coefficients import CLASSICAL, choose_covariance, residual_error
+from gpureg.inference.goodness import Goodness, goodness
 from gpureg.inference.hypotheses import Test
 from gpureg.inference.residuals import FittedRows
-from gpureg.inference.sandwich import choose_covariance
 from gpureg.linalg.climb import SOLVERS, Estimate, least_squares
 from gpureg.linalg.moments import first_pass
 from gpureg.linalg.single import from_single, has_true_single

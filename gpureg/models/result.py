@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar, cast
 
 from gpureg.backend.devices import working
 from gpureg.backend.place import HOST, Array, Place
-from gpureg.data.design.design import Design
+from gpureg.data.design.design import Design, Opened
 from gpureg.data.design.new_rows import open_new
-from gpureg.data.design.opened import Opened
 from gpureg.data.design.options import RowOptions
 from gpureg.data.encoding.encoding import Columns, Encoding
 from gpureg.errors import DataError, listed

@@ -15,14 +15,14 @@ from gpureg.data.tables.frames import shared_index
 from gpureg.errors import DataError, check_choice, listed, warn
 from gpureg.formula.terms import unknown_name
 from gpureg.inference import anova, coefficients, hypotheses, prediction
-from gpureg.inference.coefficients import Covariance
+from gpureg.inference.coefficients import Covariance, CovarianceChoice, choose_covariance
 from gpureg.inference.collinearity import collinearity_notes, inflation
 from gpureg.inference.hypotheses import Test
 from gpureg.inference.influence import MEASURES, influence_measures
 from gpureg.inference.points import diagnostic_points
 from gpureg.inference.residuals import FittedRows
 from gpureg.inference.restrictions import restrictions
-from gpureg.inference.sandwich import CovarianceChoice, choose_covariance, estimate_covariance
+from gpureg.inference.sandwich import estimate_covariance
 from gpureg.linalg.condition import condition_number
 from gpureg.linalg.solve import Solution
 from gpureg.models import effects, records

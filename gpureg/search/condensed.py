@@ -15,16 +15,14 @@ from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.kernels.tile import make_tile
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, to_host
-from gpureg.data.design.design import Design
-from gpureg.data.design.opened import Opened
+from gpureg.data.design.design import Design, Opened
 from gpureg.data.design.reshaping import with_ones, without_ones
 from gpureg.data.design.splits import FoldChoice, Split
 from gpureg.data.encoding.encoding import check_width
 from gpureg.data.tables.table import MOST_COLUMNS
 from gpureg.errors import NO_USABLE_ROWS, DataError
-from gpureg.linalg.cholesky import first_step
+from gpureg.linalg.cholesky import first_step, squared_condition
 from gpureg.linalg.climb import TOLERANCE, Estimate, factorise, householder_pass
-from gpureg.linalg.condition import squared_condition
 from gpureg.linalg.confirm import CONSTANT_RANGE
 from gpureg.linalg.factor import Factor, column_norms, stacked_qr
 from gpureg.linalg.moments import Moments, first_pass

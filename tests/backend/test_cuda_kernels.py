@@ -16,8 +16,8 @@ from gpureg.backend import cuda, decompose, devices, selfcheck, staging
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.card import card, variants
 from gpureg.backend.kernels.groups import group_sums
-from gpureg.backend.kernels.labelling import code_numbers
 from gpureg.backend.kernels.on_cuda import CUDA
+from gpureg.backend.labelling import code_numbers
 from gpureg.backend.place import HOST, to_host
 
 

@@ -9,12 +9,11 @@ import pytest
 from helpers import assert_close
 
 import gpureg as gr
-from gpureg.backend.kernels.block import Block, Coded, Layout
-from gpureg.backend.kernels.coded import assemble, side_by_side
+from gpureg.backend.kernels.block import Block, Coded, Layout, side_by_side
 from gpureg.backend.kernels.compiled import simd, tiled
 from gpureg.backend.kernels.marks import row_marks
 from gpureg.backend.kernels.on_numba import NUMBA
-from gpureg.backend.kernels.portable import PORTABLE
+from gpureg.backend.kernels.portable import PORTABLE, assemble
 from gpureg.backend.kernels.rowwise import Outputs, Reweighting
 from gpureg.backend.place import HOST, to_host
 

@@ -6,7 +6,8 @@ from helpers import U, assert_close, conditioned, exact_fit
 from gpureg.data.design.matrix import matrix_design
 from gpureg.data.design.options import RowOptions
 from gpureg.inference import coefficients
-from gpureg.inference.goodness import goodness, residual_error
+from gpureg.inference.coefficients import residual_error
+from gpureg.inference.goodness import goodness
 from gpureg.linalg.climb import factorise
 from gpureg.linalg.factor import Factor, merge
 from gpureg.linalg.moments import first_pass

@@ -6,7 +6,9 @@ from functools import cached_property
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from gpureg.backend.place import HOST, Array, Place, place_of
+import numpy as np
+
+from gpureg.backend.place import HOST, Array, Place, namespace, place_of
 from gpureg.errors import DataError
 
 
@@ -186,3 +188,29 @@ class Block(NamedTuple):
         if self.offset is None:
             return self.response
         return self.place.float64(self.response) - self.place.float64(self.offset)
+
+
+def copied_cells(piece: Array) -> int:
+    """Return how many cells of a matrix's row are converted before the kernels can read them."""
+    if isinstance(piece, np.ndarray):
+        in_place = type(piece) is np.ndarray and piece.dtype.char in "df" and piece.dtype.isnative
+    else:
+        # The CUDA kernels also read integers. The portable ones convert straight into their tile.
+        in_place = getattr(piece.dtype, "char", "d") in "df?bBhilq"
+    return 0 if in_place else piece.shape[1]
+
+
+def dense_rows(layout: Layout, array: Array, place: Place) -> Array:
+    """Return the entries of `array`, along its first axis, that belong to dense columns."""
+    if not layout.coded or array is None:
+        return array
+    return place.xp.concat([array[whole, ...] for whole, _ in layout.dense_runs])
+
+
+def side_by_side(layout: Layout, dense: Array, *coded: Array) -> Array:
+    """Join values for the dense columns and for each part's codes, along their last axis."""
+    if not coded:
+        return dense
+    parts = {whole.start: dense[..., own] for whole, own in layout.dense_runs}
+    parts |= {part.start: each[..., :-1] for part, each in zip(layout.coded, coded, strict=True)}
+    return namespace(dense).concat([parts[start] for start in sorted(parts)], axis=-1)

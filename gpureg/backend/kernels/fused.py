@@ -3,9 +3,9 @@
 from itertools import combinations
 
 from gpureg.backend.kernels import coded
-from gpureg.backend.kernels.block import Block
-from gpureg.backend.kernels.coded import Gram, dense_rows, product_of
-from gpureg.backend.kernels.portable import Kernels
+from gpureg.backend.kernels.block import Block, dense_rows, side_by_side
+from gpureg.backend.kernels.coded import product_of
+from gpureg.backend.kernels.portable import Gram, Kernels
 from gpureg.backend.kernels.rowwise import Outputs, Reweighting, Row, RowFunction
 from gpureg.backend.place import Array
 
@@ -81,7 +81,7 @@ class FusedKernels(Kernels):
         centre = dense_rows(block.layout, centre, block.place)
         dense = self._dense_transposed_times(block.dense_part(), centre, matrix)
         parts = coded.transposed_times(block.layout, block.coded, matrix)
-        return coded.side_by_side(block.layout, dense, *parts).mT
+        return side_by_side(block.layout, dense, *parts).mT
 
 
 # In these two a coded part's values stand in the place of the response, and None is for ones.

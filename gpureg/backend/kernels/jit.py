@@ -8,8 +8,6 @@ import os
 import threading
 from typing import Any
 
-from gpureg.backend.kernels import sizes
-
 # All in cells, that is rows times columns.
 SMALLEST_JOB = 200_000
 LOAD_AFTER = 20_000_000
@@ -25,8 +23,6 @@ _loading = threading.Lock()
 def for_job(cells: int, *, streamed: bool = False) -> Any:
     """Record that a job of this size starts on the host. Return the kernels, once it is time."""
     global _cells_seen
-    if cells < sizes.SMALLEST_BLOCK and not streamed:
-        return None
     if _kernels is None and cells >= SMALLEST_JOB:
         if _cells_seen >= LOAD_AFTER or cells >= (LOAD_FOR_STREAM if streamed else LOAD_AT_ONCE):
             load()

@@ -8,10 +8,9 @@ from gpureg.backend.kernels.block import Block, Layout
 from gpureg.backend.kernels.card.card import Card
 from gpureg.backend.kernels.card.opening import MOST_COLUMNS, card_at
 from gpureg.backend.kernels.card.variants import REGISTER_COLUMNS
-from gpureg.backend.kernels.coded import Gram
 from gpureg.backend.kernels.fused import FusedKernels
 from gpureg.backend.kernels.passes import Pass
-from gpureg.backend.kernels.portable import GroupGrams, Result
+from gpureg.backend.kernels.portable import Gram, GroupGrams, Result
 from gpureg.backend.kernels.rowwise import Outputs, Reweighting, Row, RowFunction, Totals
 from gpureg.backend.kernels.sizes import Reading
 from gpureg.backend.kernels.tile import make_tile

@@ -2,11 +2,11 @@
 
 from gpureg.backend.kernels import sizes
 from gpureg.backend.kernels.block import Block, Layout
-from gpureg.backend.kernels.coded import Gram
 from gpureg.backend.kernels.compiled import tiled
 from gpureg.backend.kernels.compiled.simd import LANES
 from gpureg.backend.kernels.fused import FusedKernels
 from gpureg.backend.kernels.passes import Pass
+from gpureg.backend.kernels.portable import Gram
 from gpureg.backend.kernels.sizes import Reading
 from gpureg.backend.place import HOST, Array
 from gpureg.backend.quotas import usable_cores

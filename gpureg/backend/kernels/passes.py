@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gpureg.backend.kernels.block import Block
+from gpureg.backend.kernels.block import Block, Layout
 from gpureg.backend.kernels.rowwise import Reweighting, Totals
 from gpureg.backend.place import HOST, Array, Place, place_of, to_host_together
 from gpureg.backend.threads import in_order
@@ -94,3 +94,12 @@ def fold_spans(
             if advance:
                 advance(min(span, n_rows - first))
     return total
+
+
+def is_one_block(job: Pass, layout: Layout, n_rows: int) -> bool:
+    """Say whether the rows are so few that no kernels would cut them."""
+    return n_rows * row_width(job, layout) <= SMALL_CELLS
+
+
+def row_width(job: Pass, layout: Layout) -> int:
+    return max(job.row_cells, layout.n_dense + 2 * len(layout.coded))

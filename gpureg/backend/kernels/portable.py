@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from itertools import combinations
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from gpureg.backend import cuda_blas
 from gpureg.backend.kernels import coded, sizes
-from gpureg.backend.kernels.block import Block
-from gpureg.backend.kernels.coded import Gram
+from gpureg.backend.kernels.block import Block, Layout, dense_rows, side_by_side
 from gpureg.backend.kernels.groups import group_sums
 from gpureg.backend.kernels.marks import row_marks
 from gpureg.backend.kernels.passes import Pass
@@ -21,6 +20,23 @@ from gpureg.backend.place import HOST, Array, dot, place_of, to_host
 Result = TypeVar("Result")
 
 _RUN_ROWS = 256
+
+
+class Gram(NamedTuple):
+    """A block's cross-products, kept in parts that grow with the levels, not their square.
+
+    For each coded part, `cross` has its products with the dense columns and `squares` its
+    diagonal. `pairs` has the products of every two coded parts. `marks` has the products of the
+    rows' marks with the dense columns and then with each coded part, if they were asked for.
+    """
+
+    dense: Array
+    cross: tuple[Array, ...] = ()
+    squares: tuple[Array, ...] = ()
+    pairs: tuple[Array, ...] = ()
+    marks: tuple[Array, ...] = ()
+    # Those of the row function that made the weights, if one did.
+    totals: Any = None
 
 
 class GroupGrams(NamedTuple):
@@ -139,10 +155,10 @@ class Kernels:
     ) -> tuple[Array, Totals]:
         """Sum the rows of Z - centre by their codes, under weights that may be negative."""
         block = self.reweighted(block, reweighting)
-        layout, own_centre = block.layout, coded.dense_rows(block.layout, centre, block.place)
+        layout, own_centre = block.layout, dense_rows(block.layout, centre, block.place)
         dense = self._dense_sums(block.dense_part(), own_centre, codes, n_groups)
         parts = coded.sums_by(layout, block.coded, codes, n_groups, block.weights)
-        return coded.side_by_side(layout, dense, *parts), block.totals
+        return side_by_side(layout, dense, *parts), block.totals
 
     def _dense_sums(self, block: Block, centre: Array, codes: Array, n_groups: int) -> Array:
         """Sum the weighted rows of a block without coded columns by their codes."""
@@ -238,3 +254,27 @@ def _log_weight(row: Row) -> Outputs:
 
 def _weight_tallies(row: Row) -> Outputs:
     return Outputs(sums=(row.weights > 0, _log_weight(row).weights))
+
+
+def assemble(parts: Gram, layout: Layout) -> Array:
+    """Return the cross-products as one matrix, in the order of the columns of Z."""
+    if not layout.coded:
+        return parts.dense
+    place = place_of(parts.dense)
+    whole = place.zeros((layout.n_columns + 1,) * 2)
+
+    def put(rows: slice, columns: slice, values: Array) -> None:
+        whole[rows, columns] = values
+        whole[columns, rows] = values.mT
+
+    for rows, own_rows in layout.dense_runs:
+        for columns, own_columns in layout.dense_runs:
+            whole[rows, columns] = parts.dense[own_rows, own_columns]
+        for part, cross in zip(layout.coded, parts.cross, strict=True):
+            put(part, rows, cross[:-1, own_rows])
+    for (first, second), pair in zip(combinations(layout.coded, 2), parts.pairs, strict=True):
+        put(first, second, pair[:-1, :-1])
+    cells, step = place.xp.reshape(whole, (-1,)), layout.n_columns + 2
+    for part, squares in zip(layout.coded, parts.squares, strict=True):
+        cells[part.start * step : part.stop * step : step] = squares[:-1]
+    return place.xp.reshape(cells, whole.shape)

@@ -6,7 +6,7 @@ Each function returns the rows, and the bytes that a thread needs for one block.
 from typing import NamedTuple
 
 from gpureg.backend.kernels.block import Layout
-from gpureg.backend.kernels.passes import SMALL_CELLS, Pass
+from gpureg.backend.kernels.passes import SMALL_CELLS, Pass, row_width
 from gpureg.backend.place import HOST, Place
 
 # On the host a tile fits a core's cache. Numba's kernels do their own tiling.
@@ -41,11 +41,6 @@ class Reading(NamedTuple):
     revisited: bool
 
 
-def is_one_block(job: Pass, layout: Layout, n_rows: int) -> bool:
-    """Say whether the rows are so few that no kernels would cut them."""
-    return n_rows * _width(job, layout) <= _HOST_CELLS
-
-
 def device_work_bytes(layout: Layout) -> int:
     """Return a generous bound on the device memory that a fit needs besides its rows."""
     block = max(_DEVICE_CELLS, min(3 * _WIDE_ROWS_EACH * layout.n_dense**2, _WIDE_CELLS))
@@ -54,7 +49,7 @@ def device_work_bytes(layout: Layout) -> int:
 
 def for_tiles(job: Pass, reading: Reading) -> tuple[int, int]:
     job = _unfused(job)
-    width = _width(job, reading.layout)
+    width = row_width(job, reading.layout)
     if reading.place is HOST:
         return _on_host(job, reading, _HOST_CELLS, width)
     makes_vectors = job.row_cells or reading.revisited
@@ -67,7 +62,7 @@ def for_tiles(job: Pass, reading: Reading) -> tuple[int, int]:
 
 def for_numba(job: Pass, reading: Reading) -> tuple[int, int]:
     job = _unfused(job)
-    width = _width(job, reading.layout)
+    width = row_width(job, reading.layout)
     if not job.streaming:
         return for_tiles(job, reading)
     if reading.copied or job.row_cells > 2:
@@ -87,7 +82,7 @@ def for_cuda(job: Pass, reading: Reading, *, is_fused: bool) -> tuple[int, int]:
         return for_tiles(job, reading)
     per_row = reading.copied + (_VECTORS if job.row_cells or reading.revisited else 0)
     rows = min(_DEVICE_CELLS // per_row, _CUDA_ROWS) if per_row else _CUDA_ROWS
-    return _on_device(job, reading, rows, _width(job, reading.layout))
+    return _on_device(job, reading, rows, row_width(job, reading.layout))
 
 
 def _unfused(job: Pass) -> Pass:
@@ -95,10 +90,6 @@ def _unfused(job: Pass) -> Pass:
     if job.reweighting is None:
         return job
     return job._replace(row_cells=max(job.row_cells, job.reweighting.width, 1))
-
-
-def _width(job: Pass, layout: Layout) -> int:
-    return max(job.row_cells, layout.n_dense + 2 * len(layout.coded))
 
 
 def _on_host(

@@ -5,8 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpureg.backend.kernels import coded
-from gpureg.backend.kernels.block import Block, Coded, Layout
-from gpureg.backend.kernels.coded import dense_rows
+from gpureg.backend.kernels.block import Block, Coded, Layout, dense_rows, side_by_side
 from gpureg.backend.place import HOST, Array, Place
 
 # NumPy's loops are fast along long axes only, so narrower tiles are stored by column.
@@ -29,7 +28,7 @@ class Tile(NamedTuple):
     def transposed_times(self, matrix: Array) -> Array:
         """Return the transpose of this tile times `matrix`, which has a row for each row."""
         parts = coded.transposed_times(self.layout, self.coded, matrix)
-        return coded.side_by_side(self.layout, matrix.mT @ self.dense, *parts).mT
+        return side_by_side(self.layout, matrix.mT @ self.dense, *parts).mT
 
     def expanded(self) -> Array:
         """Return the tile as one matrix, with its coded columns written out."""
@@ -39,7 +38,7 @@ class Tile(NamedTuple):
             parts.append(
                 self.place.float64(codes[:, None] == columns) * xp.expand_dims(values, axis=1)
             )
-        return coded.side_by_side(self.layout, self.dense, *parts)
+        return side_by_side(self.layout, self.dense, *parts)
 
     def arrays(self) -> list[Array]:
         """Return the arrays that hold the tile's values."""

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpureg.backend.kernels.block import Block, Layout
-from gpureg.backend.kernels.passes import Pass, fold_spans
+from gpureg.backend.kernels.passes import Pass, fold_spans, is_one_block
 from gpureg.backend.kernels.portable import Kernels
 from gpureg.backend.kernels.resident import Uploaded, Whole
-from gpureg.backend.kernels.sizes import Reading, is_one_block
+from gpureg.backend.kernels.sizes import Reading
 from gpureg.backend.place import HOST, Array, Place
 from gpureg.data.tables.screening import Input, RowMask, screen
 from gpureg.data.tables.table import Keys, Labels, Table

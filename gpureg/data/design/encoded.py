@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpureg.backend.kernels.block import Block, Coded
-from gpureg.backend.kernels.choice import copied_cells
+from gpureg.backend.kernels.block import Block, Coded, copied_cells
 from gpureg.backend.kernels.resident import Whole
 from gpureg.backend.place import Array, Place
 from gpureg.data.design.chunk import Chunk

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from gpureg.data.csv_options import CsvFile
+from gpureg.data.design.design import Opened
 from gpureg.data.design.matrix import matrix_design
-from gpureg.data.design.opened import Opened
 from gpureg.data.design.options import RowOptions
 from gpureg.data.design.tabular import fitted_design
 from gpureg.data.tables.containers import container_kind, field_names, is_lazy, is_series, native

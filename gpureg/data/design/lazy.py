@@ -4,12 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from gpureg.backend.devices import choose_place
-from gpureg.backend.kernels.choice import choose_kernels
+from gpureg.backend.devices import choose_kernels, choose_place
 from gpureg.backend.place import Array, place_of
-from gpureg.data.design.design import Design
+from gpureg.data.design.design import Design, Opened
 from gpureg.data.design.matrix import matrix_design
-from gpureg.data.design.opened import Opened
 from gpureg.data.design.options import Missing, RowOptions
 from gpureg.data.tables.frames import as_numbers
 from gpureg.data.tables.partitions import (

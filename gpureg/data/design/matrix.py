@@ -3,13 +3,11 @@
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from gpureg.backend.devices import choose_place
-from gpureg.backend.kernels.block import Block, Layout
-from gpureg.backend.kernels.choice import choose_kernels, copied_cells
+from gpureg.backend.devices import choose_kernels, choose_place
+from gpureg.backend.kernels.block import Block, Layout, copied_cells
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, Place, place_of, roundoff
 from gpureg.data.design.chunk import Chunk
-from gpureg.data.design.design import Design
-from gpureg.data.design.opened import Opened
+from gpureg.data.design.design import Design, Opened
 from gpureg.data.design.options import RowOptions
 from gpureg.data.design.progress import Progress
 from gpureg.data.encoding.encoding import INTERCEPT, Columns

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from gpureg.data.csv_options import CsvFile
+from gpureg.data.design.design import Opened
 from gpureg.data.design.inputs import array_design, as_table, has_columns, reserved, table_input
-from gpureg.data.design.opened import Opened
 from gpureg.data.design.options import RowOptions
 from gpureg.data.design.reshaping import with_terms
 from gpureg.data.design.tabular import new_design

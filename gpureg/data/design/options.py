@@ -29,6 +29,8 @@ class RowOptions(NamedTuple):
             check_choice("intercept", self.intercept, (True, False))
         if self.missing is not None:
             check_choice("missing", self.missing, ("drop", "raise"))
+        if self.progress is not None:
+            check_choice("progress", self.progress, (None, True, False))
 
     def check_for_formula(self) -> None:
         self.check()

@@ -4,23 +4,21 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
-
-from gpureg.errors import check_choice
 
 DELAY_SECONDS = 2.0
 # Passes that follow each other within this time count as one stretch of work.
 _PAUSE_SECONDS = 0.5
 
 
+@dataclass
 class Progress:
     """`wanted` is the `progress=` option: True shows the bar at once, and False never."""
 
-    def __init__(self, wanted: bool | None) -> None:
-        if wanted is not None:
-            check_choice("progress", wanted, (None, True, False))
-        self.wanted = wanted
-        self._began = self._last_active = time.monotonic()
+    wanted: bool | None
+    _began: float = field(default_factory=time.monotonic)
+    _last_active: float = field(default_factory=time.monotonic)
 
     @contextmanager
     def stage(self, total: int | None, unit: str = " rows") -> Iterator["Stage"]:

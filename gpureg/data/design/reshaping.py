@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from gpureg.backend.kernels.block import Block, Layout
-from gpureg.backend.kernels.choice import copied_cells
+from gpureg.backend.kernels.block import Block, Layout, copied_cells
 from gpureg.backend.place import HOST, UNIT_ROUNDOFF, Array, place_of
 from gpureg.data.design.chunk import Chunk
 from gpureg.data.design.design import Design

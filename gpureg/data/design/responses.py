@@ -8,9 +8,8 @@ import numpy as np
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.place import Array, namespace, place_of
 from gpureg.data.design.chunk import Chunk
-from gpureg.data.design.design import Design
+from gpureg.data.design.design import Design, Opened
 from gpureg.data.design.inputs import as_table, has_columns, open_design, reserved, table_input
-from gpureg.data.design.opened import Opened
 from gpureg.data.design.options import RowOptions
 from gpureg.data.design.tabular import fitted_design
 from gpureg.data.encoding.scope import TableRows, first_row

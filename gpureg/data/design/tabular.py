@@ -4,13 +4,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from gpureg.backend.devices import choose_place
-from gpureg.backend.kernels.choice import choose_kernels
+from gpureg.backend.devices import choose_kernels, choose_place
 from gpureg.backend.kernels.resident import Whole
 from gpureg.backend.place import HOST
-from gpureg.data.design.design import Design
+from gpureg.data.design.design import Design, Opened
 from gpureg.data.design.encoded import encoded
-from gpureg.data.design.opened import Opened
 from gpureg.data.design.options import RowOptions
 from gpureg.data.design.progress import Progress
 from gpureg.data.encoding.encoding import Encoding, learn_encoding, learned_factors

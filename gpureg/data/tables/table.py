@@ -7,7 +7,7 @@ from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from gpureg.backend.kernels.labelling import code_numbers
+from gpureg.backend.labelling import code_numbers
 from gpureg.backend.place import HOST, Array, Place, place_of
 from gpureg.data.tables.integers import has_large_integers
 from gpureg.data.tables.screening import RowMask

@@ -58,7 +58,7 @@ class Binomial(Family):
             if event is None and getattr(design.response_levels, "is_order_unknown", False):
                 raise DataError(
                     f"{name} is categorical, but its order was lost in storage or differs between "
-                    f"parts. Say which label is modelled: event={labels[0]!r} or event={labels[1]!r}."
+                    f"parts. Name the modelled label: event={labels[0]!r} or event={labels[1]!r}."
                 )
             response = Response(self, labels[chosen], None if plain and chosen else codes[chosen])
             events, others, saturated = sizes[chosen], sizes[1 - chosen], (0.0, 0.0)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from gpureg.backend import cuda
+from gpureg.backend.devices import choose_kernels
 from gpureg.backend.kernels.block import Block
-from gpureg.backend.kernels.choice import choose_kernels
 from gpureg.backend.kernels.groups import group_sums
 from gpureg.backend.kernels.rowwise import Outputs, Row
 from gpureg.backend.place import Array, place_of, to_host
