@@ -33,7 +33,8 @@ class Fitted(NamedTuple):
 def fit_likelihood(
     opened: Opened, family: Family, event: object, *, firth: bool, has_offset: bool
 ) -> Fitted:
-    check_size(opened.provisional.columns.layout.n_columns)
+    # Newton's steps hold as many further matrices as one fold would.
+    check_size(opened.provisional.columns.layout.n_columns, n_folds=1)
     if event is not None and not family.has_trials:
         raise DataError("event belongs to the binomial family.")
     if firth and family.estimates_dispersion:
