@@ -7,6 +7,7 @@ fails if a test on CuPy is skipped, or none passes.
 
 import importlib.util
 import os
+import signal
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -161,3 +162,11 @@ def small_blocks(monkeypatch):
 @pytest.fixture
 def rng():
     return np.random.default_rng(20270102)
+
+
+@pytest.fixture
+def interruptible():
+    """A process that was started in the background ignores interrupts."""
+    former = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, former)

@@ -59,10 +59,9 @@ class EstimationSample(NamedTuple):
     @classmethod
     def of(cls, design: Design, options: RowOptions, n_kept: int) -> "EstimationSample":
         n_rows = design.n_rows or 0
-        weighted, offset = (
-            each if isinstance(each, str) else each is not None
-            for each in (options.weights, options.offset)
-        )
+        weights, offset = options.weights, options.offset
+        weighted = weights if isinstance(weights, str) else weights is not None
+        offset = offset if isinstance(offset, str) else offset is not None
         return cls(
             design.columns, design.encoding, n_rows, n_rows - (design.n_complete or n_kept),
             weighted, offset, design, design.place, design.home, n_kept,

@@ -101,7 +101,7 @@ def test_fork_during_a_pass(data, design):
     assert child.exitcode == 0
 
 
-def test_an_interrupt_stops_the_pass(design):
+def test_an_interrupt_stops_the_pass(design, interruptible):
     before, started = blas_threads(), []
 
     def work(block):

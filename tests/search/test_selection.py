@@ -212,7 +212,7 @@ def test_64_terms_are_searched_and_65_refused(rng):
         gr.select(X, response)
 
 
-def test_a_long_search_answers_an_interrupt(rng):
+def test_a_long_search_answers_an_interrupt(rng, interruptible):
     gr.select(x, y)
     timer = threading.Timer(0.3, _thread.interrupt_main)
     timer.start()
