@@ -111,9 +111,10 @@ def _predictors_roundoff(
         return None
     roundoff = np.array(solution.roundoff)
     if design.columns.intercept:
-        varying = false_constants(design, solution)
+        if not len(varying := false_constants(design, solution)):
+            return None
         roundoff[varying] = CONFIRMED
-        return tuple(roundoff.tolist()) if len(varying) else None
+        return tuple(roundoff.tolist())
     if roundoff[:-1].max() <= UNIT_ROUNDOFF:
         return None
     # Without an intercept the factor has no means, so a float32 column that varies in its last

@@ -26,11 +26,11 @@ CONSTANT_RANGE = 2 * _ONE_ROW * LAST_DIGIT
 def false_constants(design: Design, solution: Solution) -> Array:
     """Return the numbers of the columns that are constant by their norms but not by their range."""
     factor, place = solution.factor.on_host(), design.place
-    spreads, floors = (
-        column_norms(factor.r[1:, :-1]),
-        LAST_DIGIT * np.abs(centre_norms(factor)[:-1]),
-    )
-    (doubtful,) = np.nonzero((spreads > FACTOR_NOISE) & (spreads <= 2 * floors))
+    floors = 2 * LAST_DIGIT * np.abs(centre_norms(factor)[:-1])
+    if not floors.max() > FACTOR_NOISE:
+        return np.zeros(0, dtype=int)
+    spreads = column_norms(factor.r[1:, :-1])
+    (doubtful,) = np.nonzero((spreads > FACTOR_NOISE) & (spreads <= floors))
     if not len(doubtful):
         return doubtful
     chosen = place.put(np.float64(np.arange(len(factor.centre))[:, None] == doubtful))

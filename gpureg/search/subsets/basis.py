@@ -7,7 +7,7 @@ import numpy as np
 from scipy.linalg.blas import dger
 
 from gpureg.backend.place import Array
-from gpureg.linalg.rank import allowed_squares
+from gpureg.linalg.rank import MOST_GROWTH, allowed_squares
 
 
 class Basis:
@@ -48,11 +48,21 @@ class Basis:
         result[self.aliased, range(len(self.aliased))] = 1
         return result
 
+    def _carried(self, columns: Array) -> Array:
+        """Return the noise that each member brings to its best fit of each of these columns."""
+        coefficients = self.inverse @ self.rows[: len(self.members), columns]
+        return coefficients * self.noise[self.members, None]
+
+    def _is_aliased(self, column: int, square: float) -> bool:
+        """A bound on `_allowed` nearly always settles it, in half the time."""
+        columns = np.array([column])
+        carried = self._carried(columns)[:, 0]
+        bound = MOST_GROWTH**2 * (self.noise[column] ** 2 + carried @ carried)
+        return square <= bound and square <= self._allowed(columns)[0]
+
     def _allowed(self, columns: Array) -> Array:
         """Return the squared residual norms below which the rank rule aliases these columns."""
-        coefficients = self.inverse @ self.rows[: len(self.members), columns]
-        carried = coefficients * self.noise[self.members, None]
-        own = self.noise[columns]
+        own, carried = self.noise[columns], self._carried(columns)
         return allowed_squares(
             own + np.abs(carried).sum(axis=0), own**2 + np.vecdot(carried.T, carried.T)
         )
@@ -62,7 +72,7 @@ class Basis:
         for column in (column for column in columns if column not in held):
             size = len(self.members)
             rest = self.rows[size:, column]
-            if rest @ rest <= self._allowed(np.array([column]))[0]:
+            if self._is_aliased(column, rest @ rest):
                 self.aliased.append(column)
                 continue
             _reflect(self.rows[size:], _towards(rest, 0))
@@ -93,7 +103,8 @@ class Basis:
         doubtful = np.setdiff1d(np.flatnonzero(squares <= floors), self.members)
         independent = np.ones(len(squares), dtype=bool)
         independent[self.members] = False
-        independent[doubtful] = squares[doubtful] > self._allowed(doubtful)
+        if len(doubtful):
+            independent[doubtful] = squares[doubtful] > self._allowed(doubtful)
         gains = (rest[:, -1] @ rest)[:-1] ** 2 / squares
         return independent.astype(int), np.where(independent, gains, 0.0)
 
