@@ -29,7 +29,7 @@ SECONDS = 480
 FIRST_TESTS = ("tests/backend/test_cuda_kernels.py", "tests/inference/test_reference_lm.py")
 
 
-class Session:
+class Bench:
     """Times work on the card, compares its answers, and remembers what went wrong."""
 
     def __init__(self, scale):
@@ -75,37 +75,35 @@ def portable(run):
     return without_kernels
 
 
-def card_limits(session):
+def card_limits(bench):
     """Return the bytes a second of a copy within the card, and its float64 operations a second."""
-    cupy, side = session.cupy, session.rows(4096, 64)
-    source, square = cupy.ones(session.rows(1 << 27, 1000)), cupy.ones((side, side))
+    cupy, side = bench.cupy, bench.rows(4096, 64)
+    source, square = cupy.ones(bench.rows(1 << 27, 1000)), cupy.ones((side, side))
     target = cupy.empty_like(source)
-    bandwidth = 2 * source.nbytes / session.timed(lambda: cupy.copyto(target, source))[0]
-    rate = 2 * side**3 / session.timed(lambda: square @ square)[0]
+    bandwidth = 2 * source.nbytes / bench.timed(lambda: cupy.copyto(target, source))[0]
+    rate = 2 * side**3 / bench.timed(lambda: square @ square)[0]
     print(f"{bandwidth / 1e9:.0f} GB/s, {rate / 1e12:.1f} TFLOP/s in float64")
     return bandwidth, rate
 
 
-def headline(session, n_rows, width, order, limits):
+def headline(bench, n_rows, width, order, limits):
     """Only one shape's data is on the card at a time, and it shrinks to fit a small card."""
-    session.release()
-    n_rows = min(session.rows(n_rows, 2 * width + 500), cuda.free_bytes() // (20 * (width + 2)))
-    X, y = session.linear_data(n_rows, width, order)
+    bench.release()
+    n_rows = min(bench.rows(n_rows, 2 * width + 500), cuda.free_bytes() // (20 * (width + 2)))
+    X, y = bench.linear_data(n_rows, width, order)
     floor = max((X.nbytes + y.nbytes) / limits[0], n_rows * (width + 2) ** 2 / limits[1])
     title = f"{n_rows:,} x {width}, {order} order"
     print(f"\n{title}: the floor is {floor * 1e3:.2f} ms")
     (peer,) = gpu_peers(X, y)
-    expected = session.report(title, peer.name, peer.run, None, floor)
-    session.release()
-    session.report(title, "gpureg", lambda: full_inference(X, y), expected, floor)
-    session.report(
-        title, "gpureg, portable", portable(lambda: full_inference(X, y)), expected, floor
-    )
+    expected = bench.report(title, peer.name, peer.run, None, floor)
+    bench.release()
+    bench.report(title, "gpureg", lambda: full_inference(X, y), expected, floor)
+    bench.report(title, "gpureg, portable", portable(lambda: full_inference(X, y)), expected, floor)
 
 
-def features(session):
+def features(bench):
     """Time each feature on both paths, and beside the CPU, whose answer is the one expected."""
-    cupy, (X, y) = session.cupy, session.linear_data(session.rows(5 * 10**6, 3000), 17)
+    cupy, (X, y) = bench.cupy, bench.linear_data(bench.rows(5 * 10**6, 3000), 17)
     labels = cupy.random.RandomState(1).randint(0, 70, len(y))
     events, several = 1.0 * (y > y.mean()), cupy.stack([y, y * y, y + X[:, 0]], axis=1)
     on_card = {"X": X, "y": y, "g": labels, "b": events, "Y": several}
@@ -126,24 +124,24 @@ def features(session):
         "influence": lambda d: gr.ols(d["X"], d["y"]).influence().hat[:1000],
     }
     for title, fit in fits.items():
-        if session.seconds_left(0.5) < 0:
+        if bench.seconds_left(0.5) < 0:
             print(f"\n{title}: left out, for lack of time")
             continue
         print(f"\n{len(y):,} x 17, {title}")
-        expected = session.report(title, "the CPU", lambda fit=fit: fit(on_host), None)
-        session.report(title, "gpureg", lambda fit=fit: fit(on_card), expected)
-        session.report(title, "gpureg, portable", portable(lambda fit=fit: fit(on_card)), expected)
+        expected = bench.report(title, "the CPU", lambda fit=fit: fit(on_host), None)
+        bench.report(title, "gpureg", lambda fit=fit: fit(on_card), expected)
+        bench.report(title, "gpureg, portable", portable(lambda fit=fit: fit(on_card)), expected)
     print(f"\n{len(y):,} x 17, from host memory")
     host = on_host["X"], on_host["y"]
-    session.report("upload", "cupy.asarray", lambda: cupy.asarray(host[0])[0], host[0][0])
+    bench.report("upload", "cupy.asarray", lambda: cupy.asarray(host[0])[0], host[0][0])
     expected = full_inference(*host)
-    session.report("upload", "gpureg", lambda: full_inference(*host, device="cuda"), expected)
+    bench.report("upload", "gpureg", lambda: full_inference(*host, device="cuda"), expected)
 
 
-def run_tests(session, share, *arguments):
+def run_tests(bench, share, *arguments):
     """Tests that run out of time are reported, but only those that fail are a fault."""
-    session.release()
-    seconds = session.seconds_left(share)
+    bench.release()
+    seconds = bench.seconds_left(share)
     print(f"\n== pytest {' '.join(arguments)}, for up to {seconds:.0f} s", flush=True)
     workers = str(min(os.cpu_count() or 1, 12))
     command = [sys.executable, "-m", "pytest", "-qx", "-n", workers, *arguments]
@@ -154,7 +152,7 @@ def run_tests(session, share, *arguments):
             tests.terminate()
             print("\nThe time ran out before these tests were done.")
         elif tests.returncode:
-            session.faults.append(f"pytest {' '.join(arguments)} failed")
+            bench.faults.append(f"pytest {' '.join(arguments)} failed")
 
 
 def main():
@@ -165,20 +163,20 @@ def main():
     # A failed self-check must not leave the portable path to be timed as the tuned one.
     warnings.simplefilter("error", gr.FitWarning)
     os.environ.pop("GPUREG_CUDA_KERNELS", None)
-    session, lines = Session(1e-5 if rehearse else 1), devices.report()
+    bench, lines = Bench(1e-5 if rehearse else 1), devices.report()
     print(*lines, sep="\n")
-    session.faults += [line.strip() for line in lines if "portable" in line]
-    limits = card_limits(session)
+    bench.faults += [line.strip() for line in lines if "portable" in line]
+    limits = card_limits(bench)
     for n_rows, width in GPU_SHAPES:
         for order in "CF":
-            headline(session, n_rows, min(width, 140) if rehearse else width, order, limits)
-    features(session)
+            headline(bench, n_rows, min(width, 140) if rehearse else width, order, limits)
+    features(bench)
     if rehearse:
-        run_tests(session, 1, FIRST_TESTS[1], "-k", "cupy and Norris")
+        run_tests(bench, 1, FIRST_TESTS[1], "-k", "cupy and Norris")
     else:
-        run_tests(session, 0.7, *FIRST_TESTS, "-k", "cupy or two_to_the_31")
-        run_tests(session, 1, "-k", "cupy", *(f"--ignore={path}" for path in FIRST_TESTS))
-    return "\n".join(["Faults:", *session.faults]) if session.faults else 0
+        run_tests(bench, 0.7, *FIRST_TESTS, "-k", "cupy or two_to_the_31")
+        run_tests(bench, 1, "-k", "cupy", *(f"--ignore={path}" for path in FIRST_TESTS))
+    return "\n".join(["Faults:", *bench.faults]) if bench.faults else 0
 
 
 if __name__ == "__main__":
