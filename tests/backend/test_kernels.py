@@ -176,5 +176,6 @@ def test_kernels_for_narrower_vectors(features, lanes, tmp_path):
         "NUMBA_CPU_NAME": "generic",
         "NUMBA_CPU_FEATURES": features,
         "NUMBA_CACHE_DIR": str(tmp_path),
+        "GPUREG_REQUIRE_CUPY": "",
     }
     subprocess.run([sys.executable, "-c", code], env=os.environ | settings, check=True)

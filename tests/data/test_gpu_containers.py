@@ -119,6 +119,8 @@ def test_no_constant_column_is_sent_to_the_device(rng):
     X, Y = on(0, rng.normal(size=(n, 2)), rng.normal(size=(n, 2)))
     data = {"a": X[:, 0], "u": Y[:, 0], "v": Y[:, 1]}
     for arguments in (X, Y), ({"a": X[:, 0]}, Y), ("u + v ~ a", data):
+        # The first call also runs the kernels' self-check.
+        gr.ols_many(*arguments, weights=2.0)
         with counting() as cost:
             gr.ols_many(*arguments, weights=2.0)
         assert cost.bytes["to_device"] < n
@@ -167,6 +169,8 @@ def test_learning_a_formula_downloads_nothing_for_each_row(gap, rng):
     x = rng.normal(size=n)
     x[7] += gap
     data = dict(zip("xyg", on(0, x, rng.normal(size=n), np.arange(n) % 5), strict=True))
+    # The first call also runs the kernels' self-check.
+    open_design("y ~ scale(x) + C(g)", data, RowOptions(weights=2))
     with counting() as cost:
         open_design("y ~ scale(x) + C(g)", data, RowOptions(weights=2))
     assert cost.bytes["to_host"] + cost.bytes["to_device"] < n / 10

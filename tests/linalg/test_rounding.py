@@ -10,8 +10,8 @@ import gpureg as gr
 pytestmark = pytest.mark.filterwarnings("ignore::gpureg.FitWarning")
 
 GENERALISED = {
-    "logit": lambda X, k: gr.logit(X, k > 1, intercept=False),
-    "firth": lambda X, k: gr.logit(X, k > 1, intercept=False, firth=True),
+    "logit": lambda X, k: gr.logit(X, k, intercept=False),
+    "firth": lambda X, k: gr.logit(X, k, intercept=False, firth=True),
     "poisson": lambda X, k: gr.glm(X, k, family="poisson", intercept=False),
 }
 
@@ -20,6 +20,7 @@ GENERALISED = {
 @pytest.mark.parametrize("multiple", [0, 2])
 def test_a_generalised_model_without_an_intercept_aliases_float32(model, multiple, xp, rng):
     e, k = rng.normal(size=200).astype(np.float32), rng.poisson(1.5, 200)
+    k = k if model == "poisson" else 1.0 * (k > 1)
     fit = GENERALISED[model](xp(np.c_[e, multiple * e], np.float32), xp(k))
     alone = GENERALISED[model](e.astype(float), k)
     assert_close(xp.host(fit.coef), [alone.coef[0], np.nan], 1e-8)

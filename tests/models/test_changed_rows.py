@@ -42,7 +42,8 @@ def nudge(arrays):
 def test_a_change_is_noticed(name, change, xp, rng):
     arrays = [xp(each) for each in make_rows(rng)]
     fit = FITS[name](*arrays)
-    change(arrays)
+    with xp.place.active():
+        change(arrays)
     with pytest.raises(gr.DataError, match="has changed"):
         _ = fit.residuals
 

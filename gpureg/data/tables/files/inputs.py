@@ -36,7 +36,7 @@ KEEP_BYTES = 160 << 20
 
 
 class _LateTextError(DataError):
-    """The column called `name` held only numbers at first, and then what looks like labels."""
+    """The column called `name` holds numbers in one part, and likely labels in another."""
 
     name: str
 
@@ -134,10 +134,12 @@ def _like_earlier(table: Table, is_text: dict[str, bool], path: str) -> Table:
         if is_text.setdefault(name, now) != now:
             where = f"In {path}: {shown(name)}"
             if not isinstance(column, Labels):
-                raise DataError(f"{where} holds numbers, and earlier rows hold text.")
-            if why_not_numbers(list(map(str, column.levels))):
+                message = f"{where} holds numbers, and earlier rows hold text."
+            elif why_not_numbers(list(map(str, column.levels))):
                 raise refuse_text(where, column)
-            error = _LateTextError(f"{refuse_text(where, column)} For a factor, write C({name}).")
+            else:
+                message = f"{refuse_text(where, column)} For a factor, write C({name})."
+            error = _LateTextError(message)
             error.name = name
             raise error
     return table
