@@ -99,11 +99,17 @@ def residual_error(solution: Solution, df_resid: Array) -> Array:
     return solution.residual * solution.factor.scale[..., -1] / df_resid**0.5
 
 
-_NAMES = ("classical", "HC0", "HC1", "HC2", "HC3", "HAC", "cluster")
+_NAMES = ("classical", "HC0", "HC1", "HC2", "HC3", "HAC", "DK", "cluster", "CR2", "CR3")
+CLUSTERED = ("cluster", "CR2", "CR3")
+# Each way doubles the intersections, and each of those takes passes over the rows.
+_MOST_WAYS = 10
 
 
 class CovarianceChoice(NamedTuple):
-    """The `cov`, `cluster` and `lags` options, once checked. `groups` is as in `RowOptions`."""
+    """The `cov`, `cluster`, `lags` and `time` options, once checked.
+
+    `groups` is as in `RowOptions`, and holds the ways of clustering or else the time.
+    """
 
     name: str
     groups: tuple[tuple[str, Any], ...] = ()
@@ -113,43 +119,65 @@ class CovarianceChoice(NamedTuple):
 _DEFAULT = CovarianceChoice("classical")
 
 
-def choose_covariance(cov: str | None, cluster: Any, lags: int | None) -> CovarianceChoice:
+def choose_covariance(
+    cov: str | None, cluster: Any, lags: int | None, time: Any = None
+) -> CovarianceChoice:
     if (
         cluster is None
         and lags is None
+        and time is None
         and (cov is None or (isinstance(cov, str) and cov == "classical"))
     ):
         return _DEFAULT
     check_choice("cov", "classical" if cov is None else cov, _NAMES)
+    for option, value in (("lags", lags), ("time", time)):
+        if value is not None and cov not in ("HAC", "DK"):
+            raise DataError(f'{option} belongs to cov="HAC" or cov="DK".')
     if lags is not None:
-        if cov != "HAC":
-            raise DataError('lags belongs to cov="HAC".')
         lags = check_count("lags", lags, 0)
     if cluster is None:
-        if cov == "cluster":
+        if cov in CLUSTERED:
             raise DataError(
                 "Clustered errors need cluster=, the labels or the name of their column."
             )
-        return CovarianceChoice(str(cov), lags=lags)
-    if cov not in (None, "classical", "cluster", "HC1"):
+        if cov == "DK" and time is None:
+            raise DataError(
+                "Driscoll-Kraay errors need time=, each row's period or the name of that column."
+            )
+        return CovarianceChoice(str(cov), () if time is None else (("time", time),), lags)
+    if cov not in (None, "classical", "HC1", *CLUSTERED):
         raise DataError(f"Pass either cluster or cov={cov!r}: they are different covariances.")
-    return CovarianceChoice("cluster", tuple(("cluster", each) for each in cluster_labels(cluster)))
+    name, ways = cov if cov in CLUSTERED else "cluster", cluster_labels(cluster)
+    if name != "cluster" and len(ways) > 1:
+        raise DataError(f'cov="{name}" takes one way of clustering; got {len(ways)}.')
+    return CovarianceChoice(str(name), tuple(("cluster", each) for each in ways))
 
 
 def cluster_labels(cluster: Any) -> list[Any]:
-    """Return the one or two sets of labels that the `cluster` option gives."""
+    """Return the sets of labels that the `cluster` option gives, one for each way."""
     if is_frame(cluster):
         ways = [cluster[name] for name in column_names(cluster)]
     elif hasattr(type(cluster), "ngroup"):
         raise DataError("cluster must hold a label for each row. For a GroupBy, pass its ngroup().")
     elif isinstance(ndim := getattr(cluster, "ndim", 1), int) and ndim == 2:
-        ways = [cluster[:, way] for way in range(min(cluster.shape[1], 3))]
-    elif isinstance(cluster, list | tuple) and (len(cluster) < 3 or np.ndim(cluster[0])):
+        ways = [cluster[:, way] for way in range(min(cluster.shape[1], _MOST_WAYS + 1))]
+    elif isinstance(cluster, list | tuple) and _lists_ways(cluster):
         ways = list(cluster)
     else:
         ways = [cluster]
-    if len(ways) not in (1, 2):
+    if not 1 <= len(ways) <= _MOST_WAYS:
         raise DataError(
-            "cluster must be one set of labels, a column name, or a list of two of these."
+            f"cluster must be one set of labels, a column name, or a list of up to {_MOST_WAYS} "
+            "of these."
         )
     return ways
+
+
+def _lists_ways(entries: list[Any] | tuple[Any, ...]) -> bool:
+    """Tell a list of ways from one of labels. Labels repeat, and the names of columns do not."""
+    if len(entries) < 3 or np.ndim(entries[0]):
+        return True
+    if len(entries) > _MOST_WAYS:
+        return False
+    names = [each for each in entries if isinstance(each, str)]
+    return len(set(names)) == len(entries) or any(np.ndim(each) for each in entries)

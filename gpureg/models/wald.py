@@ -70,6 +70,10 @@ class WaldFit(Result):
         """The degrees of freedom of the t distribution for tests and intervals."""
         return self._covariance.df or self.df_resid
 
+    def _df_of(self, matrix: Array) -> Array:
+        """Return the degrees of freedom for each row's combination of `coef`, on the host."""
+        return np.full(matrix.shape[0], float(self._df_tests))
+
     @property
     def cov(self) -> str:
         """The covariance in use: "classical", "HC0" to "HC3", "HAC" or "cluster"."""
@@ -211,7 +215,12 @@ class WaldFit(Result):
 
     @documented
     def with_cov(
-        self, cov: Cov | None = None, cluster: Any = None, lags: int | None = None
+        self,
+        cov: Cov | None = None,
+        cluster: Any = None,
+        lags: int | None = None,
+        *,
+        time: Any = None,
     ) -> Self:
         """Return a new fit with the same coefficients and another covariance.
 
@@ -221,6 +230,8 @@ class WaldFit(Result):
         Parameters
         ----------
         {cov, cluster, lags}
+        time : array_like, shape (n,), or str, optional
+            Each row's period, or the name of that column, for "DK" and "HAC".
 
         References
         ----------
@@ -240,7 +251,7 @@ class WaldFit(Result):
         >>> fit.with_cov("HC0").se.round(3)
         array([0.084, 0.045])
         """
-        return self._under(choose_covariance(cov, cluster, lags), reopen=True)
+        return self._under(choose_covariance(cov, cluster, lags, time), reopen=True)
 
     def _with(self, covariance: Covariance) -> Self:
         return replace(self, _covariance=covariance)
