@@ -40,7 +40,7 @@ def fit_likelihood(
     if firth and family.estimates_dispersion:
         raise DataError("Firth's correction needs a family whose dispersion is known.")
     design, survey = opened.first(lambda design: survey_of(design, family.survey_terms))
-    _check_response(design.columns.response, family, survey)
+    _check_response(design, family, survey)
     response, totals = family.read(design, survey, event)
     centre = working_place(design).put(rough_centre(design))
     constant, null_deviance = _null_fit(design, response, totals, has_offset)
@@ -52,10 +52,10 @@ def fit_likelihood(
     return Fitted(optimum, response, null_deviance, totals.loglik)
 
 
-def _check_response(name: str, family: Family, survey: Survey) -> None:
+def _check_response(design: Design, family: Family, survey: Survey) -> None:
     if not survey.weight:
         raise DataError(NO_USABLE_ROWS)
-    family.check(name, survey)
+    family.check(design, survey)
     if not survey.is_finite:
         raise DataError("The values are too large for float64: their sums overflow. Rescale them.")
 

@@ -50,6 +50,11 @@ class LikelihoodRows(FittedRows):
 
         return measures
 
+    def unit_variances(self, part: Rows) -> Array:
+        """Return the variance function at each row's mean."""
+        family = self.response.family
+        return family.variance(family.link.mean(part.linear))
+
     def pearson_statistic(self) -> float:
         def work(part: Rows) -> Array:
             return part.block.place.xp.sum(part.weighted(part.residuals**2))

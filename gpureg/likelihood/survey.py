@@ -11,8 +11,9 @@ from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.passes import Pass, downloaded
 from gpureg.backend.kernels.rowwise import Outputs, Row
 from gpureg.backend.kernels.rowwise import Totals as RowTotals
-from gpureg.backend.place import Array, namespace
+from gpureg.backend.place import Array, namespace, to_host
 from gpureg.data.design.design import Design
+from gpureg.errors import DataError
 
 
 class Survey(NamedTuple):
@@ -92,6 +93,21 @@ def _first_terms(own_terms: Callable[[Array], tuple[Array, ...]], rows: Vectors)
         ),
         (rows.used(-y, -math.inf), rows.used(y, -math.inf), rows.used(xp.minimum(y, 1 - y), 0.0)),
     )
+
+
+def refuse_outside(
+    design: Design, is_outside: Callable[[Array], Array], holds: str, rule: str
+) -> None:
+    """Raise at the first row with weight whose response `is_outside`."""
+
+    def work(block: Block) -> list[tuple[int, float]]:
+        y = block.place.float64(block.response)
+        rows = np.flatnonzero(to_host(is_outside(y) & (block.row_weights() > 0)))[:1]
+        return [(int(block.row_numbers()[int(i)]), float(y[int(i)])) for i in rows]
+
+    for row, value in design.reduce(Pass(work, lambda first, second: first or second)):
+        name = design.columns.response
+        raise DataError(f"{name} {holds} {value:g} in row {row:,} (counting from 0). {rule}")
 
 
 def reduce_terms(design: Design, terms: Callable[[Vectors], Terms]) -> Terms:

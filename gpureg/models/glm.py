@@ -1,13 +1,13 @@
 """The fitters of logistic and Poisson regression."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 from gpureg.data.design.inputs import open_design
 from gpureg.data.design.options import RowOptions
 from gpureg.errors import check_choice, warn
 from gpureg.inference.coefficients import CLASSICAL, choose_covariance
-from gpureg.likelihood.families import FAMILIES
+from gpureg.likelihood.families import FamilyName, LinkName, family_of
 from gpureg.likelihood.fitting import fit_likelihood, solution_at
 from gpureg.models.generalised import GeneralisedFit
 from gpureg.models.parameters import Cov, Missing, documented
@@ -19,7 +19,9 @@ def glm(
     X: Any,
     y: Any,
     *,
-    family: Literal["binomial", "poisson"] = "binomial",
+    family: FamilyName = "binomial",
+    link: LinkName | None = None,
+    power: float | None = None,
     event: Any = None,
     firth: bool = False,
     weights: Any = None,
@@ -45,6 +47,10 @@ def glm(
         "binomial" has the logit link, and a response of two labels or of proportions. Numbers
         strictly between 0 and 1 are always proportions. "poisson" has the log link, and a
         response that is 0 or more.
+    link : str, optional
+        By default, R's for the family.
+    power : float, optional
+        For "tweedie", the power of the mean to which the variance is proportional.
     event : label, optional
         Which of two labels has its probability modelled. By default it is the second in the
         declared order of the levels or, if they have none, in sorted order.
@@ -75,7 +81,7 @@ def glm(
     >>> gr.glm([0, 1], [0.2, 0.5], weights=[10, 20]).coef.round(3)
     array([-1.386,  1.386])
     """
-    check_choice("family", family, tuple(FAMILIES))
+    chosen = family_of(family, link, power)
     check_choice("firth", firth, (True, False))
     choice = choose_covariance(cov, cluster, lags)
     options = RowOptions(
@@ -87,12 +93,12 @@ def glm(
         device,
         progress,
         groups=choice.groups,
-        labelled=FAMILIES[family].has_trials,
+        labelled=chosen.has_trials,
     )
     opened = open_design(X, y, options)
     with opened.active():
         optimum, response, null_deviance, saturated = fit_likelihood(
-            opened, FAMILIES[family], event, firth=firth, has_offset=offset is not None
+            opened, chosen, event, firth=firth, has_offset=offset is not None
         )
         fit = GeneralisedFit(
             EstimationSample.of(optimum.design, options, optimum.n_kept),

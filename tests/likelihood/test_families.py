@@ -1,4 +1,4 @@
-"""Families that the library does not know, against R.
+"""Families with a dispersion, against R.
 
 R's numbers are from this script, and from the same with `Gamma("log")` for `I(y + 1)`:
 
@@ -20,35 +20,6 @@ import pytest
 from helpers import assert_close, on_backend
 
 import gpureg as gr
-from gpureg.backend.place import namespace
-from gpureg.likelihood.families import FAMILIES
-from gpureg.likelihood.families.base import Family
-from gpureg.likelihood.families.poisson import Poisson
-from gpureg.likelihood.links import Log
-
-
-class QuasiPoisson(Poisson):
-    name, title = "quasipoisson", "Quasi-Poisson"
-    estimates_dispersion = True
-
-
-class Gamma(Family):
-    """Its link is not the canonical one."""
-
-    name, title, link = "gamma", "Gamma", Log()
-    estimates_dispersion = True
-
-    def variance(self, mean):
-        return mean * mean
-
-    def deviance(self, y, mean):
-        return 2 * ((y - mean) / mean - namespace(y).log(y / mean))
-
-
-@pytest.fixture(autouse=True)
-def registered(monkeypatch):
-    for family in (QuasiPoisson(), Gamma()):
-        monkeypatch.setitem(FAMILIES, family.name, family)
 
 
 def fit_of(family, xp=None, response="y", **options):
@@ -92,8 +63,8 @@ def test_firth_needs_a_known_dispersion():
         fit_of("quasipoisson", firth=True)
 
 
-def test_a_variance_and_a_deviance_make_a_family(xp):
-    fit = fit_of("gamma", xp, "I(y + 1)")
+def test_gamma_has_the_errors_and_deviances_of_r(xp):
+    fit = fit_of("gamma", xp, "I(y + 1)", link="log")
     coef = [1.604424306091, 0.275888149811, 0.741847875581, 1.233297626605]
     se = [0.268488413266, 0.169882098259, 0.261753804923, 0.263913920831]
     assert_close([xp.host(fit.coef), xp.host(fit.se)], [coef, se], 1e-7)

@@ -10,14 +10,25 @@ from typing import Any, ClassVar, NamedTuple
 
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.rowwise import Row
-from gpureg.backend.place import Array
+from gpureg.backend.place import Array, namespace, place_of
 from gpureg.data.design.design import Design
-from gpureg.likelihood.links import Link
-from gpureg.likelihood.survey import Survey
+from gpureg.errors import DataError
+from gpureg.likelihood.links import LEAST_SLOPE, Link, Log
+from gpureg.likelihood.survey import Survey, refuse_outside
+
+# A row that is misfitted by more than this keeps its variance, or its working residual would drown
+# all others.
+MISFIT = 37.0
+# A row's observed information may be 0 or less. It counts as at least this share of the expected.
+LEAST_SHARE = 1e-3
 
 
 class Evaluation(NamedTuple):
-    """Rows at their linear predictors, before any prior weights. `residual` is y less its mean."""
+    """Rows at their linear predictors, before any prior weights. `residual` is y less its mean.
+
+    The product of the two working values is the score. The deviance of a row whose mean is outside
+    its range is not finite.
+    """
 
     residual: Array
     working_residual: Array
@@ -28,8 +39,8 @@ class Evaluation(NamedTuple):
 class Totals(NamedTuple):
     """Weighted sums over the rows: of 1, of y and of the offset.
 
-    `constant` is the link of the mean response. `loglik` is that of the saturated model, and
-    `kernel` the part of it that depends on the means.
+    `constant` is the link of the mean response. `loglik` is that of the saturated model, less any
+    terms in the dispersion, and `kernel` the part of it that depends on the means.
     """
 
     weight: float
@@ -40,39 +51,120 @@ class Totals(NamedTuple):
     loglik: float = math.nan
 
 
+@dataclass(frozen=True)
 class Family:
-    """A family gives its `name`, `title`, `link`, `variance` and `deviance`. The rest may stay."""
+    """A family gives its names, `links`, `variance`, `variance_growth` and `deviance`."""
+
+    link: Link
 
     name: ClassVar[str]
-    title: ClassVar[str]
-    link: ClassVar[Link]
+    label: ClassVar[str]
+    # The names of the links that it takes. The first is the default.
+    links: ClassVar[tuple[str, ...]]
+    # Under this link, the observed information is the expected.
+    canonical: ClassVar[str | None] = None
     # If so, it is Pearson's statistic over its degrees of freedom, and tests use t and F. Else 1.
     estimates_dispersion: ClassVar[bool] = False
     # Whether the response may be two labels, or shares of as many trials as the weights say.
     has_trials: ClassVar[bool] = False
+    has_counts: ClassVar[bool] = False
+    # The open interval of the means.
+    means: ClassVar[tuple[float, float]] = (0.0, math.inf)
+
+    @property
+    def title(self) -> str:
+        return self.label
+
+    @property
+    def is_canonical(self) -> bool:
+        return self.link.name == self.canonical
+
+    @property
+    def allows_zero(self) -> bool:
+        """Whether the response may be 0, which no mean is."""
+        return True
+
+    @property
+    def n_nuisance(self) -> int:
+        """The parameters that the information criteria count beside the coefficients."""
+        return int(self.estimates_dispersion)
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The open interval of the linear predictors whose means are in range."""
+        link, (low, high) = self.link, self.means
+        least = max(link.least, low) if link.has_units else -math.inf
+        is_capped = high < math.inf and (link.has_units or isinstance(link, Log))
+        return least, link.linear(high) if is_capped else math.inf
 
     def variance(self, mean: Array) -> Array:
+        raise NotImplementedError
+
+    def variance_growth(self, mean: Array) -> Array:
+        """Return the derivative of the variance's logarithm."""
         raise NotImplementedError
 
     def deviance(self, y: Array, mean: Array) -> Array:
         raise NotImplementedError
 
     def evaluate(self, y: Array, linear: Array) -> Evaluation:
-        """A family may give this in place of `variance` and `deviance`, to keep more digits."""
-        mean, slope = self.link.mean(linear), self.link.slope(linear)
+        """Give the working values of the expected information, from which errors come."""
+        mean, slope = self._mean_and_slope(linear)
         residual, weight = y - mean, slope * slope / self.variance(mean)
-        return Evaluation(residual, residual / slope, weight, self.deviance(y, mean))
+        deviance = self.within_bounds(linear, self.deviance(y, mean))
+        return Evaluation(residual, residual / slope, weight, deviance)
+
+    def observed(self, y: Array, linear: Array) -> Evaluation:
+        """Give those of the observed information, kept positive, with which steps are Newton's."""
+        found = self.evaluate(y, linear)
+        if self.is_canonical:
+            return found
+        mean, slope = self._mean_and_slope(linear)
+        bend = self.link.curvature(linear) - slope * self.variance_growth(mean)
+        return with_share(found, 1 - found.working_residual * bend)
+
+    def _mean_and_slope(self, linear: Array) -> tuple[Array, Array]:
+        if isinstance(self.link, Log):
+            # Powers of the mean must not underflow.
+            mean = namespace(linear).maximum(self.link.mean(linear), LEAST_SLOPE)
+            return mean, mean
+        return self.link.mean(linear), self.link.slope(linear)
+
+    def within_bounds(self, linear: Array, deviance: Array) -> Array:
+        xp, (least, most) = namespace(linear), self.bounds
+        if least > -math.inf:
+            deviance = xp.where(linear <= least, math.inf, deviance)
+        return xp.where(linear >= most, math.inf, deviance) if most < math.inf else deviance
+
+    def start(self, y: Array, mean: float) -> Array:
+        """Return linear predictors in range and near each y, given the mean of all responses."""
+        base = self.link.linear(mean)
+        place = place_of(y)
+        if isinstance(self.link, Log):
+            return place.xp.log((place.xp.maximum(y, 0.0) + mean) / 2)
+        return place.full(y.shape, base)
 
     def separation_sign(self, y: Array) -> Array:
         """Return 1 or -1 for a row whose fit improves without end in that direction, else 0."""
-        return 0 * y
+        return -place_of(y).float64(y <= 0) if isinstance(self.link, Log) else 0 * y
 
     def survey_terms(self, y: Array) -> tuple[Array, ...]:
         """Return what else the first pass is to sum. By default, `kernel` and `loglik` or none."""
         return ()
 
-    def check(self, name: str, survey: Survey) -> None:
+    def check(self, design: Design, survey: Survey) -> None:
         """Raise if the response has values that this family cannot have."""
+        if survey.lowest < 0 or not (survey.lowest > 0 or self.allows_zero):
+            rule = "0 or more" if self.allows_zero else "above 0"
+            refuse_outside(
+                design,
+                (lambda y: y < 0) if self.allows_zero else (lambda y: y <= 0),
+                "holds the negative count" if self.has_counts else "holds",
+                f"A response of the {self.name} family is {rule}.",
+            )
+        if not survey.highest:
+            name = design.columns.response
+            raise DataError(f"{name} is 0 in every row, so there is no rate to model.")
 
     def read(self, design: Design, survey: Survey, event: Any) -> tuple["Response", Totals]:
         """Return how to read the response of each row, and its totals."""
@@ -83,8 +175,19 @@ class Family:
         """Return b(t) of a canonical link. With `kernel`, it spares the fit of the null model."""
         return math.nan
 
-    def loglik(self, saturated: float, deviance: float) -> float:
+    def loglik(self, saturated: float, deviance: float, weight: float = math.nan) -> float:
+        """Return the log-likelihood from the `loglik` and the `weight` of the `Totals`.
+
+        A quasi-likelihood has none, and gives NaN.
+        """
         return math.nan if self.estimates_dispersion else saturated - deviance / 2
+
+
+def with_share(expected: Evaluation, share: Array) -> Evaluation:
+    """Return the same scores, with weights that are `share` times the expected ones."""
+    share = namespace(share).maximum(share, LEAST_SHARE)
+    residual, working_residual, weight, deviance = expected
+    return Evaluation(residual, working_residual / share, weight * share, deviance)
 
 
 @dataclass(frozen=True)

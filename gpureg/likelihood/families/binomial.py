@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,29 +12,88 @@ from gpureg.backend.place import Array, namespace, place_of, to_host
 from gpureg.data.design.design import Design
 from gpureg.data.tables.levels import positions_in
 from gpureg.errors import DataError, LabelCountError
-from gpureg.likelihood.families.base import Evaluation, Family, Response, Totals
-from gpureg.likelihood.families.poisson import MISFIT, at_own_mean, count_deviance, log_or_zero
-from gpureg.likelihood.links import FAR, Logit
-from gpureg.likelihood.survey import Survey, Terms, Vectors, reduce_terms
+from gpureg.likelihood.families.base import (
+    LEAST_SHARE,
+    MISFIT,
+    Evaluation,
+    Family,
+    Response,
+    Totals,
+)
+from gpureg.likelihood.families.poisson import at_own_mean, count_deviance, log_or_zero
+from gpureg.likelihood.links import FAR, LEAST_SLOPE
+from gpureg.likelihood.survey import Survey, Terms, Vectors, reduce_terms, refuse_outside
 
 
+@dataclass(frozen=True)
 class Binomial(Family):
-    name, title, link = "binomial", "Logistic", Logit()
-    has_trials = True
+    """With `has_shares` the response may lie between 0 and 1. Labels skip that extra work."""
+
+    has_shares: bool = False
+
+    name, label, links = "binomial", "Binomial", ("logit", "probit", "cloglog", "log", "identity")
+    canonical, has_trials, means = "logit", True, (0.0, 1.0)
+
+    @property
+    def title(self) -> str:
+        own = {"logit": "Logistic", "probit": "Probit"}.get(self.link.name, self.label)
+        return self.label if self.estimates_dispersion else own
+
+    def variance(self, mean: Array) -> Array:
+        return mean * (1 - mean)
+
+    def variance_growth(self, mean: Array) -> Array:
+        return 1 / mean - 1 / (1 - mean)
+
+    def deviance(self, y: Array, mean: Array) -> Array:
+        xp = namespace(y)
+        return _deviance_of_shares(y, mean, 1 - mean, xp.log(mean), xp.log1p(-mean))
 
     def evaluate(self, y: Array, linear: Array) -> Evaluation:
-        xp, sign = namespace(y), self.separation_sign(y)
-        # Everything is written with the odds against the observed value, which cannot cancel.
-        against = -sign * linear
-        odds = xp.exp(xp.minimum(xp.maximum(against, -FAR), MISFIT))
-        hit = 1 / (1 + odds)
-        miss = odds * hit
-        deviance = 2 * (xp.log1p(odds) + xp.maximum(against - MISFIT, 0.0))
-        residual, variance = sign * miss, miss * hit
-        return Evaluation(residual, residual / variance, variance, deviance)
+        if self.is_canonical:
+            return (_logit_of_shares if self.has_shares else _logit_of_labels)(y, linear)
+        return self._at_chances(y, linear, is_observed=False)
+
+    def observed(self, y: Array, linear: Array) -> Evaluation:
+        if self.is_canonical:
+            return self.evaluate(y, linear)
+        return self._at_chances(y, linear, is_observed=True)
+
+    def _at_chances(self, y: Array, linear: Array, *, is_observed: bool) -> Evaluation:
+        xp, (log_p, log_q, up, down) = namespace(y), self.link.chances(linear)
+        gain, loss = y * up, (1 - y) * down
+        score, weight = gain - loss, up * down
+        if is_observed:
+            bend = self.link.curvature(linear)
+            weight = xp.maximum(gain * (up - bend) + loss * (down + bend), LEAST_SHARE * weight)
+        weight = xp.maximum(weight, xp.abs(score) * math.exp(-MISFIT) + LEAST_SLOPE)
+        p, q = xp.exp(log_p), xp.exp(log_q)
+        if self.has_shares:
+            deviance = _deviance_of_shares(y, p, q, log_p, log_q)
+        else:
+            deviance = -2 * xp.where(y == 1, log_p, log_q)
+        residual = y * q - (1 - y) * p
+        return Evaluation(residual, score / weight, weight, self.within_bounds(linear, deviance))
+
+    def start(self, y: Array, mean: float) -> Array:
+        low, high = self.link.linear(mean / 2), self.link.linear((1 + mean) / 2)
+        return low + (high - low) * y
 
     def separation_sign(self, y: Array) -> Array:
-        return 2 * y - 1
+        least, most = self.bounds
+        if not self.has_shares and most == math.inf:
+            return 2 * y - 1
+        rises = place_of(y).float64(y == 1) if most == math.inf else 0 * y
+        return rises if least > -math.inf else rises - place_of(y).float64(y == 0)
+
+    def check(self, design: Design, survey: Survey) -> None:
+        if survey.has_fractions and (survey.lowest < 0 or survey.highest > 1):
+            refuse_outside(
+                design,
+                lambda y: (y < 0) | (y > 1),
+                "has numbers between 0 and 1, so it is taken for proportions, but it also holds",
+                "Give two labels, or proportions only.",
+            )
 
     def survey_terms(self, y: Array) -> tuple[Array, ...]:
         return (1 - y,)
@@ -43,11 +103,9 @@ class Binomial(Family):
         name, lowest, highest = design.columns.response, survey.lowest, survey.highest
         (others,), events = survey.own, survey.y
         if survey.has_fractions:
-            _check_proportions(name, lowest, highest, event)
-            response, saturated = (
-                Response(Proportions()),
-                reduce_terms(design, _proportion_terms).sums,
-            )
+            _check_no_event(name, event)
+            response = Response(replace(self, has_shares=True))
+            saturated = reduce_terms(design, _proportion_terms).sums
         else:
             plain, codes, sizes = (lowest, highest) == (0, 1), [lowest, highest], (others, events)
             if not plain:
@@ -62,47 +120,63 @@ class Binomial(Family):
                 )
             response = Response(self, labels[chosen], None if plain and chosen else codes[chosen])
             events, others, saturated = sizes[chosen], sizes[1 - chosen], (0.0, 0.0)
-        log_odds = math.log(events) - math.log(others)
-        return response, Totals(survey.weight, events, survey.offset, log_odds, *saturated)
+        if self.is_canonical:
+            constant = math.log(events) - math.log(others)
+        else:
+            constant = self.link.linear(min(events / (events + others), 1 - 1e-16))
+        return response, Totals(survey.weight, events, survey.offset, constant, *saturated)
 
     def cumulant(self, linear: float) -> float:
+        if not self.is_canonical:
+            return math.nan
         return max(linear, 0.0) + math.log1p(math.exp(-abs(linear)))
 
 
-class Proportions(Binomial):
-    """Shares of events among as many trials as the weights say. Labels skip this extra work."""
-
-    def evaluate(self, y: Array, linear: Array) -> Evaluation:
-        xp = namespace(y)
-        odds = xp.exp(-xp.minimum(xp.abs(linear), FAR))
-        likely, surprise = 1 / (1 + odds), xp.log1p(odds)
-        unlikely = odds * likely
-        # Counting the less likely outcome keeps the digits of a probability near 1.
-        rare, common = xp.where(linear > 0, 1 - y, y), xp.where(linear > 0, y, 1 - y)
-        excess = rare - unlikely
-        deviance = count_deviance(rare, unlikely, excess, -xp.abs(linear) - surprise)
-        deviance = deviance + count_deviance(common, likely, -excess, -surprise)
-        variance = xp.maximum(likely * unlikely, rare * math.exp(-MISFIT))
-        residual = xp.where(linear > 0, -excess, excess)
-        return Evaluation(residual, residual / variance, variance, deviance)
-
-    def separation_sign(self, y: Array) -> Array:
-        return place_of(y).float64(y == 1) - place_of(y).float64(y == 0)
-
-    def saturated(self, y: Array, trials: Array) -> tuple[Array, Array]:
-        """Return y t - b(t) at the best t, and the log-probability of the events there."""
-        events, others = trials * y, trials * (1 - y)
-        # A binomial probability is that of two Poisson counts, given their sum.
-        first, second, both = (at_own_mean(k, log_or_zero(k)) for k in (events, others, trials))
-        return events * log_or_zero(y) + others * log_or_zero(1 - y), first + second - both
+class QuasiBinomial(Binomial):
+    name, label, estimates_dispersion = "quasibinomial", "Quasi-binomial", True
 
 
-def _check_proportions(name: str, lowest: float, highest: float, event: Any) -> None:
-    if lowest < 0 or highest > 1:
-        raise DataError(
-            f"{name} has numbers between 0 and 1, so it is taken for proportions, but it also "
-            f"holds {lowest if lowest < 0 else highest:g}. Give two labels, or proportions only."
-        )
+def _logit_of_labels(y: Array, linear: Array) -> Evaluation:
+    xp, sign = namespace(y), 2 * y - 1
+    # Everything is written with the odds against the observed value, which cannot cancel.
+    against = -sign * linear
+    odds = xp.exp(xp.minimum(xp.maximum(against, -FAR), MISFIT))
+    hit = 1 / (1 + odds)
+    miss = odds * hit
+    deviance = 2 * (xp.log1p(odds) + xp.maximum(against - MISFIT, 0.0))
+    residual, variance = sign * miss, miss * hit
+    return Evaluation(residual, residual / variance, variance, deviance)
+
+
+def _logit_of_shares(y: Array, linear: Array) -> Evaluation:
+    xp = namespace(y)
+    odds = xp.exp(-xp.minimum(xp.abs(linear), FAR))
+    likely, surprise = 1 / (1 + odds), xp.log1p(odds)
+    unlikely = odds * likely
+    # Counting the less likely outcome keeps the digits of a probability near 1.
+    rare, common = xp.where(linear > 0, 1 - y, y), xp.where(linear > 0, y, 1 - y)
+    excess = rare - unlikely
+    deviance = count_deviance(rare, unlikely, excess, -xp.abs(linear) - surprise)
+    deviance = deviance + count_deviance(common, likely, -excess, -surprise)
+    variance = xp.maximum(likely * unlikely, rare * math.exp(-MISFIT))
+    residual = xp.where(linear > 0, -excess, excess)
+    return Evaluation(residual, residual / variance, variance, deviance)
+
+
+def _deviance_of_shares(y: Array, p: Array, q: Array, log_p: Array, log_q: Array) -> Array:
+    residual = y * q - (1 - y) * p
+    return count_deviance(y, p, residual, log_p) + count_deviance(1 - y, q, -residual, log_q)
+
+
+def saturated_shares(y: Array, trials: Array) -> tuple[Array, Array]:
+    """Return y t - b(t) at the best t, and the log-probability of the events there."""
+    events, others = trials * y, trials * (1 - y)
+    # A binomial probability is that of two Poisson counts, given their sum.
+    first, second, both = (at_own_mean(k, log_or_zero(k)) for k in (events, others, trials))
+    return events * log_or_zero(y) + others * log_or_zero(1 - y), first + second - both
+
+
+def _check_no_event(name: str, event: Any) -> None:
     if event is not None:
         raise DataError(
             f"event chooses one of two labels, but {name} holds proportions. Leave event out or, "
@@ -145,4 +219,4 @@ def _label_terms(lowest: float, highest: float, rows: Vectors) -> Terms:
 
 def _proportion_terms(rows: Vectors) -> Terms:
     trials = 0 * rows.y + 1 if rows.weights is None else rows.weights
-    return Terms(sums=tuple(rows.used(v, 0.0) for v in Proportions().saturated(rows.y, trials)))
+    return Terms(sums=tuple(rows.used(v, 0.0) for v in saturated_shares(rows.y, trials)))

@@ -1,25 +1,34 @@
 """Counts, and the terms of their likelihood that binomial proportions share."""
 
 import math
+from dataclasses import dataclass
 
-from gpureg.backend.place import Array, namespace, place_of
+from gpureg.backend.place import Array, namespace
 from gpureg.backend.tails import log_gamma
-from gpureg.errors import DataError
-from gpureg.likelihood.families.base import Evaluation, Family
+from gpureg.likelihood.families.base import MISFIT, Evaluation, Family
 from gpureg.likelihood.links import FAR, Log
-from gpureg.likelihood.survey import Survey
 
-# A row that is misfitted by more than this keeps its variance, or its working residual would drown
-# all others.
-MISFIT = 37.0
 # From this count on, three terms of Stirling's series give every digit.
 _STIRLING = 100.0
 
 
+@dataclass(frozen=True)
 class Poisson(Family):
-    name, title, link = "poisson", "Poisson", Log()
+    name, label, links, canonical = "poisson", "Poisson", ("log", "identity", "sqrt"), "log"
+    has_counts = True
+
+    def variance(self, mean: Array) -> Array:
+        return mean
+
+    def variance_growth(self, mean: Array) -> Array:
+        return 1 / mean
+
+    def deviance(self, y: Array, mean: Array) -> Array:
+        return count_deviance(y, mean, y - mean, namespace(y).log(mean))
 
     def evaluate(self, y: Array, linear: Array) -> Evaluation:
+        if not isinstance(self.link, Log):
+            return super().evaluate(y, linear)
         xp = namespace(y)
         mean = xp.exp(xp.maximum(linear, -FAR))
         residual = y - mean
@@ -27,25 +36,17 @@ class Poisson(Family):
         deviance = count_deviance(y, mean, residual, linear)
         return Evaluation(residual, residual / variance, variance, deviance)
 
-    def separation_sign(self, y: Array) -> Array:
-        return -place_of(y).float64(y == 0)
-
     def survey_terms(self, y: Array) -> tuple[Array, ...]:
         """Return y t - b(t) at the best t, and the log-probability of the count there."""
         log = log_or_zero(y)
         return y * log - y, at_own_mean(y, log)
 
-    def check(self, name: str, survey: Survey) -> None:
-        if survey.lowest < 0:
-            raise DataError(
-                f"{name} holds the negative count {survey.lowest:g}. A Poisson response is 0 or "
-                "more."
-            )
-        if not survey.highest:
-            raise DataError(f"{name} is 0 in every row, so there is no rate to model.")
-
     def cumulant(self, linear: float) -> float:
-        return math.exp(linear)
+        return math.exp(linear) if self.is_canonical else math.nan
+
+
+class QuasiPoisson(Poisson):
+    name, label, estimates_dispersion = "quasipoisson", "Quasi-Poisson", True
 
 
 def log_or_zero(counts: Array) -> Array:
@@ -61,6 +62,15 @@ def count_deviance(count: Array, mean: Array, residual: Array, log_mean: Array) 
         xp.abs(residual) < mean / 2, xp.log1p(residual / mean), log_or_zero(count) - log_mean
     )
     return 2 * (count * ratio - residual)
+
+
+def stirling_rest(value: float) -> float:
+    """Return log(value!) less Stirling's approximation to it."""
+    if value < _STIRLING:
+        approximation = value * (math.log(value) - 1) + math.log(2 * math.pi * value) / 2
+        return math.lgamma(value + 1) - approximation
+    square = 1 / (value * value)
+    return (1 / 12 - square * (1 / 360 - square / 1260)) / value
 
 
 def at_own_mean(count: Array, log: Array) -> Array:

@@ -14,7 +14,7 @@ from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.rowwise import Reweighting, Row
 from gpureg.backend.place import Place
 
-MOST_CONSTANTS = 48
+MOST_CONSTANTS = 80
 
 float64, inf, nan = "double", math.inf, math.nan
 
@@ -93,7 +93,7 @@ class Value:
         for sign in ("<", "<=", ">", ">=", "==", "!=", "&&", "||")
     )
     __neg__, __invert__ = _operation(float64, "-{0}"), _operation("bool", "!{0}")
-    lgamma = _operation(float64, "lgamma({0})")
+    lgamma, erfc = _operation(float64, "lgamma({0})"), _operation(float64, "erfc({0})")
 
 
 exp, expm1, log, log1p, sqrt, floor, abs = (

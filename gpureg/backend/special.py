@@ -1,0 +1,36 @@
+"""Special functions of each row, on the rows' own device. All can be traced into a CUDA kernel."""
+
+from scipy import special
+
+from gpureg.backend.place import Array, namespace, place_of, to_host
+
+# From here on, the series below are exact to about 1e-14.
+_ASYMPTOTIC = 10
+
+
+def erfc(values: Array) -> Array:
+    place = place_of(values)
+    if place.is_cupy:
+        from cupyx.scipy.special import erfc as on_gpu
+
+        return on_gpu(values)
+    return values.erfc() if hasattr(values, "erfc") else place.put(special.erfc(to_host(values)))
+
+
+def digamma_excess(values: Array) -> tuple[Array, Array]:
+    """Return digamma(x) - log(x) and its derivative, for x > 0 (DLMF 5.5.2 and 5.11.2).
+
+    Without the logarithm, differences between large arguments keep their digits.
+    """
+    t = 1 / (values + _ASYMPTOTIC)
+    s = t * t
+    series = 1 / 12 - s * (
+        1 / 120 - s * (1 / 252 - s * (1 / 240 - s * (1 / 132 - s * 691 / 32760)))
+    )
+    slopes = 1 / 6 - s * (1 / 30 - s * (1 / 42 - s * (1 / 30 - s * (5 / 66 - s * 691 / 2730))))
+    excess = namespace(values).log1p(_ASYMPTOTIC / values) - t / 2 - s * series
+    slope = s * (0.5 + t * slopes) - _ASYMPTOTIC * t / values
+    for shift in range(_ASYMPTOTIC):
+        inverse = 1 / (values + shift)
+        excess, slope = excess - inverse, slope + inverse * inverse
+    return excess, slope
