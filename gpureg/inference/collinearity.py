@@ -14,6 +14,7 @@ from gpureg.linalg.solve import Solution
 
 _INFLATED = 10
 _BY_CONSTRUCTION = 1e4
+_MOST_DEPENDENCIES = 20
 
 
 def inflation(solution: Solution, columns: Columns) -> Array:
@@ -37,6 +38,36 @@ def inflation(solution: Solution, columns: Columns) -> Array:
                 2 * sum(float(xp.sum(xp.log(xp.abs(xp.linalg.diagonal(u))))) for u in uppers)
             )
     return np.array(logs)
+
+
+def aliasing_notes(solution: Solution, columns: Columns) -> list[str]:
+    """Name the aliased columns and, where a dependency runs through dummies, all of its terms.
+
+    The column that loses its estimate is only the last in the dependency. Beside a dummy for each
+    person that is one of the dummies, although the cause is a regressor such as schooling.
+    """
+    if solution.dependence is None:
+        return []
+    aliased = np.flatnonzero(to_host(solution.aliased))
+    involved = np.abs(to_host(solution.dependence)[:, aliased]) > 1e-8
+    notes = [
+        f"No estimate for {listed([columns.names[j] for j in aliased])}: aliased, that is constant "
+        "or a linear combination of earlier columns."
+    ]
+    terms = [term for term in columns.terms if term.columns]
+    if all(columns.names[term.columns[0]] == term.name for term in terms):
+        return notes
+    taking_part = np.array([involved[term.columns].any(axis=0) for term in terms])
+    dependencies = dict.fromkeys(tuple(np.flatnonzero(flags)) for flags in taking_part.T)
+    among = [[terms[i].name for i in each] for each in dependencies if len(each) > 1]
+    if among:
+        named = [f"{', '.join(names[:-1])} and {names[-1]}" for names in among[:_MOST_DEPENDENCIES]]
+        more = "; and more" if len(among) > len(named) else ""
+        notes[0] += (
+            f" These terms depend on each other: {'; '.join(named)}{more}. The data cannot tell "
+            "their effects apart, so their other coefficients depend on which column is left out."
+        )
+    return notes
 
 
 def collinearity_notes(

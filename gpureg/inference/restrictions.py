@@ -28,17 +28,40 @@ def restrictions(
     hypothesis: Any, values: Any, columns: Columns, aliased: Array
 ) -> tuple[Array, Array]:
     """Return R and q on the host, for the hypothesis R b = q."""
+    _, matrix, values = _read(hypothesis, values, columns, aliased, repeats=False)
+    for column in np.flatnonzero(aliased & matrix.any(axis=0)):
+        raise DataError(f"{columns.names[column]} is aliased, so it has no coefficient to test.")
+    if not matrix.any():
+        raise DataError("The restrictions involve no coefficient that was estimated.")
+    return matrix, values
+
+
+def combinations(given: Any, columns: Columns) -> tuple[list[Any], Array, Array]:
+    """Return a name for each combination R b + c, with R and c. "a = b" stands for a - b."""
+    none_aliased = np.zeros(len(columns.names), dtype=bool)
+    names, matrix, values = _read(given, None, columns, none_aliased, repeats=True)
+    if not len(matrix) or not matrix.any(axis=1).all():
+        raise DataError("Each combination must involve a coefficient.")
+    return names, matrix, -values
+
+
+def _read(
+    hypothesis: Any, values: Any, columns: Columns, aliased: Array, *, repeats: bool
+) -> tuple[list[Any], Array, Array]:
     if isinstance(hypothesis, list | tuple) and hypothesis and isinstance(hypothesis[0], str):
         hypothesis = ", ".join(map(str, hypothesis))
     size = len(columns.names)
+    names: list[Any]
     if isinstance(hypothesis, str):
         if values is not None:
             raise DataError('Values go with a matrix. In text, write them as in "x = 2".')
         rows = _Parser(hypothesis, columns, aliased).equations()
+        if not repeats:
+            rows = list({tuple(linear.items()): (name, linear) for name, linear in rows}.values())
         both = np.zeros((len(rows), size + 1))
-        for row, linear in zip(both, rows, strict=True):
+        for row, (_, linear) in zip(both, rows, strict=True):
             row[list(linear)] = list(linear.values())
-        matrix, values = both[:, :-1], -both[:, -1]
+        names, matrix, values = [name for name, _ in rows], both[:, :-1], -both[:, -1]
     else:
         if hasattr(hypothesis, "iloc") and hypothesis.axes[-1].inferred_type == "string":
             for name in set(hypothesis.axes[-1]) - set(columns.names):
@@ -53,19 +76,16 @@ def restrictions(
                 f"R must have a column for each of the {size} names, and q an entry for each of "
                 f"its rows; got shapes {matrix.shape} and {values.shape}."
             )
+        names = list(hypothesis.index if hasattr(hypothesis, "columns") else range(len(matrix)))
     if not (np.isfinite(matrix).all() and np.isfinite(values).all()):
         raise DataError("The restrictions hold NaN or infinity.")
-    for column in np.flatnonzero(aliased & matrix.any(axis=0)):
-        raise DataError(f"{columns.names[column]} is aliased, so it has no coefficient to test.")
-    if not matrix.any():
-        raise DataError("The restrictions involve no coefficient that was estimated.")
-    return matrix, np.broadcast_to(values, len(matrix))
+    return names, matrix, np.broadcast_to(values, len(matrix))
 
 
 class _Parser:
     def __init__(self, text: str, columns: Columns, aliased: Array) -> None:
         protect(text.replace("`", ""))
-        self._text, self._aliased = text, aliased
+        self._text, self._aliased, self._columns = text, aliased, columns.names
         self._names: dict[str, range] = {term.name: term.columns for term in columns.terms}
         self._names |= {name: range(j, j + 1) for j, name in enumerate(columns.names)}
         self._terms = set(self._names) - set(columns.names)
@@ -79,13 +99,16 @@ class _Parser:
                 if spelling not in self._names:
                     self._names[spelling] = self._names[name]
                     self._terms |= {spelling} if name in self._terms else set()
-        self._tokens = [*self._tokenise(), ("", "")][::-1]
+        self._tokens = [*self._tokenise(), ("", "", len(text))][::-1]
 
     def _refuse(self, reason: str) -> FormulaError:
         return FormulaError(f"In the restriction {excerpt(self._text)!r}: {reason}")
 
-    def _tokenise(self) -> Iterator[tuple[str, str]]:
-        """Names may hold any character, so the longest that fits is tried before the operators."""
+    def _tokenise(self) -> Iterator[tuple[str, str, int]]:
+        """Yield each token's kind, text and position.
+
+        Names may hold any character, so the longest that fits is tried before the operators.
+        """
         text, at = self._text, 0
         lengths = sorted({len(name) for name in self._names if name}, reverse=True)
         while at < len(text):
@@ -114,31 +137,39 @@ class _Parser:
                 kind, token, length = "name", word[word.lastindex or 0], len(word[0])
                 if token not in self._names:
                     raise self._refuse(unknown_name(token, self._written, "the model"))
+            yield kind, token, at
             at += length
-            yield kind, token
 
     def _take(self, *kinds: str) -> str | None:
         return self._tokens.pop()[1] if self._tokens[-1][0] in kinds else None
 
-    def equations(self) -> list[Linear]:
+    def equations(self) -> list[tuple[str, Linear]]:
+        """Return each restriction as it was written, and as an expression that is 0."""
         rows = self._equation()
         while self._take(","):
             rows += self._equation()
         if self._tokens[-1][0]:
             raise self._refuse(f"did not expect {excerpt(self._tokens[-1][1])!r}.")
-        return list({tuple(row.items()): row for row in rows}.values())
+        return rows
 
-    def _equation(self) -> list[Linear]:
-        kind, name = self._tokens[-1]
+    def _equation(self) -> list[tuple[str, Linear]]:
+        kind, name, _ = self._tokens[-1]
         if kind == "name" and name in self._terms:
             self._take("name")
             if self._take("=") and self._take("number") not in ("0", "0.0"):
                 raise self._refuse(f"{name} is a whole term, which can only be tested against 0.")
-            return [{column: 1.0} for column in self._names[name] if not self._aliased[column]]
-        sides = [self._sum(0)]
+            return [(self._columns[j], {j: 1.0}) for j in self._names[name] if not self._aliased[j]]
+        sides = [self._side()]
         while self._take("="):
-            sides.append(self._sum(0))
-        return [_plus(dict(a), b, -1) for a, b in itertools.pairwise(sides)] or sides
+            sides.append(self._side())
+        return [
+            (f"{left} = {right}", _plus(dict(a), b, -1))
+            for (left, a), (right, b) in itertools.pairwise(sides)
+        ] or sides
+
+    def _side(self) -> tuple[str, Linear]:
+        start, linear = self._tokens[-1][2], self._sum(0)
+        return self._text[start : self._tokens[-1][2]].strip(), linear
 
     def _sum(self, depth: int) -> Linear:
         total = self._product(depth)

@@ -1,32 +1,14 @@
 """How numbers are printed."""
 
-import math
+import re
 from collections.abc import Sequence
 
-_SMALLEST_P = 1e-300
+from gpureg.inference.printing import fixed, number, probability
 
+__all__ = ["count", "fixed", "number", "on_decimal_point", "p_equals", "probability", "stars"]
 
-def number(value: float, digits: int = 4) -> str:
-    """Print `digits` significant digits, with an exponent only for extreme values."""
-    if not math.isfinite(value):
-        return "NaN" if math.isnan(value) else str(value)
-    if value == 0:
-        return "0"
-    exponent = math.floor(math.log10(abs(value)))
-    if not -4 <= exponent < 9:
-        return f"{value:.{digits - 1}e}"
-    return f"{value:.{max(digits - 1 - exponent, 0)}f}"
-
-
-def fixed(value: float, decimals: int = 2) -> str:
-    return f"{value:.{decimals}f}" if abs(value) < 1e9 else number(value)
-
-
-def probability(p: float) -> str:
-    """Print a p-value. One that has underflowed is a bound, never 0."""
-    if p < _SMALLEST_P:
-        return f"<{_SMALLEST_P:.0e}"
-    return f"{p:.1e}" if p < 1e-4 else fixed(p, 4)
+# What comes before the decimal point, or where there is none, before its place.
+_WHOLE_PART = re.compile(r"<|\(?-?(?:[\d,]+|NaN|inf)|")
 
 
 def p_equals(p: float) -> str:
@@ -39,8 +21,11 @@ def stars(p: float) -> str:
 
 
 def on_decimal_point(cells: Sequence[str]) -> list[str]:
-    """Pad numbers on the right so that, aligned to the right, their decimal points line up."""
-    tails = [len(cell) - cell.index(".") if "." in cell else 0 for cell in cells]
+    """Pad numbers on the right so that, aligned to the right, their decimal points line up.
+
+    A bound such as <1e-300 starts where the other probabilities do.
+    """
+    tails = [len(_WHOLE_PART.sub("", cell, count=1)) for cell in cells]
     longest = max(tails, default=0)
     return [cell + " " * (longest - tail) for cell, tail in zip(cells, tails, strict=True)]
 

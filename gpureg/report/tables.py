@@ -4,11 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
-from gpureg.backend.place import Array, to_host
+from gpureg.backend.place import Array, place_of, to_host
 from gpureg.data.tables.arrays import computed
+from gpureg.data.tables.containers import is_lazy
+from gpureg.report import numbers
+from gpureg.report.summary import Summary
 
 if TYPE_CHECKING:
     import pandas as pd
+
+# A long table prints so many rows from each end.
+_END_ROWS = 5
 
 
 def frame(
@@ -32,7 +38,7 @@ def frame_of_rows(
     return frame({name: [row[i] for row in rows] for i, name in enumerate(names)}, index)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class RowTable:
     """Arrays with one entry for each input row."""
 
@@ -40,11 +46,45 @@ class RowTable:
 
     def to_pandas(self) -> "pd.DataFrame":
         """Return the arrays as the columns of a DataFrame, with the input's index if it had one."""
-        names = [each.name for each in fields(self) if each.repr]
-        return frame({name: getattr(self, name) for name in names}, self._index)
+        return frame(self._arrays(), self._index)
+
+    def _arrays(self) -> dict[str, Array]:
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
+
+    def _summary(self) -> Summary:
+        """Show the first and the last rows. Only those leave a GPU, and Dask computes nothing."""
+        arrays, kind = self._arrays(), type(self).__name__
+        first = next(iter(arrays.values()))
+        if is_lazy(first):
+            return Summary(f"{kind}, not yet computed", (), (), dict.fromkeys(arrays, ()))
+        n_rows = first.shape[0]
+        ends = [slice(0, n_rows)]
+        if n_rows > 2 * _END_ROWS + 1:
+            ends = [slice(0, _END_ROWS), slice(n_rows - _END_ROWS, n_rows)]
+        index = range(n_rows) if self._index is None else self._index
+        index = index.to_pandas() if hasattr(index, "to_pandas") else index
+
+        def cells(array: Array, gap: str) -> list[str]:
+            with place_of(array).active():
+                parts = [to_host(array[rows]).tolist() for rows in ends]
+            return _with_gap([list(map(numbers.number, part)) for part in parts], gap)
+
+        labels = _with_gap([list(map(str, index[rows])) for rows in ends], "...")
+        table = {name: cells(array, "") for name, array in arrays.items()}
+        return Summary(f"{kind}, {numbers.count(n_rows, 'row')}", (), labels, table)
+
+    def __repr__(self) -> str:
+        return repr(self._summary())
+
+    def _repr_html_(self) -> str:
+        return self._summary()._repr_html_()
 
 
-@dataclass(frozen=True, eq=False)
+def _with_gap(parts: list[list[str]], gap: str) -> list[str]:
+    return parts[0] if len(parts) == 1 else [*parts[0], gap, *parts[1]]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Interval(RowTable):
     """Predictions with their intervals, from a fit's `predict_interval`.
 
@@ -70,7 +110,7 @@ class Interval(RowTable):
     upper: Array
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Influence(RowTable):
     """How much each row moves a fit, from its `influence`.
 
