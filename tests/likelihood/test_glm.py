@@ -260,7 +260,7 @@ def test_the_event_is_the_later_label(response, event):
         (list("abababab"), {"family": "poisson"}, "numbers"),
         ([*b[:7], np.nan], {}, "missing"),
         (b, {"weights": z - 2}, "negative"),
-        (b, {"family": "gamma"}, "family must"),
+        (b, {"family": "cauchy"}, "family must"),
         ([*b[:7], np.inf], {}, "infinite"),
     ],
 )
