@@ -91,6 +91,9 @@ class Block(NamedTuple):
     totals: Any = None
     # With a `pick`, the number of rows that it chooses from.
     n_stored: int = 0
+    # How many times each row counts, and its binomial trials. `weights` includes both as factors.
+    frequencies: Array | None = None
+    trials: Array | None = None
 
     @classmethod
     def of_matrix(cls, matrix: Array, weights: Array | None = None) -> "Block":
@@ -157,6 +160,8 @@ class Block(NamedTuple):
             response=optional(self.response),
             weights=optional(self.weights),
             offset=optional(self.offset),
+            frequencies=optional(self.frequencies),
+            trials=optional(self.trials),
             groups=tuple(map(change, self.groups)),
         )
 
