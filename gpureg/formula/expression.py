@@ -23,7 +23,7 @@ _SUM_CODING = {"contr.sum", "Sum"}
 _TREATMENT_CODING = {"contr.treatment", "Treatment"}
 _R_CONSTANTS = {"TRUE": True, "FALSE": False}
 _INFINITY = ("Inf", "inf", "np.inf")
-_HINTS = {"factor": "Write C(x).", "offset": 'Pass offset="column".'}
+_HINTS = {"factor": "Write C(x)."}
 # Deeper than the nesting limit, because a + b + c is two levels without any brackets.
 _MOST_DEPTH = 200
 
@@ -198,6 +198,8 @@ class _Checker:
             if transform.several and depth:
                 raise self.refuse(f"{name}() makes several columns, so it must stand by itself.")
             return node
+        if name in ("offset", "cbind") and depth:
+            raise self.refuse(f"{name}() must stand by itself.")
         arity = 1 if name in UNARY or name in TRANSFORMS else 2 if name in BINARY else None
         if name == "C":
             raise self.refuse("C() must stand by itself.")
@@ -208,6 +210,11 @@ class _Checker:
             hint = _HINTS.get(name, f"The functions are {known}.")
             raise self.refuse(
                 f"{excerpt(name) or 'this'} is not a function that a formula may call. {hint}"
+            )
+        if name == "cbind" and (len(syntax.args) != arity or syntax.keywords):
+            raise self.refuse(
+                "a binomial response is cbind(successes, failures). For several responses, use "
+                "ols_many."
             )
         if len(syntax.args) != arity or syntax.keywords:
             raise self.refuse(f"{name}() takes {arity} argument(s).")

@@ -31,6 +31,7 @@ _INVERSES = ("cos", "cosh", "sin", "sinh", "tan", "tanh")
 
 UNARY: dict[str, Unary] = {
     "I": lambda _, a: a,
+    "offset": lambda _, a: a,
     "not": lambda xp, a: xp.astype(a == 0, xp.float64) + a * 0,
     "exp2": lambda _, a: 2.0**a,
     **{name: _standard(name) for name in _SAME_NAME},
@@ -54,6 +55,7 @@ BINARY: dict[str, Binary] = {
     "!=": _logical(operator.ne),
     "&": _logical(lambda a, b: (a != 0) & (b != 0)),
     "|": _logical(lambda a, b: (a != 0) | (b != 0)),
+    "cbind": lambda xp, a, b: a / xp.where(a + b == 0, 1.0, a + b),
     "minimum": _standard("minimum"),
     "maximum": _standard("maximum"),
 }

@@ -9,8 +9,9 @@ from scipy.linalg import eigh_tridiagonal
 
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, namespace, place_of, to_host
 
-# Applies a statistic to each non-empty part of a column, and combines the results in order.
-Fold = Callable[[Callable[[Array], Any], Callable[[Any, Any], Any]], Any]
+# Applies a statistic to each non-empty part of a column and its frequencies, which may be None, and
+# combines the results in order.
+Fold = Callable[[Callable[[Array, Array], Any], Callable[[Any, Any], Any]], Any]
 
 _MARKS = 1024
 
@@ -27,6 +28,10 @@ class Recurrence(NamedTuple):
     steps: tuple[float, ...]
 
 
+def total_count(values: Array, counts: Array) -> int:
+    return values.shape[0] if counts is None else int(namespace(counts).sum(counts))
+
+
 def recurrence(fold: Fold, degree: int) -> Recurrence:
     def merge(first: Recurrence, second: Recurrence) -> Recurrence:
         # A Gauss rule has the moments of its data up to the degree that is needed, so it can
@@ -37,9 +42,10 @@ def recurrence(fold: Fold, degree: int) -> Recurrence:
         centres = tuple(origin + centre for centre in merged.centres)
         return Recurrence(first.n_values + second.n_values, centres, merged.steps)
 
-    def of_part(values: Array) -> Recurrence:
-        count = values.shape[0]
-        return _stieltjes(values, place_of(values).full(count, count**-0.5), degree)
+    def of_part(values: Array, counts: Array) -> Recurrence:
+        place, count = place_of(values), total_count(values, counts)
+        start = place.full(count, count**-0.5) if counts is None else place.xp.sqrt(counts / count)
+        return _stieltjes(values, start, degree)._replace(n_values=count)
 
     return fold(of_part, merge)
 
@@ -70,7 +76,7 @@ def _gauss_rule(rule: Recurrence, origin: float) -> Array:
 
 
 def value_range(fold: Fold) -> tuple[float, float]:
-    def of_part(values: Array) -> tuple[float, float]:
+    def of_part(values: Array, _: Array) -> tuple[float, float]:
         xp = namespace(values)
         return float(xp.min(values)), float(xp.max(values))
 
@@ -79,7 +85,7 @@ def value_range(fold: Fold) -> tuple[float, float]:
 
 def distinct_values(fold: Fold) -> Array:
     return np.unique(
-        fold(lambda values: to_host(namespace(values).unique_values(values)), np.union1d)
+        fold(lambda values, _: to_host(namespace(values).unique_values(values)), np.union1d)
     )
 
 
@@ -90,17 +96,22 @@ def quantiles(fold: Fold, shares: Array, low: float, high: float) -> Array:
     The second counts the distinct values within the brackets.
     """
 
-    def within(values: Array, start: float, stop: float) -> Array:
-        return values[(values >= start) & (values <= stop)]
+    def within(values: Array, counts: Array, start: float, stop: float) -> tuple[Array, Array]:
+        inside = (values >= start) & (values <= stop)
+        return values[inside], None if counts is None else counts[inside]
 
-    def marks_of(values: Array) -> list[Array]:
-        xp = namespace(values)
-        ordered = xp.sort(within(values, low, high))
-        ranks = np.unique(
-            np.linspace(0, ordered.shape[0] - 1, min(_MARKS, ordered.shape[0])).round()
-        )
-        marks = to_host(xp.take(ordered, place_of(values).put(ranks.astype(np.int64))))
-        return [np.stack([marks, np.diff(ranks, prepend=-1)])]
+    def marks_of(values: Array, counts: Array) -> list[Array]:
+        place, (values, counts) = place_of(values), within(values, counts, low, high)
+        xp, total = place.xp, total_count(values, counts)
+        ranks = np.unique(np.linspace(0, total - 1, min(_MARKS, total)).round())
+        if counts is None:
+            marks = xp.take(xp.sort(values), place.put(ranks.astype(np.int64)))
+        else:
+            order = xp.argsort(values)
+            reached = xp.cumulative_sum(xp.take(counts, order))
+            at = xp.searchsorted(reached, place.put(ranks), side="right")
+            marks = xp.take(values, xp.take(order, at))
+        return [np.stack([to_host(marks), np.diff(ranks, prepend=-1)])]
 
     parts = fold(marks_of, list.__add__)
     marks, counts = np.concatenate(parts, axis=1)
@@ -113,11 +124,14 @@ def quantiles(fold: Fold, shares: Array, low: float, high: float) -> Array:
     starts = marks[np.maximum(np.searchsorted(at_least, positions - doubt) - 1, 0)]
     stops = marks[np.minimum(np.searchsorted(at_least, positions + 2), len(marks) - 1)]
 
-    def count_part(values: Array) -> list[Any]:
+    def count_part(values: Array, counts: Array) -> list[Any]:
         xp, found = namespace(values), []
         for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
-            below = int(xp.count_nonzero((values >= low) & (values < start)))
-            found.append((below, *map(to_host, xp.unique_counts(within(values, start, stop)))))
+            lower = (values >= low) & (values < start)
+            below = int(xp.count_nonzero(lower) if counts is None else xp.sum(counts[lower]))
+            own, repeats = within(values, counts, start, stop)
+            tally = xp.unique_counts(own) if counts is None else (own, repeats)
+            found.append((below, *map(to_host, tally)))
         return [found]
 
     results = []

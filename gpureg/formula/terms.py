@@ -29,6 +29,7 @@ Terms = dict[frozenset[Expression], tuple[Expression, ...]]
 _INTERCEPT: Terms = {frozenset(): ()}
 _MARKS = re.compile(rf"{QUOTED}|[][(){{}}~]")
 _WORDS = re.compile(rf"`[^`]*`|{QUOTED}|[\w.]+|[{{}}]")
+_COMMAS = re.compile(rf"`[^`]*`|{QUOTED}|[][(){{}},]")
 _SIGNS = re.compile(rf"`[^`]*`|{QUOTED}|[][(){{}}+-]")
 
 
@@ -47,6 +48,13 @@ class Formula:
     from_frame: bool = False
     # Whether the response may be text.
     labelled: bool = False
+    # The sum of its offset() terms, as text.
+    offset: str = ""
+
+    @property
+    def has_trials(self) -> bool:
+        """Whether the response is cbind(successes, failures)."""
+        return self.response is not None and self.response.tree.operation == "cbind"
 
     @cached_property
     def factors(self) -> list[Expression]:
@@ -60,6 +68,18 @@ class Formula:
     def stateful(self) -> list[Expression]:
         """The factors, and the response, that have something to learn from the rows."""
         return [factor for factor in self.with_response if factor.tree.states()]
+
+    def spelled(self) -> str | None:
+        """Return the formula with its terms written out, or None if it stands for `(X, y)`."""
+        if self.from_frame or self.response is None:
+            return None
+
+        def shown(factor: Expression) -> str:
+            odd = factor.is_column and not factor.text.replace(".", "_").isidentifier()
+            return f"`{factor.text}`" if odd else factor.text
+
+        terms = ["0"] * (not self.intercept) + [":".join(map(shown, term)) for term in self.terms]
+        return f"{shown(self.response)} ~ {' + '.join(terms) or '1'}"
 
     def replacing(self, new: Mapping[Expression, Expression]) -> "Formula":
         terms = tuple(tuple(new.get(factor, factor) for factor in term) for term in self.terms)
@@ -77,7 +97,7 @@ def parse_formula(text: str, names: tuple[str, ...], reserved: tuple[str, ...] =
 def parse_sides(
     text: str, names: tuple[str, ...], reserved: tuple[str, ...]
 ) -> tuple[list[Expression], Formula]:
-    """Return all the responses of "y1 + y2 ~ x", and the formula of the first."""
+    """Return all the responses of "y1 + y2 ~ x" or "cbind(y1, y2) ~ x", and the formula of the first."""
     left, right = split_sides(text)
     responses = several_responses(left, frozenset(names))
     formula = _formula(responses, right, names, reserved)
@@ -96,12 +116,58 @@ def _formula(
     parser = _Parser(right, names, [name for name in names if name not in taken])
     parser.check_known(variables)
     found = parser.terms()
-    terms = [term for term in found.values() if term]
+    terms, offsets = _without_offsets([term for term in found.values() if term])
+    if parser.has_dot:
+        # As for the option, the columns of an offset are not among all the others.
+        hidden = {column(name) for each in offsets for name in each.tree.variables} - parser.named
+        terms = [term for term in terms if hidden.isdisjoint(term)]
     trees = {response.tree for response in responses}
     kept = [term for term in terms if len(term) > 1 or term[0].tree not in trees]
     return Formula(
-        responses[0], tuple(sorted(kept, key=len)), frozenset() in found, len(kept) < len(terms)
+        responses[0],
+        tuple(sorted(kept, key=len)),
+        frozenset() in found,
+        len(kept) < len(terms),
+        offset=" + ".join(each.text for each in offsets),
     )
+
+
+def _without_offsets(
+    terms: list[tuple[Expression, ...]],
+) -> tuple[list[tuple[Expression, ...]], list[Expression]]:
+    """Return the terms that have coefficients, and the arguments of the offset() terms."""
+    kept, offsets = [], []
+    for term in terms:
+        operations = [factor.tree.operation for factor in term]
+        if "cbind" in operations:
+            raise FormulaError("cbind() is for the left of the ~. On the right, join terms by +.")
+        if "offset" not in operations:
+            kept.append(term)
+        elif len(term) > 1:
+            raise FormulaError("offset() cannot be part of an interaction. Add it with +.")
+        else:
+            offsets.append(plain_numbers(term[0].text.removeprefix("offset")))
+    if len(offsets) > 1:
+        offsets = [replace(each, text=f"({each.text})") for each in offsets]
+    return kept, offsets
+
+
+def plain_numbers(text: str, names: Collection[str] = ()) -> Expression:
+    """Read arithmetic that gives one number for each row, from that row alone."""
+    expression = parse_expression(_as_code(text, names))
+    if expression.coding or expression.tree.states() or expression.tree.operation == "cbind":
+        raise FormulaError(
+            f"{excerpt(expression.text)} must be plain arithmetic on each row, such as log(t)."
+        )
+    return expression
+
+
+def variables_in(text: str) -> tuple[str, ...]:
+    """Return the columns that an option's arithmetic uses, or the text if it is none."""
+    try:
+        return plain_numbers(text).tree.variables
+    except FormulaError:
+        return (text,)
 
 
 def unknown_name(name: str, names: Collection[str], where: str = "The data") -> str:
@@ -121,6 +187,8 @@ class _Parser:
         self.tokens = tokenise(protected)[::-1]
         self._protected, self._names, self._known = protected, names, frozenset(names)
         self._rest = rest
+        self.has_dot = False
+        self.named: set[Expression] = set()
 
     def terms(self) -> Terms:
         return self._sum(dict(_INTERCEPT), "")
@@ -186,6 +254,7 @@ class _Parser:
         if self._take("("):
             return self._sum({}, ")")
         if self._take("."):
+            self.has_dot = True
             return {frozenset([factor]): (factor,) for factor in map(column, self._rest)}
         if number := self._take("number"):
             if number != "1":
@@ -193,6 +262,7 @@ class _Parser:
             return dict(_INTERCEPT)
         if (name := self._take("name")) is not None:
             factor = column(name)
+            self.named.add(factor)
         elif code := self._take("code"):
             factor = parse_expression(code)
         else:
@@ -273,6 +343,8 @@ def _outermost(marks: re.Pattern[str], text: str) -> list[re.Match[str]]:
 
 def several_responses(left: str, names: Collection[str]) -> list[Expression]:
     """Read "y1 + y2" as a list. Anything that could be meant in another way is refused."""
+    if bound := _bound_responses(left):
+        return _distinct([one_response(part, names) for part in bound], left)
     signs = [found for found in _outermost(_SIGNS, left) if found[0] in "+-"]
     plus = [found.start() for found in signs if found[0] == "+"]
     parts = [left[a + 1 : b].strip() for a, b in pairwise([-1, *plus, len(left)])]
@@ -281,7 +353,24 @@ def several_responses(left: str, names: Collection[str]) -> list[Expression]:
             f"In ols_many, + on the left separates responses, so {excerpt(left.strip())} is "
             "ambiguous. Put each response's arithmetic in I()."
         )
-    responses = [one_response(part, names) for part in parts]
+    return _distinct([one_response(part, names) for part in parts], left)
+
+
+def _bound_responses(left: str) -> list[str]:
+    """Return the arguments of a left side that is one call of cbind()."""
+    left = left.strip()
+    if not re.match(r"cbind\s*\(", left) or not left.endswith(")"):
+        return []
+    if len(_outermost(_SIGNS, left)) > 1:
+        return []
+    inner = left[left.index("(") + 1 : -1]
+    commas = [found.start() for found in _outermost(_COMMAS, inner) if found[0] == ","]
+    return [inner[a + 1 : b] for a, b in pairwise([-1, *commas, len(inner)])]
+
+
+def _distinct(responses: list[Expression], left: str) -> list[Expression]:
+    if any(response.tree.operation == "cbind" for response in responses):
+        raise FormulaError("In ols_many, one cbind() lists all the responses: cbind(y1, y2) ~ x.")
     if len({response.tree for response in responses}) < len(responses):
         raise FormulaError(f"{excerpt(left.strip())} has the same response twice.")
     return responses
@@ -300,6 +389,8 @@ def one_response(left: str, names: Collection[str]) -> Expression:
         return column(name)
     code = _as_code(left, names)
     response = parse_expression(code)
+    if response.tree.operation == "offset":
+        raise FormulaError("offset() belongs on the right of the ~.")
     if response.coding:
         raise FormulaError("C() and cut() are for predictors. Write the response without them.")
     if column_labels(response.tree):

@@ -42,14 +42,15 @@ def _outside(options: Options, name: str, low: int, high: int) -> str | None:
     return None if valid else f"{name} must be a whole number from {low} to {high}."
 
 
-def _summed(fold: Fold, statistic: Callable[[Array], Any], width: int) -> Any:
+def _summed(fold: Fold, statistic: Callable[[Array, Array], Any], width: int) -> Any:
     """Add up a statistic that makes `width` columns of its values, a few rows at a time."""
     rows = _SCRATCH_CELLS // width
 
-    def of_part(values: Array) -> Any:
-        count = values.shape[0]
-        starts = range(0, count, rows)
-        return reduce(add, (statistic(values[at : min(at + rows, count)]) for at in starts))
+    def of_part(values: Array, counts: Array) -> Any:
+        size = values.shape[0]
+        counts = place_of(values).full(size, 1.0) if counts is None else counts
+        slabs = (slice(at, min(at + rows, size)) for at in range(0, size, rows))
+        return reduce(add, (statistic(values[slab], counts[slab]) for slab in slabs))
 
     return fold(of_part, add)
 
@@ -95,9 +96,9 @@ def _learn_poly(options: Options, fold: Fold) -> State:
         )
     state = (count**-0.5,), centres[:-1], steps
 
-    def cross_products(values: Array) -> Array:
+    def cross_products(values: Array, counts: Array) -> Array:
         columns = _apply_poly(values, options, state)
-        return to_host(columns @ columns.mT)
+        return to_host((columns * counts) @ columns.mT)
 
     # Far from the bulk of the values, each step of the recurrence magnifies its rounding.
     reach = max(centres) - min(centres) + 2 * max(steps)
@@ -173,9 +174,9 @@ def _spline(
         if not options.get("constraints"):
             return (knots,)
 
-        def totals(values: Array) -> tuple[Array, int]:
+        def totals(values: Array, counts: Array) -> tuple[Array, int]:
             columns = splines.cardinal_basis(knots)(values)
-            return to_host(namespace(values).sum(columns, axis=1)), values.shape[0]
+            return to_host(columns @ counts), statistics.total_count(values, counts)
 
         sums, count = _summed(fold, totals, len(knots))
         return knots, tuple((sums / count).tolist())

@@ -17,6 +17,7 @@ from gpureg.backend.place import HOST, Array, Place, dot, factor_place, namespac
 from gpureg.backend.quotas import free_memory
 from gpureg.data.design.design import Design
 from gpureg.data.design.fingerprint import ROUNDING, SINGLE_ROUNDING, Fingerprint
+from gpureg.data.design.frequencies import tallies, tallies_by
 from gpureg.data.design.splits import FoldChoice, Split
 from gpureg.data.encoding.encoding import check_width
 from gpureg.data.tables.table import InMemory
@@ -30,7 +31,10 @@ _MOST_CENTRES = 4
 
 
 class Moments(NamedTuple):
-    """`gram` is (Z - centre)' W (Z - centre), over `n_kept` rows of which `nobs` have weight."""
+    """`gram` is (Z - centre)' W (Z - centre), over `n_kept` rows.
+
+    `nobs` counts those that have weight, each as often as its frequency says.
+    """
 
     gram: Array
     centre: Array
@@ -164,9 +168,14 @@ def _gram_pass(design: Design, split: Split | None, single: bool, centre: Array)
     def work(block: Block) -> tuple[Any, ...]:
         if split:
             codes = split.codes(block)
-            return block.n_rows, *kernels.grams_by_fold(block, centre, codes, split.n_folds)
+            folds = kernels.grams_by_fold(block, centre, codes, split.n_folds)
+            if block.frequencies is not None:
+                nobs, logs = tallies_by(kernels, block, codes, split.n_folds)
+                folds = [(gram, (nobs[i], logs[i])) for i, (gram, _) in enumerate(folds)]
+            return block.n_rows, *folds
         gram = kernels.gram(block, centre, reweighting, single=single, marked=True)
-        return block.n_rows, (gram, None if reweighting else kernels.weight_totals(block))
+        is_counted = reweighting and block.frequencies is None
+        return block.n_rows, (gram, None if is_counted else tallies(kernels, block))
 
     return Pass(
         work,
@@ -189,13 +198,14 @@ def _moments(
     job = _gram_pass(design, split, single, design.place.put(centre))
     read, total = (design._replace(reweighting=None) if reweighting else design).counted(job)
     n_kept, *each = downloaded(total) if place is not design.place else total
-    parts, tallies = reduce(add, each)
+    parts, counts = reduce(add, each)
     gram, centre = place.put(assemble(parts, layout)), place.put(centre)
     # Every column meets the response, so a bad value anywhere shows in the last row.
     if not design.is_screened:
         design.confirm(is_finite=math.isfinite(float(dot(gram[-1, :], gram[-1, :]))))
     totals = parts.totals.on_host() if reweighting else []
-    nobs, log_weights = tallies or (totals.pop(0), 0.0)
+    nobs, log_weights = counts or (totals[0], 0.0)
+    totals = totals[1:]
     folds = [(assemble(own, layout), int(n)) for own, (n, _) in each] if split else ()
     marks, squares = side_by_side(layout, *parts.marks), +diagonal(gram)
     fingerprint = Fingerprint(centre, marks, squares, SINGLE_ROUNDING if single else ROUNDING)

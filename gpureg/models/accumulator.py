@@ -112,7 +112,15 @@ class Accumulator(Saved, kind="accumulator"):
         return f"Accumulator({self._formula!r}) with {self.nobs:,} rows"
 
     @documented
-    def update(self, X: Any, y: Any = None, *, weights: Any = None, offset: Any = None) -> Self:
+    def update(
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        weights: Any = None,
+        frequencies: Any = None,
+        offset: Any = None,
+    ) -> Self:
         """Take in a chunk of rows, in place, and return this accumulator.
 
         Parameters
@@ -121,7 +129,7 @@ class Accumulator(Saved, kind="accumulator"):
             The predictors or, with a formula, the data.
         y : array_like, shape (n,), optional
             The response, if there is no formula.
-        {weights, offset}
+        {weights, frequencies, offset}
         """
         if (self._formula is None) == (y is None):
             raise DataError(
@@ -132,7 +140,9 @@ class Accumulator(Saved, kind="accumulator"):
         growing = GrowingEncoding(
             self._levels, state and state.sample.encoding, state.seen if state else ()
         )
-        options = self._options._replace(weights=weights, offset=offset, learner=growing)
+        options = self._options._replace(
+            weights=weights, frequencies=frequencies, offset=offset, learner=growing
+        )
         try:
             opened = (
                 open_design(X, y, options)
@@ -189,7 +199,10 @@ class Accumulator(Saved, kind="accumulator"):
         if (old := self._state) is None:
             self._state = new
             return
-        if old.sample.offset != new.sample.offset:
+        if (old.sample.offset, old.sample.added_offset) != (
+            new.sample.offset,
+            new.sample.added_offset,
+        ):
             raise DataError("Either every chunk has an offset, given in the same way, or none has.")
         seen: tuple[Seen, ...] = ()
         if old.sample.encoding and new.sample.encoding:
@@ -207,6 +220,7 @@ class Accumulator(Saved, kind="accumulator"):
         sample = a._replace(
             columns=replace(a.columns, roundoff=roundoff), n_rows=a.n_rows + b.n_rows,
             n_dropped=a.n_dropped + b.n_dropped, weighted=weighted,
+            has_frequencies=a.has_frequencies or b.has_frequencies,
         )  # fmt: skip
         with np.errstate(all="ignore"):
             factor = merge(old.factor, new.factor)

@@ -1,23 +1,35 @@
 """The descriptions of the parameters that fitters and methods share, written once."""
 
 import re
-from typing import Literal, TypeVar
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, Literal, TypeVar, cast
+
+from gpureg.errors import FormulaError
 
 Missing = Literal["drop", "raise"]
 Cov = Literal["classical", "HC0", "HC1", "HC2", "HC3", "HAC", "cluster"]
+Unseen = Literal["raise", "nan"]
 Documented = TypeVar("Documented")
+Fitter = TypeVar("Fitter", bound=Callable[..., Any])
 
 SHARED = {
     "X": """X : array_like or table, shape (n, p), or str
     The predictors, without a column for the intercept, or a formula such as "y ~ x + g".
-    One dimension means one column. A table's text and categories become dummy columns.""",
+    One dimension means one column. A table's text and categories become dummy columns.
+    A formula may also be passed as `formula=`.""",
     "y": """y : array_like, shape (n,), or table
     The response. After a formula it is the data: a table, a list of tables, a path, a glob
-    or the result of `gpureg.csv`.""",
+    or the result of `gpureg.csv`. The data may also be passed as `data=`.""",
     "weights": """weights : array_like, shape (n,), or str, optional
-    Precision weights, or the name of their column. A row of weight 0 is left out.""",
+    Precision weights, the name of their column, or arithmetic such as "1 / variance". A row
+    of weight 0 is left out.""",
+    "frequencies": """frequencies : array_like, shape (n,), or str, optional
+    How many times each row counts, in whole numbers, or the name of that column. The result is
+    that of repeating the rows. Random folds keep a row's copies together.""",
     "offset": """offset : array_like, shape (n,), or str, optional
-    A known part of the linear predictor, or the name of its column.""",
+    A known part of the linear predictor, the name of its column, or arithmetic such as
+    "log(exposure)". It adds to any offset() in the formula.""",
     "intercept": """intercept : bool, default True
     Whether to fit an intercept. For `(X, y)` only: in a formula, write "0 +" for none.""",
     "names": """names : sequence of str, optional
@@ -62,7 +74,10 @@ SHARED = {
     name if both sides have names, and otherwise by position.""",
     "new_offset": """offset : float, or array_like, shape (m,), or str, optional
     The new rows' offsets. A model that was fitted with an offset needs them, unless `new`
-    has a column with the fitted offset's name.""",
+    has the columns that the fitted one was made of. They replace the fit's `offset` option
+    or, if it had none, the formula's offset().""",
+    "unseen": """unseen : {"raise", "nan"}, default "raise"
+    What a row gives whose factor has a level that the fit never saw.""",
     "new_weights": """weights : float, or array_like, shape (m,), or str, optional
     For a prediction interval, the new rows' weights. A weighted fit needs them, unless
     `new` has a column with the fitted weights' name.""",
@@ -95,6 +110,36 @@ def documented(target: Documented) -> Documented:
     if target.__doc__:
         target.__doc__ = _MARK.sub(_entries, target.__doc__)
     return target
+
+
+def fitter(function: Fitter) -> Fitter:
+    """Do as `documented`, and let `formula=` and `data=` stand for the first two arguments."""
+
+    @wraps(documented(function))
+    def call(*arguments: Any, **options: Any) -> Any:
+        if "formula" in options or "data" in options:
+            arguments = _formula_and_data(function.__name__, arguments, options)
+        return function(*arguments, **options)
+
+    return cast(Fitter, call)
+
+
+def _formula_and_data(
+    name: str, arguments: tuple[Any, ...], options: dict[str, Any]
+) -> tuple[Any, ...]:
+    """Take the two keywords out of `options`. An argument without one stands for the other."""
+    keywords = [key for key in ("formula", "data") if key in options]
+    if len(keywords) + len(arguments) != 2:
+        raise TypeError(f"{name}() takes a formula and the data once each, or else X and y.")
+    formula, data = (
+        options.pop(key) if key in keywords else arguments[0] for key in ("formula", "data")
+    )
+    if not isinstance(formula, str):
+        raise FormulaError(
+            f'data= goes with a formula, which is text such as "y ~ x"; got '
+            f"{type(formula).__name__}."
+        )
+    return formula, data
 
 
 def _entries(mark: re.Match[str]) -> str:

@@ -12,7 +12,7 @@ from gpureg.data.design.design import Design, Opened
 from gpureg.data.design.new_rows import open_new
 from gpureg.data.design.options import RowOptions
 from gpureg.data.encoding.encoding import Columns, Encoding
-from gpureg.errors import DataError, listed
+from gpureg.errors import DataError, check_choice, listed
 from gpureg.models import records
 from gpureg.report import numbers
 from gpureg.report.summary import Summary
@@ -37,6 +37,12 @@ def on_device(method: Method) -> Method:
     return cast(Method, run)
 
 
+class WholeOffset(NamedTuple):
+    """Offsets for new rows to which the formula's offset() terms are not to be added."""
+
+    values: Any
+
+
 class EstimationSample(NamedTuple):
     """What a result remembers of the rows that it was fitted to, and of where they were.
 
@@ -55,16 +61,22 @@ class EstimationSample(NamedTuple):
     home: Place = HOST
     # The rows that passes see, which include most of those of weight 0.
     n_kept: int = 0
+    formula: str | None = None
+    # The formula's offset() terms, if the fit had `offset` as an option too.
+    added_offset: str = ""
+    has_frequencies: bool = False
 
     @classmethod
     def of(cls, design: Design, options: RowOptions, n_kept: int) -> "EstimationSample":
         n_rows = design.n_rows or 0
-        weights, offset = options.weights, options.offset
+        weights, offset, stated = options.weights, options.offset, design.stated
         weighted = weights if isinstance(weights, str) else weights is not None
         offset = offset if isinstance(offset, str) else offset is not None
         return cls(
             design.columns, design.encoding, n_rows, n_rows - (design.n_complete or n_kept),
-            weighted, offset, design, design.place, design.home, n_kept,
+            weighted, offset or stated.written_offset or False, design, design.place, design.home,
+            n_kept, options.formula or stated.formula, stated.written_offset if offset else "",
+            options.frequencies is not None,
         )  # fmt: skip
 
     def without_rows(self) -> Self:
@@ -78,7 +90,12 @@ class EstimationSample(NamedTuple):
         counts = {name: getattr(self, name) for name in ("n_rows", "n_dropped", "offset")}
         counts["weighted"] = bool(self.weighted)
         counts["weights"] = self.weighted if isinstance(self.weighted, str) else None
-        return records.columns_record(self.columns, self.encoding) | counts
+        stated = {
+            "formula_text": self.formula,
+            "added_offset": self.added_offset,
+            "frequencies": self.has_frequencies,
+        }
+        return records.columns_record(self.columns, self.encoding) | counts | stated
 
     @classmethod
     def read(cls, record: Record) -> "EstimationSample":
@@ -86,7 +103,14 @@ class EstimationSample(NamedTuple):
         weighted, offset = field(record, "weighted", bool), field(record, "offset", bool, str)
         if record.get("weights") is not None:
             weighted = field(record, "weights", str)
-        return cls(*records.read_columns(record), *counts, weighted, offset)
+        sample = cls(*records.read_columns(record), *counts, weighted, offset)
+        if "formula_text" not in record:
+            return sample._replace(formula=sample.encoding and sample.encoding.formula.spelled())
+        return sample._replace(
+            formula=field(record, "formula_text", str, type(None)),
+            added_offset=field(record, "added_offset", str),
+            has_frequencies=field(record, "frequencies", bool),
+        )
 
     def rows(self) -> Design:
         if self.design is None:
@@ -107,9 +131,15 @@ class EstimationSample(NamedTuple):
             )
         return self.weighted or 1
 
-    def new_design(self, new: Any, offset: Any, weights: Any = None) -> Opened:
+    def new_design(
+        self, new: Any, offset: Any, weights: Any = None, *, unseen: str = "raise"
+    ) -> Opened:
+        check_choice("unseen", unseen, ("raise", "nan"))
         if isinstance(new, Opened):
             return new
+        added = self.added_offset
+        if isinstance(offset, WholeOffset):
+            offset, added = offset.values, ""
         if offset is None and isinstance(self.offset, str):
             offset = self.offset
         if offset is None and self.offset:
@@ -117,7 +147,8 @@ class EstimationSample(NamedTuple):
                 "The model was fitted with an offset, so new rows need one too. Pass offset=, "
                 "which may be 0."
             )
-        return open_new(new, self.columns, self.encoding, RowOptions(weights, offset))
+        options = RowOptions(weights, offset, written_offset=added, unseen=unseen)
+        return open_new(new, self.columns, self.encoding, options)
 
     def deliver(self, array: Array) -> Array:
         """Return `array` in the input's library, in a form that cannot change the result."""
@@ -212,6 +243,11 @@ class Result(Saved):
         return list(self._sample.columns.names)
 
     @property
+    def formula(self) -> str | None:
+        """The formula as it was given, or None for a fit to `(X, y)`."""
+        return self._sample.formula
+
+    @property
     def n_dropped(self) -> int:
         """The number of rows that were left out for missing values."""
         return self._sample.n_dropped
@@ -234,7 +270,10 @@ class Result(Saved):
         sample, notes = self._sample, []
         if sample.n_dropped:
             notes.append(f"{numbers.count(sample.n_dropped, 'row')} with missing values dropped.")
-        if unweighted := sample.n_rows - sample.n_dropped - nobs:
+        if sample.has_frequencies:
+            rows = numbers.count(sample.n_rows - sample.n_dropped, "row")
+            notes.append(f"By their frequencies, {rows} of the data count as {nobs:,}.")
+        elif unweighted := sample.n_rows - sample.n_dropped - nobs:
             notes.append(f"{numbers.count(unweighted, 'row')} of weight 0 left out.")
         if sample.encoding and (dated := sorted(sample.encoding.dated)):
             names = listed([name.strip("\0") for name in dated])

@@ -16,7 +16,7 @@ from gpureg.backend.kernels.rowwise import Reweighting
 from gpureg.backend.place import Array, Place, to_host
 from gpureg.data.design.chunk import Advance, Chunk
 from gpureg.data.design.fingerprint import Fingerprint, changed, of_vector
-from gpureg.data.design.options import Missing
+from gpureg.data.design.options import Missing, RowOptions
 from gpureg.data.design.progress import Progress
 from gpureg.data.encoding.encoding import Columns, Encoding
 from gpureg.data.tables.table import InMemory, Source, Stream
@@ -27,6 +27,27 @@ _TRACKED_CELLS = 100_000
 
 class NotFiniteError(Exception):
     """A first pass met a value that is missing or invalid. `Opened.first` catches this."""
+
+
+class Stated(NamedTuple):
+    """What a fitter's call asked for, in its formula and its options together."""
+
+    formula: str | None = None
+    # The sum of the formula's offset() terms.
+    written_offset: str = ""
+    # Whether blocks have each of these. Frequencies and trials both make weights.
+    has_offset: bool = False
+    has_weights: bool = False
+    has_frequencies: bool = False
+    has_trials: bool = False
+
+    @classmethod
+    def of(cls, options: RowOptions, *, has_trials: bool = False) -> "Stated":
+        has_offset = options.offset is not None or bool(options.written_offset)
+        has_frequencies = options.frequencies is not None
+        has_weights = options.weights is not None or has_frequencies or has_trials
+        texts = options.formula, options.written_offset
+        return cls(*texts, has_offset, has_weights, has_frequencies, has_trials)
 
 
 class Design(NamedTuple):
@@ -60,6 +81,7 @@ class Design(NamedTuple):
     reweighting: Reweighting | None = None
     # That of the rows as the fit's first pass saw them.
     fingerprint: Fingerprint | None = None
+    stated: Stated = Stated()
 
     def active(self) -> AbstractContextManager[object]:
         return working(self.place, self.n_rows, self.columns.layout.n_columns)

@@ -13,7 +13,14 @@ from gpureg.backend.kernels.resident import Whole
 from gpureg.backend.place import Array, Place
 from gpureg.data.design.chunk import Chunk
 from gpureg.data.encoding.encoding import Encoding
-from gpureg.data.encoding.scope import TableRows, labels_in, numbers_in, used_rows
+from gpureg.data.encoding.scope import (
+    FREQUENCIES,
+    TRIALS,
+    TableRows,
+    labels_in,
+    numbers_in,
+    used_rows,
+)
 from gpureg.data.tables.levels import counts_of, positions_in
 from gpureg.data.tables.screening import Input, RowMask
 from gpureg.data.tables.table import Keys, Numbers, Table, is_blank
@@ -32,6 +39,7 @@ def encoded(
     *,
     fitting: bool,
     whole: Whole | None = None,
+    unseen: str = "raise",
 ) -> Chunk:
     """Bind an encoding to a table, whose mask must be set if it has labels."""
     for name, column in table.columns.items():
@@ -45,7 +53,11 @@ def encoded(
         for factor, levels in encoding.levels.items():
             if fitting or factor != response:
                 factors[factor], table = _matched(
-                    factor, levels, table, keys.weights if fitting else None
+                    factor,
+                    levels,
+                    table,
+                    keys.weights if fitting else None,
+                    None if fitting else unseen,
                 )
         reader = _Reader(encoding, table, keys, factors, response if fitting else None)
     return Chunk(
@@ -55,22 +67,28 @@ def encoded(
 
 
 def _matched(
-    factor: Expression, levels: tuple[Any, ...], table: Table, weights: str | None
+    factor: Expression,
+    levels: tuple[Any, ...],
+    table: Table,
+    weights: str | None,
+    unseen: str | None,
 ) -> tuple[tuple[Array, Array], Table]:
     """Return a factor's codes, and the level that each code stands for.
 
-    A row of weight 0 may have a level that the fit lacks. It is then left out.
+    A row of weight 0 may have a level that the fit lacks. It is then left out, and so is a new
+    row with such a level if `unseen` is "nan". That is None for the fitted rows.
     """
     column = labels_in(table, factor, weights)
     positions = positions_in(levels, column.levels)
     if -1 in positions[:-1]:
         used = used_rows(table, weights, slice(0, table.n_rows))
         counts = counts_of(column, used)
-        if (unseen := (positions[:-1] < 0) & (counts > 0)).any():
-            level, known = column.levels[unseen.argmax()], [excerpt(repr(x)) for x in levels]
+        if unseen != "nan" and (absent := (positions[:-1] < 0) & (counts > 0)).any():
+            level, known = column.levels[absent.argmax()], [excerpt(repr(x)) for x in levels]
+            remedy = ' Pass unseen="nan" to predict NaN for such rows.' if unseen else ""
             raise DataError(
                 f"{factor.text} has the level {excerpt(repr(level))}, which the model does not. "
-                f"Its levels are {listed(known)}."
+                f"Its levels are {listed(known)}.{remedy}"
             )
         if unknown := RowMask.of(table.place.xp.take(table.place.put(positions < 0), column.codes)):
             table = table._replace(left_out=unknown.either(table.left_out))
@@ -112,7 +130,8 @@ class _Reader:
                 self.copied += copied_cells(matrix)
 
     def read(self, rows: slice) -> Block:
-        scope, (weights, offset, _) = TableRows(self._table, rows), self._keys
+        scope, (weights, offset, *_) = TableRows(self._table, rows), self._keys
+        columns = self._table.columns
         return Block(
             scope.place,
             self._layout,
@@ -123,6 +142,8 @@ class _Reader:
             weights=None if weights is None else scope.stored(weights),
             offset=None if offset is None else scope.stored(offset),
             start=self._table.start + rows.start,
+            frequencies=scope.stored(FREQUENCIES) if FREQUENCIES in columns else None,
+            trials=scope.stored(TRIALS) if TRIALS in columns else None,
         )
 
     def _response_in(self, scope: TableRows, response: Expression) -> Array:

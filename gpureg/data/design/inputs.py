@@ -1,14 +1,14 @@
 """From a fitter's first two arguments to a design."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from gpureg.data.csv_options import CsvFile
-from gpureg.data.design.design import Opened
-from gpureg.data.design.matrix import matrix_design
+from gpureg.data.design.design import Opened, Stated
+from gpureg.data.design.frequencies import repeated_design
 from gpureg.data.design.options import RowOptions
 from gpureg.data.design.tabular import fitted_design
 from gpureg.data.tables.containers import container_kind, field_names, is_lazy, is_series, native
@@ -20,7 +20,7 @@ from gpureg.data.tables.pairing import loaded, unwrapped
 from gpureg.data.tables.table import RESPONSE, Labels, TableInput
 from gpureg.errors import DataError, FormulaError, NoRowsError, UnknownColumnError, warn
 from gpureg.formula.expression import Expression, Node, column
-from gpureg.formula.terms import Formula, parse_formula
+from gpureg.formula.terms import Formula, parse_formula, variables_in
 
 
 def open_design(first: Any, second: Any, options: RowOptions) -> Opened:
@@ -35,6 +35,8 @@ def open_design(first: Any, second: Any, options: RowOptions) -> Opened:
         opened = (_labelled_design if options.labelled else array_design)(first, second, options)
         if opened.provisional.n_rows == 0:
             raise NoRowsError(0, 0)
+        if any(stated := Stated.of(options)):
+            opened = opened.changed(stated=stated)
     if not opened.provisional.columns.names:
         raise DataError("The model has no columns: no predictors, and no intercept.")
     return opened
@@ -69,23 +71,29 @@ def table_input(data: Any) -> TableInput:
     return one_input(data)
 
 
-def reserved(options: RowOptions) -> tuple[str, ...]:
+def reserved(options: RowOptions, known: Collection[str] = ()) -> tuple[str, ...]:
     """Return the columns that a dot leaves out. A cluster may well be a predictor too."""
     others = [value for option, value in options.groups if option != "cluster"]
-    return tuple(
-        name for name in (options.weights, options.offset, *others) if isinstance(name, str)
-    )
+    vectors = options.weights, options.offset, options.frequencies
+    texts = [text for text in vectors if isinstance(text, str)]
+    names = [name for text in texts for name in ((text,) if text in known else variables_in(text))]
+    return (*names, *(name for name in others if isinstance(name, str)))
 
 
 def _formula_design(text: str, data: TableInput, options: RowOptions) -> Opened:
     options.check_for_formula()
     try:
-        formula = parse_formula(text, data.names, reserved(options) + data.index_names)
+        formula = parse_formula(text, data.names, reserved(options, data.names) + data.index_names)
     except UnknownColumnError as error:
         raise FormulaError(f"{error}{data.advice}") from None
     if formula.repeats:
         warn("The response also stands on the right of the formula, and was left out there.")
-    return fitted_design(data, formula, options)
+    if formula.has_trials and not options.labelled:
+        raise FormulaError(
+            "cbind(successes, failures) is a response for the binomial families of glm. For "
+            "several responses, use ols_many."
+        )
+    return fitted_design(data, formula, options._replace(formula=options.formula or text))
 
 
 def _frame_design(predictors: Any, response: Any, options: RowOptions) -> Opened:
@@ -94,7 +102,10 @@ def _frame_design(predictors: Any, response: Any, options: RowOptions) -> Opened
         raise DataError(
             f'y must hold the values. To name a column, use a formula: "{response} ~ .".'
         )
-    beside = {*reserved(options), *(value for _, value in options.groups if isinstance(value, str))}
+    beside = {
+        *reserved(options, data.names),
+        *(value for _, value in options.groups if isinstance(value, str)),
+    }
     names = [name for name in data.names if name not in beside and name not in data.index_names]
     factors = list(map(column, names))
     if options.names is not None:
@@ -147,10 +158,12 @@ def _unwrapped(predictors: Any, beside: dict[str, Any]) -> tuple[Any, dict[str, 
 
 def array_design(predictors: Any, response: Any, options: RowOptions) -> Opened:
     given: tuple[Any, ...] = predictors, response, options.weights, options.offset
+    if options.frequencies is not None:
+        given += (options.frequencies,)
     if options.groups:
         given += tuple(value for _, value in options.groups)
     if not any(map(container_kind, given)):
-        return matrix_design(predictors, response, options)
+        return repeated_design(predictors, response, options)
     predictors, beside = _unwrapped(predictors, options.beside(response))
     if is_lazy(predictors):
         from gpureg.data.design.lazy import lazy_design
@@ -158,5 +171,6 @@ def array_design(predictors: Any, response: Any, options: RowOptions) -> Opened:
         return lazy_design(predictors, *options.with_beside(beside))
     beside = loaded(beside)
     index = shared_index(beside)
-    numbers = {name: as_numbers(beside[name], name) for name in ("y", "weights", "offset")}
-    return matrix_design(predictors, *options.with_beside(beside | numbers)).changed(index=index)
+    vectors = "y", "weights", "offset", "frequencies"
+    numbers = {name: as_numbers(beside[name], name) for name in vectors}
+    return repeated_design(predictors, *options.with_beside(beside | numbers)).changed(index=index)

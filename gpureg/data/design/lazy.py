@@ -7,6 +7,7 @@ import numpy as np
 from gpureg.backend.devices import choose_kernels, choose_place
 from gpureg.backend.place import Array, place_of
 from gpureg.data.design.design import Design, Opened
+from gpureg.data.design.frequencies import repeated_design
 from gpureg.data.design.matrix import matrix_design
 from gpureg.data.design.options import Missing, RowOptions
 from gpureg.data.tables.frames import as_numbers
@@ -32,21 +33,23 @@ def lazy_design(matrix: Any, response: Any, options: RowOptions) -> Opened:
     arguments, lengths = partition_arguments(matrix, beside)
     home = place_of(matrix._meta)
     place = choose_place(options.device, home, matrix.shape[0], matrix.shape[-1])
-    bare = options._replace(weights=None, offset=None, groups=(), device=None, progress=False)
+    bare = options._replace(
+        weights=None, offset=None, frequencies=None, groups=(), device=None, progress=False
+    )
     kinds = [name for name, _ in options.groups]
     missing: Missing = options.missing or "raise"
 
-    def make(
-        start: int, n: int, rows: Array, y: Any, weights: Any, offset: Any, *groups: Any
-    ) -> Any:
+    def make(start: int, n: int, rows: Array, y: Any, *vectors: Any) -> Any:
+        weights, offset, frequencies, *groups = vectors
         check_length(rows.shape[0], n)
         own = bare._replace(
             weights=as_numbers(weights, "weights"),
             offset=as_numbers(offset, "offset"),
+            frequencies=as_numbers(frequencies, "frequencies"),
             groups=tuple(zip(kinds, groups, strict=True)),
             device=f"cuda:{place.device.id}" if place.is_cupy else "cpu",
         )
-        (chunk,) = matrix_design(rows, as_numbers(y, "y"), own, start).provisional.chunks.each(
+        (chunk,) = repeated_design(rows, as_numbers(y, "y"), own, start).provisional.chunks.each(
             lambda x: x
         )
         return chunk.screened(missing) if y is None else chunk

@@ -57,7 +57,7 @@ def open_new(new: Any, columns: Columns, encoding: Encoding | None, options: Row
         data = table_input(new)
         if encoding is None:
             if not columns.named and not set(names) <= set(data.names):
-                beside = reserved(options) + data.index_names
+                beside = reserved(options, data.names) + data.index_names
                 others = [name for name in data.names if name not in beside]
                 if (
                     data.advice

@@ -23,6 +23,13 @@ class RowOptions(NamedTuple):
     labelled: bool = False
     # A `GrowingEncoding`, to use in place of learning from these rows alone.
     learner: Any = None
+    frequencies: Any = None
+    # The sum of a formula's offset() terms, which adds to `offset`.
+    written_offset: str = ""
+    # The formula as the user gave it, if only a part of it is passed on.
+    formula: str | None = None
+    # For new rows: what a level that the fit never saw gives.
+    unseen: str = "raise"
 
     def check(self) -> None:
         if self.intercept is not True:
@@ -44,6 +51,7 @@ class RowOptions(NamedTuple):
             ("y", response),
             ("weights", self.weights),
             ("offset", self.offset),
+            ("frequencies", self.frequencies),
             *self.groups,
         ):
             if isinstance(value, str):
@@ -57,13 +65,16 @@ class RowOptions(NamedTuple):
     def beside(self, response: Any) -> dict[str, Any]:
         """Return all that may have an entry for each row, under keys that show as their names."""
         groups = zip(self.group_keys(), (value for _, value in self.groups), strict=True)
-        return {"y": response, "weights": self.weights, "offset": self.offset} | dict(groups)
+        vectors = {"weights": self.weights, "offset": self.offset, "frequencies": self.frequencies}
+        return {"y": response} | vectors | dict(groups)
 
     def with_beside(self, beside: Mapping[str, Any]) -> tuple[Any, "RowOptions"]:
         """Undo `beside`: return the response, and the options with these values."""
-        response, weights, offset, *values = beside.values()
+        response, weights, offset, frequencies, *values = beside.values()
         groups = tuple(zip((name for name, _ in self.groups), values, strict=True))
-        return response, self._replace(weights=weights, offset=offset, groups=groups)
+        return response, self._replace(
+            weights=weights, offset=offset, frequencies=frequencies, groups=groups
+        )
 
     def given_names(self, width: int) -> tuple[str, ...]:
         """Return `names`, which must name `width` columns."""

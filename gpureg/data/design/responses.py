@@ -39,12 +39,14 @@ def open_responses(
     if isinstance(first, str):
         options.check_for_formula()
         data = table_input(second)
-        responses, formula = parse_sides(first, data.names, reserved(options) + data.index_names)
+        responses, formula = parse_sides(
+            first, data.names, reserved(options, data.names) + data.index_names
+        )
         if any(response.tree.states() or response.coding for response in responses):
             raise FormulaError("Several responses must each be a column, or plain arithmetic.")
         zero = replace(formula, response=Expression("y", Node("column", value=RESPONSE)))
         return (
-            fitted_design(data, zero, options, 0.0),
+            fitted_design(data, zero, options._replace(formula=first), 0.0),
             _stacked(data, responses),
             tuple(r.text for r in responses),
         )
@@ -64,9 +66,7 @@ def open_responses(
         matrix, keys = _of_frame(second)
     if not keys or len(set(keys)) < len(keys):
         raise DataError("Y must have at least one column, and no two with the same name.")
-    index = shared_index(
-        {"X": first, "Y": second, "weights": options.weights, "offset": options.offset}
-    )
+    index = shared_index({"X": first, "Y": second} | options.beside(None))
     if (
         not has_columns(first)
         and hasattr(type(first), "shape")

@@ -7,16 +7,14 @@ from typing import Any, NamedTuple
 from gpureg.backend.devices import choose_kernels, choose_place
 from gpureg.backend.kernels.resident import Whole
 from gpureg.backend.place import HOST
-from gpureg.data.design.design import Design, Opened
+from gpureg.data.design.beside import beside_of
+from gpureg.data.design.design import Design, Opened, Stated
 from gpureg.data.design.encoded import encoded
 from gpureg.data.design.options import RowOptions
 from gpureg.data.design.progress import Progress
 from gpureg.data.encoding.encoding import Encoding, learn_encoding, learned_factors
-from gpureg.data.encoding.scope import screened
 from gpureg.data.tables.table import (
-    OFFSET,
     RESPONSE,
-    WEIGHTS,
     Column,
     InMemory,
     Keys,
@@ -27,7 +25,6 @@ from gpureg.data.tables.table import (
     Table,
     TableInput,
     is_blank,
-    shown,
 )
 from gpureg.errors import DataError, NoRowsError
 from gpureg.formula.expression import Expression
@@ -49,6 +46,8 @@ def fitted_design(
     columns turn out to have gaps of their own.
     """
     formula = replace(formula, labelled=True) if options.labelled else formula
+    options = options._replace(written_offset=formula.offset)
+    left = formula.response
     every = [*filter(None, [formula.response]), *formula.factors]
     rows = _read(
         data,
@@ -56,6 +55,7 @@ def fitted_design(
         options.learner.categorical(formula) if options.learner else (),
         options,
         response,
+        left,
     )
     if not rows.first.n_rows and isinstance(rows.tables, InMemory):
         raise NoRowsError(0, 0)
@@ -67,19 +67,21 @@ def fitted_design(
         and not isinstance(rows.tables, InMemory)
     )
     if partial:
-        scanned = _read(data, needed, (), options._replace(offset=None, groups=()), response).tables
+        fewer = options._replace(offset=None, written_offset="", groups=())
+        scanned = _read(data, needed, (), fewer, response, left).tables
     encoding, n_complete = (options.learner or learn_encoding)(
         formula, rows.first, scanned, rows.keys.weights
     )
+
+    stated = Stated.of(options, has_trials=formula.has_trials)
 
     def relearn() -> Opened:
         return fitted_design(data, formula, options, response, thorough=True)
 
     def reopen(groups: Any) -> Design:
         chosen = options._replace(groups=(*groups, *options.groups))
-        return _design(
-            data, encoding, _read(data, every, (), chosen, response), chosen, fitting=True
-        )
+        again = _read(data, every, (), chosen, response, left)
+        return _design(data, encoding, again, chosen, fitting=True)._replace(stated=stated)
 
     design = _design(data, encoding, rows, options, fitting=True)
     if options.labelled and (left := encoding.formula.response):
@@ -88,7 +90,7 @@ def fitted_design(
         design = design._replace(
             response_levels=encoding.levels.get(left, (False, True) * is_truth)
         )
-    design = design._replace(n_complete=n_complete, reopen=reopen)
+    design = design._replace(n_complete=n_complete, reopen=reopen, stated=stated)
     return Opened(design, options.missing or "drop", relearn if partial else None)
 
 
@@ -115,10 +117,13 @@ def _read(
     categorical: Iterable[Expression],
     options: RowOptions,
     response: Any = None,
+    left: Expression | None = None,
     every_row: bool = False,
 ) -> _Tables:
-    keys, extras = _beside(data, options)
-    request = _request(factors, categorical, keys, extras | {RESPONSE: response})
+    """`response` holds the values if they are not a column, and `left` is the left side."""
+    beside = beside_of(data, options, left)
+    keys, extras = beside.keys, beside.extras | {RESPONSE: response}
+    request = _request([*beside.expressions, *factors], categorical, keys, extras)
     with data.place.active():
         tables = data.open(request._replace(every_row=every_row))
     if data.outline and every_row:
@@ -131,10 +136,11 @@ def _read(
         first = tables.part
         # A NaN in a plain column shows in the first pass, which is soon enough to look for it.
         plain = all(factor.tree.operation == "column" for factor in factors) and not first.labels
+        plain = plain and beside.is_stored
         if plain and not any(isinstance(column, Labels) for column in first.columns.values()):
             return _Tables(tables, first, keys)
     missing = options.missing or "drop"
-    return _Tables(tables.map(lambda table: screened(table, keys.weights, missing)), first, keys)
+    return _Tables(tables.map(lambda table: beside.finished(table, missing)), first, keys)
 
 
 def _probed(tables: Source) -> Table:
@@ -169,20 +175,6 @@ def _outline(table: Table) -> tuple[Table, set[str]]:
     ), blank
 
 
-def _beside(data: TableInput, options: RowOptions) -> tuple[Keys, dict[str, Any]]:
-    """Return the keys of the weights and the offset, and those of them that are not columns."""
-    given = [(WEIGHTS, options.weights), (OFFSET, options.offset)]
-    given += zip(options.group_keys(), (value for _, value in options.groups), strict=True)
-    keys, extras = [], {}
-    for key, value in given:
-        if isinstance(value, str) and value not in data.names:
-            raise DataError(f"For {shown(key)}={value!r}: {unknown_name(value, data.names)}")
-        if value is not None and not isinstance(value, str):
-            extras[key], value = value, key
-        keys.append(value)
-    return Keys(keys[0], keys[1], tuple(keys[2:])), extras
-
-
 def _request(
     factors: Iterable[Expression],
     categorical: Iterable[Expression],
@@ -190,10 +182,7 @@ def _request(
     extras: dict[str, Any],
 ) -> Request:
     """Ask for the columns of `factors`, as labels where they are known to be wanted so."""
-    columns, labels = (
-        dict.fromkeys(filter(None, [keys.weights, keys.offset])),
-        dict.fromkeys(keys.groups),
-    )
+    columns, labels = dict[str, None](), dict.fromkeys(keys.groups)
     known = set(categorical)
     for factor in factors:
         tree = factor.tree
@@ -219,7 +208,9 @@ def _design(
     kernels = choose_kernels(place, columns.layout, n_rows or first.n_rows, streamed=streamed)
     whole = Whole(n_rows) if streamed and fitting and n_rows else None
     chunks: Any = tables.map(
-        lambda table: encoded(encoding, table, keys, place, fitting=fitting, whole=whole)
+        lambda table: encoded(
+            encoding, table, keys, place, fitting=fitting, whole=whole, unseen=options.unseen
+        )
     )
     chunks = chunks.at(place, options.device) if data.outline else chunks
     progress = Progress(options.progress)

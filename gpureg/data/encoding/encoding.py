@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
-from itertools import filterfalse, groupby
+from itertools import filterfalse, groupby, starmap
 from typing import Any, NamedTuple
 
 from gpureg.backend.kernels.block import Layout
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, roundoff
 from gpureg.data.encoding.scope import (
+    count_used,
     fold_all,
     labels_in,
     numbers_in,
@@ -295,7 +296,7 @@ def scan_levels(
     def scan(table: Table) -> _Scan:
         with table.place.active():
             used = used_rows(table, weights, slice(0, table.n_rows))
-            n_used = table.n_rows if used is None else int(table.place.xp.count_nonzero(used))
+            n_used = count_used(table, used)
             found = [_seen(table, factor, weights, used) for factor in factors]
         return _Scan(found, n_used, table.left_out.count if table.left_out else 0, table.n_rows)
 
@@ -348,7 +349,7 @@ def _with_states(formula: Formula, tables: Source[Table], weights: str | None) -
     def fold_values(tree: Node, statistic: Callable[..., Any], combine: Callable[..., Any]) -> Any:
         def of_table(table: Table) -> Any:
             with table.place.active():
-                return fold_all(map(statistic, used_values(table, tree, weights)), combine)
+                return fold_all(starmap(statistic, used_values(table, tree, weights)), combine)
 
         result = tables.fold(of_table, skipping_none(combine))
         if result is None:

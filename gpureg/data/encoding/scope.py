@@ -17,6 +17,8 @@ from gpureg.formula.expression import Expression, Node
 from gpureg.formula.transforms import interval_labels
 
 _STATISTIC_ROWS = 1 << 19
+# The keys of two factors of a table's weights, if it has them.
+FREQUENCIES, TRIALS = "\0frequencies", "\0trials"
 
 
 class TableRows(NamedTuple):
@@ -142,8 +144,17 @@ def used_rows(table: Table, weights: str | None, rows: slice) -> Array | None:
     return positive if used is None else used & positive
 
 
-def used_values(table: Table, tree: Node, weights: str | None) -> Iterator[Array]:
-    """Yield a tree's values on the used rows, in parts that are not empty."""
+def count_used(table: Table, used: Array | None) -> int:
+    """Return how many observations the `used` rows stand for."""
+    xp = table.place.xp
+    if FREQUENCIES in table.columns:
+        return int(xp.sum(xp.where(used, table.columns[FREQUENCIES].array, 0.0)))
+    return table.n_rows if used is None else int(xp.count_nonzero(used))
+
+
+def used_values(table: Table, tree: Node, weights: str | None) -> Iterator[tuple[Array, Array]]:
+    """Yield a tree's values on the used rows and their frequencies or None, in parts with rows."""
+    is_counted = FREQUENCIES in table.columns
     for start in range(0, table.n_rows, _STATISTIC_ROWS):
         rows = slice(start, min(start + _STATISTIC_ROWS, table.n_rows))
         values, used = evaluate(tree, TableRows(table, rows)), used_rows(table, weights, rows)
@@ -151,7 +162,8 @@ def used_values(table: Table, tree: Node, weights: str | None) -> Iterator[Array
         if not bool(table.place.xp.all(table.place.xp.isfinite(values))):
             raise DataError("its argument is infinite or undefined in some rows.")
         if values.shape[0]:
-            yield values
+            counts = TableRows(table, rows).stored(FREQUENCIES) if is_counted else None
+            yield values, None if counts is None else counts[used]
 
 
 def skipping_none(combine: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
