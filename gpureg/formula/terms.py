@@ -97,7 +97,7 @@ def parse_formula(text: str, names: tuple[str, ...], reserved: tuple[str, ...] =
 def parse_sides(
     text: str, names: tuple[str, ...], reserved: tuple[str, ...]
 ) -> tuple[list[Expression], Formula]:
-    """Return all the responses of "y1 + y2 ~ x" or "cbind(y1, y2) ~ x", and the formula of the first."""
+    """Return the responses of "y1 + y2 ~ x" or "cbind(y1, y2) ~ x", and the first's formula."""
     left, right = split_sides(text)
     responses = several_responses(left, frozenset(names))
     formula = _formula(responses, right, names, reserved)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpureg.data.csv_options import CsvFile
-from gpureg.data.design.design import Opened, Stated
+from gpureg.data.design.design import Design, Opened, Stated
 from gpureg.data.design.frequencies import repeated_design
 from gpureg.data.design.options import RowOptions
 from gpureg.data.design.tabular import fitted_design
@@ -36,10 +36,17 @@ def open_design(first: Any, second: Any, options: RowOptions) -> Opened:
         if opened.provisional.n_rows == 0:
             raise NoRowsError(0, 0)
         if any(stated := Stated.of(options)):
-            opened = opened.changed(stated=stated)
+            opened = opened._replace(provisional=_stating(opened.provisional, stated))
     if not opened.provisional.columns.names:
         raise DataError("The model has no columns: no predictors, and no intercept.")
     return opened
+
+
+def _stating(design: Design, stated: Stated) -> Design:
+    reopen = design.reopen
+    return design._replace(
+        stated=stated, reopen=reopen and (lambda groups: _stating(reopen(groups), stated))
+    )
 
 
 def has_columns(value: Any) -> bool:
