@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar, cast
 from gpureg.errors import FormulaError
 
 Missing = Literal["drop", "raise"]
-Cov = Literal["classical", "HC0", "HC1", "HC2", "HC3", "HAC", "cluster"]
+Cov = Literal["classical", "HC0", "HC1", "HC2", "HC3", "HAC", "DK", "cluster", "CR2", "CR3"]
 Unseen = Literal["raise", "nan"]
 Documented = TypeVar("Documented")
 Fitter = TypeVar("Fitter", bound=Callable[..., Any])
@@ -45,15 +45,20 @@ SHARED = {
     "progress": """progress : bool, optional
     Whether to show a progress bar. By default one appears after two seconds, on a terminal
     or in a notebook.""",
-    "cov": """cov : {"classical", "HC0", "HC1", "HC2", "HC3", "HAC", "cluster"}
-    The covariance of the coefficients, by default the classical one. "HC0" to "HC3" allow
-    for unequal variances, and "HAC" (Newey-West) also for autocorrelation along the rows.
-    "cluster" is implied by `cluster`.""",
-    "cluster": """cluster : array_like, shape (n,), or str, or a list of two of these, optional
+    "cov": """cov : str
+    The covariance of the coefficients, by default "classical". "HC0" to "HC3" allow for
+    unequal variances, "HAC" (Newey-West) also for autocorrelation, and "DK" (Driscoll-Kraay)
+    also for dependence among the rows of a period. "cluster" is implied by `cluster`, and
+    "CR2" and "CR3" correct it for few or unequal clusters.""",
+    "cluster": """cluster : array_like, shape (n,), or str, or a list of these, optional
     Each row's cluster, or the name of that column, for errors that allow for correlation
-    within clusters. Two give two-way clustering.""",
+    within clusters. Several give multiway clustering.""",
     "lags": """lags : int, optional
-    For "HAC", the longest lag with a weight. The default is floor(4 (n / 100)^(2/9)).""",
+    The longest lag with a weight. The default is floor(4 (n / 100)^(2/9)) for "HAC", and
+    floor(T^(1/4)) for "DK" with T periods.""",
+    "time": """time : array_like, shape (n,), or str, optional
+    Each row's period, as numbers or dates, or the name of that column. "DK" needs it. For
+    "HAC" it gives the order and the gaps, and without it the rows are consecutive.""",
     "cv": """cv : int, or array_like, shape (n,), or str, default 10
     The folds for cross-validation: their number, a label for each row, or a column's name.""",
     "cv_or_loo": """cv : int, or array_like, shape (n,), or str, default 10

@@ -80,7 +80,7 @@ def table_input(data: Any) -> TableInput:
 
 def reserved(options: RowOptions, known: Collection[str] = ()) -> tuple[str, ...]:
     """Return the columns that a dot leaves out. A cluster may well be a predictor too."""
-    others = [value for option, value in options.groups if option != "cluster"]
+    others = [value for option, value in options.groups if option not in ("cluster", "time")]
     vectors = options.weights, options.offset, options.frequencies
     texts = [text for text in vectors if isinstance(text, str)]
     names = [name for text in texts for name in ((text,) if text in known else variables_in(text))]
