@@ -50,6 +50,9 @@ class Formula:
     labelled: bool = False
     # The sum of its offset() terms, as text.
     offset: str = ""
+    # Whether absorbed effects stand in for the intercept: factors are coded as beside one, but
+    # there is no column of ones.
+    absorbed: bool = False
 
     @property
     def has_trials(self) -> bool:

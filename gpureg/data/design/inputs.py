@@ -104,6 +104,16 @@ def _formula_design(text: str, data: TableInput, options: RowOptions) -> Opened:
 
 
 def _frame_design(predictors: Any, response: Any, options: RowOptions) -> Opened:
+    data, formula = frame_formula(predictors, response, options)
+    return fitted_design(
+        data, formula, options._replace(missing=options.missing or "raise"), response
+    )
+
+
+def frame_formula(
+    predictors: Any, response: Any, options: RowOptions
+) -> tuple[TableInput, Formula]:
+    """Return a frame that was passed as X, and the formula of all its columns."""
     data = one_input(as_table(predictors, "x1"))
     if isinstance(response, str):
         raise DataError(
@@ -130,9 +140,7 @@ def _frame_design(predictors: Any, response: Any, options: RowOptions) -> Opened
     formula = Formula(
         left, tuple((factor,) for factor in factors), bool(options.intercept), from_frame=True
     )
-    return fitted_design(
-        data, formula, options._replace(missing=options.missing or "raise"), response
-    )
+    return data, formula
 
 
 def _labelled_design(predictors: Any, response: Any, options: RowOptions) -> Opened:
