@@ -84,7 +84,7 @@ def reserved(options: RowOptions, known: Collection[str] = ()) -> tuple[str, ...
     vectors = options.weights, options.offset, options.frequencies
     texts = [text for text in vectors if isinstance(text, str)]
     names = [name for text in texts for name in ((text,) if text in known else variables_in(text))]
-    return (*names, *(name for name in others if isinstance(name, str)))
+    return (*names, *(name for name in others if isinstance(name, str)), *options.apart)
 
 
 def _formula_design(text: str, data: TableInput, options: RowOptions) -> Opened:

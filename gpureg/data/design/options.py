@@ -30,6 +30,8 @@ class RowOptions(NamedTuple):
     formula: str | None = None
     # For new rows: what a level that the fit never saw gives.
     unseen: str = "raise"
+    # Columns that the fitter reads apart from the design, and that a dot leaves out.
+    apart: tuple[str, ...] = ()
 
     def check(self) -> None:
         if self.intercept is not True:

@@ -100,7 +100,9 @@ class Encoding:
     def term_pieces(self) -> list[list[Piece]]:
         terms, intercept = self.formula.terms, self.formula.intercept
         pieces, width = [], 0
-        for own in code_terms(terms, intercept or self.formula.absorbed, self.levels, self.baselines):
+        for own in code_terms(
+            terms, intercept or self.formula.absorbed, self.levels, self.baselines
+        ):
             pieces.append(own)
             width += sum(map(piece_width, own))
             # A term for each of many columns is for the fitter to judge, but a blow-up is refused
