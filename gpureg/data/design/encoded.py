@@ -142,8 +142,7 @@ class _Reader:
             weights=None if weights is None else scope.stored(weights),
             offset=None if offset is None else scope.stored(offset),
             start=self._table.start + rows.start,
-            frequencies=scope.stored(FREQUENCIES) if FREQUENCIES in columns else None,
-            trials=scope.stored(TRIALS) if TRIALS in columns else None,
+            **{key[1:]: scope.stored(key) for key in (FREQUENCIES, TRIALS) if key in columns},
         )
 
     def _response_in(self, scope: TableRows, response: Expression) -> Array:

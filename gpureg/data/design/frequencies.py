@@ -79,7 +79,7 @@ def _with_frequencies(design: Design, counts: Array) -> Design:
 
 def tallies(kernels: Kernels, block: Block) -> tuple[Array, Array]:
     """Return how many observations have a positive weight, and the sum of their weights' logs."""
-    if block.frequencies is None:
+    if getattr(block, "frequencies", None) is None:
         return kernels.weight_totals(block)
     values = kernels.totals(_counted(block), _both_tallies).values
     return values[0], values[1]
