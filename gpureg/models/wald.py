@@ -13,22 +13,21 @@ from gpureg.backend.place import Array, namespace, to_host
 from gpureg.data.design.splits import FoldChoice, choose_folds, is_one_out
 from gpureg.data.tables.frames import shared_index
 from gpureg.errors import DataError, check_choice, listed, warn
-from gpureg.formula.terms import unknown_name
 from gpureg.inference import anova, coefficients, hypotheses, prediction
 from gpureg.inference.coefficients import Covariance, CovarianceChoice, choose_covariance
 from gpureg.inference.collinearity import collinearity_notes, inflation
 from gpureg.inference.hypotheses import Test
 from gpureg.inference.influence import MEASURES, influence_measures
-from gpureg.inference.points import diagnostic_points
 from gpureg.inference.residuals import FittedRows
 from gpureg.inference.restrictions import restrictions
 from gpureg.inference.sandwich import estimate_covariance
 from gpureg.linalg.condition import condition_number
 from gpureg.linalg.solve import Solution
-from gpureg.models import effects, records
+from gpureg.models import records
 from gpureg.models.parameters import Cov, documented
-from gpureg.models.result import EstimationSample, Result, on_device
-from gpureg.report import numbers, plots
+from gpureg.models.questions import Questions
+from gpureg.models.result import EstimationSample, on_device
+from gpureg.report import numbers
 from gpureg.report.tables import Influence, Interval, frame
 from gpureg.search.crossvalidation import Curve
 from gpureg.storage.archive import Record, count
@@ -44,14 +43,12 @@ class _Estimates(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class WaldFit(Result):
+class WaldFit(Questions):
     """A subclass gives the fitted rows, the scale of the errors and the predictions."""
 
     _solution: Solution
     nobs: int
     _covariance: Covariance
-
-    _axis_titles: ClassVar[plots.AxisTitles] = plots.OF_ANY_LIKELIHOOD
 
     def _rows(self) -> FittedRows:
         raise NotImplementedError
@@ -230,8 +227,6 @@ class WaldFit(Result):
         Parameters
         ----------
         {cov, cluster, lags}
-        time : array_like, shape (n,), or str, optional
-            Each row's period, or the name of that column, for "DK" and "HAC".
 
         References
         ----------
@@ -425,70 +420,6 @@ class WaldFit(Result):
         return replace(
             self._predictor, spread=spread, sigma=float(self._sigma), covariance=self._covariance
         )
-
-    @on_device
-    def plot(self) -> Any:
-        """Draw the four standard diagnostic panels, with the most notable rows labelled.
-
-        Large data shows as a random sample of about 4,000 rows, and the most extreme rows.
-
-        Returns
-        -------
-        matplotlib.figure.Figure
-            Residuals against fitted values, normal quantiles, scale and location, and leverage.
-        """
-        points, response = diagnostic_points(self._rows()), self._sample.columns.response
-        return plots.diagnostics(points, self.nobs, self.rank, response, self._axis_titles)
-
-    @documented
-    def plot_coef(self, names: list[str] | None = None, level: float = 0.95) -> Any:
-        """Draw coefficients with their confidence intervals.
-
-        Parameters
-        ----------
-        names : list of str, optional
-            The columns to show. By default they are all but the intercept.
-        {level}
-
-        Returns
-        -------
-        matplotlib.figure.Figure
-            A point and a bar for each column.
-        """
-        every = {name: j for j, name in enumerate(self.names)}
-        names = [names] if isinstance(names, str) else names
-        names = names or self.names[self._sample.columns.intercept :] or self.names
-        for name in set(names) - set(every):
-            raise DataError(unknown_name(str(name), every, "The model"))
-        chosen = [every[name] for name in names]
-        return plots.coefficients(
-            names, to_host(self.coef)[chosen], to_host(self.conf_int(level))[chosen], level
-        )
-
-    @on_device
-    @documented
-    def plot_effect(self, name: str, level: float = 0.95) -> Any:
-        """Draw the predictions along one input, with the others at their median or commonest level.
-
-        Parameters
-        ----------
-        name : str
-            A column of the data, which moves through all the terms that use it.
-        {level}
-
-        Returns
-        -------
-        matplotlib.figure.Figure
-            The mean and its confidence band. A linear fit adds partial residuals for a sample of
-            rows and, if it has no weights, the prediction band.
-        """
-        return plots.effect(self._effect(effects.sweep_of(self._sample, name), level))
-
-    def _effect(self, sweep: effects.Sweep, level: float) -> plots.Effect:
-        mean = self.predict_interval(sweep.new, level=level, offset=sweep.offset)
-        bands = {f"{100 * level:g}% confidence": (mean.lower, mean.upper)}
-        response = self._sample.columns.response
-        return plots.Effect(sweep.name, response, sweep.grid, mean.fit, bands, points=None)
 
     def _about(self) -> list[str]:
         about = [f"{numbers.count(self.nobs, 'row')}, {self._covariance.description}"]
