@@ -185,6 +185,10 @@ def raw_kernel(source: str, name: str) -> Any:
     return _cupy().RawKernel(source, name)
 
 
+def elementwise_kernel(inputs: str, outputs: str, body: str, name: str, preamble: str) -> Any:
+    return _cupy().ElementwiseKernel(inputs, outputs, body, name, preamble=preamble)
+
+
 @cache
 def _offsets_kernel() -> Any:
     return _cupy().ElementwiseKernel(

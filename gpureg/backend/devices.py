@@ -126,3 +126,20 @@ def choose_kernels(place: Place, layout: Layout, n_rows: int, *, streamed: bool 
     from gpureg.backend.kernels.on_cuda import CUDA
 
     return CUDA
+
+
+def sparse_kernels(place: Place, n_rows: int, row_entries: float) -> Kernels:
+    """Return the kernels for a sparse matrix, whose work is in the pairs of a row's entries."""
+    from gpureg.backend.kernels.sparse.kernels import SparseKernels
+
+    if place is not HOST:
+        from gpureg.backend.kernels.sparse.on_cupy import ON_DEVICE
+
+        return SparseKernels(choose_kernels(place, Layout(1, True), n_rows), ON_DEVICE, row_entries)
+    if dense := jit.for_job(int(n_rows * (row_entries + 2) ** 2)):
+        from gpureg.backend.kernels.sparse.on_numba import COMPILED
+
+        return SparseKernels(dense, COMPILED, row_entries)
+    from gpureg.backend.kernels.sparse.entries import ON_HOST
+
+    return SparseKernels(PORTABLE, ON_HOST, row_entries)

@@ -128,8 +128,8 @@ def to_host(array: Array) -> Array:
         return (array.float() if narrow else array).numpy(force=True)
     if compat.is_dask_array(array):
         return to_host(array.compute())
-    if compat.is_jax_array(array):
-        # DLPack refuses an array that is sharded over several devices.
+    if compat.is_jax_array(array) or not hasattr(array, "__dlpack__"):
+        # DLPack refuses an array that is sharded over several devices, and sparse rows lack it.
         return np.asarray(array)
     return np.from_dlpack(array, device="cpu")
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpureg.backend.kernels.sparse_rows import SparseRows
 from gpureg.backend.place import HOST, Array, Place, namespace, place_of
 from gpureg.errors import DataError
 
@@ -71,6 +72,8 @@ class Coded(NamedTuple):
 class Block(NamedTuple):
     """Rows of a design. `dense` holds 2-D pieces of any real dtype, without the ones.
 
+    A piece of a sparse matrix is `SparseRows`, which only a tile writes out.
+
     Where rows have been left out, `pick` lists those that remain. The other arrays hold only
     these, but the dense pieces are left whole, so that a kernel can skip rows without a copy.
     """
@@ -126,7 +129,21 @@ class Block(NamedTuple):
 
     def moved(self, place: Place) -> "Block":
         pick = None if self.pick is None else place.put(self.pick)
-        return self.with_arrays(place.put)._replace(place=place, pick=pick)
+
+        def put(array: Array) -> Array:
+            return array.moved(place) if isinstance(array, SparseRows) else place.put(array)
+
+        return self.with_arrays(put)._replace(place=place, pick=pick)
+
+    def written_out(self) -> "Block":
+        """Return the block with the zeros of its sparse pieces, and only their picked rows."""
+        if not any(isinstance(piece, SparseRows) for piece in self.dense):
+            return self
+        dense = tuple(
+            piece.written_out() if isinstance(piece, SparseRows) else piece
+            for piece in self.dense_pieces()
+        )
+        return self._replace(dense=dense, pick=None)
 
     def arrays(self) -> list[Array]:
         """Return the dense pieces and the vectors."""
@@ -169,7 +186,7 @@ class Block(NamedTuple):
         """Return the dense pieces with only the picked rows."""
         if self.pick is None:
             return self.dense
-        if self.place is HOST:
+        if self.place is HOST or any(isinstance(piece, SparseRows) for piece in self.dense):
             # np.take would first copy a piece that is not in C order.
             return tuple(piece[self.pick] for piece in self.dense)
         return tuple(self.place.xp.take(piece, self.pick, axis=0) for piece in self.dense)

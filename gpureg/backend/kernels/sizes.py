@@ -3,6 +3,7 @@
 Each function returns the rows, and the bytes that a thread needs for one block. Sizes are in cells.
 """
 
+import math
 from typing import NamedTuple
 
 from gpureg.backend.kernels.block import Layout
@@ -26,6 +27,10 @@ _FEWEST_ROWS = 2048
 # A wide block's product must outlast its launches, which takes rows in proportion to its columns.
 _WIDE_ROWS_EACH = 16
 _WIDE_CELLS = 1 << 25
+# A sparse block's pairs of entries outnumber the cells of its result by this much, if they can.
+_PAIRS_EACH = 12
+# The most that such a block copies of the matrix, or takes for its vectors.
+_SPARSE_CELLS = 2_500_000
 
 
 class Reading(NamedTuple):
@@ -83,6 +88,26 @@ def for_cuda(job: Pass, reading: Reading, *, is_fused: bool) -> tuple[int, int]:
     per_row = reading.copied + (_VECTORS if job.row_cells or reading.revisited else 0)
     rows = min(_DEVICE_CELLS // per_row, _CUDA_ROWS) if per_row else _CUDA_ROWS
     return _on_device(job, reading, rows, row_width(job, reading.layout))
+
+
+def for_sparse(job: Pass, reading: Reading, row_entries: float) -> tuple[int, int]:
+    """The kernels work through a block in runs, so only what it has for every row limits it."""
+    entries = math.ceil(row_entries) + 1
+    n_products = job.reweighting.width - job.reweighting.n_whitened if job.reweighting else 0
+    has_vectors = job.reweighting or reading.revisited
+    per_row = reading.copied + job.row_cells + n_products + (_VECTORS if has_vectors else 2)
+    if reading.place is not HOST:
+        return _even(reading.n_rows, _DEVICE_CELLS // (per_row + job.row_cells), entries), 1
+    for_result = 2 * _PAIRS_EACH * job.result_cells // entries**2
+    wanted = max(_NUMBA_CELLS // (entries + job.row_cells), for_result)
+    rows = _even(reading.n_rows, min(wanted, _SPARSE_CELLS // per_row), entries + job.row_cells)
+    return rows, 8 * (rows * per_row // 2 + job.result_cells)
+
+
+def run_rows(place: Place, row_cells: float, n_columns: int = 0) -> int:
+    """Return the rows in a run of a sparse block, each run of which also visits every column."""
+    cells = max(3 * _HOST_CELLS if place is HOST else _DEVICE_CELLS // 4, 8 * n_columns)
+    return max(int(cells / (row_cells + 2)), _FEWEST_ROWS // 4, 1)
 
 
 def _unfused(job: Pass) -> Pass:

@@ -71,7 +71,7 @@ def make_tile(block: Block, centre: Array | None) -> Tile:
 
 def pack(block: Block, centre: Array | None = None) -> Array:
     """Return the dense columns of Z, less `centre`, as one new float64 matrix."""
-    place = block.place
+    place, block = block.place, block.written_out()
     if place is HOST:
         dense = _pack_on_host(block)
     elif place.is_cupy:

@@ -3,9 +3,10 @@
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from gpureg.backend.devices import choose_kernels, choose_place
+from gpureg.backend.devices import choose_kernels, choose_place, sparse_kernels
 from gpureg.backend.kernels.block import Block, Layout, copied_cells
-from gpureg.backend.place import UNIT_ROUNDOFF, Array, Place, place_of, roundoff
+from gpureg.backend.kernels.sparse_rows import SparseRows
+from gpureg.backend.place import HOST, UNIT_ROUNDOFF, Array, Place, place_of, roundoff
 from gpureg.data.design.chunk import Chunk
 from gpureg.data.design.design import Design, Opened
 from gpureg.data.design.options import RowOptions
@@ -15,26 +16,33 @@ from gpureg.data.encoding.scope import screened
 from gpureg.data.tables.arrays import as_matrix, as_vector, result_place
 from gpureg.data.tables.frames import aligned
 from gpureg.data.tables.screening import Input, rows_of
+from gpureg.data.tables.sparse import SparseMatrix, as_sparse, is_sparse
 from gpureg.data.tables.table import WEIGHTS, InMemory, Keys, Request, read_table
 
 
 def matrix_design(predictors: Any, response: Any, options: RowOptions, start: int = 0) -> Opened:
     """Return the design of `(X, y)`. `response` is None for new rows."""
     label = "new" if response is None else "X"
-    matrix = as_matrix(predictors, label)
-    n_rows, width = matrix.shape
-    home = place_of(matrix)
+    sparse = predictors if isinstance(predictors, SparseMatrix) else None
+    sparse = as_sparse(predictors, label) if is_sparse(predictors) else sparse
+    matrix = sparse or as_matrix(predictors, label)
+    stored = sparse.values if sparse else matrix
+    (n_rows, width), home = matrix.shape, place_of(stored)
     options.check_for_array(response)
     vectors = {"y": response, "weights": options.weights, "offset": options.offset}
     for name, value in vectors.items():
         if value is not None:
             vectors[name] = as_vector(value, name, n_rows, home)
     given = None if options.names is None else options.given_names(width)
-    errors = roundoff(matrix), UNIT_ROUNDOFF if response is None else roundoff(vectors["y"])
+    errors = roundoff(stored), UNIT_ROUNDOFF if response is None else roundoff(vectors["y"])
     columns = _matrix_columns(width, bool(options.intercept), given, errors)
     layout, names = columns.layout, columns.names[columns.intercept :]
-    place = choose_place(options.device, home, n_rows, width)
-    kernels = choose_kernels(place, layout, n_rows)
+    if sparse:
+        place = choose_place(options.device, home, n_rows, int(sparse.row_entries))
+        kernels = sparse_kernels(place, n_rows, sparse.row_entries)
+    else:
+        place = choose_place(options.device, home, n_rows, width)
+        kernels = choose_kernels(place, layout, n_rows)
     chunk = MatrixRows(
         label, names, layout, matrix, vectors["y"], vectors["weights"], vectors["offset"], start
     ).chunk(place)
@@ -48,7 +56,7 @@ def matrix_design(predictors: Any, response: Any, options: RowOptions, start: in
             matrix, vectors["y"], options._replace(groups=(*groups, *options.groups))
         ).provisional
 
-    result = result_place(predictors)
+    result = home if sparse else result_place(predictors)
     chunks = InMemory(chunk)
     design = Design(columns, chunks, n_rows, place, result, kernels, progress, reopen=reopen)
     return Opened(design, options.missing or "raise")
@@ -78,15 +86,18 @@ class MatrixRows(NamedTuple):
     start: int = 0
 
     def chunk(self, place: Place) -> Chunk:
-        home, n_rows = place_of(self.matrix), self.matrix.shape[0]
-        copied = copied_cells(self.matrix)
+        matrix, n_rows = self.matrix, self.matrix.shape[0]
+        sparse = isinstance(matrix, SparseMatrix)
+        home = matrix.home if sparse else place_of(matrix)
+        copied = matrix.copied if sparse else copied_cells(matrix)
         chunk = Chunk(n_rows, self.layout, home, place, self.read, self.inputs, copied, self.start)
-        return chunk.kept_at_place()
+        return chunk if sparse else chunk.kept_at_place()
 
     def read(self, rows: slice) -> Block:
-        matrix = rows_of(self.matrix, rows)
+        sparse = isinstance(self.matrix, SparseMatrix)
+        matrix = self.matrix.read(rows) if sparse else rows_of(self.matrix, rows)
         return Block(
-            place_of(matrix),
+            matrix.place if sparse else place_of(matrix),
             self.layout,
             matrix.shape[0],
             (matrix,),
@@ -105,6 +116,30 @@ class MatrixRows(NamedTuple):
             Input("offset", block.offset),
         ]
         return [each for each in inputs if each.values is not None]
+
+
+def is_sparse_design(design: Design) -> bool:
+    return design.kernels.name == "sparse"
+
+
+def sparse_predictors(block: Block) -> Any:
+    """Return the rows of a sparse design's block as a float64 CSR array on the host."""
+    from scipy.sparse import csr_array, hstack
+
+    pieces = [
+        piece.float64().moved(HOST).as_scipy()
+        if isinstance(piece, SparseRows)
+        else csr_array(HOST.float64(HOST.put(piece)))
+        for piece in block.dense_pieces()
+    ]
+    return pieces[0] if len(pieces) == 1 else hstack(pieces, format="csr")
+
+
+def with_chosen(block: Block, chosen: Array) -> Block:
+    """Return a sparse matrix's block with only the predictors whose rising numbers are `chosen`."""
+    (rows,), intercept = block.dense, block.layout.intercept
+    layout = Layout(len(chosen) + intercept, intercept)
+    return block._replace(layout=layout, dense=(rows.of_columns(chosen),))
 
 
 @lru_cache(maxsize=16)

@@ -1,0 +1,82 @@
+"""The loops over a sparse matrix's entries, through SciPy. Numba and CuPy override them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gpureg.backend.kernels.sparse_rows import SparseRows
+from gpureg.backend.place import Array, Place
+
+# On data with few distinct values, the rounding errors of one long running sum all lean the same
+# way. So no sum takes more terms than this before it joins a total.
+RUN_TERMS = 512
+
+
+class Entries:
+    """Products with rows S, whose values are float64."""
+
+    def column_totals(self, rows: SparseRows, factors: Array | None) -> Array:
+        """Sum `factors`, or ones, over the rows in which each column has an entry."""
+        each = None if factors is None else np.repeat(factors, np.diff(rows.starts))
+        return np.bincount(rows.columns, each, rows.width)
+
+    def split(self, rows: SparseRows, slots: Array, count: int) -> tuple[SparseRows, Array]:
+        """Write out `count` columns in their `slots`. The rest, whose slot is -1, stay sparse."""
+        xp = rows.place.xp
+        others = xp.where(slots < 0, xp.arange(rows.width, dtype=slots.dtype), -1)
+        return rows.renumbered(others, rows.width), rows.renumbered(slots, count).written_out()
+
+    def times(self, rows: SparseRows, matrix: Array) -> Array:
+        """Return S `matrix`."""
+        return rows.as_scipy() @ matrix
+
+    def transposed_times(self, rows: SparseRows, matrix: Array) -> Array:
+        """Return S' `matrix`."""
+        return self._in_runs(rows, lambda part, own: part.as_scipy(transposed=True) @ matrix[own])
+
+    def pair_sums(self, place: Place, size: int) -> Any:
+        """Return empty sums for `add_pairs`, with `size` rows and two more columns."""
+        return place.zeros((size, size + 2))
+
+    def add_pairs(
+        self, sums: Any, rows: SparseRows, first: int, roots: Array, beside: Array, places: Array
+    ) -> None:
+        """Add to a matrix A, for which A + A' is to hold the cross-products.
+
+        The rows are multiplied by `roots`, unless that is None, and their columns lie in A from
+        `first` on. Their products with the columns of `beside` go to A's columns `places`.
+        """
+        if roots is not None:
+            rows = rows.holding(rows.values * np.repeat(roots, np.diff(rows.starts)))
+
+        def pairs(part: SparseRows, _: slice) -> Any:
+            return part.as_scipy(transposed=True).tocsr() @ part.as_scipy()
+
+        found = self._in_runs(rows, pairs).tocoo()
+        sums[found.row + first, found.col + first] += found.data / 2
+        sums[first : first + rows.width, places] += self.transposed_times(rows, beside)
+
+    def some_columns(self, sums: Any, places: Array) -> Array:
+        """Return some columns of A."""
+        return sums[:, places]
+
+    def symmetric(self, sums: Any, left: Array, right: Array) -> Array:
+        """Return B + B', where B is the square part of A less `left` `right`'."""
+        half = sums[:, :-2] - left[:, None] * right
+        return half + half.T
+
+    def _in_runs(
+        self, rows: SparseRows, product: Callable[[SparseRows, slice], Any], start: int = 0
+    ) -> Any:
+        """Sum a product over runs of rows, each with few entries in any one column."""
+        n_rows = len(rows)
+        if n_rows <= 2 * RUN_TERMS or self.column_totals(rows, None).max() <= 2 * RUN_TERMS:
+            return product(rows, slice(start, start + n_rows))
+        half = n_rows // 2
+        return self._in_runs(rows[:half], product, start) + self._in_runs(
+            rows[half:], product, start + half
+        )
+
+
+ON_HOST = Entries()
