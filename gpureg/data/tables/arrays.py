@@ -8,6 +8,7 @@ import numpy as np
 from gpureg.backend.place import HOST, Array, Place, place_of, to_host
 from gpureg.data.tables.containers import is_lazy, is_query, is_xarray
 from gpureg.data.tables.integers import check_integers
+from gpureg.data.tables.sparse import is_sparse
 from gpureg.data.tables.workers import wait_for
 from gpureg.errors import DataError
 
@@ -63,6 +64,8 @@ def as_vector(value: Any, name: str, n_rows: int, home: Place) -> Array:
 
 
 def as_matrix(value: Any, name: str) -> Array:
+    if name == "new" and is_sparse(value):
+        return value
     matrix = as_array(value, name)
     if matrix.ndim not in (1, 2):
         raise DataError(f"{name} must have one or two dimensions, but has {matrix.ndim}.")
@@ -74,6 +77,9 @@ def as_matrix(value: Any, name: str) -> Array:
 
 def as_rows(value: Any, widths: set[int]) -> Any:
     """Return new rows with two dimensions. A vector is one row if its length is in `widths`."""
+    if is_sparse(value):
+        one_row = value.shape[0] in widths
+        return value if value.ndim > 1 else value.reshape((1, -1) if one_row else (-1, 1))
     array = as_array(value, "new")
     if array.ndim >= 2:
         return value
@@ -109,11 +115,8 @@ def _to_numpy(value: Any, name: str) -> Array:
         raise DataError(f"{name} must be an array; got {type(value).__name__}.")
     if isinstance(value, np.ndarray) and hasattr(value, "filled"):
         return value
-    if hasattr(value, "tocsr"):
-        raise DataError(
-            f"{name} is a sparse matrix. Call its toarray() or, if it holds dummies, pass the "
-            "labels in a data frame, which keeps them as codes."
-        )
+    if is_sparse(value):
+        raise DataError(f"{name} is a sparse matrix, and must be dense here. Call its toarray().")
     try:
         return np.asarray(value)
     except MemoryError:

@@ -8,7 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gpureg.backend.kernels.passes import fold_spans
+from gpureg.backend.kernels.sparse_rows import SparseRows
 from gpureg.backend.place import HOST, Array, Place, place_of, to_host
+from gpureg.data.tables.sparse import flaws
 from gpureg.errors import DataError
 
 _CELLS = 1 << 18
@@ -83,12 +85,20 @@ def rows_of(array: Array, rows: slice) -> Array:
 
 
 def screen(
-    read: Callable[[slice], Sequence[Input]], n_rows: int, place: Place, start: int, missing: str
+    given: Callable[[slice], Sequence[Input]], n_rows: int, place: Place, start: int, missing: str
 ) -> RowMask | None:
     """Return the rows that have a missing value. Raise at the first invalid value.
 
     A missing value is itself invalid if `missing` is "raise". `start` numbers the first row.
     """
+
+    def read(rows: slice) -> list[Input]:
+        return [
+            Input(each.label, *flaws(each.values, each.column_names))
+            if isinstance(each.values, SparseRows)
+            else each
+            for each in given(rows)
+        ]
 
     def on_host(rows: slice) -> list[Array]:
         inputs = read(rows)

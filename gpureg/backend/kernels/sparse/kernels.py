@@ -134,7 +134,10 @@ class SparseKernels(Kernels):
         whitening, gram = matrix[:, :n_whitened], self.gram(weighted, centre).dense
         middle = whitening.mT @ (gram @ whitening)
         rounding = xp.linalg.diagonal(gram) @ (whitening * whitening)
-        if not float(xp.max(rounding)) <= _MOST_GROWTH * float(xp.linalg.trace(middle)) / n_whitened:
+        if (
+            not float(xp.max(rounding))
+            <= _MOST_GROWTH * float(xp.linalg.trace(middle)) / n_whitened
+        ):
             middle = reduce(add, (
                 self.matrix_gram(self.times(run, centre, whitening), weighted.row_weights()[rows])
                 for rows, run in runs(block, sizes.run_rows(block.place, n_whitened))
