@@ -20,26 +20,33 @@ from gpureg.data.tables.sparse import SparseMatrix, as_sparse, is_sparse
 from gpureg.data.tables.table import WEIGHTS, InMemory, Keys, Request, read_table
 
 
+def opened_matrix(value: Any, label: str) -> tuple[Any, Place]:
+    """Return X as an array or a `SparseMatrix`, and where it lives."""
+    value = as_sparse(value, label) if is_sparse(value) else value
+    if isinstance(value, SparseMatrix):
+        return value, value.home
+    matrix = as_matrix(value, label)
+    return matrix, place_of(matrix)
+
+
 def matrix_design(predictors: Any, response: Any, options: RowOptions, start: int = 0) -> Opened:
     """Return the design of `(X, y)`. `response` is None for new rows."""
     label = "new" if response is None else "X"
-    sparse = predictors if isinstance(predictors, SparseMatrix) else None
-    sparse = as_sparse(predictors, label) if is_sparse(predictors) else sparse
-    matrix = sparse or as_matrix(predictors, label)
-    stored = sparse.values if sparse else matrix
-    (n_rows, width), home = matrix.shape, place_of(stored)
+    matrix, home = opened_matrix(predictors, label)
+    sparse, (n_rows, width) = isinstance(matrix, SparseMatrix), matrix.shape
     options.check_for_array(response)
     vectors = {"y": response, "weights": options.weights, "offset": options.offset}
     for name, value in vectors.items():
         if value is not None:
             vectors[name] = as_vector(value, name, n_rows, home)
     given = None if options.names is None else options.given_names(width)
+    stored = matrix.values if sparse else matrix
     errors = roundoff(stored), UNIT_ROUNDOFF if response is None else roundoff(vectors["y"])
     columns = _matrix_columns(width, bool(options.intercept), given, errors)
     layout, names = columns.layout, columns.names[columns.intercept :]
     if sparse:
-        place = choose_place(options.device, home, n_rows, int(sparse.row_entries))
-        kernels = sparse_kernels(place, n_rows, sparse.row_entries)
+        place = choose_place(options.device, home, n_rows, int(matrix.row_entries))
+        kernels = sparse_kernels(place, n_rows, matrix.row_entries)
     else:
         place = choose_place(options.device, home, n_rows, width)
         kernels = choose_kernels(place, layout, n_rows)
