@@ -70,6 +70,12 @@ class PathFit(Result):
         """The standard error of `cv_mean` over the folds, as in glmnet, shape (k,), or None."""
         return self._curve and self._sample.deliver(self._curve.se)
 
+    @property
+    def cv_folds(self) -> Array:
+        """Each fold's part in `cv_mean`, shape (folds, k), or None if no folds were refitted."""
+        by_fold = self._curve.by_fold if self._curve else None
+        return None if by_fold is None else self._sample.deliver(by_fold)
+
     @documented
     def predict(self, new: Any, *, offset: Any = None) -> Array:
         """Return X b + offset for new rows, where b is `coef`.
@@ -116,10 +122,11 @@ class PathFit(Result):
         return paths.coefficient_path(axis, self.names[first:], slopes, self._curve, self._chosen)
 
     def _record(self) -> Record:
-        mean, se = self._curve or (None, None)
+        mean, se, by_fold = self._curve or (None, None, None)
         return {
             "design": self._sample.record(), "nobs": self.nobs, "path": self._path,
             "chosen": self._chosen, "cv_mean": mean, "cv_se": se, "rule": self._rule,
+            "cv_folds": by_fold,
         }  # fmt: skip
 
     @classmethod
@@ -130,5 +137,6 @@ class PathFit(Result):
         if chosen >= len(path) or record["rule"] not in RULES:
             raise ValueError("its choice is not on its path.")
         mean = optional_array(record, "cv_mean", len(path))
-        curve = None if mean is None else Curve(mean, array(record, "cv_se", len(path)))
+        by_fold = optional_array({"cv_folds": None} | record, "cv_folds", None, len(path))
+        curve = None if mean is None else Curve(mean, array(record, "cv_se", len(path)), by_fold)
         return cls(sample, count(record, "nobs"), path, chosen, curve, record["rule"], **own)

@@ -1,6 +1,5 @@
 """The cross-validated error of one least-squares or generalised model."""
 
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -10,9 +9,7 @@ from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.place import Array, to_host
 from gpureg.data.design.design import Design
-from gpureg.data.design.reshaping import with_blocks
-from gpureg.data.design.splits import FoldChoice
-from gpureg.errors import DataError
+from gpureg.data.design.splits import FoldChoice, check_folds
 from gpureg.inference.prediction import for_rows, linear_predictor
 from gpureg.inference.residuals import FittedRows, Rows
 from gpureg.likelihood.families.base import Response
@@ -20,7 +17,7 @@ from gpureg.likelihood.newton import maximise
 from gpureg.likelihood.stages import Optimum
 from gpureg.likelihood.working import Point
 from gpureg.search.condensed import condense
-from gpureg.search.crossvalidation import Curve, cross_validate, curve_of
+from gpureg.search.crossvalidation import Curve, cross_validate, curve_of, curve_over
 from gpureg.search.subsets.terms import tiebreak_of
 from gpureg.search.undetermined import Tiebreak
 
@@ -53,8 +50,11 @@ def likelihood_errors(
     misclassified.
     """
     design, split = folds.apply(design)
-    if split.n_folds < 2:
-        raise DataError("Cross-validation needs at least two folds that have rows.")
+    weighing = Pass(lambda block: block.place.xp.sum(block.row_weights()), streaming=True)
+    tested = design.reduce(split.each(weighing))
+    trained = tested if split.is_partition else design.reduce(split.each(weighing, held_out=False))
+    present = [n for n in range(split.n_folds) if float(tested[n]) and float(trained[n])]
+    check_folds(split, len(present))
     place, kernels, family = design.place, design.kernels, response.family
     xp = place.xp
 
@@ -62,16 +62,8 @@ def likelihood_errors(
     def tiebreak() -> Tiebreak:
         return tiebreak_of(condense(design, None))
 
-    def only(wanted: Callable[[Array], Array]) -> Design:
-        def change(block: Block) -> Block:
-            return block._replace(
-                weights=block.row_weights() * place.float64(wanted(split.codes(block)))
-            )
-
-        return with_blocks(design, change)
-
     def losses(fold: int) -> Any:
-        optimum = maximise(only(lambda codes: codes != fold), response, start, firth=firth)
+        optimum = maximise(split.training(design, fold), response, start, firth=firth)
         coef = optimum.point.coef
         if optimum.solution.dependence is not None:
             coef = _determined(optimum, tiebreak())
@@ -84,18 +76,15 @@ def likelihood_errors(
             each = (found.residual**2, found.deviance, place.float64(xp.abs(found.residual) > 0.5))
             return xp.stack([*(weights @ loss for loss in each), xp.sum(weights)])
 
-        return to_host(only(lambda codes: codes == fold).reduce(Pass(work, streaming=True)))
+        return to_host(split.held_out(design, fold).reduce(Pass(work, streaming=True)))
 
-    with design.progress.stage(split.n_folds, " folds") as stage:
+    with design.progress.stage(len(present), " folds") as stage:
         sums = []
-        for fold in range(split.n_folds):
+        for fold in present:
             sums.append(losses(fold))
             stage.advance(1)
-    found = np.array([each for each in sums if each[-1] > 0])
-    totals, weights = found[:, :-1], found[:, -1:]
-    return curve_of(
-        totals.sum(axis=0), (totals**2 / weights).sum(axis=0), weights.sum(), len(found)
-    )
+    found = np.array(sums)
+    return curve_over(found[:, :-1] / found[:, -1:], found[:, -1])
 
 
 def _determined(optimum: Optimum, tiebreak: Tiebreak) -> Array:

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpureg.backend.kernels.block import Block
-from gpureg.backend.kernels.passes import Pass
+from gpureg.backend.kernels.passes import Pass, downloaded
+from gpureg.backend.kernels.portable import assemble
 from gpureg.backend.kernels.tile import make_tile
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, to_host
 from gpureg.data.design.design import Design, Opened
 from gpureg.data.design.reshaping import with_ones, without_ones
-from gpureg.data.design.splits import FoldChoice, Split
+from gpureg.data.design.splits import FoldChoice, Split, check_folds
 from gpureg.data.encoding.encoding import check_width
 from gpureg.data.tables.table import MOST_COLUMNS
 from gpureg.errors import NO_USABLE_ROWS, DataError
@@ -25,7 +26,7 @@ from gpureg.linalg.cholesky import first_step, squared_condition
 from gpureg.linalg.climb import TOLERANCE, Estimate, factorise, householder_pass
 from gpureg.linalg.confirm import CONSTANT_RANGE
 from gpureg.linalg.factor import Factor, column_norms, stacked_qr
-from gpureg.linalg.moments import Moments, first_pass
+from gpureg.linalg.moments import Moments, check_size, first_pass
 from gpureg.linalg.rank import CONFIRMED, LAST_DIGIT, rank_noise
 from gpureg.linalg.solve import FACTORED_ROUNDING
 
@@ -60,11 +61,13 @@ class Condensed(NamedTuple):
 class Fold(NamedTuple):
     """`training` makes the other folds' rows. `squares` takes a matrix with a row for each model,
     holding its intercept and slopes, and returns each one's weighted squared errors in this fold.
+    `number` is the fold's in its `Split`, since folds without rows are left out.
     """
 
     training: Callable[[], Condensed]
     squares: Callable[[Array], Array]
     weight: float
+    number: int
 
 
 class SufficientStatistics(NamedTuple):
@@ -96,18 +99,22 @@ def condense(design: Design, choice: FoldChoice | None) -> SufficientStatistics:
     if (width := design.columns.layout.n_columns) > _CHEAP_WIDTH:
         design = design.counted_up_to(width)
     reduce = _from_rows if is_wide(design) else _from_factors
-    stats = reduce(with_ones(design), choice)
-    if choice is not None and len(stats.folds) < 2:
-        raise DataError("Cross-validation needs at least two folds that have rows.")
+    design = with_ones(design)
+    design, choice = choice.settled(design) if choice else (design, None)
+    stats = reduce(design, choice)
+    if choice and choice.split:
+        check_folds(choice.split, len(stats.folds))
     return stats._replace(design=without_ones(stats.design))
 
 
 def _from_factors(design: Design, choice: FoldChoice | None) -> SufficientStatistics:
-    design, moments = first_pass(design, choice)
+    split = choice.split if choice else None
+    design, moments = first_pass(design, choice if split and split.is_partition else None)
     estimate = factorise(design, moments, "auto")
     roundoff = np.array(estimate.solution.roundoff[1:])
     whole = _of_factor(estimate.solution.factor.on_host(), moments.nobs, roundoff)
-    folds = _factor_folds(design, moments, roundoff, estimate.solver == "cholesky")
+    from_grams = estimate.solver == "cholesky"
+    folds = _factor_folds(design, moments, split, roundoff, from_grams) if split else []
     return SufficientStatistics(design, whole, folds, moments.n_kept, moments.log_weights, estimate)
 
 
@@ -137,21 +144,33 @@ def _all_but_each(parts: Sequence[Any], combine: Callable[[Any, Any], Any]) -> l
 
 
 def _factor_folds(
-    design: Design, moments: Moments, roundoff: Array, from_grams: bool
+    design: Design, moments: Moments, split: Split, roundoff: Array, from_grams: bool
 ) -> list[Fold]:
-    present = [number for number, (_, nobs) in enumerate(moments.folds) if nobs]
-    if moments.split is None or len(present) < 2:
-        return []
-    grams, counts = zip(*(moments.folds[number] for number in present), strict=True)
-    centre, parts = to_host(moments.centre), [to_host(gram) for gram in grams]
-    weights = [float(gram[0, 0]) for gram in parts]
-    factors = _accurate_factors(_all_but_each(parts, np.add), centre) if from_grams else None
-    if from_grams := factors is not None:
-        held_out = parts
+    if split.is_partition:
+        tested, counts = moments.folds, [moments.nobs - nobs for _, nobs in moments.folds]
     else:
-        uppers = design.reduce(moments.split.each(householder_pass(design, moments.centre)))
-        held_out = [to_host(uppers[number]) for number in present]
-        factors = [Factor.normalised(r, centre, True) for r in _all_but_each(held_out, stacked_qr)]
+        check_size(design.columns.layout.n_columns, 2 * split.n_folds)
+        tested, trained = (_grams_of(design, moments, split, held_out=h) for h in (True, False))
+        counts = [nobs for _, nobs in trained]
+    present = [number for number, (_, nobs) in enumerate(tested) if nobs and counts[number]]
+    if not present:
+        return []
+    centre, held_out = to_host(moments.centre), [to_host(tested[number][0]) for number in present]
+    weights, factors = [float(gram[0, 0]) for gram in held_out], None
+    if from_grams and split.is_partition:
+        factors = _accurate_factors(_all_but_each(held_out, np.add), centre)
+    elif from_grams:
+        factors = _accurate_factors([trained[number][0] for number in present], centre)
+    if not (from_grams := factors is not None):
+
+        def uppers(*, held_out: bool) -> list[Array]:
+            job = split.each(householder_pass(design, moments.centre), held_out=held_out)
+            each = design.reduce(job)
+            return [to_host(each[number]) for number in present]
+
+        held_out = uppers(held_out=True)
+        others = _all_but_each(held_out, stacked_qr) if split.is_partition else None
+        factors = [Factor.normalised(r, centre, True) for r in others or uppers(held_out=False)]
 
     def squares(matrix: Array, training: Factor, models: Array) -> Array:
         if design.plain is None:
@@ -167,12 +186,30 @@ def _factor_folds(
 
     return [
         Fold(
-            partial(_of_factor, factor, moments.nobs - nobs, roundoff),
+            partial(_of_factor, factor, counts[number], roundoff),
             partial(squares, matrix, factor),
             weight,
+            number,
         )
-        for nobs, factor, matrix, weight in zip(counts, factors, held_out, weights, strict=True)
+        for number, factor, matrix, weight in zip(
+            present, factors or (), held_out, weights, strict=True
+        )
     ]
+
+
+def _grams_of(
+    design: Design, moments: Moments, split: Split, *, held_out: bool
+) -> Sequence[tuple[Array, int]]:
+    """Return the cross-products of each fold's test or training rows, and their number."""
+    kernels, layout = design.kernels, design.columns.layout
+    centre = design.place.put(moments.centre)
+
+    def work(block: Block) -> tuple[Any, Any]:
+        return kernels.gram(block, centre), kernels.weight_totals(block)[0]
+
+    job = Pass(work, result_cells=layout.gram_cells, streaming=True)
+    each = downloaded(design.reduce(split.each(job, held_out=held_out)))
+    return [(assemble(gram, layout), int(nobs)) for gram, nobs in each]
 
 
 def _accurate_factors(grams: list[Array], centre: Array) -> list[Factor] | None:
@@ -213,7 +250,8 @@ def _from_rows(design: Design, choice: FoldChoice | None) -> SufficientStatistic
     if not used.any():
         raise DataError(NO_USABLE_ROWS)
 
-    def condensed(chosen: Array) -> Condensed:
+    def condensed(weights: Array) -> Condensed:
+        chosen = weights > 0
         own, values = weights[chosen], rows[chosen, 1:]
         means = own @ values / own.sum()
         values -= means
@@ -229,14 +267,14 @@ def _from_rows(design: Design, choice: FoldChoice | None) -> SufficientStatistic
         noise = _noise(levels, offsets, spreads, spreads)
         return Condensed(values, means, float(own.sum()), len(own), spreads, noise)
 
-    def squares(chosen: Array, models: Array) -> Array:
+    def squares(weights: Array, models: Array) -> Array:
+        chosen = weights > 0
         return (rows[chosen, -1] - models @ rows[chosen, :-1].T) ** 2 @ weights[chosen]
 
-    members = [used & (codes == code) for code in np.unique(codes[used])] if choice else []
     folds = [
-        Fold(partial(condensed, used & ~own), partial(squares, own), weights[own].sum())
-        for own in members
+        Fold(partial(condensed, training), partial(squares, test), test.sum(), number)
+        for number, training, test in (split.weights_by_fold(codes, weights) if choice else ())
     ]
     return SufficientStatistics(
-        design, condensed(used), folds, len(rows), float(np.log(weights[used]).sum())
+        design, condensed(weights), folds, len(rows), float(np.log(weights[used]).sum())
     )

@@ -16,17 +16,21 @@ _THREADED_CELLS = 4000
 
 
 class Curve(NamedTuple):
-    """The cross-validated error of models in order from the simplest, and its standard error."""
+    """The cross-validated error of models in order from the simplest, and its standard error.
+
+    That is NaN for a single split. `by_fold` has a row of errors for each fold, if they were kept.
+    """
 
     mean: Array
     se: Array
+    by_fold: Array | None = None
 
     def choice(self, rule: Rule) -> int:
         """Return the best model or, for "1se", the simplest within a standard error of it."""
         best = int(np.argmin(self.mean))
-        return (
-            best if rule == "min" else int(np.argmax(self.mean <= self.mean[best] + self.se[best]))
-        )
+        if rule == "min" or np.isnan(self.se[best]):
+            return best
+        return int(np.argmax(self.mean <= self.mean[best] + self.se[best]))
 
 
 def cross_validate(
@@ -46,11 +50,17 @@ def cross_validate(
         for result in each:
             results.append(result)
             stage.advance(1)
-    weights = np.array([fold.weight for fold in stats.folds])
-    return curve_of(weights @ results, weights @ np.square(results), weights.sum(), len(results))
+    return curve_over(np.array(results), np.array([fold.weight for fold in stats.folds]))
+
+
+def curve_over(errors: Array, weights: Array) -> Curve:
+    """Summarise a row of mean errors for each fold, whose test rows have these total weights."""
+    curve = curve_of(weights @ errors, weights @ np.square(errors), weights.sum(), len(errors))
+    return curve._replace(by_fold=errors)
 
 
 def curve_of(total: Any, squares: Any, weight: float, n_folds: int) -> Curve:
     """Summarise the weighted sums of the folds' errors and of their squares, as glmnet does."""
     mean = total / weight
-    return Curve(mean, np.sqrt(np.maximum(squares / weight - mean**2, 0) / (n_folds - 1)))
+    variance = np.maximum(squares / weight - mean**2, 0)
+    return Curve(mean, np.sqrt(variance / (n_folds - 1 or np.nan)))

@@ -360,5 +360,3 @@ def test_a_list_of_frames_takes_the_route_of_one_frame():
         gr.ridge("c0 ~ c1 + c2", each, cv="loo") for each in (wide, [wide[:20], wide[20:]])
     )
     assert_close(parts.cv_mean, whole.cv_mean, 1e-10)
-    with pytest.raises(gr.DataError, match="not a splitter"):
-        gr.ridge("c0 ~ c1", wide, cv=[(range(30), range(30, 40))])
