@@ -1,7 +1,7 @@
 """Which dummies each term needs for the design to have full rank, and what they are called."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import compress, product
 from typing import Any, NamedTuple
 
@@ -12,6 +12,9 @@ from gpureg.errors import FormulaError
 from gpureg.formula.expression import Expression, column_labels
 
 _MOST_CROSSED = 14
+MOST_CONTRASTS = 500
+_MARKS = {"treatment": "T.", "sum": "S.", "helmert": "H."}
+_DEGREES = {1: ".L", 2: ".Q", 3: ".C"}
 
 
 class Part(NamedTuple):
@@ -34,14 +37,21 @@ class Part(NamedTuple):
     def sums_to_zero(self) -> bool:
         return self.factor.coding == "sum" and self.dropped is not None
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether its contrasts are other than dummies, and than their differences."""
+        return self.factor.coding in ("helmert", "poly") and self.dropped is not None
+
     def names(self, shown: str) -> list[str]:
         if self.levels is None:
             labels = column_labels(self.factor.tree)
             return [shown] if labels is None else [f"{shown}[{label}]" for label in labels]
-        mark = "" if self.dropped is None else "S." if self.sums_to_zero else "T."
-        return [
-            f"{shown}[{mark}{level}]" for i, level in enumerate(self.levels) if i != self.dropped
-        ]
+        if self.is_dense and self.factor.coding == "poly":
+            degrees = range(1, len(self.levels))
+            return [f"{shown}[{_DEGREES.get(degree, f'^{degree}')}]" for degree in degrees]
+        mark = "" if self.dropped is None else _MARKS[self.factor.coding or "treatment"]
+        levels = self.factor.labels or self.levels
+        return [f"{shown}[{mark}{level}]" for i, level in enumerate(levels) if i != self.dropped]
 
     def column_of_level(self) -> Array:
         """Return each level's column, or -1 for the dropped one."""
@@ -52,10 +62,29 @@ class Part(NamedTuple):
 
     def contrasts(self) -> Array:
         """Return the columns x levels matrix of the values that each level takes."""
+        if self.is_dense:
+            return (_polynomials if self.factor.coding == "poly" else _helmert)(self.width + 1)
         matrix = (np.arange(self.width)[:, None] == self.column_of_level()).astype(np.float64)
         if self.sums_to_zero:
             matrix[:, self.dropped] = -1
         return matrix
+
+
+def _helmert(count: int) -> Array:
+    """Compare each level with the mean of those before it."""
+    columns, levels = np.arange(1.0, count)[:, None], np.arange(count)
+    return np.where(levels == columns, columns, 0.0) - (levels < columns)
+
+
+def _polynomials(count: int) -> Array:
+    """Return the orthonormal polynomials on equally spaced levels, but for the constant.
+
+    They are the eigenvectors' entries for their recurrence, which is stable at any degree.
+    """
+    degrees = np.arange(1.0, count)
+    steps = degrees / 2 * np.sqrt((count**2 - degrees**2) / (4 * degrees**2 - 1))
+    vectors = np.linalg.eigh(np.diag(steps, -1))[1]
+    return (vectors * np.sign(vectors[0]))[1:]
 
 
 # Columns that are all the products of one column from each part. The first part varies fastest.
@@ -76,11 +105,15 @@ def code_terms(
     intercept: bool,
     levels: Mapping[Expression, tuple[Any, ...]],
     baselines: Mapping[Expression, int],
+    pinned: Collection[frozenset[str]] = (),
 ) -> Iterator[list[Piece]]:
     """Yield the pieces of each term. The factors in `levels` are categorical.
 
     A term spans one subspace for each subset of its categorical factors, made of their contrasts.
     It gets those that no earlier term has spanned.
+
+    In a `pinned` term, a factor with ref= always has its contrasts. If only numbers multiply it,
+    the term is then zero at that level. Otherwise it spans what it would have spanned.
     """
     spanned = {frozenset[Expression]()} if intercept else set()
     for term in terms:
@@ -88,6 +121,11 @@ def code_terms(
         fresh = sorted(
             (subset for subset in _subspaces(term, levels) if subset not in spanned), key=len
         )
+        fixed = frozenset[Expression]()
+        if pinned and frozenset(factor.text for factor in term) in pinned:
+            fixed = frozenset(factor for factor in term if factor.is_pinned)
+            if len(numeric) + 1 == len(term):
+                fresh = [subset for subset in fresh if subset >= fixed]
         spanned.update(fresh)
         yield [
             tuple(
@@ -95,7 +133,7 @@ def code_terms(
                 for factor in term
                 if factor in factors
             )
-            for factors, reduced in _merged(fresh, numeric)
+            for factors, reduced in _merged(fresh, numeric, fixed)
         ]
 
 
@@ -121,17 +159,19 @@ def _subspaces(
 
 
 def _merged(
-    subsets: list[frozenset[Expression]], numeric: frozenset[Expression]
+    subsets: list[frozenset[Expression]],
+    numeric: frozenset[Expression],
+    fixed: frozenset[Expression],
 ) -> list[tuple[frozenset[Expression], frozenset[Expression]]]:
     """Return pieces as their factors and those of them that drop a level.
 
     A piece with a factor's contrasts, and the same piece without that factor, are together the
-    piece with all of its dummies.
+    piece with all of its dummies. A `fixed` factor keeps its contrasts.
     """
     order: dict[tuple[frozenset[Expression], frozenset[Expression]], int] = {}
     for position, factors in enumerate(subsets):
         reduced = factors - numeric
-        while partners := [f for f in reduced if (factors - {f}, reduced - {f}) in order]:
+        while partners := [f for f in reduced - fixed if (factors - {f}, reduced - {f}) in order]:
             first = min(partners, key=lambda f: order[factors - {f}, reduced - {f}])
             reduced -= {first}
             del order[factors - {first}, reduced]

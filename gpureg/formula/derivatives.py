@@ -11,6 +11,7 @@ from gpureg.formula import splines
 from gpureg.formula.evaluate import Scope, evaluate
 from gpureg.formula.expression import Node
 from gpureg.formula.functions import powers
+from gpureg.formula.transforms import SUMMARIES
 
 _INVERSES: dict[str, Callable[[Any, Array], Array]] = {
     "cos": lambda xp, a: -1 / xp.sqrt((1 - a) * (1 + a)),
@@ -28,6 +29,8 @@ _UNARY: dict[str, Callable[[Any, Array], Array]] = {
     "sqrt": lambda xp, a: 0.5 / xp.sqrt(a),
     "exp": lambda xp, a: xp.exp(a),
     "expm1": lambda xp, a: xp.exp(a),
+    "plogis": lambda xp, a: 0.25 / xp.cosh(a / 2) ** 2,
+    "qlogis": lambda _, a: 1 / (a * (1 - a)),
     "exp2": lambda _, a: math.log(2) * 2.0**a,
     "log": lambda _, a: 1 / a,
     "log1p": lambda _, a: 1 / (1 + a),
@@ -81,6 +84,8 @@ def _of_spline(x: Array, basis: splines.Piecewise) -> Array:
 _TRANSFORMS: dict[str, Callable[[Array, dict[str, Any], Any], Array]] = {
     "center": lambda x, _, state: 0 * x + 1 / state[0][1],
     "scale": lambda x, _, state: 0 * x + 1 / state[0][1],
+    "standardize": lambda x, _, state: 0 * x + 1 / state[0][1],
+    **dict.fromkeys(SUMMARIES, lambda x, *_: 0 * x),
     "poly": _of_poly,
     "bs": lambda x, own, state: _of_spline(x, splines.b_spline_basis(state[0], own["degree"])),
     "ns": lambda x, _, state: _of_spline(x, splines.natural_basis(state[0])),
@@ -90,7 +95,7 @@ _TRANSFORMS: dict[str, Callable[[Array, dict[str, Any], Any], Array]] = {
 
 def is_differentiable(tree: Node, name: str) -> bool:
     """Say whether a column reaches the tree's value through no step, such as a comparison."""
-    smooth = {"column", *_UNARY, *_BINARY, *_TRANSFORMS}
+    smooth = {"column", "ifelse", *_UNARY, *_BINARY, *_TRANSFORMS}
     return all(node.operation in smooth for node in tree.walk() if name in node.variables)
 
 
@@ -100,6 +105,12 @@ def derivative(node: Node, name: str, scope: Scope) -> Array:
     if operation == "column":
         return xp.ones_like(scope.numbers(name))
     values = [evaluate(operand, scope) for operand in node.operands]
+    if operation == "ifelse":
+        yes, no = (
+            derivative(each, name, scope) if name in each.variables else 0 * values[0]
+            for each in node.operands[1:]
+        )
+        return xp.where(values[0] != 0, yes, no) + 0 * scope.numbers(name)
     if operation in _TRANSFORMS:
         outer: tuple[Array, ...] = (
             _TRANSFORMS[operation](values[0], dict(node.options), node.state),

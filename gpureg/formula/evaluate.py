@@ -37,6 +37,12 @@ def evaluate(node: Node, scope: Scope) -> Array:
     if operation == "is":
         return scope.has_label(node.operands[0].value, node.value)
     first = evaluate(node.operands[0], scope)
+    if operation == "choice":
+        return first
+    if operation == "ifelse":
+        yes, no = (evaluate(operand, scope) for operand in node.operands[1:])
+        # The last term keeps a test that is undefined from counting as true.
+        return scope.place.xp.where(first != 0, yes, no) + first * 0
     if operation in TRANSFORMS:
         assert node.state is not None
         return TRANSFORMS[operation].apply(first, dict(node.options), node.state)

@@ -34,6 +34,8 @@ UNARY: dict[str, Unary] = {
     "offset": lambda _, a: a,
     "not": lambda xp, a: xp.astype(a == 0, xp.float64) + a * 0,
     "exp2": lambda _, a: 2.0**a,
+    "plogis": lambda xp, a: xp.exp(-xp.logaddexp(0 * a, -a)),
+    "qlogis": lambda xp, a: xp.log(a) - xp.log1p(-a),
     **{name: _standard(name) for name in _SAME_NAME},
     **{f"{prefix}{name}": _standard(f"a{name}") for name in _INVERSES for prefix in ("a", "arc")},
 }

@@ -46,6 +46,11 @@ def _part_of(piece: Piece, other: Piece, viewpoint: Viewpoint) -> Array:
                 table = origin[None, :] @ values
             elif row_part.dropped is None:
                 table = values
+            elif row_part.is_dense:
+                # These contrasts are orthogonal, to each other and to the constant.
+                contrasts = row_part.contrasts()
+                table = contrasts @ values / np.sum(contrasts**2, axis=1, keepdims=True)
+                table[np.abs(table) < 1e-13] = 0.0
             else:
                 table = np.delete(values - origin @ values, row_part.dropped, axis=0)
         result = result * table[np.ix_(i, j)]

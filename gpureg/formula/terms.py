@@ -9,17 +9,9 @@ from functools import cached_property, lru_cache
 from itertools import pairwise
 
 from gpureg.errors import FormulaError, UnknownColumnError, listed
+from gpureg.formula.dialect import QUOTED
 from gpureg.formula.expression import Expression, column, column_labels, parse_expression
-from gpureg.formula.text import (
-    QUOTED,
-    Protected,
-    Token,
-    code_token,
-    excerpt,
-    protect,
-    tokenise,
-    unreadable,
-)
+from gpureg.formula.text import Protected, Token, code_token, excerpt, protect, tokenise, unreadable
 
 MOST_TERMS = 20_000
 _MOST_PAIRS = 400_000
@@ -53,6 +45,9 @@ class Formula:
     # Whether absorbed effects stand in for the intercept: factors are coded as beside one, but
     # there is no column of ones.
     absorbed: bool = False
+    # The interactions in which a factor written with ref= has no column for that level, each as
+    # the texts of its factors.
+    pinned: frozenset[frozenset[str]] = frozenset()
 
     @property
     def has_trials(self) -> bool:
@@ -132,6 +127,13 @@ def _formula(
         frozenset() in found,
         len(kept) < len(terms),
         offset=" + ".join(each.text for each in offsets),
+        pinned=frozenset(
+            frozenset(factor.text for factor in term)
+            for term in kept
+            if len(term) > 1
+            and any(factor.is_pinned for factor in term)
+            and frozenset(term) not in parser.nested
+        ),
     )
 
 
@@ -149,7 +151,9 @@ def _without_offsets(
         elif len(term) > 1:
             raise FormulaError("offset() cannot be part of an interaction. Add it with +.")
         else:
-            offsets.append(plain_numbers(term[0].text.removeprefix("offset")))
+            offsets.append(
+                plain_numbers(term[0].text.removeprefix("offset"), term[0].tree.variables)
+            )
     if len(offsets) > 1:
         offsets = [replace(each, text=f"({each.text})") for each in offsets]
     return kept, offsets
@@ -157,7 +161,7 @@ def _without_offsets(
 
 def plain_numbers(text: str, names: Collection[str] = ()) -> Expression:
     """Read arithmetic that gives one number for each row, from that row alone."""
-    expression = parse_expression(_as_code(text, names))
+    expression = _expression(_as_code(text, names), names)
     if expression.coding or expression.tree.states() or expression.tree.operation == "cbind":
         raise FormulaError(
             f"{excerpt(expression.text)} must be plain arithmetic on each row, such as log(t)."
@@ -168,9 +172,17 @@ def plain_numbers(text: str, names: Collection[str] = ()) -> Expression:
 def variables_in(text: str) -> tuple[str, ...]:
     """Return the columns that an option's arithmetic uses, or the text if it is none."""
     try:
-        return plain_numbers(text).tree.variables
+        return plain_numbers(text, ("pi",)).tree.variables
     except FormulaError:
         return (text,)
+
+
+def _expression(code: str, names: Collection[str]) -> Expression:
+    """Read a factor, in which pi is the number unless it is among the columns' `names`."""
+    expression = parse_expression(code)
+    if "pi" in expression.tree.variables and "pi" not in names:
+        return parse_expression(code, pi=True)
+    return expression
 
 
 def unknown_name(name: str, names: Collection[str], where: str = "The data") -> str:
@@ -191,6 +203,8 @@ class _Parser:
         self._protected, self._names, self._known = protected, names, frozenset(names)
         self._rest = rest
         self.has_dot = False
+        # Terms from / and %in%, which ask for a column within every level.
+        self.nested: set[frozenset[Expression]] = set()
         self.named: set[Expression] = set()
 
     def terms(self) -> Terms:
@@ -238,7 +252,9 @@ class _Parser:
             else:
                 outer, inner = (left, right) if symbol == "/" else (right, left)
                 together = tuple(dict.fromkeys(f for term in outer.values() for f in term))
-                left = _join(outer, _cross(_join({}, [together]), inner).values())
+                within = _cross(_join({}, [together]), inner)
+                self.nested.update(within)
+                left = _join(outer, within.values())
         return left
 
     def _interaction(self) -> Terms:
@@ -267,7 +283,7 @@ class _Parser:
             factor = column(name)
             self.named.add(factor)
         elif code := self._take("code"):
-            factor = parse_expression(code)
+            factor = _expression(code, self._known)
         else:
             raise self._unexpected("a term")
         self.check_known(factor.tree.variables)
@@ -391,14 +407,14 @@ def one_response(left: str, names: Collection[str]) -> Expression:
     if name.isidentifier():
         return column(name)
     code = _as_code(left, names)
-    response = parse_expression(code)
+    response = _expression(code, names)
     if response.tree.operation == "offset":
         raise FormulaError("offset() belongs on the right of the ~.")
-    if response.coding:
-        raise FormulaError("C() and cut() are for predictors. Write the response without them.")
     if column_labels(response.tree):
         raise FormulaError(f"A response must be one column, and {excerpt(code)} makes several.")
-    is_name = response.tree.operation == "column" and not code.startswith("Q(")
+    is_name = (
+        response.tree.operation == "column" and not code.startswith("Q(") and not response.coding
+    )
     return column(response.tree.value) if is_name else response
 
 

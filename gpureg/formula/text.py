@@ -1,21 +1,23 @@
 """A formula's text: its limits and quoted names, and then its operators, names and code."""
 
-import ast
 import re
 import unicodedata
 from typing import NamedTuple
 
 from gpureg.errors import FormulaError
+from gpureg.formula.dialect import QUOTED, read_code
 
 MOST_CHARACTERS = 100_000
 MOST_NESTING = 50
 ODD_NAMES = "(A name such as `a b` or `class` needs backticks.)"
 
-QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _PROTECTED = re.compile(rf"`([^`]*)`|{QUOTED}|[][(){{}}^`]|\w+")
 _TOKEN = re.compile(
-    r"\s*(?:(?P<signs>[-+][-+\s]*)|(?P<word>[\w.]+)|(?P<symbol>\*\*|%in%|[*/:(){])|(?P<other>\S))"
+    r"\s*(?:(?P<signs>[-+][-+\s]*)|(?:(?:stats|splines|base)::)?(?P<word>[\w.]+)"
+    r"|(?P<symbol>\*\*|%in%|[*/:(){])|(?P<other>\S))"
 )
+_COMPARING = re.compile(rf"{QUOTED}|[][(){{}}]|(?P<sign>[<>!&]|==|%in%\s*(?=c\(|\[|\d))")
+_CALL = re.compile(r"\s*\(|\[")
 _BRACKET = re.compile(rf"{QUOTED}|([\[({{])|([\])}}])")
 
 
@@ -79,14 +81,17 @@ def tokenise(protected: Protected) -> list[Token]:
         start, at = found.span(found.lastgroup or 0)
         word = found["word"]
         if found["other"]:
-            raise unreadable(protected, f"{found['other']!r} has no meaning outside I()")
+            raise _no_meaning(protected, found["other"])
         if found["signs"]:
             sign = "+-"[found["signs"].count("-") % 2]
             tokens.append(Token(sign, sign))
-        elif found["symbol"] == "{":
+        elif found["symbol"] == "{" or (
+            found["symbol"] == "(" and _is_comparison(protected, start)
+        ):
             at = _end_of_brackets(protected, start)
             tokens.append(code_token(protected, text[start + 1 : at - 1]))
-        elif word and text.startswith(("(", "["), at):
+        elif word and word != "." and (call := _CALL.match(text, at)):
+            at = call.end() - 1
             while text.startswith(("(", "["), at):
                 at = _end_of_brackets(protected, at)
             tokens.append(code_token(protected, text[start:at]))
@@ -109,32 +114,35 @@ def _end_of_brackets(protected: Protected, start: int) -> int:
 
 def code_token(protected: Protected, text: str) -> Token:
     """Space the code in one way, so that a factor is the same however it was typed."""
-    if text.startswith("as.factor("):
-        raise FormulaError(f"In {excerpt(protected.restore(text))}: write C(x) for a factor.")
     try:
-        syntax = ast.parse(text.strip(), mode="eval")
-        code = protected.restore(ast.unparse(syntax))
+        return Token("code", protected.restore(read_code(text).text))
     except (SyntaxError, ValueError) as error:
+        if "$" in text:
+            raise _no_meaning(protected, "$") from None
         raise unreadable(protected, str(getattr(error, "msg", error))) from None
     except (RecursionError, MemoryError):
         raise unreadable(protected, "a factor has too many operations in a row") from None
-    if any(map(_compares_a_conjunction, ast.walk(syntax))):
-        raise FormulaError(
-            f"In {excerpt(protected.restore(text))}: write each comparison in brackets, as in "
-            "(x > 0) & flag."
+
+
+def _is_comparison(protected: Protected, start: int) -> bool:
+    """Say whether the brackets at `start` hold a truth value, such as (x > 0), and not terms."""
+    depth = 0
+    for found in _COMPARING.finditer(protected.text, start):
+        depth += (found[0] in "([{") - (found[0] in ")]}")
+        if not depth or (depth == 1 and found["sign"]):
+            break
+    return depth == 1 and bool(found["sign"])
+
+
+def _no_meaning(protected: Protected, sign: str) -> FormulaError:
+    if sign == "|":
+        return FormulaError(
+            "Only ols, glm and iv absorb effects with |, as in y ~ x | firm, and random effects "
+            "such as (1 | g) are not supported. For a logical or, write I(a | b)."
         )
-    return Token("code", code)
-
-
-def _compares_a_conjunction(syntax: ast.AST) -> bool:
-    """Find x > 0 & flag, which is (x > 0) & flag in R but x > (0 & flag) in Python."""
-    if not isinstance(syntax, ast.Compare):
-        return False
-    first, last = syntax.left, syntax.comparators[-1]
-    bare = [first] if first.col_offset == syntax.col_offset else []
-    if last.end_col_offset == syntax.end_col_offset:
-        bare.append(last)
-    return any(isinstance(getattr(each, "op", None), ast.BitAnd | ast.BitOr) for each in bare)
+    if sign == "$":
+        return FormulaError("A formula names columns of the data directly: write x, not d$x.")
+    return unreadable(protected, f"{sign!r} has no meaning outside I()")
 
 
 def unreadable(protected: Protected, reason: str) -> FormulaError:

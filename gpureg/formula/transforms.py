@@ -79,6 +79,32 @@ def _apply_scale(x: Array, _: Options, state: State) -> Array:
     return (x - centre) / scale
 
 
+def _summary(learn: Callable[[Fold], float]) -> Transform:
+    """Return the transform that gives every row one statistic of the fitted ones."""
+    return Transform(
+        {}, lambda _: None, lambda _, fold: ((learn(fold),),), lambda x, _, s: 0 * x + s[0][0]
+    )
+
+
+def _variance(fold: Fold) -> float:
+    count, _, steps = statistics.recurrence(fold, 1)
+    return steps[0] ** 2 * count / (count - 1) if steps else 0.0
+
+
+def _median(fold: Fold) -> float:
+    return float(statistics.quantiles(fold, np.array([0.5]), -math.inf, math.inf)[0])
+
+
+SUMMARIES = {
+    "mean": _summary(lambda fold: statistics.recurrence(fold, 1).centres[0]),
+    "median": _summary(_median),
+    "var": _summary(_variance),
+    "sd": _summary(lambda fold: math.sqrt(_variance(fold))),
+    "min": _summary(lambda fold: statistics.value_range(fold)[0]),
+    "max": _summary(lambda fold: statistics.value_range(fold)[1]),
+}
+
+
 def _check_poly(options: Options) -> str | None:
     if not isinstance(options["raw"], bool):
         return "raw must be True or False."
@@ -200,8 +226,14 @@ def _place_knots(fold: Fold, shares: Array, low: float, high: float, on_distinct
 
 def _check_cut(options: Options) -> str | None:
     breaks = options["breaks"]
-    if not isinstance(options["right"], bool):
-        return "right must be True or False."
+    if not all(isinstance(options[name], bool) for name in ("right", "include_lowest")):
+        return "right and include.lowest must be True or False."
+    count = len(breaks) - 1 if isinstance(breaks, tuple) else breaks
+    labels = options["labels"]
+    if labels is not None and not (
+        isinstance(labels, tuple) and len(set(labels)) == len(labels) == count
+    ):
+        return "labels must be a list with a different name for each interval."
     if not isinstance(breaks, tuple):
         return _outside(options, "breaks", 2, _MOST_KNOTS)
     numeric = all(isinstance(end, int | float) for end in breaks)
@@ -226,22 +258,40 @@ def _apply_cut(x: Array, options: Options, state: State) -> Array:
     """Return the number of each value's interval, or NaN if it is in none."""
     place, side = place_of(x), "left" if options["right"] else "right"
     ends = place.xp.searchsorted(place.asarray(state[0]), place.xp.asarray(x, copy=True), side=side)
+    if options["include_lowest"]:
+        outer, inside = (0, 1) if options["right"] else (-1, len(state[0]) - 1)
+        ends = place.xp.where(x == state[0][outer], inside, ends)
     return place.xp.where((ends > 0) & (ends < len(state[0])), place.float64(ends) - 1, np.nan)
 
 
 def interval_labels(options: Options, state: State) -> tuple[str, ...]:
     """Name the intervals of cut(), with the fewest digits from 3 that tell their ends apart."""
+    if options["labels"]:
+        return tuple(map(str, options["labels"]))
     exact = isinstance(options["breaks"], tuple)
     breaks = sorted(options["breaks"]) if exact else state[0]
     for digits in range(15 if exact else 3, 18):
         ends = [f"{float(f'{end:.{digits}g}'):.{max(digits, 15)}g}" for end in breaks]
         if len(set(ends)) == len(ends):
             break
-    return tuple(f"({a}, {b}]" if options["right"] else f"[{a}, {b})" for a, b in pairwise(ends))
+    names = [f"({a}, {b}]" if options["right"] else f"[{a}, {b})" for a, b in pairwise(ends)]
+    if options["include_lowest"]:
+        outer = 0 if options["right"] else -1
+        names[outer] = f"[{names[outer][1:-1]}]"
+    return tuple(names)
 
 
 TRANSFORMS = {
-    "cut": Transform({"breaks": None, "right": True}, _check_cut, _learn_cut, _apply_cut),
+    "cut": Transform(
+        {"breaks": None, "right": True, "labels": None, "include_lowest": False},
+        _check_cut,
+        _learn_cut,
+        _apply_cut,
+    ),
+    **SUMMARIES,
+    "standardize": Transform(
+        {"center": True, "scale": True, "ddof": 0}, _check_scale, _learn_scale, _apply_scale
+    ),
     "center": Transform({}, _check_scale, _learn_scale, _apply_scale),
     "scale": Transform(
         {"center": True, "scale": True, "ddof": 1}, _check_scale, _learn_scale, _apply_scale

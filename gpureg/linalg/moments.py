@@ -169,12 +169,12 @@ def _gram_pass(design: Design, split: Split | None, single: bool, centre: Array)
         if split:
             codes = split.codes(block)
             folds = kernels.grams_by_fold(block, centre, codes, split.n_folds)
-            if getattr(block, "frequencies", None) is not None:
+            if block.frequencies is not None:
                 nobs, logs = tallies_by(kernels, block, codes, split.n_folds)
                 folds = [(gram, (nobs[i], logs[i])) for i, (gram, _) in enumerate(folds)]
             return block.n_rows, *folds
         gram = kernels.gram(block, centre, reweighting, single=single, marked=True)
-        is_counted = reweighting and getattr(block, "frequencies", None) is None
+        is_counted = reweighting and block.frequencies is None
         return block.n_rows, (gram, None if is_counted else tallies(kernels, block))
 
     return Pass(

@@ -93,6 +93,7 @@ def test_sums_that_overlap_may_be_crossed(table):
 
 
 @pytest.mark.parametrize("code", ["x > 2 & z", "z | x > 2"])
-def test_a_comparison_that_r_would_bind_otherwise_is_refused(code, table):
-    with pytest.raises(gr.FormulaError, match="in brackets"):
-        gr.ols(f"a ~ I({code})", table)
+def test_a_comparison_binds_as_in_r(code, table):
+    table = table.assign(z=table.z > table.z.median(), x=table.x - table.x.median() + 2)
+    bracketed = code.replace("x > 2", "(x > 2)")
+    assert_close(*(gr.ols(f"a ~ I({each})", table).coef for each in (code, bracketed)), 0)

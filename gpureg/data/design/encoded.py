@@ -142,7 +142,8 @@ class _Reader:
             weights=None if weights is None else scope.stored(weights),
             offset=None if offset is None else scope.stored(offset),
             start=self._table.start + rows.start,
-            **{key[1:]: scope.stored(key) for key in (FREQUENCIES, TRIALS) if key in columns},
+            frequencies=scope.stored(FREQUENCIES) if FREQUENCIES in columns else None,
+            trials=scope.stored(TRIALS) if TRIALS in columns else None,
         )
 
     def _response_in(self, scope: TableRows, response: Expression) -> Array:
@@ -168,6 +169,9 @@ class _Reader:
 
             return numbers
         codes, positions = self._factors[part.factor]
+        if part.is_dense:
+            table = place.asarray(part.contrasts()[:, positions])
+            return lambda scope: place.xp.take(table, codes[scope.rows], axis=1)
         columns = place.asarray(part.column_of_level()[positions])
         steps = place.asarray(np.arange(part.width)[:, None])
 

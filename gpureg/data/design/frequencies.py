@@ -15,7 +15,7 @@ from gpureg.data.design.design import Design, Opened
 from gpureg.data.design.matrix import matrix_design
 from gpureg.data.design.options import RowOptions
 from gpureg.data.encoding.scope import first_row
-from gpureg.data.tables.arrays import as_matrix, as_vector
+from gpureg.data.tables.arrays import as_vector
 from gpureg.data.tables.screening import Input, rows_of
 from gpureg.errors import DataError
 
@@ -39,11 +39,9 @@ def repeated_design(predictors: Any, response: Any, options: RowOptions, start: 
     if options.frequencies is None:
         return matrix_design(predictors, response, options, start)
     options.check_for_array(response)
-    if not hasattr(predictors, "nnz"):
-        home = place_of(matrix := as_matrix(predictors, "X"))
-    else:
-        home = place_of((matrix := predictors).tocoo(copy=False).data)
-    n_rows = matrix.shape[0]
+    bare = options._replace(weights=None, offset=None, groups=())
+    chunks = matrix_design(predictors, response, bare).provisional.chunks
+    ((home, n_rows),) = chunks.each(lambda chunk: (chunk.home, chunk.n_rows))
 
     def vector(value: Any, name: str) -> Array:
         return home.float64(rows_of(as_vector(value, name, n_rows, home), slice(0, n_rows)))
@@ -79,7 +77,7 @@ def _with_frequencies(design: Design, counts: Array) -> Design:
 
 def tallies(kernels: Kernels, block: Block) -> tuple[Array, Array]:
     """Return how many observations have a positive weight, and the sum of their weights' logs."""
-    if getattr(block, "frequencies", None) is None:
+    if block.frequencies is None:
         return kernels.weight_totals(block)
     values = kernels.totals(_counted(block), _both_tallies).values
     return values[0], values[1]

@@ -95,6 +95,11 @@ def _formula_design(text: str, data: TableInput, options: RowOptions) -> Opened:
         raise FormulaError(f"{error}{data.advice}") from None
     if formula.repeats:
         warn("The response also stands on the right of the formula, and was left out there.")
+    if formula.response and formula.response.coding and not options.labelled:
+        raise FormulaError(
+            "C(), factor() and cut() are for predictors, and for the classes of logit and "
+            "multinomial. Write this response without them."
+        )
     if formula.has_trials and not options.labelled:
         raise FormulaError(
             "cbind(successes, failures) is a response for the binomial families of glm. For "

@@ -23,7 +23,7 @@ from gpureg.data.tables.levels import Seen, positions_in, present_in, seen_in, s
 from gpureg.data.tables.suspect_text import check_is_factor, warn_of_doubtful_levels
 from gpureg.data.tables.table import MOST_COLUMNS, Labels, Numbers, Source, Table, shown
 from gpureg.errors import NO_USABLE_ROWS, DataError, FormulaError, NoRowsError, listed
-from gpureg.formula.coding import Piece, code_terms, piece_names, piece_width
+from gpureg.formula.coding import MOST_CONTRASTS, Piece, code_terms, piece_names, piece_width
 from gpureg.formula.evaluate import learn
 from gpureg.formula.expression import Expression, Node
 from gpureg.formula.terms import Formula
@@ -100,9 +100,8 @@ class Encoding:
     def term_pieces(self) -> list[list[Piece]]:
         terms, intercept = self.formula.terms, self.formula.intercept
         pieces, width = [], 0
-        for own in code_terms(
-            terms, intercept or self.formula.absorbed, self.levels, self.baselines
-        ):
+        spanned, pinned = intercept or self.formula.absorbed, self.formula.pinned
+        for own in code_terms(terms, spanned, self.levels, self.baselines, pinned):
             pieces.append(own)
             width += sum(map(piece_width, own))
             # A term for each of many columns is for the fitter to judge, but a blow-up is refused
@@ -191,15 +190,33 @@ class Encoding:
 
 
 def baseline(factor: Expression, levels: tuple[Any, ...]) -> int:
-    if factor.reference is None:
-        return len(levels) - 1 if factor.coding == "sum" else 0
-    position = int(positions_in(levels, (factor.reference,))[0])
-    if position < 0:
-        known = listed([excerpt(repr(level)) for level in levels])
-        raise DataError(
-            f"In {factor.text}: no used row has the reference level. The levels are {known}."
+    """Return the level that has no column, having checked that the coding suits the levels."""
+
+    def refuse(reason: str) -> DataError:
+        known = listed([excerpt(repr(level)) for level in factor.labels or levels])
+        return DataError(f"In {factor.text}: {reason}. The levels are {known}.")
+
+    if factor.labels and len(factor.labels) != len(levels):
+        raise DataError(f"In {factor.text}: the used rows have {len(levels)} levels to label.")
+    if factor.coding in ("helmert", "poly") and len(levels) > MOST_CONTRASTS:
+        raise refuse(f"these contrasts take at most {MOST_CONTRASTS} levels")
+    if factor.position == -1 or (factor.coding == "sum" and factor.reference is None):
+        return len(levels) - 1
+    if factor.reference is None and factor.position is None:
+        return 0
+    named = counted = -1
+    if factor.reference is not None:
+        named = int(positions_in(factor.labels or levels, (factor.reference,))[0])
+    if factor.position is not None and factor.position <= len(levels):
+        counted = factor.position - 1
+    if named != counted and min(named, counted) >= 0:
+        raise refuse(
+            f"R takes the number {factor.position} for a position, but it is a level too. Put the "
+            "level that you mean in quotes"
         )
-    return position
+    if max(named, counted) < 0:
+        raise refuse("no used row has the reference level")
+    return max(named, counted)
 
 
 def _is_plain(piece: Piece) -> bool:
@@ -210,7 +227,8 @@ def _is_plain(piece: Piece) -> bool:
 
 def _is_coded(piece: Piece) -> bool:
     sparse = all(
-        part.width == 1 if part.levels is None else not part.sums_to_zero for part in piece
+        part.width == 1 if part.levels is None else not (part.sums_to_zero or part.is_dense)
+        for part in piece
     )
     return sparse and piece_width(piece) > MOST_DENSE_DUMMIES
 

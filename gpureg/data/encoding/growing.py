@@ -100,6 +100,13 @@ def _with_fixed_states(formula: Formula) -> Formula:
 
         return replace(factor, tree=learn(factor.tree, refuse))
 
+    for factor in formula.factors:
+        by_order = factor.coding in ("helmert", "poly") or factor.position or factor.labels
+        if by_order and not factor.levels:
+            raise FormulaError(
+                f"{factor.text} depends on the order of all the levels, which an accumulator "
+                "learns only at the end. List them in the call, as levels=[...]."
+            )
     return formula.replacing({factor: fixed(factor) for factor in formula.stateful})
 
 
@@ -172,6 +179,8 @@ def recoding(old: Encoding, new: Encoding) -> Array:
 
     def viewpoint(factor: Expression) -> tuple[Array, Array]:
         levels = old.levels[factor]
+        if factor.coding in ("helmert", "poly"):
+            return np.arange(len(levels)), np.full(len(levels), 1 / len(levels))
         origin = (
             np.full(len(levels), 1 / len(levels))
             if factor.coding == "sum"

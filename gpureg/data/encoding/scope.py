@@ -103,13 +103,13 @@ def first_row(flags: Array) -> int | None:
 
 def _computed_labels(table: Table, factor: Expression, values: Array) -> Labels:
     tree, xp = factor.tree, table.place.xp
-    if tree.operation == "cut" and tree.state:
-        names = interval_labels(dict(tree.options), tree.state)
+    if tree.operation in ("cut", "choice"):
+        names = interval_labels(dict(tree.options), tree.state) if tree.state else tree.value
         codes = xp.astype(xp.where(xp.isnan(values), len(names), values), xp.int32)
-        return Labels(codes, names, declared=True)
+        return Labels(codes, names, declared=tree.operation == "cut")
     # Sums and quotients of integers are named as integers.
     whole = all(
-        node.operation in ("+", "-", "*", "//", "%", "I", "abs")
+        node.operation in ("+", "-", "*", "//", "%", "I", "abs", "ifelse")
         or (node.operation == "number" and node.value.is_integer())
         or (
             node.operation == "column"

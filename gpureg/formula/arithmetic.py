@@ -1,0 +1,366 @@
+"""Python's syntax tree of some arithmetic, checked and turned into nodes."""
+
+import ast
+import difflib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gpureg.errors import FormulaError
+from gpureg.formula.dialect import RANGE
+from gpureg.formula.functions import BINARY, UNARY
+from gpureg.formula.nodes import Node
+from gpureg.formula.text import Protected, excerpt
+from gpureg.formula.transforms import TRANSFORMS
+
+_OPERATORS: dict[type, str] = {
+    ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**", ast.FloorDiv: "//",
+    ast.Mod: "%", ast.BitAnd: "&", ast.BitOr: "|", ast.And: "&", ast.Or: "|", ast.Lt: "<",
+    ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "==", ast.NotEq: "!=",
+    ast.USub: "negative", ast.UAdd: "I", ast.Not: "not", ast.Invert: "not",
+}  # fmt: skip
+_TRUTHS = {"TRUE": True, "FALSE": False}
+# As options, where no column can stand.
+_CONSTANTS: dict[Any, Any] = _TRUTHS | {"T": True, "F": False, "NULL": None}
+_INFINITY = ("Inf", "inf", "np.inf")
+_PI = ("np.pi", "numpy.pi", "math.pi")
+_SYNONYMS = {
+    "ceiling": "ceil", "as_numeric": "I", "as_double": "I", "as_integer": "trunc", "pow": "power",
+    "pmin": "minimum", "pmax": "maximum", "where": "ifelse", "if_else": "ifelse",
+    "absolute": "abs", "logit": "qlogis", "expit": "plogis",
+}  # fmt: skip
+FACTORS = ("C", "factor", "as_factor", "ordered", "as_ordered", "relevel")
+_HINTS = {
+    "interaction": "Write a:b for the cells of two factors.",
+    "is_na": "Rows with a missing value are dropped, so make that column first.",
+    "as_character": "Write factor(x).",
+    "i": "Write x:C(g, ref=level).",
+    "s": "For a smooth curve of fixed size, write ns(x, df=4).",
+    "Error": "For rows that belong together, pass cluster=.",
+}
+_SPELLED = {
+    "Boundary_knots": "Boundary.knots", "include_lowest": "include.lowest",
+    "length_out": "length.out",
+}  # fmt: skip
+# Deeper than the nesting limit, because a + b + c is two levels without any brackets.
+_MOST_DEPTH = 200
+_MOST_ITEMS = 10_000
+
+
+@dataclass(frozen=True)
+class Checker:
+    """`shown` is the factor's text for messages. With `pi`, that name is not a column's."""
+
+    shown: str
+    protected: Protected
+    pi: bool = False
+
+    def refuse(self, reason: str) -> FormulaError:
+        return FormulaError(f"In {self.shown}: {reason}")
+
+    def name(self, syntax: ast.AST) -> str | None:
+        """Return the name that `syntax` spells, which may have dots in it as R's do."""
+        parts = []
+        while isinstance(syntax, ast.Attribute):
+            parts.append(syntax.attr)
+            syntax = syntax.value
+        return ".".join([syntax.id, *reversed(parts)]) if isinstance(syntax, ast.Name) else None
+
+    def node(self, syntax: ast.AST, depth: int) -> Node:
+        if depth > _MOST_DEPTH:
+            raise self.refuse(f"the limit is {_MOST_DEPTH} operations in a row.")
+
+        def apply(operator: ast.AST, *operands: ast.AST) -> Node:
+            if type(operator) not in _OPERATORS:
+                raise self.refuse("this operator is not allowed in a formula.")
+            return Node(
+                _OPERATORS[type(operator)], tuple(self.node(o, depth + 1) for o in operands)
+            )
+
+        if (name := self.name(syntax)) is not None:
+            return self.named(name)
+        match syntax:
+            case ast.Constant(value=int() | float()):
+                return _number(self.constant(syntax))
+            case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float())):
+                return _number(self.constant(syntax))
+            case ast.UnaryOp(op=operator, operand=operand):
+                return apply(operator, operand)
+            case (
+                ast.BinOp(left=left, op=ast.MatMult(), right=right)
+                | ast.Compare(left=left, ops=[ast.In()], comparators=[right])
+            ):
+                return self.membership(left, right, depth)
+            case ast.Compare(left=left, ops=[ast.NotIn()], comparators=[right]):
+                return Node("not", (self.membership(left, right, depth),))
+            case ast.BinOp(left=left, op=operator, right=right):
+                return apply(operator, left, right)
+            case ast.BoolOp(op=operator, values=[first, *rest]):
+                others = rest[0] if len(rest) == 1 else ast.BoolOp(operator, rest)
+                return apply(operator, first, others)
+            case ast.Compare(
+                left=left, ops=[ast.Eq() | ast.NotEq() as operator], comparators=[right]
+            ) if is_text(left) or is_text(right):
+                subject, label = (right, left) if is_text(left) else (left, right)
+                test = self.equals(self.node(subject, depth + 1), self.constant(label))
+                return test if isinstance(operator, ast.Eq) else Node("not", (test,))
+            case ast.Compare(left=left, ops=[operator], comparators=[right]):
+                return apply(operator, left, right)
+            case ast.Compare():
+                raise self.refuse("write each comparison in brackets, as in (0 < x) & (x < 1).")
+            case ast.Call():
+                return self.call(syntax, depth)
+        raise self.refuse(
+            "only columns, numbers, arithmetic and the documented functions are allowed."
+        )
+
+    def named(self, name: str) -> Node:
+        if name in _PI or (name == "pi" and self.pi):
+            return _number(math.pi)
+        if name in _TRUTHS:
+            return _number(_TRUTHS[name])
+        return Node("column", value=self.protected.names.get(name, name))
+
+    def equals(self, subject: Node, value: Any) -> Node:
+        if isinstance(value, int | float):
+            return Node("==", (subject, _number(value)))
+        if not isinstance(value, str):
+            raise self.refuse("the values to look for must be numbers or quoted text.")
+        if subject.operation != "column":
+            raise self.refuse("only a column can be compared with text.")
+        return Node("is", (subject,), value)
+
+    def membership(self, subject: ast.AST, values: ast.AST, depth: int) -> Node:
+        node, listed = self.node(subject, depth + 1), self.constants(values)
+        # Each test holds the subject, so nested tests would multiply in size.
+        if not listed or len(listed) * sum(1 for _ in node.walk()) > _MOST_ITEMS:
+            raise self.refuse(f"%in% takes from 1 to {_MOST_ITEMS:,} comparisons.")
+        return _folded("|", [self.equals(node, value) for value in listed])
+
+    def call(self, syntax: ast.Call, depth: int) -> Node:
+        written = self.function(syntax)
+        name, arguments = _SYNONYMS.get(written, written), syntax.args
+        if name == "Q" and len(arguments) == 1 and is_text(arguments[0]):
+            return Node("column", value=self.constant(arguments[0]))
+        if name.endswith(".isin") and len(arguments) == 1 and not syntax.keywords:
+            assert isinstance(syntax.func, ast.Attribute)
+            return self.membership(syntax.func.value, arguments[0], depth)
+        if name in FACTORS or (name in ("offset", "cbind") and depth):
+            raise self.refuse(f"{_dotted(name)}() must stand by itself.")
+        if name in TRANSFORMS and arguments:
+            return self.transform(name, syntax, depth)
+        if name in _COMPOSED and arguments:
+            return _COMPOSED[name](self, written, syntax, depth)
+        if name == "cbind" and len(arguments) != 2:
+            raise self.refuse(
+                "a binomial response is cbind(successes, failures). For several responses, use "
+                "ols_many."
+            )
+        if name not in _KNOWN:
+            close = difflib.get_close_matches(name[:50], sorted(_KNOWN), n=1, cutoff=0.75)
+            hint = f"Did you mean {_dotted(close[0])}()?" if close else "Make that column first."
+            raise self.refuse(
+                f"{excerpt(_dotted(name)) or 'this'} is not a function that a formula may call. "
+                f"{_HINTS.get(name, hint)}"
+            )
+        if name == "cbind":
+            arguments = [*arguments, *(keyword.value for keyword in syntax.keywords)]
+        arity = 2 if name in BINARY else 1
+        if len(arguments) != arity or (syntax.keywords and name != "cbind"):
+            raise self.refuse(f"{_dotted(written)}() takes {arity} argument(s).")
+        return Node(name, tuple(self.node(argument, depth + 1) for argument in arguments))
+
+    def function(self, syntax: ast.Call) -> str:
+        name = self.name(syntax.func) or ""
+        return name.removeprefix("np.").removeprefix("numpy.").removeprefix("math.")
+
+    def transform(self, name: str, syntax: ast.Call, depth: int) -> Node:
+        transform = TRANSFORMS[name]
+        is_spline = "knots" in transform.defaults
+        if name == "poly" and any(
+            self.name(each) not in (None, *_CONSTANTS) for each in syntax.args[1:]
+        ):
+            raise self.refuse(
+                "the degree must be a constant. For two columns, write poly(x, 2) * poly(z, 2)."
+            )
+        given = self.bind(name, syntax, [*transform.defaults, *["Boundary_knots"] * is_spline])
+        options = {**transform.defaults, **{k: self.constant(v) for k, v in given.items()}}
+        if "Boundary_knots" in options:
+            bounds = options.pop("Boundary_knots")
+            if not isinstance(bounds, tuple) or len(bounds) != 2:
+                raise self.refuse("Boundary.knots must be a list of two numbers.")
+            options["lower_bound"], options["upper_bound"] = bounds
+        if is_spline and isinstance(options["knots"], int | float):
+            options["knots"] = (options["knots"],)
+        if problem := transform.check(options):
+            raise self.refuse(problem)
+        node = Node(name, (self.operand(syntax.args[0], depth),), options=tuple(options.items()))
+        if transform.several and depth:
+            raise self.refuse(f"{name}() makes several columns, so it must stand by itself.")
+        return node
+
+    def operand(self, syntax: ast.AST, depth: int) -> Node:
+        node = self.node(syntax, depth + 1)
+        if not node.variables:
+            raise self.refuse("the first argument must use a column of the data.")
+        return node
+
+    def bind(self, name: str, syntax: ast.Call, parameters: Sequence[str]) -> dict[str, ast.expr]:
+        """Return the arguments after the first, by name."""
+        given: dict[Any, ast.expr] = dict(zip(parameters, syntax.args[1:], strict=False))
+        given |= {keyword.arg: keyword.value for keyword in syntax.keywords}
+        if len(given) < len(syntax.args) - 1 + len(syntax.keywords) or set(given) - set(parameters):
+            known = ", ".join(_SPELLED.get(each, each) for each in parameters) or "none"
+            raise self.refuse(f"the options of {_dotted(name)}() are {known}.")
+        return given
+
+    def constants(self, syntax: ast.AST) -> tuple[Any, ...]:
+        """Return a list of constants, for which one alone may stand, as in R."""
+        found = self.constant(syntax)
+        return found if isinstance(found, tuple) else (found,)
+
+    def constant(self, syntax: ast.AST) -> Any:
+        """Return a number, text, a truth value, None, or a tuple of numbers or texts."""
+        match syntax:
+            case ast.Constant(value=str() | bool() | None as value):
+                return value
+            case ast.Constant(value=int() | float() as value) if value < 1e308 and math.isfinite(
+                value
+            ):
+                return value
+            case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float()) as operand):
+                return -self.constant(operand)
+            case ast.UnaryOp(op=ast.USub(), operand=operand) if self.name(operand) in _INFINITY:
+                return -math.inf
+            case _ if self.name(syntax) in _INFINITY:
+                return math.inf
+            case ast.Name(id=name) if name in _CONSTANTS:
+                return _CONSTANTS[name]
+            case (
+                ast.List(elts=items)
+                | ast.Tuple(elts=items)
+                | ast.Call(func=ast.Name(id="c"), args=items)
+            ):
+                found: list[Any] = []
+                for item in items:
+                    found += self.constants(item)
+                    if len(found) > 10 * _MOST_ITEMS:
+                        raise self.refuse(f"a list may have {10 * _MOST_ITEMS:,} items.")
+                return tuple(found)
+            case ast.Call(func=ast.Name(id=name), args=[_, *_]) if name in ("seq", RANGE):
+                return self.sequence(syntax)
+        raise self.refuse("a constant must be a finite number, quoted text, True, False or a list.")
+
+    def sequence(self, syntax: ast.Call) -> tuple[Any, ...]:
+        """Return R's seq(from, to, by) or from:to."""
+        given = {"from": syntax.args[0], **self.bind("seq", syntax, ["to", "by", "length_out"])}
+        values = {name: self.constant(each) for name, each in given.items()}
+        finite = all(type(each) in (int, float) and math.isfinite(each) for each in values.values())
+        if not finite or "to" not in values or len(values) > 3:
+            raise self.refuse("write seq(from, to, by), or seq(from, to, length.out=n).")
+        start, span = values["from"], values["to"] - values["from"]
+        step = values.get("by", 1 if span >= 0 else -1)
+        if "length_out" in values:
+            step = span / max(values["length_out"] - 1, 1e-300)
+        if not (step and 0 <= span / step < _MOST_ITEMS) or values.get("length_out", 2) < 2:
+            raise self.refuse(f"a sequence must reach its end within {_MOST_ITEMS:,} steps.")
+        return tuple(start + i * step for i in range(int(span / step + 1e-10) + 1))
+
+
+def is_text(syntax: ast.AST) -> bool:
+    return isinstance(syntax, ast.Constant) and isinstance(syntax.value, str)
+
+
+def _dotted(name: str) -> str:
+    return name.replace("_", ".") if name.startswith(("as_", "is_")) else name
+
+
+def _number(value: Any) -> Node:
+    return Node("number", value=float(value))
+
+
+def _folded(operation: str, nodes: list[Node]) -> Node:
+    """Join nodes in a balanced tree, which stays shallow however many they are."""
+    if len(nodes) == 1:
+        return nodes[0]
+    half = len(nodes) // 2
+    return Node(operation, (_folded(operation, nodes[:half]), _folded(operation, nodes[half:])))
+
+
+def _log(checker: Checker, name: str, syntax: ast.Call, depth: int) -> Node:
+    given, x = checker.bind(name, syntax, ["base"]), checker.node(syntax.args[0], depth + 1)
+    if not given:
+        return Node("log", (x,))
+    base = checker.node(given["base"], depth + 1)
+    if base in (_number(2), _number(10)):
+        return Node(f"log{base.value:g}", (x,))
+    return Node("/", (Node("log", (x,)), Node("log", (base,))))
+
+
+def _round(checker: Checker, name: str, syntax: ast.Call, depth: int) -> Node:
+    given, x = checker.bind(name, syntax, ["digits"]), checker.node(syntax.args[0], depth + 1)
+    digits = checker.constant(given["digits"]) if given else 0
+    if type(digits) is not int or abs(digits) > 22:
+        raise checker.refuse("digits must be a whole number from -22 to 22.")
+    if not digits:
+        return Node("round", (x,))
+    unit, (there, back) = _number(10 ** abs(digits)), "*/" if digits > 0 else "/*"
+    return Node(back, (Node("round", (Node(there, (x, unit)),)), unit))
+
+
+def _extreme(checker: Checker, name: str, syntax: ast.Call, depth: int) -> Node:
+    if len(syntax.args) < 2 or syntax.keywords:
+        raise checker.refuse(f"{name}() takes two or more arguments, and no options.")
+    nodes = [checker.node(argument, depth + 1) for argument in syntax.args]
+    return _folded(_SYNONYMS.get(name, name), nodes)
+
+
+def _clip(checker: Checker, name: str, syntax: ast.Call, depth: int) -> Node:
+    given, x = checker.bind(name, syntax, ["min", "max"]), checker.node(syntax.args[0], depth + 1)
+    for end, operation in ("min", "maximum"), ("max", "minimum"):
+        if end in given and getattr(given[end], "value", 0) is not None:
+            x = Node(operation, (x, checker.node(given[end], depth + 1)))
+    return x
+
+
+def _logical(checker: Checker, name: str, syntax: ast.Call, depth: int) -> Node:
+    checker.bind(name, syntax, [])
+    return Node("!=", (checker.node(syntax.args[0], depth + 1), _number(0)))
+
+
+def _ifelse(checker: Checker, name: str, syntax: ast.Call, depth: int) -> Node:
+    """Between texts, it chooses by number among the labels that all its branches name."""
+    labels: dict[str, int] = {}
+    n_other = 0
+
+    def branch(syntax: ast.expr, depth: int) -> Node:
+        nonlocal n_other
+        if is_text(syntax):
+            return _number(labels.setdefault(checker.constant(syntax), len(labels)))
+        inner = checker.function(syntax) if isinstance(syntax, ast.Call) else ""
+        if not (isinstance(syntax, ast.Call) and _SYNONYMS.get(inner, inner) == "ifelse"):
+            n_other += 1
+            return checker.node(syntax, depth + 1)
+        given = checker.bind(name, syntax, ["yes", "no"])
+        if len(given) < 2 or not syntax.args:
+            raise checker.refuse(f"{name}() takes a test and two values.")
+        yes, no = (branch(given[key], depth + 1) for key in ("yes", "no"))
+        return Node("ifelse", (checker.node(syntax.args[0], depth + 1), yes, no))
+
+    node = branch(syntax, depth)
+    if labels and n_other:
+        raise checker.refuse(f"the values of {name}() must be all numbers, or all quoted text.")
+    return Node("choice", (node,), tuple(labels)) if labels else node
+
+
+# Functions that are written in terms of others.
+_COMPOSED: dict[str, Callable[[Checker, str, ast.Call, int], Node]] = {
+    "log": _log, "round": _round, "minimum": _extreme, "maximum": _extreme, "clip": _clip,
+    "as_logical": _logical, "ifelse": _ifelse,
+}  # fmt: skip
+_KNOWN = {
+    name
+    for name in (*UNARY, *BINARY, *TRANSFORMS, *_COMPOSED, *_SYNONYMS, *FACTORS)
+    if name[0].isalpha()
+}

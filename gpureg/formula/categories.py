@@ -1,0 +1,118 @@
+"""The calls that make a factor and choose its coding: C(), factor(), ordered() and relevel()."""
+
+import ast
+from dataclasses import replace
+from typing import Any
+
+from gpureg.formula.arithmetic import FACTORS, Checker
+from gpureg.formula.nodes import Coding, Expression
+
+_CODINGS: dict[Any, Coding] = {
+    spelling: coding
+    for coding in ("treatment", "sum", "helmert", "poly")
+    for spelling in (coding, f"contr.{coding}", coding.capitalize())
+}
+
+
+def as_expression(checker: Checker, text: str, syntax: ast.expr) -> Expression:
+    """Return the factor that `syntax` spells."""
+    if isinstance(syntax, ast.Call) and checker.function(syntax) in FACTORS:
+        return _categorical(checker, text, syntax)
+    tree = checker.node(syntax, 0)
+    return Expression(text, tree, "treatment" if tree.operation in ("cut", "choice") else None)
+
+
+def _categorical(checker: Checker, text: str, syntax: ast.Call) -> Expression:
+    name = checker.function(syntax)
+    if not syntax.args:
+        raise checker.refuse(f"{name.replace('_', '.')}() needs a column.")
+    inner = syntax.args[0]
+    if isinstance(inner, ast.Call) and checker.function(inner) in FACTORS:
+        factor = _categorical(checker, text, inner)
+    else:
+        factor = Expression(text, checker.operand(inner, 0), "treatment")
+    if name == "C":
+        given = checker.bind(name, syntax, ["contrasts", "levels", "ref", "base", "contr"])
+        return _coded(checker, _with_levels(checker, factor, given), given)
+    if name == "relevel":
+        given = checker.bind(name, syntax, ["ref"])
+        if not given or factor.coding != "treatment":
+            raise checker.refuse('write relevel(x, ref="level"), of a factor that is not ordered.')
+        reference = _level(checker, given["ref"])
+        # R counts a number as a position. `baseline` refuses one that could be either.
+        position = reference if type(reference) is int and reference > 0 else None
+        return replace(factor, reference=reference, position=position)
+    given = checker.bind(name, syntax, ["levels", "labels", "ordered"])
+    is_ordered = checker.constant(given["ordered"]) if "ordered" in given else "ordered" in name
+    factor = _with_levels(checker, factor, given)
+    return _with_coding(checker, factor, "poly") if is_ordered else factor
+
+
+def _with_levels(checker: Checker, factor: Expression, given: dict[str, ast.expr]) -> Expression:
+    lists: dict[str, Any] = {
+        name: checker.constant(given[name]) for name in ("levels", "labels") if name in given
+    }
+    for name, values in lists.items():
+        if values is not None and not (isinstance(values, tuple) and _all_differ(values)):
+            raise checker.refuse(f"{name} must be a list of different values.")
+    if factor.labels and lists.get("levels"):
+        raise checker.refuse("give levels and labels in one call.")
+    return replace(factor, **lists)
+
+
+def _all_differ(values: tuple[Any, ...]) -> bool:
+    return len(set(values)) == len(values)
+
+
+def _coded(checker: Checker, factor: Expression, given: dict[str, ast.expr]) -> Expression:
+    """Apply the options of C(), in the spellings of R, patsy and formulaic."""
+    references = [given["ref"]] if "ref" in given else []
+    positions = [given["base"]] if "base" in given else []
+    coding, is_last = factor.coding or "treatment", False
+    if contrast := given.get("contrasts") or given.get("contr"):
+        if isinstance(contrast, ast.Call):
+            options = {keyword.arg: keyword.value for keyword in contrast.keywords}
+            base = options.pop("base", None)
+            # R's base is a position, after the number of levels. formulaic's is a level.
+            if base is not None and contrast.args:
+                positions.append(base)
+            else:
+                references += [*contrast.args, *filter(None, [base])]
+            references += options.values()
+            contrast = contrast.func
+        name = getattr(contrast, "value", None) if isinstance(contrast, ast.Constant) else None
+        name = name or checker.name(contrast)
+        is_last = name in ("contr.SAS", "SAS")
+        if not is_last and name not in _CODINGS:
+            raise checker.refuse(
+                "the coding must be contr.treatment, contr.sum, contr.helmert, contr.poly or "
+                "contr.SAS."
+            )
+        coding = _CODINGS.get(name, "treatment")
+    allowed = coding == "treatment" or (coding == "sum" and not positions)
+    if len(references) + len(positions) + is_last > allowed:
+        raise checker.refuse("this coding cannot take so many reference levels.")
+    if references:
+        reference = _level(checker, references[0])
+        factor = replace(factor, reference=reference, position=None)
+    elif positions or is_last:
+        position = -1 if is_last else checker.constant(positions[0])
+        if not is_last and (type(position) is not int or position < 1):
+            raise checker.refuse('base is a position, from 1. For a level, write ref="level".')
+        factor = replace(factor, reference=None, position=position)
+    is_pinned = "ref" in given and coding == "treatment"
+    return replace(_with_coding(checker, factor, coding), is_pinned=is_pinned)
+
+
+def _with_coding(checker: Checker, factor: Expression, coding: Coding) -> Expression:
+    has_reference = factor.reference is not None and coding in ("helmert", "poly")
+    if has_reference or (factor.position is not None and coding != "treatment"):
+        raise checker.refuse("this coding has no reference level. Give the order as levels=.")
+    return replace(factor, coding=coding)
+
+
+def _level(checker: Checker, syntax: ast.expr) -> Any:
+    level = checker.constant(syntax)
+    if isinstance(level, tuple):
+        raise checker.refuse("the reference must be one level.")
+    return level
