@@ -11,9 +11,11 @@ from gpureg.backend.place import HOST, Array, Place
 from gpureg.data.design.design import Design, Opened
 from gpureg.data.design.new_rows import open_new
 from gpureg.data.design.options import RowOptions
+from gpureg.data.design.profile import Profile
 from gpureg.data.encoding.encoding import Columns, Encoding
 from gpureg.errors import DataError, check_choice, listed
 from gpureg.models import records
+from gpureg.models.profiles import read_profiles
 from gpureg.report import numbers
 from gpureg.report.summary import Summary
 from gpureg.storage import archive
@@ -65,6 +67,8 @@ class EstimationSample(NamedTuple):
     # The formula's offset() terms, if the fit had `offset` as an option too.
     added_offset: str = ""
     has_frequencies: bool = False
+    # What a saved fit knows of its inputs, for adjusted means.
+    profiles: dict[str, Profile] | None = None
 
     @classmethod
     def of(cls, design: Design, options: RowOptions, n_kept: int) -> "EstimationSample":
@@ -110,6 +114,7 @@ class EstimationSample(NamedTuple):
             formula=field(record, "formula_text", str, type(None)),
             added_offset=field(record, "added_offset", str),
             has_frequencies=field(record, "frequencies", bool),
+            profiles=read_profiles(record.get("profiles")),
         )
 
     def rows(self) -> Design:

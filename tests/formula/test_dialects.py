@@ -90,7 +90,7 @@ def test_they_run_on_every_backend(xp):
 def test_names_keep_the_spelling():
     fit = gr.ols("y ~ I(x>0&!k%in%c(4,6)) + as.factor(k) + ordered(g) + I(z%in%-1:3|x>1)", D)
     assert fit.names[1:] == [
-        "I(x > 0 & !k %in% c(4, 6))", "as.factor(k)[T.6]", "as.factor(k)[T.8]", "ordered(g)[.L]",
+        "I(x > 0 & (!k %in% c(4, 6)))", "as.factor(k)[T.6]", "as.factor(k)[T.8]", "ordered(g)[.L]",
         "ordered(g)[.Q]", "ordered(g)[.C]", "I(z %in% -1:3 | x > 1)",
     ]  # fmt: skip
     assert gr.ols("y ~ factor(k, labels=c('s', 'm', 'l'))", D).names[1].endswith("[T.m]")

@@ -12,7 +12,7 @@ from gpureg.backend.kernels.rowwise import Outputs, Row
 from gpureg.backend.place import Array, place_of
 from gpureg.data.design.chunk import Chunk
 from gpureg.data.design.design import Design, Opened
-from gpureg.data.design.matrix import matrix_design
+from gpureg.data.design.matrix import matrix_design, opened_matrix
 from gpureg.data.design.options import RowOptions
 from gpureg.data.encoding.scope import first_row
 from gpureg.data.tables.arrays import as_vector
@@ -39,9 +39,8 @@ def repeated_design(predictors: Any, response: Any, options: RowOptions, start: 
     if options.frequencies is None:
         return matrix_design(predictors, response, options, start)
     options.check_for_array(response)
-    bare = options._replace(weights=None, offset=None, groups=())
-    chunks = matrix_design(predictors, response, bare).provisional.chunks
-    ((home, n_rows),) = chunks.each(lambda chunk: (chunk.home, chunk.n_rows))
+    matrix, home = opened_matrix(predictors, "X")
+    n_rows = matrix.shape[0]
 
     def vector(value: Any, name: str) -> Array:
         return home.float64(rows_of(as_vector(value, name, n_rows, home), slice(0, n_rows)))

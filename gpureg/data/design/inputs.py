@@ -17,6 +17,7 @@ from gpureg.data.tables.frames import as_column, as_numbers, shared_index
 from gpureg.data.tables.levels import positions_in, seen_in
 from gpureg.data.tables.opening import list_input, one_input
 from gpureg.data.tables.pairing import loaded, unwrapped
+from gpureg.data.tables.sparse import is_sparse
 from gpureg.data.tables.table import RESPONSE, Labels, TableInput
 from gpureg.errors import DataError, FormulaError, NoRowsError, UnknownColumnError, warn
 from gpureg.formula.expression import Expression, Node, column
@@ -52,7 +53,7 @@ def _stating(design: Design, stated: Stated) -> Design:
 def has_columns(value: Any) -> bool:
     """Say whether `value` is a table or a series, whose columns have names and types."""
     return (
-        isinstance(value, Mapping)
+        (isinstance(value, Mapping) and not is_sparse(value))
         or container_kind(value) in ("frame", "series", "query")
         or bool(field_names(value))
     )
