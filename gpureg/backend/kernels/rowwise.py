@@ -13,20 +13,23 @@ from gpureg.backend.kernels.marks import row_marks
 from gpureg.backend.place import HOST, Array, Place, namespace, row_dots
 
 
+def row_vectors(block: Block) -> tuple[Array, ...]:
+    return block.response, block.weights, block.offset, block.frequencies, block.trials
+
+
 class Row:
     """What a row function sees: float64 vectors, or None for those that the block lacks.
 
     `products` are those of the centred design with each vector of a `Reweighting`, and `spread`
-    is the squared norm of the whitened row.
+    is the squared norm of the whitened row. `weights` has `frequencies` and `trials` as factors.
     """
 
     def __init__(self, block: Block, product: Array = None, n_whitened: int = 0) -> None:
         self.place, self._block = block.place, block
         vectors: list[Array] = [
-            None if vector is None else block.place.float64(vector)
-            for vector in (block.response, block.weights, block.offset)
+            None if vector is None else block.place.float64(vector) for vector in row_vectors(block)
         ]
-        self.response, self.weights, self.offset = vectors
+        self.response, self.weights, self.offset, self.frequencies, self.trials = vectors
         width = 0 if product is None else product.shape[1]
         self.products = [product[:, j] for j in range(n_whitened, width)]
         self.whitened = product[:, :n_whitened] if n_whitened else None

@@ -7,6 +7,7 @@ import numpy as np
 
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.card.tracing import MOST_CONSTANTS
+from gpureg.backend.kernels.rowwise import row_vectors
 from gpureg.backend.place import Array, Place, place_of
 
 _ONES, _RESPONSE, _MARK = 1, 2, 3
@@ -88,7 +89,7 @@ class Packer:
         row_centre: Array = None, matrix: Array = None, constants: tuple[float, ...] = (),
         codes: Array = None, n_groups: int = 1, order: Array = None, span: int = 0, run: int = 1,
     ) -> Any:  # fmt: skip
-        block.check_lengths(codes)
+        block.check_lengths(codes, block.frequencies, block.trials)
         width, double = block.layout.n_dense, np.float64
         by_row = any(
             piece.shape[1] > 4 and abs(piece.strides[0]) > abs(piece.strides[1])
@@ -104,6 +105,6 @@ class Packer:
             *constants,
             *[0.0] * (MOST_CONSTANTS - len(constants)),
         )
-        vectors = map(self.columns, (block.response, block.weights, block.offset, codes))
+        vectors = map(self.columns, (*row_vectors(block), codes))
         packed = b"".join([*vectors, head, columns.ljust(padded * _COLUMN.size, b"\0")])
         return np.frombuffer(packed, dtype=f"V{len(packed)}")

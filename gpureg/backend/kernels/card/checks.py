@@ -71,6 +71,7 @@ def _cases(launch: Launcher, job: Job, like: Block) -> Iterator[_Case]:
             "offset": rng.integers(-1, 2, n_rows).astype("f8" if storage == "F" else "i4"),
         }
         if job.traced:
+            vectors["frequencies"], vectors["trials"] = rng.integers(1, 4, (2, n_rows))
             vectors = {name: v for name, v in vectors.items() if getattr(like, name) is not None}
         elif storage == "view":
             vectors = {}
@@ -84,8 +85,12 @@ def _cases(launch: Launcher, job: Job, like: Block) -> Iterator[_Case]:
         if (reweighting := job.reweighting) is not None:
             matrix = rng.integers(-2, 3, (layout.n_dense, reweighting.width)) / 128
             matrix[-1] = 0.0
-            row = Row(host, (z - own_centre) @ matrix, reweighting.n_whitened)
-            outputs = reweighting.function(row)
+            for tried in _candidates(host, own_centre, matrix):
+                host, own_centre, matrix = tried
+                row = Row(host, (z - own_centre) @ matrix, reweighting.n_whitened)
+                outputs = reweighting.function(row)
+                if all(np.isfinite(v).all() for v in (*outputs[:2], *outputs.sums) if v is not None):
+                    break
             weights = np.ones(n_rows) if outputs.weights is None else outputs.weights * 1.0
             z[:, -1] = 0.0 if outputs.response is None else outputs.response
             given = {"centre": place.put(own_centre), "matrix": place.put(matrix)}
@@ -93,6 +98,21 @@ def _cases(launch: Launcher, job: Job, like: Block) -> Iterator[_Case]:
         block = host.moved(place)._replace(dense=_stored(values, variant.kind, storage, launch))
         shared = z - centre, weights, row_marks(host), row, outputs
         yield _Case(narrowed(launch), own, block, place.put(centre), *shared)
+
+
+def _candidates(block: Block, centre: Array, matrix: Array) -> Iterator[tuple[Block, Array, Array]]:
+    """Yield inputs for a row function, which may need a positive response or products of one sign.
+
+    Outputs that are not finite would be left out of the comparison.
+    """
+    yield block, centre, matrix
+    bare = block._replace(offset=None if block.offset is None else 0 * block.offset)
+    small, below = (np.abs(matrix) + 1 / 128) / 128, -np.sign(centre)
+    small[-1] = 0.0
+    yield bare, below, small
+    yield bare, below, -small
+    if block.response is not None:
+        yield bare._replace(response=block.response + 1.0), below, small
 
 
 def _compare_totals(found: Totals | None, case: _Case) -> None:

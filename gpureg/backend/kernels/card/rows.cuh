@@ -17,7 +17,7 @@ struct Column {
 // Passed by value, so that a launch needs no upload. `arguments.py` packs it.
 struct Rows {
     // These have an entry for each row that is picked. `columns` also hold the other rows.
-    Column response, weights, offset, codes;
+    Column response, weights, offset, frequencies, trials, codes;
     const int64* pick;
     // If given, the rows sorted by their codes. Each team of threads takes `span` of them.
     const int* order;
@@ -146,9 +146,10 @@ __device__ inline Weighted weigh(const Rows& rows, int row, int source, const do
     const double response = value_or(rows.response, row, 0.0), offset = value_or(rows.offset, row, 0.0);
     const double weight = value_or(rows.weights, row, 1.0), mark = mark_of(rows.start + source);
 #ifdef ROW_FUNCTION
-    double in[5 + N_PRODUCTS] = {response, weight, offset, mark, spread}, out[2 + N_TOTALS];
+    const double frequency = value_or(rows.frequencies, row, 1.0), trials = value_or(rows.trials, row, 1.0);
+    double in[7 + N_PRODUCTS] = {response, weight, offset, frequency, trials, mark, spread}, out[2 + N_TOTALS];
     // The response is a column of Z too, so a NaN in it must show in the products.
-    for (int v = 0; v < N_PRODUCTS; v++) in[5 + v] = products[v] + 0.0 * (response - offset);
+    for (int v = 0; v < N_PRODUCTS; v++) in[7 + v] = products[v] + 0.0 * (response - offset);
     row_function(in, rows.constants, out);
 #pragma unroll
     for (int i = 0; i < N_TOTALS; i++) totals.add(i, out[2 + i]);

@@ -11,7 +11,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from gpureg.backend.kernels.block import Block
-from gpureg.backend.kernels.rowwise import Reweighting, Row
+from gpureg.backend.kernels.rowwise import Reweighting, Row, row_vectors
 from gpureg.backend.place import Place
 
 MOST_CONSTANTS = 80
@@ -121,12 +121,12 @@ class _TracedRow(Row):
     """The inputs in the order of `weigh` in rows.cuh."""
 
     def __init__(self, program: _Program, block: Block, n_products: int) -> None:
-        inputs = [Value(program, float64, f"in[{i}]") for i in range(5 + n_products)]
+        inputs = [Value(program, float64, f"in[{i}]") for i in range(7 + n_products)]
         self.place = Place(sys.modules[__name__], None)
-        self.response = None if block.response is None else inputs[0]
-        self.weights = None if block.weights is None else inputs[1]
-        self.offset = None if block.offset is None else inputs[2]
-        self._marks, self._spread, *self.products = inputs[3:]
+        self.response, self.weights, self.offset, self.frequencies, self.trials = (
+            None if vector is None else inputs[i] for i, vector in enumerate(row_vectors(block))
+        )
+        self._marks, self._spread, *self.products = inputs[5:]
 
     @property
     def spread(self) -> Value:
