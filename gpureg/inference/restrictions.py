@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from gpureg.formula.text import MOST_NESTING, excerpt, protect
 
 _NUMBER = re.compile(r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?(?![\w.])", re.ASCII)
 _SYMBOL = re.compile(r"==?|[-+*/(),;]")
-_IN_C = re.compile(r"^C\((\w+)(?:,[^:]*)?\)$")
+_IN_C = re.compile(r"^(?:C|factor|relevel)\((\w+)(?:,[^:]*)?\)$")
 _QUOTED = re.compile(r"`([^`]*)`")
 _WORD = re.compile(r"[^\s=+*/,;-]+|.", re.DOTALL)
 
@@ -82,23 +82,42 @@ def _read(
     return names, matrix, np.broadcast_to(values, len(matrix))
 
 
+def spellings(columns: Columns) -> tuple[dict[str, range], set[str]]:
+    """Return the columns that each name of a column or a term stands for, and the terms' names."""
+    names = {term.name: term.columns for term in columns.terms}
+    names |= {name: range(j, j + 1) for j, name in enumerate(columns.names)}
+    terms = set(names) - set(columns.names)
+    for name in list(names):
+        # A name may be typed as it was in the formula: without spaces, or in another order.
+        # A factor also goes by the name of its column.
+        tight, parts = name.replace(" ", ""), name.split(":")
+        bare = [_IN_C.sub(r"\1", part.replace(" ", "")) for part in parts]
+        orders = (":".join(each) for each in (parts[::-1], bare, bare[::-1]))
+        for spelling in (tight, tight.replace("**", "^"), *orders):
+            if spelling not in names:
+                names[spelling] = names[name]
+                terms |= {spelling} if name in terms else set()
+    return names, terms
+
+
+def columns_named(given: Sequence[Any], columns: Columns) -> list[int]:
+    """Return the positions of some columns and whole terms."""
+    names = spellings(columns)[0]
+    for name in given:
+        if not isinstance(name, str) or name not in names:
+            raise DataError(unknown_name(str(name), _written(columns), "The model"))
+    return list(dict.fromkeys(j for name in given for j in names[name]))
+
+
+def _written(columns: Columns) -> list[str]:
+    return list(dict.fromkeys([*(term.name for term in columns.terms), *columns.names]))
+
+
 class _Parser:
     def __init__(self, text: str, columns: Columns, aliased: Array) -> None:
         protect(text.replace("`", ""))
         self._text, self._aliased, self._columns = text, aliased, columns.names
-        self._names: dict[str, range] = {term.name: term.columns for term in columns.terms}
-        self._names |= {name: range(j, j + 1) for j, name in enumerate(columns.names)}
-        self._terms = set(self._names) - set(columns.names)
-        self._written = list(self._names)
-        for name in self._written:
-            # A name may be typed as it was in the formula: without spaces, or in another order.
-            # A factor also goes by the name of its column.
-            tight = name.replace(" ", "")
-            swapped, bare = ":".join(name.split(":")[::-1]), _IN_C.sub(r"\1", tight)
-            for spelling in (tight, tight.replace("**", "^"), swapped, bare):
-                if spelling not in self._names:
-                    self._names[spelling] = self._names[name]
-                    self._terms |= {spelling} if name in self._terms else set()
+        (self._names, self._terms), self._written = spellings(columns), _written(columns)
         self._tokens = [*self._tokenise(), ("", "", len(text))][::-1]
 
     def _refuse(self, reason: str) -> FormulaError:

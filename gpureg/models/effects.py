@@ -1,84 +1,93 @@
-"""The rows at which an effect plot predicts: one input varies, and the others are held."""
+"""What an effect plot shows: adjusted means along one input, and some rows beside them."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import datetime
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
-from gpureg.backend.place import Array
-from gpureg.data.design.sampling import RawSample, raw_sample
+from gpureg.backend.place import Array, to_host
+from gpureg.data.design.sampling import RawSample
 from gpureg.data.tables.levels import positions_in
-from gpureg.data.tables.table import Column, Labels, Numbers
-from gpureg.errors import DataError
-from gpureg.formula.terms import unknown_name
-from gpureg.models.result import EstimationSample
+from gpureg.data.tables.table import Column, Labels
+from gpureg.errors import DataError, listed
+from gpureg.inference.reference_grid import shown_settings
+from gpureg.inference.settings import Inputs, Setting
+from gpureg.models.result import WholeOffset
+from gpureg.report import numbers
 
-_SAMPLE_ROWS = 2000
+SAMPLE_ROWS = 2000
 _GRID_POINTS = 200
 
 
-class Sweep(NamedTuple):
-    """`new` has a row for each value in `grid` of the input `name`, and the others are typical."""
-
-    name: str
-    grid: Any
-    new: dict[str, Column]
-    offset: float
-    # Some of the fitted rows, and where each lies along the grid.
-    observed: RawSample
-    positions: Array
-
-
-def sweep_of(sample: EstimationSample, name: str) -> Sweep:
-    """Hold each other input at its median or its commonest level, in a sample of the rows."""
-    encoding, columns = sample.encoding, sample.columns
-    factors = encoding.formula.factors if encoding else []
-    inputs = [v for factor in factors for v in factor.tree.variables]
-    inputs = inputs or list(columns.names[columns.intercept :])
-    name = next(
-        (f.tree.value for f in factors if f.text == name and f.tree.operation == "column"), name
-    )
-    if name not in inputs:
-        raise DataError(unknown_name(str(name), dict.fromkeys(inputs), "The model"))
-    sample.rows().check_unchanged()
-    observed = raw_sample(sample.rows(), _SAMPLE_ROWS)
-    rows = {each: observed.columns[each] for each in inputs}
-    offset = float(np.median(observed.offset))
-
-    own = rows[name]
-    grid: Any
-    if isinstance(own, Labels):
-        levels = encoding.levels if encoding else {}
-        known = (levels.get(factor) for factor in factors if factor.tree.value == name)
-        grid = next(filter(None, known), own.levels)
-        swept: Column = Labels(np.arange(len(grid)), grid)
-        positions = positions_in(grid, own.levels)[own.codes]
-    else:
-        positions, distinct = own.values, np.unique(own.values).astype(float)
-        grid = np.linspace(distinct[0], distinct[-1], _GRID_POINTS)
-        # Between its observed values, a factor such as cut(x, 4) may have a level without rows.
-        if len(distinct) <= 2 or any(f.coding and name in f.tree.variables for f in factors):
-            grid = distinct
-        swept = Numbers(grid, "days" if own.kind == "days" else "number")
-    new = _along(rows, name, swept)
-    return Sweep(name, grid, new, offset, observed._replace(columns=rows), positions)
+def axis_of(inputs: Inputs, given: str, at: Mapping[str, Setting]) -> tuple[str, Setting]:
+    """Return an input's levels, or a fine grid over its range. Values in `at` set that range."""
+    name = inputs.named(given)
+    own = at.get(name)
+    if name not in inputs.users and name not in inputs.computed and own is None:
+        raise DataError(f"{name} is only in the offset. Give its range with at=.")
+    if own is not None and (own.is_factor or own.numbers is None or len(own.labels) < 2):
+        return name, own._replace(is_factor=True)
+    if own is None and (typical := inputs.typical(name)).is_factor:
+        return name, typical
+    profile = inputs.survey().get(name) if own is None or name in inputs.encoding.dated else None
+    if own is None and profile and profile.is_binary:
+        return name, shown_settings(inputs, [name], at).popitem()[1]._replace(is_factor=True)
+    ends = (own.numbers.min(), own.numbers.max()) if own else (profile.least, profile.most)
+    grid = np.linspace(*ends, _GRID_POINTS)
+    return name, Setting.of_numbers(grid, as_dates=bool(profile and profile.is_date))
 
 
-def partial_residuals(sweep: Sweep, predict: Callable[..., Array]) -> tuple[Array, Array]:
-    """Return each observed row's place on the axis, and the curve there plus its residual."""
-    observed = sweep.observed
-    residuals = observed.response - predict(observed.columns, offset=observed.offset)
-    typical = _along(observed.columns, sweep.name, observed.columns[sweep.name])
-    return sweep.positions, predict(typical, offset=sweep.offset) + residuals
+def groups_of(inputs: Inputs, given: str, at: Mapping[str, Setting]) -> tuple[str, Setting]:
+    """Return the values that each get a curve. A number has three, unless `at` gives them."""
+    name = inputs.named(given)
+    is_banded = any(factor.text in inputs.computed for factor in inputs.users.get(name, ()))
+    if name in inputs.users and not (name in at or is_banded or inputs.typical(name).is_factor):
+        own = inputs.survey()[name]
+        if not own.is_binary:
+            values = [(own.least + own.mean) / 2, own.mean, (own.mean + own.most) / 2]
+            return name, Setting.of_numbers(values, as_dates=own.is_date)
+    return shown_settings(inputs, [name], at).popitem()
 
 
-def _along(rows: dict[str, Column], name: str, column: Column) -> dict[str, Column]:
-    typical = {each: _typical(other, len(column.array)) for each, other in rows.items()}
-    return typical | {name: column}
+def shown_value(value: Any) -> str:
+    if isinstance(value, datetime.datetime):
+        return f"{value:%Y-%m-%d}"
+    if isinstance(value, float):
+        return f"{value:.0f}" if value.is_integer() else numbers.number(value)
+    return str(value)
 
 
-def _typical(column: Column, n_rows: int) -> Column:
+def held_text(others: Mapping[str, Setting], *, has_offset: bool) -> str:
+    """Say where the inputs are that a figure does not show."""
+    single = {name: own.labels[0] for name, own in others.items() if len(own.labels) == 1}
+    held = [f"{name} = {shown_value(value)}" for name, value in single.items()]
+    averaged = [name for name in others if name not in single]
+    held += ["the mean offset"] * has_offset
+    parts = [f"Held at {listed(held, 6)}."] if held else []
+    return " ".join([*parts, *([f"Averaged over {listed(averaged, 6)}."] if averaged else [])])
+
+
+def positions_of(column: Column, setting: Setting) -> Array:
+    """Return each row's value of a number, or the position of its level, or NaN."""
     if isinstance(column, Labels):
-        return column._replace(codes=np.full(n_rows, np.bincount(column.codes).argmax()))
-    # A median that is one of the values, so that a dummy stays 0 or 1.
-    return column._replace(values=np.full(n_rows, np.sort(column.values)[len(column.values) // 2]))
+        found = positions_in(setting.labels, column.levels)[column.codes]
+    elif setting.is_factor:
+        matches = column.values[:, None] == setting.numbers
+        found = np.where(matches.any(axis=1), matches.argmax(axis=1), -1)
+    else:
+        return column.values.astype(float)
+    return np.where(found < 0, np.nan, found)
+
+
+def residuals_of(observed: RawSample, predict: Callable[..., Array]) -> Array:
+    return observed.response - to_host(
+        predict(observed.columns, offset=WholeOffset(observed.offset))
+    )
+
+
+def partial_residuals(x: Array, residuals: Array, axis: Setting, fit: Array) -> tuple[Array, Array]:
+    """Return the rows that lie along the axis, each as the curve there plus its residual."""
+    grid = np.arange(len(fit)) if axis.is_factor else axis.numbers
+    inside = (x >= grid[0]) & (x <= grid[-1])
+    return x[inside], np.interp(x[inside], grid, fit) + residuals[inside]

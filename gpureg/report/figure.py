@@ -1,7 +1,9 @@
 """The one module that imports Matplotlib."""
 
 import io
+from typing import Any
 
+from matplotlib import dates, ticker
 from matplotlib.figure import Figure
 
 
@@ -12,3 +14,20 @@ class ReportFigure(Figure):
         image = io.BytesIO()
         self.savefig(image, format="png")
         return image.getvalue()
+
+
+def label_dates(axis: Any) -> None:
+    locator = dates.AutoDateLocator()
+    axis.set_major_locator(locator)
+    axis.set_major_formatter(dates.ConciseDateFormatter(locator))
+
+
+def label_ratios(axis: Any) -> None:
+    """Label a logarithmic axis with plain numbers, as in 0.5, 1 and 2."""
+    least, most = sorted(axis.get_view_interval())
+    if most < 4 * least:
+        axis.set_major_locator(ticker.MaxNLocator(7, steps=[1, 2, 5, 10]))
+    elif most < 1000 * least:
+        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+    axis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
+    axis.set_minor_locator(ticker.NullLocator())

@@ -10,6 +10,7 @@ from gpureg.report.plots import BLUE, GREY, RED, finish, new_figure, plain
 
 _NAMED_PATHS = 8
 _MOST_PATHS = 200
+_RULES = (("min", "Least error", "--"), ("1se", "Within one standard error", ":"))
 
 
 class Axis(NamedTuple):
@@ -40,9 +41,20 @@ def _curve(axes: Any, x: Array, values: Array, se: Array | None, chosen: int) ->
 
 
 def coefficient_path(
-    along: Axis, names: Sequence[str], path: Array, curve: Any, chosen: int
+    along: Axis,
+    names: Sequence[str],
+    path: Array,
+    curve: Any,
+    chosen: int,
+    *,
+    spreads: Array | None = None,
+    measure: str = "Mean squared error",
 ) -> Any:
-    """Draw the paths, naming those that are largest at the chosen model, beside the curve."""
+    """Draw the paths, naming those that are largest at the chosen model, beside the curve.
+
+    With `spreads`, the columns' standard deviations, the paths are standardised.
+    """
+    path = path if spreads is None else path * spreads
     figure = new_figure(10 if curve else 6.5, 4.2)
     panels = figure.subplots(1, 2 if curve else 1, squeeze=False)[0]
     order = np.lexsort((-np.abs(path).max(axis=0), -np.abs(path[chosen])))
@@ -69,11 +81,17 @@ def coefficient_path(
             frameon=False,
             fontsize=8,
         )
-    panels[0].axvline(along.values[chosen], color=RED, lw=0.8, ls=":")
-    finish(panels[0], "Coefficients", along.label, "Estimate")
+    units = "Estimate" if spreads is None else "Estimate per standard deviation"
+    finish(panels[0], "Coefficients", along.label, units)
     if curve:
+        for rule, label, style in _RULES:
+            at = along.values[curve.choice(rule)]
+            for axes in panels:
+                axes.axvline(at, color=RED, lw=0.9, ls=style, label=f"{label}, {at:.4g}")
         _curve(panels[1], along.values, curve.mean, curve.se, chosen)
-        finish(panels[1], "Cross-validation", along.label, "Mean squared error")
+        finish(panels[1], "Cross-validation", along.label, measure)
+    else:
+        panels[0].axvline(along.values[chosen], color=RED, lw=0.8, ls=":")
     for axes in panels:
         if not along.logarithmic:
             axes.xaxis.get_major_locator().set_params(integer=True)

@@ -1,18 +1,15 @@
 """Figures. Each function takes small arrays on the host and returns a Matplotlib figure."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpureg.backend.place import Array
 from gpureg.backend.tails import normal_quantiles
-from gpureg.errors import DataError
 from gpureg.formula.text import excerpt
 from gpureg.inference.points import EXTREME_ROWS, SAMPLE_ROWS, Points
 
 BLUE, ORANGE, RED, GREY = "#2a6fb0", "#d9822b", "#b3282d", "#777777"
-_MOST_COEFFICIENTS = 40
 
 
 def new_figure(width: float, height: float) -> Any:
@@ -135,71 +132,4 @@ def _cooks_contours(axes: Any, rank: int) -> None:
     axes.set(xlim=(0, right), ylim=limits)
 
 
-def coefficients(names: Sequence[str], coef: Array, limits: Array, level: float) -> Any:
-    kept = np.flatnonzero(np.isfinite(coef))
-    if not len(kept):
-        raise DataError("There is no coefficient to plot.")
-    title = f"Coefficients with {100 * level:g}% intervals"
-    if len(kept) > _MOST_COEFFICIENTS:
-        title += f": the {_MOST_COEFFICIENTS} clearest of {len(kept):,}"
-        doubt = (limits[kept, 1] - limits[kept, 0]) / np.maximum(np.abs(coef[kept]), 1e-300)
-        kept = np.sort(kept[np.argsort(doubt)[:_MOST_COEFFICIENTS]])
-    figure = new_figure(7, 1.3 + 0.28 * len(kept))
-    axes, heights = figure.subplots(), np.arange(len(kept))
-    axes.axvline(0, color=GREY, lw=0.8, ls=":")
-    axes.hlines(heights, *limits[kept].T, color=BLUE, lw=2)
-    axes.plot(coef[kept], heights, "o", color=BLUE)
-    axes.set_yticks(heights, [plain(names[j]) for j in kept.tolist()])
-    axes.set_ylim(len(kept) - 0.4, -0.6)
-    finish(axes, title, "Estimate", "")
-    return figure
-
-
-class Effect(NamedTuple):
-    """Predictions along `grid`, which holds numbers or labels. Bands are (lower, upper) by name."""
-
-    name: str
-    response: str
-    grid: Any
-    fit: Array
-    bands: dict[str, tuple[Array, Array]]
-    points: tuple[Array, Array] | None
-
-
-def effect(shown: Effect) -> Any:
-    figure = new_figure(7, 4.5)
-    axes, is_factor = figure.subplots(), isinstance(shown.grid, tuple)
-    x = np.arange(len(shown.grid)) if is_factor else shown.grid
-    if shown.points is not None:
-        jitter = np.random.default_rng(0).uniform(-0.15, 0.15, len(shown.points[0])) * is_factor
-        dots(axes, shown.points[0] + jitter, shown.points[1], GREY)
-        axes.lines[-1].set_label("Rows, adjusted for the other predictors")
-    for (label, band), alpha, width in zip(
-        shown.bands.items(), (0.45, 0.15), (9, 22), strict=False
-    ):
-        if is_factor:
-            axes.vlines(
-                x,
-                *band,
-                color=BLUE,
-                alpha=alpha + 0.1,
-                lw=min(width, 12 * width / len(x)),
-                label=label,
-            )
-        else:
-            axes.fill_between(x, *band, color=BLUE, alpha=alpha, lw=0, label=label)
-    axes.plot(x, shown.fit, "o" if is_factor else "-", color=BLUE)
-    if is_factor:
-        step = -(-len(x) // 30)
-        labels = [plain(level) for level in shown.grid[::step]]
-        crowded = len(labels) * max(map(len, labels)) > 60
-        axes.set_xticks(x[::step], labels, rotation=90 * crowded)
-        axes.set_xlim(-0.6, len(x) - 0.4)
-    figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=8, handleheight=2)
-    finish(
-        axes,
-        f"Effect of {shown.name}, with other predictors at typical values",
-        shown.name,
-        shown.response,
-    )
-    return figure
+Effect = Any

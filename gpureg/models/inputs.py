@@ -1,0 +1,30 @@
+"""The inputs of a fit, as questions name and set them."""
+
+import re
+from collections.abc import Callable, Mapping
+
+from gpureg.data.design.profile import Profile
+from gpureg.data.encoding.encoding import Encoding
+from gpureg.formula.expression import Node, column
+from gpureg.formula.terms import Formula, plain_numbers, variables_in
+from gpureg.inference.settings import Inputs
+from gpureg.models.result import EstimationSample
+
+_WRITTEN_OFFSET = re.compile(r"\boffset\s*\(")
+
+
+def inputs_of(sample: EstimationSample, survey: Callable[[], Mapping[str, Profile]]) -> Inputs:
+    """Each column of a matrix counts as an input."""
+    columns, encoding = sample.columns, sample.encoding
+    if encoding is None:
+        terms = tuple((column(name),) for name in columns.names[columns.intercept :])
+        return Inputs(Encoding(Formula(None, terms, columns.intercept)), None, None, survey)
+    if not sample.added_offset and _WRITTEN_OFFSET.search(sample.formula or ""):
+        return Inputs(encoding, _tree(sample.offset), None, survey)
+    return Inputs(encoding, _tree(sample.added_offset), _tree(sample.offset), survey)
+
+
+def _tree(text: str | bool) -> Node | None:
+    if not text or text is True:
+        return None
+    return column(text).tree if variables_in(text) == (text,) else plain_numbers(text).tree
