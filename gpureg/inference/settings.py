@@ -148,7 +148,9 @@ def _each(name: str, values: Any) -> tuple[Any, ...]:
         values = to_host(values)
     if isinstance(values, str) or not np.iterable(values):
         values = [values[()] if isinstance(values, np.ndarray) else values]
-    plain = [x.item() if isinstance(x, np.generic) and x.dtype.kind not in "mM" else x for x in values]
+    plain = [
+        x.item() if isinstance(x, np.generic) and x.dtype.kind not in "mM" else x for x in values
+    ]
     if not plain or any(np.ndim(value) for value in plain):
         raise DataError(f"at needs a value, or a list of values, for {name}.")
     return tuple(dict.fromkeys(plain))

@@ -1,7 +1,7 @@
-"""Several fits together: the tests between nested ones, and a table of them side by side."""
+"""The tests between nested fits."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,16 +15,14 @@ from gpureg.inference.hypotheses import Test
 from gpureg.inference.nesting import matching_columns
 from gpureg.inference.residuals import Rows
 from gpureg.models.linear import LinearFit
+from gpureg.models.side_by_side import compare
 from gpureg.models.wald import WaldFit
-from gpureg.report.tables import frame, frame_of_rows
+from gpureg.report.tables import frame_of_rows
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_SHOWN = {
-    "nobs": "Rows", "rsquared": "R-squared", "rsquared_adj": "Adjusted R-squared",
-    "rse": "Residual std. error", "deviance": "Deviance", "aic": "AIC", "bic": "BIC",
-}  # fmt: skip
+__all__ = ["anova", "compare"]
 
 
 def anova(*fits: Any) -> "pd.DataFrame":
@@ -173,57 +171,3 @@ def _by_row(fit: WaldFit) -> _ByRow:
     with fit._sample.active():
         found = _ByRow(*(np.asarray(to_host(each)) for each in fit._rows().map_rows(vectors, 5)))
     return _ByRow(*(vector[found.weights > 0] for vector in found))
-
-
-def compare(fits: Mapping[str, Any] | Sequence[Any]) -> "pd.DataFrame":
-    """Return a table of several fits side by side, which `export` can write.
-
-    Parameters
-    ----------
-    fits : mapping of str to result, or sequence of results
-        The fits, each of one model. Those in a sequence are headed (1), (2) and so on.
-
-    Returns
-    -------
-    pandas.DataFrame
-        A column for each fit. The rows are each coefficient and its standard error, and then
-        statistics such as R-squared and AIC. What a fit lacks is NaN.
-
-    Examples
-    --------
-    >>> import gpureg as gr
-    >>> small = gr.ols("body_mass_g ~ flipper_length_mm", gr.datasets.PENGUINS)
-    >>> large = gr.ols("body_mass_g ~ flipper_length_mm + species", gr.datasets.PENGUINS)
-    >>> gr.compare({"small": small, "large": large}).loc[["flipper_length_mm", "Rows"]].round(1)
-                       small  large
-    flipper_length_mm   49.7   40.7
-    Rows               342.0  342.0
-    """
-    if isinstance(fits, list | tuple):
-        fits = {f"({number})": fit for number, fit in enumerate(fits, 1)}
-    if not isinstance(fits, Mapping) or not fits:
-        raise DataError('compare takes fits by name, as in compare({"small": a, "large": b}).')
-    for name, fit in fits.items():
-        if np.ndim(getattr(fit, "names", 0)) != 1 or not hasattr(fit, "predict"):
-            raise DataError(
-                f"compare takes fits of one model each, and {name} is of type {type(fit).__name__}."
-            )
-    names = list(dict.fromkeys(name for fit in fits.values() for name in fit.names))
-    members = [
-        member for member in ("coef", "se") if any(hasattr(fit, member) for fit in fits.values())
-    ]
-    shown = [member for member in _SHOWN if any(hasattr(fit, member) for fit in fits.values())]
-
-    def column(fit: Any) -> list[float]:
-        values = [
-            dict(zip(fit.names, to_host(getattr(fit, m)), strict=True)) if hasattr(fit, m) else {}
-            for m in members
-        ]
-        cells = [float(each.get(name, math.nan)) for name in names for each in values]
-        return cells + [float(getattr(fit, member, math.nan)) for member in shown]
-
-    index = [name if member == "coef" else f"{name} (se)" for name in names for member in members]
-    return frame(
-        {title: column(fit) for title, fit in fits.items()},
-        index + [_SHOWN[member] for member in shown],
-    )

@@ -117,10 +117,14 @@ class Questions(Asking):
             events = [each for each in events if list(each.term.columns) == chosen]
         else:
             hidden = {j for term in controls for j in term.columns}
-            chosen = [j for j in range(sample.columns.intercept, len(coef)) if j not in hidden] or [0]
+            chosen = [j for j in range(sample.columns.intercept, len(coef)) if j not in hidden] or [
+                0
+            ]
             events = dummies.event_terms(sample)
         # The arms of a trial, with a reference among them, are no periods.
-        events = [each for each in events if _are_periods(each.levels) or (names and each.is_interaction)]
+        events = [
+            each for each in events if _are_periods(each.levels) or (names and each.is_interaction)
+        ]
         if len(events) == 1:
             term, along, levels, reference, _ = events[0]
             own = (np.insert(each[term.columns], reference, 0.0, axis=0) for each in (coef, limits))

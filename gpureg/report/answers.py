@@ -49,7 +49,9 @@ class Answers(NamedTuple):
     def pairs(self, n_means: int, level: float, adjustment: Adjustment) -> dict[str, Array]:
         """Take the rows for families, each of all differences among `n_means` means."""
         t, df = (each.reshape(-1, math.comb(n_means, 2)) for each in (self.t, self.df))
-        found = [adjusted_pairs(*own, n_means, level, adjustment) for own in zip(t, df, strict=True)]
+        found = [
+            adjusted_pairs(*own, n_means, level, adjustment) for own in zip(t, df, strict=True)
+        ]
         return self._columns(*np.concatenate(found, axis=1))
 
 

@@ -43,7 +43,9 @@ def _calibration_panel(axes: Any, bins: Bins) -> None:
     p, observed = bins.expected / bins.weight, bins.events / bins.weight
     # The number of unweighted rows that would give the same variance.
     with np.errstate(divide="ignore", invalid="ignore"):
-        sizes = np.where(bins.variance > 0, p * (1 - p) * bins.weight**2 / bins.variance, bins.weight)
+        sizes = np.where(
+            bins.variance > 0, p * (1 - p) * bins.weight**2 / bins.variance, bins.weight
+        )
     lower, upper = _wilson(observed, sizes)
     reach = [min(lower.min(), p.min()), max(upper.max(), p.max())]
     axes.plot(reach, reach, color=GREY, lw=0.8, ls=":")

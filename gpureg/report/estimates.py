@@ -14,7 +14,18 @@ from gpureg.report.plots import BLUE, GREY, ORANGE, RED, dots, finish, new_figur
 
 _MOST_COEFFICIENTS = 40
 _MOST_TICKS = 30
-COLOURS = (BLUE, ORANGE, "#3a9a5b", RED, "#8560b0", "#8c564b", "#d069b0", "#17a2b0", "#a0a020", GREY)
+COLOURS = (
+    BLUE,
+    ORANGE,
+    "#3a9a5b",
+    RED,
+    "#8560b0",
+    "#8c564b",
+    "#d069b0",
+    "#17a2b0",
+    "#a0a020",
+    GREY,
+)
 
 
 class Coefficients(NamedTuple):

@@ -18,6 +18,7 @@ FORMATS = get_args(Format)
 _FORMULA_START = re.compile(r"\s*[-=+@\t\r\n]")
 # In some locales a spreadsheet splits at semicolons or tabs. The csv module would quote neither.
 _ENDS_A_CELL = re.compile(r'[",;\t\r\n]')
+_STARRED = re.compile(r"(-?\d[-+.e\d]*)(\*+)")
 _LATEX = {
     **{symbol: f"\\{symbol}" for symbol in "&%$#_{}"},
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
@@ -40,6 +41,10 @@ def cell(value: Any, heading: str) -> str:
 
 
 def summary_of(table: "pd.DataFrame") -> Summary:
+    from gpureg.report.side_by_side import SideBySide
+
+    if isinstance(table, SideBySide) and (paper := table._for_reading()):
+        return paper
     cells = {str(name): [cell(x, name) for x in column.tolist()] for name, column in table.items()}
     labels = [": ".join(map(str, x)) if isinstance(x, tuple) else str(x) for x in table.index]
     return Summary("", (), labels, cells)
@@ -53,6 +58,7 @@ def markdown(summary: Summary) -> str:
         return f"| {' | '.join(cells)} |"
 
     sides = ["---:" if all(map(is_number, cells)) else "---" for cells in summary.table.values()]
+    sides = sides if summary.rules is None else [":---:"] * len(sides)
     table = [row("", *map(text, summary.table)), row("---", *sides)]
     table += [
         row(*map(text, cells))
@@ -76,7 +82,12 @@ def latex(summary: Summary) -> str:
         return "".join(_LATEX.get(character, character) for character in one_line(cell))
 
     def row(*cells: str) -> str:
-        return " & ".join(map(text, cells)) + r" \\"
+        return " & ".join(map(starred, cells)) + r" \\"
+
+    def starred(cell: str) -> str:
+        """Raise an estimate's stars, and give them no width, so that it stays over its error."""
+        found = _STARRED.fullmatch(cell)
+        return rf"{found[1]}\rlap{{\textsuperscript{{{found[2]}}}}}" if found else text(cell)
 
     def across(line: str) -> str:
         return (
@@ -84,6 +95,8 @@ def latex(summary: Summary) -> str:
         )
 
     sides = "".join("r" if all(map(is_number, cells)) else "l" for cells in summary.table.values())
+    sides = sides if summary.rules is None else r"@{\hspace{2em}}c" * len(sides) + r"@{\quad}"
+    rows = [row(*cells) for cells in zip(summary.labels, *summary.table.values(), strict=True)]
     below = [
         *(f"{label}: {value}" for label, value in summary.facts),
         *(f"Note: {note}" for note in summary.notes),
@@ -93,9 +106,7 @@ def latex(summary: Summary) -> str:
         *map(across, filter(None, [summary.title, *summary.about])),
         r"\hline",
         row("", *summary.table),
-        r"\hline",
-        *(row(*cells) for cells in zip(summary.labels, *summary.table.values(), strict=True)),
-        r"\hline",
+        *summary._ruled(rows, r"\hline"),
         *map(across, below),
         r"\end{tabular}",
     ]

@@ -1,5 +1,6 @@
 """A report that prints as text and renders as HTML."""
 
+import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,10 @@ _MOST_ROWS = 300
 _NOTE_WIDTH = 88
 _LEFT = ' style="text-align: left"'
 _RIGHT = ' style="text-align: right"'
+_CENTRE = ' style="text-align: center; padding: 0.1em 0.8em"'
+_RULED = ' style="border-top: 1px solid"'
+_FRAMED = ' style="border-collapse: collapse; border-top: 2px solid; border-bottom: 2px solid"'
+_FIGURE = re.compile(r"\(?-?\d|NaN$")
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,6 +41,8 @@ class Summary:
         What was dropped, what is undefined and what needs care.
     following : Summary or None
         A further report, such as that of the model that a search chose.
+    rules : tuple of int, or None
+        For a table as in a paper, the rows that have a line above them.
     """
 
     title: str
@@ -45,6 +52,7 @@ class Summary:
     facts: Sequence[tuple[str, str]] = ()
     notes: Sequence[str] = ()
     following: "Summary | None" = None
+    rules: tuple[int, ...] | None = None
 
     def __repr__(self) -> str:
         return self.text(_MOST_ROWS)
@@ -64,12 +72,18 @@ class Summary:
         label_width = max(map(len, labels))
         columns = [[label.ljust(label_width) for label in labels]]
         for heading, cells in self.table.items():
-            numeric = all(is_number(cell) for cell in cells[:shown])
-            column = [heading, *(on_decimal_point(cells[:shown]) if numeric else cells[:shown])]
+            own, pad = list(map(one_line, cells[:shown])), str.ljust
+            if self.rules is not None:
+                own, pad = _as_block(own), str.center
+            elif all(map(is_number, own)):
+                own, pad = on_decimal_point(own), str.rjust
+            column = [one_line(heading), *own]
             width = max(map(len, column))
-            pad = str.rjust if numeric else str.ljust
-            columns.append([pad(one_line(cell), width) for cell in column])
+            columns.append([pad(cell, width) for cell in column])
         table = ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]
+        if self.rules is not None:
+            line = "-" * (sum(len(column[0]) + 2 for column in columns) - 2)
+            table = [line, table[0], *self._ruled(table[1:], line)]
         fact_width = max((len(label) for label, _ in self.facts), default=0)
         facts = [f"{label.ljust(fact_width)}  {one_line(value)}" for label, value in self.facts]
         notes = [textwrap.fill(f"Note: {note}", _NOTE_WIDTH) for note in self._all_notes(shown)]
@@ -91,35 +105,55 @@ class Summary:
             The most rows of the table to show. By default all are shown.
         """
         sides = [_RIGHT if all(map(is_number, cells)) else _LEFT for cells in self.table.values()]
+        sides = sides if self.rules is None else [_CENTRE] * len(sides)
+        ruled = () if self.rules is None else (0, *self.rules)
         head = "".join(
             f"<th{side}>{_html(text)}</th>" for text, side in zip(self.table, sides, strict=True)
         )
         rows = "".join(
-            f"<tr><th{_LEFT}>{_html(label)}</th>"
+            f"<tr{_RULED if i in ruled else ''}><th{_LEFT}>{_html(label)}</th>"
             + "".join(
                 f"<td{side}>{_html(cell)}</td>" for cell, side in zip(cells, sides, strict=True)
             )
             + "</tr>"
-            for label, *cells in zip(self.labels[:shown], *self.table.values(), strict=False)
+            for i, (label, *cells) in enumerate(
+                zip(self.labels[:shown], *self.table.values(), strict=False)
+            )
         )
         facts = "".join(
             f"<tr><th{_LEFT}>{_html(label)}</th><td{_LEFT}>{_html(value)}</td></tr>"
             for label, value in self.facts
         )
-        about = "<br>".join(map(_html, self.about))
+        title = [f"<strong>{_html(self.title)}</strong>"] if self.title else []
+        about = "<br>".join([*title, *map(_html, self.about)])
+        facts = facts and f"<table><tbody>{facts}</tbody></table>"
         notes = "".join(f"<p><em>Note:</em> {_html(note)}</p>" for note in self._all_notes(shown))
         # The classes keep MathJax from reading a dollar sign in a name as mathematics.
         return (
             '<div class="gpureg tex2jax_ignore mathjax_ignore">'
-            f"<p><strong>{_html(self.title)}</strong><br>{about}</p>"
-            f"<table><thead><tr><th></th>{head}</tr></thead><tbody>{rows}</tbody></table>"
-            f"<table><tbody>{facts}</tbody></table>{notes}</div>"
+            f"<p>{about}</p><table{'' if self.rules is None else _FRAMED}>"
+            f"<thead><tr><th></th>{head}</tr></thead><tbody>{rows}</tbody></table>"
+            f"{facts}{notes}</div>"
         ) + (self.following.html(shown) if self.following else "")
+
+    def _ruled(self, rows: Sequence[str], line: str) -> list[str]:
+        """Return the table's rows with a line above and below them, and at each of the rules."""
+        above = {0, *(self.rules or ())}
+        return [*(x for i, row in enumerate(rows) for x in [line] * (i in above) + [row]), line]
 
     def _all_notes(self, shown: int | None) -> list[str]:
         hidden = len(self.labels) - len(self.labels[:shown])
         more = [f"{hidden:,} more rows are not shown. table() has them all."] if hidden > 0 else []
         return [*more, *map(one_line, self.notes)]
+
+
+def _as_block(cells: list[str]) -> list[str]:
+    """Pad the numbers among the cells to one width, with their decimal points in line."""
+    numeric = [i for i, cell in enumerate(cells) if _FIGURE.match(cell)]
+    aligned = on_decimal_point([cells[i] for i in numeric])
+    width = max(map(len, aligned), default=0)
+    padded = {i: cell.rjust(width) for i, cell in zip(numeric, aligned, strict=True)}
+    return [padded.get(i, cell) for i, cell in enumerate(cells)]
 
 
 def is_number(cell: str) -> bool:
