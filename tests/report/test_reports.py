@@ -111,11 +111,10 @@ def test_effect_plots_show_the_predictions(xp):
     fit = gr.ols("body_mass_g ~ poly(bill_length_mm, 2) + species", on_backend(penguins, xp))
     grid, curve = fit.plot_effect("bill_length_mm").axes[0].lines[-1].get_data()
     assert_close(grid[[0, -1]], penguins.bill_length_mm.agg(["min", "max"]), 0)
-    assert_close(curve, fit.predict({"bill_length_mm": grid, "species": "Adelie"}), 1e-12)
-    new = {
-        "bill_length_mm": penguins.bill_length_mm.median(),
-        "species": ["Adelie", "Chinstrap", "Gentoo"],
-    }
+    species = ["Adelie", "Chinstrap", "Gentoo"]
+    each = [fit.predict({"bill_length_mm": grid, "species": level}) for level in species]
+    assert_close(curve, np.mean(each, axis=0), 1e-12)
+    new = {"bill_length_mm": penguins.bill_length_mm.mean(), "species": species}
     assert_close(fit.plot_effect("species").axes[0].lines[-1].get_ydata(), fit.predict(new), 1e-12)
     line = gr.ols(xp(x), xp(y)).plot_effect("x1").axes[0].lines[-1]
     assert_close(line.get_ydata(), 1 + 2 * line.get_xdata(), 1e-12)
