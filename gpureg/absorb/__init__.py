@@ -1,0 +1,1 @@
+"""Effects that are absorbed: fitted without their dummies ever being written out."""
