@@ -18,6 +18,8 @@ _BLOCK_ROWS = 1 << 16
 _DEVICE_ROWS = 1 << 21
 # Absorbing a cell takes about as long as the cross-products of so many.
 _CELL_WORK = 30
+_SPAN_ROWS = 100_000
+_MOST_SPANS = 16
 
 
 class Term(NamedTuple):
@@ -126,6 +128,12 @@ class LevelKernels:
         edges = np.ones(len(first), dtype=bool), (first, second + sizes[0])
         graph = coo_array(edges, shape=(sum(sizes),) * 2)
         return int(connected_components(graph, directed=False, return_labels=False))
+
+
+def n_spans(n_rows: int, n_dummies: int) -> int:
+    """Return how many runs of rows get sums of their own. The number of threads has no say."""
+    count = min(n_rows // max(_SPAN_ROWS, 16 * n_dummies), _MOST_SPANS)
+    return count - count % 2 if count > 1 else 2 if n_rows > max(_SPAN_ROWS, 4 * n_dummies) else 1
 
 
 def product(first: Array | None, second: Array | None) -> Array | None:

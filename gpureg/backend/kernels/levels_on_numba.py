@@ -8,19 +8,11 @@ import numpy as np
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.compiled import levels as loops
 from gpureg.backend.kernels.compiled.lanes import WIDTH
-from gpureg.backend.kernels.levels import LevelKernels, Sweep, Term, of_rows, product
+from gpureg.backend.kernels.levels import LevelKernels, Sweep, Term, n_spans, of_rows, product
 from gpureg.backend.place import Array, Place
 from gpureg.backend.threads import in_order
 
 _TILE_CELLS = 1 << 17
-_SPAN_ROWS = 100_000
-_MOST_SPANS = 16
-
-
-def n_spans(n_rows: int, n_dummies: int) -> int:
-    """Return how many runs of rows get sums of their own. The number of threads has no say."""
-    count = min(n_rows // max(_SPAN_ROWS, 16 * n_dummies), _MOST_SPANS)
-    return count - count % 2 if count > 1 else 2 if n_rows > max(_SPAN_ROWS, 4 * n_dummies) else 1
 
 
 def _plain(vector: Array | None, dtype: type = np.float64) -> Array:

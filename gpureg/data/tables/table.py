@@ -14,6 +14,7 @@ from gpureg.data.tables.screening import RowMask
 
 # Of a design, and so of a factor's levels.
 MOST_COLUMNS = 20_000
+_CACHED_ROWS = 1 << 15
 # Arrays that come beside a table are held under keys that no column can have.
 RESPONSE, WEIGHTS, OFFSET, DATA = "\0y", "\0weights", "\0offset", "\0the data"
 
@@ -220,6 +221,8 @@ def labels_of(column: Numbers) -> Labels:
         if place.xp.isdtype(values.dtype, "bool"):
             return Labels(place.xp.astype(values, place.xp.int32), (False, True))
         if place is HOST and len(values) > 1000:
+            if values.dtype.kind in "iu" and (counted := _by_range(values)):
+                return counted
             # Hashing is several times faster than a sort.
             hashed = _hashed(values)
             return hashed._replace(levels=tuple(map(convert, hashed.levels)))
@@ -230,6 +233,22 @@ def labels_of(column: Numbers) -> Labels:
 def without_its_order(column: Column) -> Labels:
     """Return a categorical that was stored as its plain values."""
     return (column if isinstance(column, Labels) else labels_of(column))._replace(lost_order=True)
+
+
+def _by_range(values: Array) -> Labels | None:
+    """Code NumPy integers by their distance from the least, if they lie close together."""
+    lowest, highest = int(values.min()), int(values.max())
+    if highest - lowest >= min(2 * len(values), 2**31 - 1):
+        return None
+    codes, present = np.empty(len(values), np.int32), np.zeros(highest - lowest + 1, bool)
+    for start in range(0, len(values), _CACHED_ROWS):
+        rows = slice(start, start + _CACHED_ROWS)
+        codes[rows] = offsets = np.subtract(values[rows], np.array(lowest, values.dtype), dtype=np.intp, casting="unsafe")
+        present[offsets] = True
+    if present.all():
+        return Labels(codes, tuple(range(lowest, highest + 1)))
+    levels = tuple(lowest + offset for offset in np.flatnonzero(present).tolist())
+    return Labels((np.cumsum(present, dtype=np.int32) - 1)[codes], levels)
 
 
 def _hashed(values: Array) -> Labels:
