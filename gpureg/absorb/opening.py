@@ -15,7 +15,14 @@ from gpureg.data.tables.containers import column_names, has_rows, is_frame
 from gpureg.data.tables.table import TableInput
 from gpureg.errors import DataError, FormulaError, UnknownColumnError, listed, warn
 from gpureg.formula.expression import Expression
-from gpureg.formula.parts import Effect, Parts, distinct, parse_effects, split_outside_brackets, split_parts
+from gpureg.formula.parts import (
+    Effect,
+    Parts,
+    distinct,
+    parse_effects,
+    split_outside_brackets,
+    split_parts,
+)
 from gpureg.formula.terms import Formula, parse_formula, plain_numbers
 
 OPTION = "absorb"
@@ -51,7 +58,9 @@ def absorbs(first: Any, absorb: Any) -> bool:
     return absorb is not None or (isinstance(first, str) and split_parts(first).main != first)
 
 
-def open_model(first: Any, second: Any, options: RowOptions, absorb: Any, *, iv: bool = False) -> Model:
+def open_model(
+    first: Any, second: Any, options: RowOptions, absorb: Any, *, iv: bool = False
+) -> Model:
     options.check()
     if second is None:
         raise DataError("The second argument is None. Pass (X, y), or (formula, data).")
@@ -73,7 +82,9 @@ def open_model(first: Any, second: Any, options: RowOptions, absorb: Any, *, iv:
     elif has_columns(first):
         data, formula = frame_formula(first, second, options)
         formula = replace(formula, intercept=False, absorbed=True)
-        opened = fitted_design(data, formula, options._replace(missing=options.missing or "raise"), second)
+        opened = fitted_design(
+            data, formula, options._replace(missing=options.missing or "raise"), second
+        )
     else:
         opened = open_design(first, second, options._replace(intercept=False))
     counts = len(opened.provisional.columns.terms), 0, 0
@@ -145,13 +156,17 @@ def _whole_formula(
 
     endogenous, instruments = side(parts.endogenous), side(parts.instruments)
     if endogenous.offset or instruments.offset or endogenous.repeats or instruments.repeats:
-        raise FormulaError("Neither the response nor an offset() can be endogenous or an instrument.")
+        raise FormulaError(
+            "Neither the response nor an offset() can be endogenous or an instrument."
+        )
     slopes = [[_slope(text, side) for text in effect.slopes] for effect in effects]
     apart = [*endogenous.factors, *instruments.factors, *(each for own in slopes for each in own)]
     taken += tuple(name for factor in apart for name in factor.tree.variables)
     main = parse_formula(parts.main, data.names, taken)
     known = {frozenset(term) for term in main.terms}
-    if twice := [t for t in endogenous.terms if frozenset(t) in known | {*map(frozenset, instruments.terms)}]:
+    if twice := [
+        t for t in endogenous.terms if frozenset(t) in known | {*map(frozenset, instruments.terms)}
+    ]:
         raise FormulaError(
             f"{listed([':'.join(factor.text for factor in term) for term in twice])} is endogenous, "
             "so it cannot also be exogenous or an instrument."
@@ -159,7 +174,9 @@ def _whole_formula(
     # The exogenous terms are instruments anyway.
     excluded = [term for term in instruments.terms if frozenset(term) not in known]
     terms = [*main.terms, *endogenous.terms, *excluded]
-    terms += [term for term in dict.fromkeys((s,) for own in slopes for s in own) if term not in terms]
+    terms += [
+        term for term in dict.fromkeys((s,) for own in slopes for s in own) if term not in terms
+    ]
     formula = replace(main, terms=tuple(terms))
     if effects:
         formula = replace(formula, intercept=False, absorbed=True)

@@ -94,7 +94,9 @@ def gathered(design: Design, read: Callable[[Chunk], Sequence[Array | None]]) ->
     return joined
 
 
-def with_shared_codes(design: Design, which: slice) -> tuple[Design, list[Sequence[Any]], list[bool]]:
+def with_shared_codes(
+    design: Design, which: slice
+) -> tuple[Design, list[Sequence[Any]], list[bool]]:
     """Give some of the labels beside the rows codes that all chunks share.
 
     Also return their levels, and whether those are in their proper order.
@@ -102,7 +104,9 @@ def with_shared_codes(design: Design, which: slice) -> tuple[Design, list[Sequen
 
     def only(chunk: Chunk) -> Chunk:
         groups = chunk.keys.groups[which]
-        return chunk._replace(keys=chunk.keys._replace(groups=groups), group_codes=(None,) * len(groups))
+        return chunk._replace(
+            keys=chunk.keys._replace(groups=groups), group_codes=(None,) * len(groups)
+        )
 
     design = design._replace(chunks=design.chunks.map(only))
     if isinstance(design.chunks, InMemory):
@@ -136,7 +140,9 @@ def read_panel(
     def read(chunk: Chunk) -> list[Array | None]:
         starts = range(0, max(chunk.n_rows, 1), _READ_ROWS)
         parts = [vectors(chunk, slice(at, min(at + _READ_ROWS, chunk.n_rows))) for at in starts]
-        own = [None if each[0] is None else np.concatenate(each) for each in zip(*parts, strict=True)]
+        own = [
+            None if each[0] is None else np.concatenate(each) for each in zip(*parts, strict=True)
+        ]
         absent = chunk.left_out and chunk.left_out.flags(slice(0, chunk.n_rows), HOST)
         return [absent, *own, *chunk_codes(chunk)]
 
@@ -163,7 +169,9 @@ def read_panel(
     design = with_each_chunk(design, unlabelled)
     design = design._replace(n_complete=design.n_complete or design.n_kept)
     none = ((0, 0),) * len(effects)
-    return _pruned(Panel(design, levels, codes, dummies, used, weights, frequencies, signs, 0, none))
+    return _pruned(
+        Panel(design, levels, codes, dummies, used, weights, frequencies, signs, 0, none)
+    )
 
 
 def _effect(
@@ -218,7 +226,10 @@ def _pruned(panel: Panel) -> Panel:
         if len(kept) < described.count:
             lookup = np.full(own.size, len(kept), np.int32)
             lookup[kept] = np.arange(len(kept))
-            described, own = described.taken(kept), Codes(lookup[own.codes], len(kept) + 1, own.slopes)
+            described, own = (
+                described.taken(kept),
+                Codes(lookup[own.codes], len(kept) + 1, own.slopes),
+            )
         if used is not None:
             slopes = tuple(np.where(used, each, 0.0) for each in own.slopes)
             own = Codes(np.where(used, own.codes, np.int32(len(kept))), own.size, slopes)

@@ -84,7 +84,9 @@ class Parts(NamedTuple):
         return self.own - by_level @ self.means
 
 
-def factored(matrix: Any, weights: Array, most_operations: float) -> Callable[[Array], Array] | None:
+def factored(
+    matrix: Any, weights: Array, most_operations: float
+) -> Callable[[Array], Array] | None:
     """Return what solves with S, unless its factor would take too many operations.
 
     `weights` is the diagonal of D2' W D2. The levels are ordered to keep the factor within a band,

@@ -140,7 +140,9 @@ class Solver:
             target = xp.maximum(goal / (1 + step / 10) ** 2, FLOOR**2)
             gaps = _dots(residual, self._by_levels(residual)) / target
             # This is the one wait for a device in a step.
-            history.append(float(xp.max(xp.where(gaps > 1, gaps, 0.0) if last is None else gaps * (last > 0))))
+            history.append(
+                float(xp.max(xp.where(gaps > 1, gaps, 0.0) if last is None else gaps * (last > 0)))
+            )
             if history[-1] <= 1:
                 return Search(table, step, 0)
             needed = _steps_needed(history)

@@ -22,7 +22,7 @@ from gpureg.linalg.climb import SOLVERS, Estimate, least_squares
 from gpureg.linalg.moments import first_pass
 from gpureg.linalg.single import from_single, has_true_single
 from gpureg.models import effects, validation
-from gpureg.models.parameters import Cov, Missing, documented
+from gpureg.models.parameters import Cov, Missing, Unseen, documented, fitter
 from gpureg.models.result import EstimationSample, on_device
 from gpureg.models.wald import WaldFit
 from gpureg.report import numbers, plots
@@ -44,12 +44,13 @@ _PRECISIONS = {
 }
 
 
-@documented
+@fitter
 def ols(
     X: Any,
     y: Any,
     *,
     weights: Any = None,
+    frequencies: Any = None,
     offset: Any = None,
     intercept: bool = True,
     names: Sequence[str] | None = None,
@@ -61,6 +62,7 @@ def ols(
     cov: Cov = "classical",
     cluster: Any = None,
     lags: int | None = None,
+    time: Any = None,
 ) -> "LinearFit":
     """Fit a linear model by least squares, with standard errors, tests and diagnostics.
 
@@ -70,7 +72,7 @@ def ols(
 
     Parameters
     ----------
-    {X, y, weights, offset, intercept, names, missing, device, progress}
+    {X, y, weights, frequencies, offset, intercept, names, missing, device, progress}
     solver : {"auto", "cholesky", "qr"}, default "auto"
         "auto" starts from the normal equations, and goes on to QR and to refinement as far as
         accuracy needs. "cholesky" raises where it would lose accuracy.
@@ -79,7 +81,7 @@ def ols(
         cross-products in float32, and refines the coefficients and the RSS in float64. It moves to
         full precision on the CPU, and whenever standard errors would have under 5 digits, which is
         from a condition number of about 6. The summary and `LinearFit.precision` say which ran.
-    {cov, cluster, lags}
+    {cov, cluster, lags, time}
 
     Returns
     -------
@@ -101,9 +103,17 @@ def ols(
     """
     check_choice("solver", solver, SOLVERS)
     check_choice("precision", precision, ("double", "single"))
-    choice = choose_covariance(cov, cluster, lags)
+    choice = choose_covariance(cov, cluster, lags, time)
     options = RowOptions(
-        weights, offset, intercept, names, missing, device, progress, choice.groups
+        weights,
+        offset,
+        intercept,
+        names,
+        missing,
+        device,
+        progress,
+        choice.groups,
+        frequencies=frequencies,
     )
     opened = open_design(X, y, options)
     with opened.active():
@@ -302,12 +312,12 @@ class LinearFit(WaldFit, kind="ols"):
         return ["mse"], validation.least_squares_errors(rows.design, folds)
 
     @documented
-    def predict(self, new: Any, *, offset: Any = None) -> Array:
+    def predict(self, new: Any, *, offset: Any = None, unseen: Unseen = "raise") -> Array:
         """Predict the mean response of new rows.
 
         Parameters
         ----------
-        {new, new_offset}
+        {new, new_offset, unseen}
 
         Returns
         -------
@@ -321,7 +331,7 @@ class LinearFit(WaldFit, kind="ols"):
         >>> fit.predict([4, 5]).round(3)
         array([ 9., 11.])
         """
-        opened = self._sample.new_design(new, offset)
+        opened = self._sample.new_design(new, offset, unseen=unseen)
         return prediction.predict(opened, self._predictor, lambda _, mean, se: (mean,), 1)[0]
 
     @on_device
@@ -334,6 +344,7 @@ class LinearFit(WaldFit, kind="ols"):
         weights: Any = None,
         *,
         offset: Any = None,
+        unseen: Unseen = "raise",
     ) -> Interval:
         """Predict new rows, with intervals that follow the fit's covariance.
 
@@ -343,7 +354,7 @@ class LinearFit(WaldFit, kind="ols"):
         kind : {"confidence", "prediction"}, default "confidence"
             An interval for the mean, or for one new response. That adds `sigma^2 / weights` to
             the variance.
-        {level, new_weights, new_offset}
+        {level, new_weights, new_offset, unseen}
 
         Returns
         -------
@@ -360,7 +371,7 @@ class LinearFit(WaldFit, kind="ols"):
         check_choice("kind", kind, ("confidence", "prediction"))
         critical, sigma = self._critical(level), self.rse
         weights = self._sample.new_weights(weights) if kind == "prediction" else None
-        opened = self._sample.new_design(new, offset, weights)
+        opened = self._sample.new_design(new, offset, weights, unseen=unseen)
 
         def finish(block: Block, mean: Array, se: Array) -> tuple[Array, ...]:
             xp, spread = block.place.xp, se
@@ -452,8 +463,8 @@ class LinearFit(WaldFit, kind="ols"):
             ),
             (
                 "F statistic" if self.cov == "classical" else "Wald F statistic",
-                f"{number(self.fvalue)} on {self.df_model:,} and {self._df_tests:,} degrees of "
-                f"freedom, {numbers.p_equals(self.f_pvalue)}",
+                f"{number(self.fvalue)} on {self.df_model:,} and "
+                f"{round(self._overall.df_resid, 1):,} degrees of freedom, {numbers.p_equals(self.f_pvalue)}",
             ),
             (
                 "Log-likelihood",
@@ -473,7 +484,8 @@ class LinearFit(WaldFit, kind="ols"):
                 f"p < 0.05 among {self.df_model:,} may well be chance."
             )
         if self._covariance.df and self.df_model > self._covariance.df:
-            notes.append("There are too few clusters to test all coefficients at once.")
+            units = "periods" if self.cov == "DK" else "clusters"
+            notes.append(f"There are too few {units} to test all coefficients at once.")
         return Summary(
             title, self._about(), self.names, self._summary_table(level, "t"), facts, notes
         )

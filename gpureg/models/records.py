@@ -58,7 +58,7 @@ def read_columns(record: Record) -> tuple[Columns, Encoding | None]:
     mismatched = (
         encoding is not None and [len(term.columns) for term in terms] != encoding.term_widths
     )
-    if not names or layout.n_columns != len(names) or (terms and start != len(names)) or mismatched:
+    if layout.n_columns != len(names) or (terms and start != len(names)) or mismatched:
         raise ValueError("its names do not fit its terms.")
     roundoff = tuple(array(record, "roundoff", len(names) + 1).tolist())
     response, named = field(record, "response", str), field(record, "named", bool)
@@ -80,6 +80,7 @@ def _formula_record(encoding: Encoding) -> Record:
         plain = factor.tree.operation == "column" and factor.coding is None
         return {
             "text": factor.text,
+            "pi": factor.has_pi,
             "column": factor.tree.value if plain else None,
             "states": [[list(part) for part in state or ()] for state in factor.tree.states()],
             "levels": list(encoding.levels[factor]) if factor in encoding.levels else None,
@@ -93,6 +94,8 @@ def _formula_record(encoding: Encoding) -> Record:
         "terms": [[numbers[factor] for factor in term] for term in formula.terms],
         "from_frame": formula.from_frame,
         "dated": sorted(encoding.dated),
+        "pinned": sorted(sorted(term) for term in formula.pinned),
+        "absorbed": formula.absorbed,
     }
 
 
@@ -102,7 +105,9 @@ def _read_formula(record: Record, intercept: bool) -> Encoding:
     def read(each: Record) -> Expression:
         text, name = field(each, "text", str), field(each, "column", str, NONE)
         factor = (
-            parse_expression(text) if name is None else Expression(text, Node("column", value=name))
+            parse_expression(text, pi=each.get("pi") is True)
+            if name is None
+            else Expression(text, Node("column", value=name))
         )
         states = [tuple(tuple(map(float, part)) for part in state) for state in each["states"]]
         factor = replace(factor, tree=factor.tree.with_states(iter(states)))
@@ -117,7 +122,14 @@ def _read_formula(record: Record, intercept: bool) -> Encoding:
     if not all(terms) or any(len(set(each)) < max(len(each), 1) for each in levels.values()):
         raise ValueError("it has an empty term or factor.")
     response = None if record["response"] is None else read(record["response"])
-    formula = Formula(response, terms, intercept, from_frame=field(record, "from_frame", bool))
+    formula = Formula(
+        response,
+        terms,
+        intercept,
+        from_frame=field(record, "from_frame", bool),
+        absorbed=record.get("absorbed") is True,
+        pinned=frozenset(frozenset(map(str, term)) for term in record.get("pinned", ())),
+    )
     return Encoding(formula, levels, frozenset(items(record, "dated", str)))
 
 

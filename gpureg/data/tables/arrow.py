@@ -46,7 +46,7 @@ def from_arrow(array: Any, name: str, as_labels: bool, *, declared: bool = False
     if kind in TEXT_TYPES or (as_labels and is_exact):
         return _labels(array.dictionary_encode())
     if types.is_temporal(kind) and not types.is_interval(kind):
-        return Numbers(_days(array), "days")
+        return Numbers(_days(array), "days", types.is_date(kind) or types.is_timestamp(kind))
     if types.is_integer(kind):
         return Numbers(_to_numpy(array), "integer")
     if types.is_boolean(kind):

@@ -76,13 +76,15 @@ class Numbers(NamedTuple):
 
     values: Array
     kind: Literal["number", "integer", "large integer", "boolean", "days"] = "number"
+    # Whether days count from 1970-01-01, unlike those of a duration or a time of day.
+    is_date: bool = False
 
     @property
     def array(self) -> Array:
         return self.values
 
     def with_array(self, array: Array) -> "Numbers":
-        return Numbers(array, self.kind)
+        return Numbers(array, *self[1:])
 
 
 class Labels(NamedTuple):
@@ -243,7 +245,9 @@ def _by_range(values: Array) -> Labels | None:
     codes, present = np.empty(len(values), np.int32), np.zeros(highest - lowest + 1, bool)
     for start in range(0, len(values), _CACHED_ROWS):
         rows = slice(start, start + _CACHED_ROWS)
-        codes[rows] = offsets = np.subtract(values[rows], np.array(lowest, values.dtype), dtype=np.intp, casting="unsafe")
+        codes[rows] = offsets = np.subtract(
+            values[rows], np.array(lowest, values.dtype), dtype=np.intp, casting="unsafe"
+        )
         present[offsets] = True
     if present.all():
         return Labels(codes, tuple(range(lowest, highest + 1)))
