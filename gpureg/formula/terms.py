@@ -410,6 +410,8 @@ def one_response(left: str, names: Collection[str]) -> Expression:
     response = _expression(code, names)
     if response.tree.operation == "offset":
         raise FormulaError("offset() belongs on the right of the ~.")
+    if response.labels:
+        raise FormulaError("A response keeps its own labels. Leave out labels=.")
     if column_labels(response.tree):
         raise FormulaError(f"A response must be one column, and {excerpt(code)} makes several.")
     is_name = (

@@ -137,7 +137,13 @@ class EstimationSample(NamedTuple):
         return self.weighted or 1
 
     def new_design(
-        self, new: Any, offset: Any, weights: Any = None, *, unseen: str = "raise"
+        self,
+        new: Any,
+        offset: Any,
+        weights: Any = None,
+        *,
+        unseen: str = "raise",
+        groups: tuple[tuple[str, Any], ...] = (),
     ) -> Opened:
         check_choice("unseen", unseen, ("raise", "nan"))
         if isinstance(new, Opened):
@@ -152,7 +158,7 @@ class EstimationSample(NamedTuple):
                 "The model was fitted with an offset, so new rows need one too. Pass offset=, "
                 "which may be 0."
             )
-        options = RowOptions(weights, offset, written_offset=added, unseen=unseen)
+        options = RowOptions(weights, offset, groups=groups, written_offset=added, unseen=unseen)
         return open_new(new, self.columns, self.encoding, options)
 
     def deliver(self, array: Array) -> Array:

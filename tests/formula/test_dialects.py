@@ -108,6 +108,7 @@ def test_spline_bounds_in_r_spelling():
 def test_a_factor_may_be_a_response_of_two_classes():
     fit = gr.logit("factor(treated) ~ x", D)
     assert fit.event == 1
+    assert gr.logit("relevel(factor(treated), '1') ~ x", D).event == 0
     assert_allclose(fit.coef, gr.logit("treated ~ x", D).coef)
 
 

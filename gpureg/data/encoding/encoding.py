@@ -94,7 +94,7 @@ class Encoding:
     @cached_property
     def baselines(self) -> dict[Expression, int]:
         """For each categorical factor, the level that has no column where one is dropped."""
-        return {factor: baseline(factor, levels) for factor, levels in self.levels.items()}
+        return {f: baseline(f, self.levels[f]) for f in self.formula.factors if f in self.levels}
 
     @cached_property
     def term_pieces(self) -> list[list[Piece]]:
@@ -263,6 +263,11 @@ def learn_encoding(
     found, n_used, n_complete = scan_levels(categorical_factors(formula, first), tables, weights)
     check_levels(found, n_used, formula)
     levels = {factor: factor.levels or seen.ordered() for factor, seen in found.items()}
+    if (left := formula.response) and left.coding:
+        # The first of a response's classes is its reference.
+        first_class = levels[left][baseline(left, levels[left])]
+        if first_class != levels[left][0]:
+            levels[left] = (first_class, *(each for each in levels[left] if each != first_class))
     return Encoding(formula, levels, dated_columns(first)), n_complete
 
 
