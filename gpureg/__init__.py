@@ -6,7 +6,7 @@ from gpureg.errors import DataError, DeviceError, FitWarning, FormulaError
 from gpureg.inference.hypotheses import Test
 from gpureg.models.accumulator import Accumulator
 from gpureg.models.batch import FitBatch
-from gpureg.models.comparison import anova, compare
+from gpureg.models.comparison import anova
 from gpureg.models.components import ComponentFit, pcr
 from gpureg.models.exporting import export
 from gpureg.models.generalised import GeneralisedFit
@@ -16,6 +16,7 @@ from gpureg.models.many import ols_by, ols_many
 from gpureg.models.result import load
 from gpureg.models.selection import Selection, select
 from gpureg.models.shrinkage import PenalisedFit, elastic_net, lasso, ridge
+from gpureg.models.side_by_side import compare
 from gpureg.report.summary import Summary
 from gpureg.report.tables import Influence, Interval
 

@@ -21,7 +21,7 @@ from gpureg.inference.residuals import FittedRows
 from gpureg.linalg.climb import SOLVERS, Estimate, least_squares
 from gpureg.linalg.moments import first_pass
 from gpureg.linalg.single import from_single, has_true_single
-from gpureg.models import effects, validation
+from gpureg.models import validation
 from gpureg.models.parameters import Cov, Missing, Unseen, documented, fitter
 from gpureg.models.result import EstimationSample, on_device
 from gpureg.models.wald import WaldFit
@@ -283,15 +283,6 @@ class LinearFit(WaldFit, kind="ols"):
 
         return self._rows().map_rows(lambda rows: (rows.linear,), 1)[0]
 
-    def _effect(self, sweep: effects.Sweep, level: float) -> plots.Effect:
-        effect = super()._effect(sweep, level)
-        # Under weights, the prediction interval differs from row to row.
-        if not self._sample.weighted:
-            single = self.predict_interval(sweep.new, "prediction", level, offset=sweep.offset)
-            band = {f"{100 * level:g}% prediction": (single.lower, single.upper)}
-            effect = effect._replace(bands=effect.bands | band)
-        return effect._replace(points=effects.partial_residuals(sweep, self.predict))
-
     def _rows(self) -> FittedRows:
         sample = self._sample
         return FittedRows(
@@ -486,9 +477,8 @@ class LinearFit(WaldFit, kind="ols"):
         if self._covariance.df and self.df_model > self._covariance.df:
             units = "periods" if self.cov == "DK" else "clusters"
             notes.append(f"There are too few {units} to test all coefficients at once.")
-        return Summary(
-            title, self._about(), self.names, self._summary_table(level, "t"), facts, notes
-        )
+        table = self._summary_table(level, "t")
+        return self._without_controls(Summary(title, self._about(), self.names, table, facts, notes))
 
     def _warnings(self) -> list[str]:
         solution, notes = self._solution, self._aliased_notes()
