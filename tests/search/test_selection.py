@@ -204,11 +204,12 @@ def test_more_columns_than_rows(rng):
             gr.select(X, response, **options)
 
 
-def test_64_terms_are_searched_and_65_refused(rng):
-    X = rng.normal(size=(200, 65))
-    response = X[:, [0, 63]] @ [1, 1] + rng.normal(size=200)
-    assert gr.select(X[:, :64], response, max_terms=2).terms == ("x1", "x64")
-    with pytest.raises(gr.DataError, match=r"limit .* is 64"):
+def test_256_terms_are_searched_and_257_refused(rng):
+    X = rng.normal(size=(400, 257))
+    response = X[:, [0, 255]] @ [1, 1] + rng.normal(size=400)
+    found = gr.select(X[:, :256], response, max_terms=2)
+    assert (found.terms, list(found.path.index)) == (("x1", "x256"), [0, 1, 2])
+    with pytest.raises(gr.DataError, match=r"limit .* is 256"):
         gr.select(X, response)
 
 

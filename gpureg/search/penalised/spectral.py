@@ -1,7 +1,7 @@
-"""Ridge and principal-component paths, which are closed forms in the singular values."""
+"""The paths of ridge, principal components and partial least squares, from the singular values."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from gpureg.data.design.design import Design
 from gpureg.data.design.reshaping import with_ones
 from gpureg.search.crossvalidation import Curve, curve_of
 from gpureg.search.standardised import Standardised
+
+# What is left of the response below this share is rounding, and gives no further component.
+_EXHAUSTED = 1e-14
 
 
 def ridge_path(problem: Standardised, penalties: Array) -> Array:
@@ -26,12 +29,54 @@ def ridge_range(problem: Standardised) -> tuple[float, float]:
     return 1e3 * squares[0], min(1e-3, 0.01 * len(squares) / problem.data.nobs) * squares[-1]
 
 
-def component_path(problem: Standardised, count: int) -> Array:
+class Components(NamedTuple):
+    """The fits on 1, 2, ... components, and each component's share of the predictors' variance."""
+
+    solutions: Array
+    shares: Array
+
+
+def component_path(problem: Standardised, count: int) -> Components:
     """Return the fits on 1 to `count` components. Beyond the rank, the last repeats."""
     values, effects, right = (each[:count] for each in problem.spectrum)
-    path = np.zeros((count, right.shape[1]))
+    path, shares = np.zeros((count, right.shape[1])), np.zeros(count)
     path[: len(values)] = (effects / values)[:, None] * right
-    return np.cumsum(path, axis=0, out=path)
+    shares[: len(values)] = values**2 / np.sum(problem.spectrum.values**2)
+    return Components(np.cumsum(path, axis=0, out=path), shares)
+
+
+def latent_path(problem: Standardised, count: int) -> Components:
+    """Return `count` fits by partial least squares. Once one is least squares, it repeats.
+
+    The fit on k components is the best within the first k weight vectors, which come from the
+    bidiagonalisation of Golub and Kahan. In the singular vectors' coordinates A is diagonal. Both
+    bases are orthogonalised anew and the response is deflated, as Bjorck and Indahl (2017) advise.
+    """
+    values, effects, right = problem.spectrum
+    size, rest = min(count, len(values)), effects.copy()
+    weights, scores, directions = np.zeros((3, size, len(values)))
+    steps, shares = np.zeros((count, len(values))), np.zeros(count)
+    for k in range(size):
+        weight = _orthogonal(values * rest, weights[:k])[0]
+        if np.linalg.norm(rest) <= _EXHAUSTED * np.linalg.norm(effects) or not weight.any():
+            break
+        weights[k] = weight / np.linalg.norm(weight)
+        score, along = _orthogonal(values * weights[k], scores[:k])
+        if (norm := np.linalg.norm(score)) <= _EXHAUSTED * values[-1]:
+            break
+        scores[k], directions[k] = score / norm, (weights[k] - along @ directions[:k]) / norm
+        effect = scores[k] @ rest
+        rest -= effect * scores[k]
+        steps[k], shares[k] = effect * directions[k], np.sum((values * scores[k]) ** 2)
+    return Components(np.cumsum(steps, axis=0) @ right, shares / np.sum(values**2))
+
+
+def _orthogonal(vector: Array, basis: Array) -> tuple[Array, Array]:
+    """Return what orthonormal rows leave of a vector, and its coordinates along them."""
+    first = basis @ vector
+    vector = vector - first @ basis
+    second = basis @ vector
+    return vector - second @ basis, first + second
 
 
 def leave_one_out(design: Design, problem: Standardised, penalties: Array) -> Curve:

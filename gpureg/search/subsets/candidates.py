@@ -1,16 +1,18 @@
 """What a search over terms works on, and how it scores a model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from gpureg.backend.decompose import invert_upper, qr_upper
 from gpureg.backend.place import Array
 from gpureg.inference.goodness import information_criteria, log_likelihood
 from gpureg.linalg.factor import column_norms
+from gpureg.linalg.rank import MOST_GROWTH
 from gpureg.linalg.solve import MOST_IF_EXACT
 from gpureg.search.condensed import Condensed
 from gpureg.search.subsets.basis import Basis
@@ -20,11 +22,13 @@ Criterion = Literal["bic", "aic", "cp", "rsquared_adj", "cv"]
 
 
 class Model(NamedTuple):
-    """The numbers of its terms, their degrees of freedom, and its RSS as a share of the total."""
+    """The numbers of its terms, their degrees of freedom, and its loss, which no further term can
+    raise. For least squares that is the RSS as a share of the total.
+    """
 
     terms: tuple[int, ...]
     df: int
-    rss: float
+    loss: float
 
 
 class Constraints(NamedTuple):
@@ -35,6 +39,10 @@ class Constraints(NamedTuple):
     kept: frozenset[int]
     max_terms: int
     intercept: bool
+
+    def in_order(self, terms: Iterable[int]) -> list[int]:
+        """Return the terms so that each follows those that it needs."""
+        return sorted(terms, key=lambda term: (len(self.needs.get(term, ())), term))
 
 
 @dataclass(frozen=True)
@@ -59,34 +67,72 @@ class Candidates:
         return np.divide(self.data.as_modelled(self.constraints.intercept), self.norms, order="C")
 
     @property
+    def may_fit_all(self) -> bool:
+        """Whether the columns are few enough that aliasing may leave the rows a spare df."""
+        n_rows, width = self.data.rows.shape
+        return width <= 2 * n_rows + 64
+
+    def of_full_rank(self) -> Model | None:
+        """Return the model of all terms if its columns are plainly independent, at little cost."""
+        rows = self.unit_rows()
+        size = rows.shape[1] - 1
+        if len(rows) <= size or not size:
+            return None
+        r = qr_upper(rows)
+        if not r.diagonal()[:-1].all():
+            return None
+        # Each column of this has the noise in a column's residual on those before it.
+        carried = self.noise[:-1, None] * invert_upper(r[:-1, :-1])
+        if not MOST_GROWTH**2 * np.vecdot(carried.T, carried.T).max() < 0.5:
+            return None
+        return Model(tuple(range(len(self.constraints.columns))), size, float(r[-1, -1] ** 2))
+
+    @property
     def max_df(self) -> int:
         """The most degrees of freedom that leave one for the error."""
         return self.data.nobs - self.constraints.intercept - 1
 
+    @property
+    def least_rss(self) -> float:
+        """Below the response's rounding all fits are exact alike, and the smallest should win."""
+        return float(min(2 * self.noise[-1], MOST_IF_EXACT) ** 2) if self.noise[-1] < 1 else 1.0
+
+    def _variance(self, full: Model | None) -> float:
+        if full is None or full.df > self.max_df:
+            return math.nan
+        return max(full.loss, self.least_rss) / (self.max_df + 1 - full.df)
+
+    def linear_form(self, criterion: Criterion, df: Array, full: Model | None) -> tuple[Array, ...]:
+        """Return scales and shifts such that RSS * scale + shift ranks models as `scores` does."""
+        n, ones = self.data.nobs, np.ones(len(df))
+        if criterion == "cp":
+            return ones, 2.0 * df * self._variance(full)
+        if criterion == "rsquared_adj":
+            return 1 / np.maximum(self.max_df + 1 - df, 1), 0 * ones
+        return np.exp(np.minimum(df, n) * (2 if criterion == "aic" else math.log(n)) / n), 0 * ones
+
     def statistics(self, df: Array, rss: Array, full: Model | None) -> dict[str, Array]:
         """Return the columns of a path. Mallows' Cp needs the `full` model."""
         n, total = self.data.nobs, self.norms[-1]
-        # Below the response's rounding all fits are exact alike, and the smallest should win.
-        least = min(2 * self.noise[-1], MOST_IF_EXACT) ** 2 if self.noise[-1] < 1 else 1.0
-        rss, rank = np.maximum(rss, least), df + self.constraints.intercept
+        rss, rank = np.maximum(rss, self.least_rss), df + self.constraints.intercept
         loglik = log_likelihood(np.sqrt(rss) * total, np.float64(n), self.log_weights)
         aic, bic = information_criteria(loglik, rank + 1, math.log(n))
-        variance = math.nan
-        if full is not None and full.df <= self.max_df:
-            variance = max(full.rss, least) / (self.max_df + 1 - full.df)
         return {
             "rss": rss * total**2,
             "rsquared": np.where(df > 0, 1 - rss, 0.0),
             "rsquared_adj": np.where(df > 0, 1 - rss * (self.max_df + 1) / (n - rank), 0.0),
-            "cp": rss / variance - n + 2 * rank,
+            "cp": rss / self._variance(full) - n + 2 * rank,
             "aic": aic,
             "bic": bic,
         }
 
     def scores(self, criterion: Criterion, df: Array, rss: Array, full: Model | None) -> Array:
         """Return the criterion, lower being better, and infinity for a model that is too large."""
-        values = self.statistics(df, rss, full)[criterion]
-        scores = -values if criterion == "rsquared_adj" else values
+        if criterion == "rsquared_adj":
+            # Its distance from 1 keeps the digits that tell nearly exact fits apart.
+            scores = np.maximum(rss, self.least_rss) / np.maximum(self.max_df + 1 - df, 1)
+        else:
+            scores = self.statistics(df, rss, full)[criterion]
         return np.where(df <= self.max_df, scores, np.inf)
 
     def coefficients(self, models: Sequence[Model], tiebreak: Tiebreak) -> Array:

@@ -1,8 +1,11 @@
 """A whole search over terms: its constraints, its path of models, and its cross-validation."""
 
 import threading
-from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Sequence
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,6 +18,7 @@ from gpureg.search.condensed import Condensed, SufficientStatistics
 from gpureg.search.crossvalidation import Curve, cross_validate
 from gpureg.search.subsets import best, stepwise
 from gpureg.search.subsets.candidates import Candidates, Constraints, Criterion, Model
+from gpureg.search.subsets.rounds import CarryOn
 from gpureg.search.undetermined import Tiebreak
 
 Method = Literal["best", "forward", "backward", "mixed"]
@@ -56,78 +60,149 @@ def tiebreak_of(stats: SufficientStatistics) -> Tiebreak:
     return Tiebreak(stats.whole, columns, _needs(stats.design, intercept=True))
 
 
+class Space(Protocol):
+    """The models that a search chooses among, and how they are fitted and scored."""
+
+    @property
+    def constraints(self) -> Constraints: ...
+
+    @property
+    def nobs(self) -> int: ...
+
+    @property
+    def full(self) -> Model | None:
+        """The model of all terms, or None if it leaves no degree of freedom."""
+
+    def stepper(self, terms: Iterable[int]) -> stepwise.Stepper: ...
+
+    def scores(self, criterion: Criterion, df: Array, loss: Array) -> Array:
+        """Return the criterion, lower being better, and infinity for a model that is too large."""
+
+    def statistics(self, models: Sequence[Model]) -> dict[str, Array]:
+        """Return the columns of a path."""
+
+    def best_subsets(self, criterion: Criterion | None, carry_on: CarryOn) -> list[Model] | None:
+        """Return what `best.best_subsets` does."""
+
+
+def max_df(space: Space) -> int:
+    """Return the most degrees of freedom that leave one for the error."""
+    return space.nobs - space.constraints.intercept - 1
+
+
+@dataclass(frozen=True)
+class Squares:
+    """The space of least-squares models."""
+
+    candidates: Candidates
+
+    @property
+    def constraints(self) -> Constraints:
+        return self.candidates.constraints
+
+    @property
+    def nobs(self) -> int:
+        return self.candidates.data.nobs
+
+    @cached_property
+    def full(self) -> Model | None:
+        if not self.candidates.may_fit_all:
+            return None
+        full = self.candidates.of_full_rank()
+        full = full or self.stepper(range(len(self.constraints.columns))).model
+        return full if full.df <= max_df(self) else None
+
+    def stepper(self, terms: Iterable[int]) -> stepwise.Stepper:
+        return stepwise.SquaresStepper(self.candidates, terms)
+
+    def scores(self, criterion: Criterion, df: Array, loss: Array) -> Array:
+        return self.candidates.scores(criterion, df, loss, self.full)
+
+    def statistics(self, models: Sequence[Model]) -> dict[str, Array]:
+        df, rss = np.array([m.df for m in models]), np.array([m.loss for m in models])
+        return self.candidates.statistics(df, rss, self.full)
+
+    def best_subsets(self, criterion: Criterion | None, carry_on: CarryOn) -> list[Model] | None:
+        return best.best_subsets(self.candidates, self.full, criterion, carry_on)
+
+
 class Search(NamedTuple):
     method: Method
     criterion: Criterion
     from_full: bool
 
-    def full_model(self, candidates: Candidates) -> Model | None:
-        """Return the model of all terms, or None if it leaves no degree of freedom."""
-        n_rows, width = candidates.data.rows.shape
-        if width <= 2 * n_rows + best.MOST_TERMS:
-            full = stepwise.Stepper(candidates, full=True).model
-            if full.df <= candidates.max_df:
-                return full
+    def run(self, space: Space, carry_on: CarryOn, *, every_size: bool) -> list[Model] | None:
+        """Return the path: one model for each df or, for the mixed search, for each step.
+
+        Without `every_size`, the best-subset search gives only some models, among them its best.
+        Return None if `carry_on` says stop.
+        """
+        constraints = space.constraints
         from_full = self.method == "backward" or (self.method == "mixed" and self.from_full)
-        if from_full or self.criterion == "cp":
+        if (from_full or self.criterion == "cp") and space.full is None:
             raise DataError(
                 "The model of all terms needs more rows than columns, and here (or in a training "
-                f"fold) there are {candidates.data.nobs:,} rows. Cp and searches that start from "
+                f"fold) there are {space.nobs:,} rows. Cp and searches that start from "
                 'it need that model. Use method="forward" with another criterion.'
             )
-        return None
-
-    def run(
-        self, candidates: Candidates, full: Model | None, carry_on: Callable[[int], bool]
-    ) -> list[Model]:
-        """Return the path: one model for each df or, for the mixed search, for each step."""
-
-        def score(df: Array, rss: Array) -> Array:
-            return candidates.scores(self.criterion, df, rss, full)
-
-        models = []
         if self.method == "best":
-            full_rank = full is not None and full.df == candidates.data.rows.shape[1] - 1
-            models = best.best_subsets(candidates, full_rank, carry_on)
+            models = space.best_subsets(None if every_size else self.criterion, carry_on)
         else:
-            if self.method == "mixed":
-                steps = stepwise.both_ways(candidates, score, full=self.from_full)
-            else:
-                steps = stepwise.one_way(candidates, score, forward=self.method == "forward")
-            for model in steps:
-                models.append(model)
-                if not carry_on(1):
-                    break
+            models = self._steps(space, from_full, carry_on)
+        if models is None:
+            return None
         if self.method != "mixed":
             # Models of one df differ by aliased terms. The one with the fewest is written last.
             by_df = {
                 model.df: model
                 for model in sorted(models, key=lambda model: -len(model.terms))
-                if len(model.terms) <= candidates.constraints.max_terms
-                and model.df <= candidates.max_df
+                if len(model.terms) <= constraints.max_terms and model.df <= max_df(space)
             }
-            models = [stepwise.trimmed(candidates, by_df[df]) for df in sorted(by_df)]
+            models = [_trimmed(space, by_df[df]) for df in sorted(by_df)]
         if not models:
             raise DataError(
-                f"{candidates.data.nobs:,} rows are too few for the terms that must be in "
-                "the model."
+                f"{space.nobs:,} rows are too few for the terms that must be in the model."
             )
         return models
 
+    def _steps(self, space: Space, from_full: bool, carry_on: CarryOn) -> list[Model] | None:
+        constraints, score = space.constraints, partial(space.scores, self.criterion)
+        start = range(len(constraints.columns)) if from_full else sorted(constraints.kept)
+        if self.method == "mixed":
+            steps = stepwise.both_ways(space.stepper(start), score)
+        else:
+            steps = stepwise.one_way(space.stepper(start), score, forward=not from_full)
+        models = []
+        for model in steps:
+            models.append(model)
+            if not carry_on(1, 0):
+                return None
+        return models
+
+    def positions(self, models: Sequence[Model], sizes: Array) -> Array:
+        """Return which of a fold's models stands for each of the `sizes`, or steps, of a path."""
+        if self.method == "mixed":
+            return np.minimum(np.arange(len(sizes)), len(models) - 1)
+        found = [model.df for model in models]
+        return np.maximum(np.searchsorted(found, sizes, "right") - 1, 0)
+
     def cross_validated(
-        self, stats: SufficientStatistics, candidates: Candidates, sizes: Array
+        self, stats: SufficientStatistics, constraints: Constraints, sizes: Array
     ) -> Curve:
         """Repeat the search in each fold, and test its models of up to each of `sizes` or steps."""
         tiebreak = tiebreak_of(stats)
 
         def models_of(training: Condensed, stop: threading.Event) -> Array:
-            own = Candidates(training, candidates.constraints)
-            models = self.run(own, self.full_model(own), lambda _: not stop.is_set())
-            if self.method == "mixed":
-                positions = np.minimum(np.arange(len(sizes)), len(models) - 1)
-            else:
-                found = [model.df for model in models]
-                positions = np.maximum(np.searchsorted(found, sizes, "right") - 1, 0)
-            return own.coefficients(models, tiebreak)[positions]
+            own = Candidates(training, constraints)
+            models = self.run(Squares(own), lambda *_: not stop.is_set(), every_size=True)
+            if models is None:
+                raise CancelledError
+            return own.coefficients(models, tiebreak)[self.positions(models, sizes)]
 
         return cross_validate(stats, models_of)
+
+
+def _trimmed(space: Space, model: Model) -> Model:
+    if sum(len(space.constraints.columns[term]) for term in model.terms) == model.df:
+        return model
+    return stepwise.trimmed(space.stepper(model.terms), model)

@@ -1,0 +1,160 @@
+"""The branch and bound on all cores, with an answer that does not depend on their number.
+
+The waiting nodes are dealt into lots. In a round each lot is searched for a fixed number of
+operations against its own copy of the records, and the copies are then merged in order. Neither
+the lots nor the rounds know of the threads.
+"""
+
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpureg.backend.place import Array
+from gpureg.backend.threads import SCRATCH_BYTES, in_order
+from gpureg.search.subsets import branch
+from gpureg.search.subsets.branch import Problem, Records, Stack
+
+# It is told of the nodes visited and the operations spent, and may say stop.
+CarryOn = Callable[[int, int], bool]
+
+_MOST_LOTS = 128
+# A few milliseconds of compiled work.
+_SLICE = 15_000_000
+# Python makes this many operations in less time than it takes to load Numba.
+_INTERPRETED = 1_500_000
+_FIRST_SLICE = _INTERPRETED // 3
+_interpreted = 0
+
+
+class Lot(NamedTuple):
+    """Some waiting nodes: what each does with each term, and its range of df."""
+
+    roles: Array
+    ranges: Array
+
+    def part(self, which: slice) -> "Lot":
+        return Lot(self.roles[which], self.ranges[which])
+
+
+class _Outcome(NamedTuple):
+    rest: Lot
+    records: Records
+    n_visited: int
+    work: int
+
+
+def least_rss(problem: Problem, records: Records, carry_on: CarryOn) -> Records | None:
+    """Return the records once no model can beat them, or None if `carry_on` says stop."""
+    n_terms, scratch = len(problem.starts) - 1, _Scratch(problem)
+    root = Lot(np.full((1, n_terms), branch.FREE), np.array([[0, len(records.rss) - 1]]))
+    for way in branch.FORWARD, branch.BACKWARD, branch.BOTH:
+        lots, budget = [root], _FIRST_SLICE
+        while lots:
+            outcomes = _round(scratch, records, lots, budget, way, carry_on)
+            if outcomes is None:
+                return None
+            for outcome in outcomes:
+                better = outcome.records.rss < records.rss * (1 - branch.MARGIN)
+                records.rss[better] = outcome.records.rss[better]
+                records.terms[better] = outcome.records.terms[better]
+            lots = [outcome.rest for outcome in outcomes if len(outcome.rest.roles)]
+            lots, budget = _dealt(lots) if budget == _SLICE else lots, _SLICE
+    return _refactored(scratch, records)
+
+
+def no_records(problem: Problem) -> Records:
+    size, n_terms = len(problem.scales), len(problem.starts) - 1
+    return Records(np.full(size, np.inf), np.zeros((size, n_terms), dtype=bool), np.empty(size))
+
+
+def _round(
+    scratch: "_Scratch", records: Records, lots: list[Lot], budget: int, way: int, carry_on: CarryOn
+) -> list[_Outcome] | None:
+    problem, outcomes = scratch.problem, []
+    search = _searcher(problem, budget)
+
+    def work(lot: Lot, _: threading.Event) -> _Outcome:
+        return _visit(search, problem, scratch.stack(), records, lot, budget, way)
+
+    # Only the tables of the first few levels are ever touched.
+    touched = min(64 * problem.columns.size, SCRATCH_BYTES // _MOST_LOTS)
+    with in_order(work, lots, touched, threaded=len(lots) > 1) as each:
+        for outcome in each:
+            outcomes.append(outcome)
+            if not carry_on(outcome.n_visited, outcome.work):
+                return None
+    return outcomes
+
+
+def _visit(
+    search: Any, problem: Problem, stack: Stack, records: Records, lot: Lot, budget: int, way: int
+) -> _Outcome:
+    global _interpreted
+    count, own = len(lot.roles), Records(*(each.copy() for each in records))
+    stack.roles[:count], stack.nodes[:count, : branch.WIDTH] = lot
+    count, n_visited, work = search(problem, own, stack, count, budget, way)
+    _interpreted += work * (search is branch.search)
+    rest = Lot(stack.roles[:count].copy(), stack.nodes[:count, : branch.WIDTH].copy())
+    return _Outcome(rest, own, int(n_visited), int(work))
+
+
+def _searcher(problem: Problem, budget: int) -> Any:
+    """A process starts on Python's own loops, and compiles them when that has become worthwhile."""
+    most = _interpreted + budget + 5 * len(problem.columns) * problem.columns.size
+    if most <= _INTERPRETED and f"{__package__}.compiled" not in sys.modules:
+        return branch.search
+    from gpureg.search.subsets import compiled
+
+    return compiled.search
+
+
+def _dealt(lots: list[Lot]) -> list[Lot]:
+    """Halve the lots that have several nodes, as far as the number of lots allows."""
+    for _ in range(2):
+        spare, halves = _MOST_LOTS - len(lots), []
+        for lot in lots:
+            if spare and len(lot.roles) > 1:
+                halves += [lot.part(slice(1, None, 2)), lot.part(slice(0, None, 2))]
+                spare -= 1
+            else:
+                halves.append(lot)
+        lots = halves
+    return lots
+
+
+def _refactored(scratch: "_Scratch", records: Records) -> Records:
+    """Fit each record's model by reflections, so that its digits owe nothing to how it was met."""
+    problem = scratch.problem._replace(by_size=True, pruned=False, least_rss=-1.0)
+    search, exact = _searcher(problem, 0), no_records(problem)
+    roles = np.where(records.terms[np.isfinite(records.rss)], branch.FIXED, branch.DROPPED)
+    for first in range(0, len(roles), step := len(problem.starts)):
+        own = roles[first : first + step]
+        lot = Lot(own, np.zeros((len(own), 2), dtype=np.int64))
+        exact = _visit(search, problem, scratch.stack(), exact, lot, 1 << 60, branch.BOTH).records
+    return exact
+
+
+class _Scratch(threading.local):
+    """A stack for each thread."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self._stack: Stack | None = None
+
+    def stack(self) -> Stack:
+        if self._stack is None:
+            (size, n_rows), n_terms = self.problem.columns.shape, len(self.problem.starts) - 1
+            depth, stride = n_terms + 2, (max(size, n_terms) + 7) // 8 * 8
+            self._stack = Stack(
+                roles=np.zeros((depth, n_terms), dtype=np.int8),
+                nodes=np.zeros((depth, branch.N_ENTRIES), dtype=np.int64),
+                owners=np.zeros((depth, size), dtype=np.int64),
+                errors=np.zeros(depth),
+                tables=np.empty((2 * depth, size, stride)),
+                fresh=np.empty((size, max(size, n_rows))),
+                vectors=np.zeros((branch.N_VECTORS, stride)),
+            )
+        return self._stack
