@@ -20,7 +20,7 @@ from gpureg.formula.text import excerpt
 
 
 class Setting(NamedTuple):
-    """Values of one input as tables show them, and as numbers unless they are text."""
+    """Values of one input as the data has them, and as numbers unless they are text."""
 
     labels: tuple[Any, ...]
     numbers: Array | None
@@ -101,12 +101,27 @@ class Inputs:
                     return factor.text
         raise DataError(unknown_name(given, [*self.names, *self.computed], "The model"))
 
+    def _factor(self, name: str) -> Expression | None:
+        plain = (f for f in self.users.get(name, ()) if f.tree.operation == "column")
+        return self.computed.get(name) or next(
+            (f for f in plain if f in self.encoding.levels), None
+        )
+
     def levels(self, name: str) -> tuple[Any, ...] | None:
         """Return the levels of an input that the model codes as a factor."""
-        if name in self.computed:
-            return self.encoding.levels[self.computed[name]]
-        plain = (f for f in self.users.get(name, ()) if f.tree.operation == "column")
-        return next(filter(None, map(self.encoding.levels.get, plain)), None)
+        factor = self._factor(name)
+        return None if factor is None else self.encoding.levels[factor]
+
+    def _renamed(self, name: str) -> dict[Any, Any]:
+        factor = self._factor(name)
+        if factor is None or not factor.labels:
+            return {}
+        return dict(zip(self.encoding.levels[factor], factor.labels, strict=True))
+
+    def titles(self, name: str, setting: Setting) -> tuple[Any, ...]:
+        """Return what to call an input's values: those that factor(labels=) gave, if any."""
+        renamed = self._renamed(name)
+        return tuple(renamed.get(label, label) for label in setting.labels)
 
     def typical(self, name: str) -> Setting:
         """Return all levels of a factor, or the mean of a number."""
@@ -134,7 +149,8 @@ class Inputs:
             if not all(isinstance(value, Real) and np.isfinite(value) for value in values):
                 raise DataError(f"at needs finite numbers for {name}; got {excerpt(repr(values))}.")
             return Setting(values, np.array(values, dtype=float))
-        positions = [int(positions_in(levels, (value,))[0]) for value in values]
+        meant = {title: level for level, title in self._renamed(name).items()}
+        positions = [int(positions_in(levels, (meant.get(x, x),))[0]) for x in values]
         if -1 in positions:
             raise DataError(
                 f"{name} has no level {excerpt(repr(values[positions.index(-1)]))}. Its levels are "

@@ -75,8 +75,10 @@ def margins(
             yield from _of_own_term(inputs, plain, alone, own, to_host(predictor.coef))
         elif levels := inputs.levels(name) or average.levels(name):
             is_truth = plain not in encoding.levels and list(map(type, levels)) == [bool, bool]
-            titles = [shown if is_truth else f"{shown}[T.{level}]" for level in levels]
             setting = Setting.of_levels(levels)
+            titles = [
+                shown if is_truth else f"{shown}[T.{x}]" for x in inputs.titles(name, setting)
+            ]
             means = [average.mean_at(name, setting.one(i)) for i in range(len(levels))]
             yield from _changes(titles, means, _base(inputs, plain))
         elif alone is not None:
@@ -88,7 +90,7 @@ def margins(
 
 
 def _base(inputs: Inputs, factor: Expression) -> int:
-    has_baseline = factor in inputs.encoding.levels and factor.coding != "sum"
+    has_baseline = factor in inputs.encoding.levels and factor.coding in (None, "treatment")
     return inputs.encoding.baselines[factor] if has_baseline else 0
 
 
@@ -100,7 +102,8 @@ def _of_own_term(
         titles, steps = [factor.text], np.ones((1, 1))
     else:
         base, contrasts = _base(inputs, factor), part.contrasts().T
-        titles = [f"{factor.text}[T.{x}]" for i, x in enumerate(part.levels) if i != base]
+        levels = factor.labels or part.levels
+        titles = [f"{factor.text}[T.{x}]" for i, x in enumerate(levels) if i != base]
         steps = np.delete(contrasts - contrasts[base], base, axis=0)
     for title, step in zip(titles, steps, strict=True):
         gradient = np.zeros(len(coef))

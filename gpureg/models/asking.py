@@ -192,6 +192,9 @@ class Asking(Result):
             for_differences=for_differences,
         )  # fmt: skip
 
+    def _titles(self, settings: Mapping[str, Setting]) -> dict[Any, tuple[Any, ...]]:
+        return {name: self._inputs.titles(name, each) for name, each in settings.items()}
+
     def _mean_columns(self, reference: ReferenceRows, level: float) -> dict[str, Array]:
         """Form intervals on the scale of the link, and carry them to that of the response."""
         link, found = self._mean_model.link, self._predictions_at(reference)
@@ -260,8 +263,7 @@ class Asking(Result):
         {'Adelie': 4147.0, 'Chinstrap': 3940.0, 'Gentoo': 4414.0}
         """
         reference = self._reference(name, by, at, offset)
-        labels = {name: each.labels for name, each in reference.shown.items()}
-        return frame(self._mean_columns(reference, level), index_of(labels))
+        return frame(self._mean_columns(reference, level), index_of(self._titles(reference.shown)))
 
     @on_device
     @documented
@@ -319,8 +321,9 @@ class Asking(Result):
             self._ratio_name()
         on_link = scale != "response" or isinstance(link, Identity)
         reference = self._reference(name, by, at, offset, for_differences=on_link)
-        *outer, (name, own) = reference.shown.items()
-        if (n_means := len(own.labels)) < 2:
+        labels = self._titles(reference.shown)
+        name = list(labels)[-1]
+        if (n_means := len(labels[name])) < 2:
             raise DataError(f"Pairs need two values of {name}, or more.")
         starts = np.arange(0, len(reference.rows), n_means)[:, None]
         check_size(len(starts) * math.comb(n_means, 2), reference.rows.shape[1])
@@ -330,8 +333,7 @@ class Asking(Result):
             found = self._on_response_scale(found)
         answers = self._determined(found.differences(first, second))
         sign = "/" if scale == "ratio" else "-"
-        labels = {each: setting.labels for each, setting in outer}
-        pairs = tuple(f"{a} {sign} {b}" for a, b in pairs_of(own.labels, 2))
+        pairs = tuple(f"{a} {sign} {b}" for a, b in pairs_of(labels[name], 2))
         columns = answers.pairs(n_means, level, adjust)
         if scale == "ratio":
             with np.errstate(over="ignore"):
@@ -407,7 +409,7 @@ class Asking(Result):
             own = {name: given[name].one(i) for name, i in zip(given, cell, strict=True)}
             found += margins(inputs, self._sample.columns, self._predictor, model.link, rows, own)
         answers = self._answers(*settled(found, self._solution, self._covariance, model.unbounded))
-        outer = {name: each.labels for name, each in given.items() if len(each.labels) > 1}
+        outer = {name: each for name, each in self._titles(given).items() if len(each) > 1}
         names = tuple(margin.name for margin in found[: len(found) // math.prod(sizes)])
         table = answers.table(index_of({**outer, None: names}), level)
         statistic = "t" if model.is_least_squares else "z"

@@ -63,5 +63,9 @@ def event_terms(sample: EstimationSample, *, alone: bool = False) -> list[EventT
             ):
                 tree = part.factor.tree
                 along = tree.value if tree.operation == "column" else part.factor.text
-                found.append(EventTerm(term, along, part.levels, part.dropped, len(piece) > 1))
+                found.append(
+                    EventTerm(
+                        term, along, part.factor.labels or part.levels, part.dropped, len(piece) > 1
+                    )
+                )
     return found

@@ -58,9 +58,9 @@ def shown_value(value: Any) -> str:
     return str(value)
 
 
-def held_text(others: Mapping[str, Setting], *, has_offset: bool) -> str:
+def held_text(others: Mapping[str, tuple[Any, ...]], *, has_offset: bool) -> str:
     """Say where the inputs are that a figure does not show."""
-    single = {name: own.labels[0] for name, own in others.items() if len(own.labels) == 1}
+    single = {name: own[0] for name, own in others.items() if len(own) == 1}
     held = [f"{name} = {shown_value(value)}" for name, value in single.items()]
     averaged = [name for name in others if name not in single]
     held += ["the mean offset"] * has_offset

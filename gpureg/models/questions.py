@@ -172,7 +172,11 @@ class Questions(Asking):
         given = inputs.read(at)
         name, axis = effects.axis_of(inputs, name, given)
         shown = dict([] if by is None else [effects.groups_of(inputs, by, given)])
-        labels = [f"{key} = {effects.shown_value(x)}" for key in shown for x in shown[key].labels]
+        labels = [
+            f"{key} = {effects.shown_value(x)}"
+            for key, own in self._titles(shown).items()
+            for x in own
+        ]
         if name in shown:
             raise DataError(f"{name} is named twice.")
         if len(labels) > len(estimates.COLOURS):
@@ -196,11 +200,13 @@ class Questions(Asking):
         has_offset = bool(sample.offset) and not any(
             set(tree.variables) <= {*reference.others, *reference.shown} for tree in inputs.offsets
         )
-        held = effects.held_text(reference.others, has_offset=has_offset)
+        held = effects.held_text(self._titles(reference.others), has_offset=has_offset)
         held += f" With {100 * level:g}% confidence intervals." if labels else ""
         response = sample.columns.response
         response = response if model.event is None else f"Probability of {response} = {model.event}"
-        effect = estimates.Effect(name, response, axis.labels, axis.is_factor, curves, held.strip())
+        effect = estimates.Effect(
+            name, response, inputs.titles(name, axis), axis.is_factor, curves, held.strip()
+        )
         return estimates.effect(effect, ax)
 
     def _partial_residuals(

@@ -123,3 +123,55 @@ def test_the_slope_of_a_separating_input_is_not_a_number(table):
 def test_complete_separation_by_a_number_leaves_no_effect(table):
     found = gr.logit("y ~ x + g", table.assign(y=table.x > 0.5)).marginal_effects()
     assert found.isna().all(axis=None)
+
+
+def by_the_delta_method(fit, rows, inverse):
+    """Return effects and errors for the columns x, z, x z and g's two dummies, by differences."""
+
+    def mean(b, d):
+        linear = b[0] + b[1] * d.x + b[2] * d.z + b[5] * d.x * d.z
+        return inverse(linear + b[3] * (d.g == "b") + b[4] * (d.g == "c")).to_numpy().mean()
+
+    def effects(b):
+        steps = [[rows.assign(**{n: rows[n] + h}) for h in (1e-4, -1e-4)] for n in "xz"]
+        slopes = [(mean(b, up) - mean(b, down)) / 2e-4 for up, down in steps]
+        levels = [mean(b, rows.assign(g=level)) for level in "abc"]
+        return np.array([*slopes, levels[1] - levels[0], levels[2] - levels[0]])
+
+    moves = 1e-5 * np.eye(6)
+    gradient = np.array([effects(fit.coef + h) - effects(fit.coef - h) for h in moves]) / 2e-5
+    return np.c_[effects(fit.coef), np.sqrt(np.diag(gradient.T @ fit.vcov @ gradient))]
+
+
+@pytest.mark.parametrize("at", [{}, {"z": 1.5, "g": "b"}])
+@pytest.mark.parametrize(
+    ("options", "inverse"),
+    [
+        ({}, lambda linear: linear),
+        ({"family": "binomial", "link": "cloglog"}, lambda linear: -np.expm1(-np.exp(linear))),
+        ({"family": "gamma", "cluster": "firm"}, lambda linear: 1 / linear),
+    ],
+)
+def test_errors_under_any_link_and_at_given_values(options, inverse, at, table):
+    d = table.assign(y=table.y + (options.get("family") == "gamma"))
+    fit = (gr.glm if options else gr.ols)("y ~ x * z + g", d, **options)
+    found = fit.marginal_effects(at=at)[["effect", "se"]]
+    assert_close(found, by_the_delta_method(fit, d.assign(**at), inverse), 1e-6)
+
+
+def test_several_values_in_a_matrix_and_a_table(table, xp):
+    at = {"z": [-1, 2], "x": 0.5}
+    matrix = gr.logit(xp(table[["x", "z"]].to_numpy()), xp(table.y), names=["x", "z"])
+    found = matrix.marginal_effects(at=at)
+    assert list(found.index) == [(-1, "x"), (-1, "z"), (2, "x"), (2, "z")]
+    assert_close(found, gr.logit("y ~ x + z", on_backend(table, xp)).marginal_effects(at=at), 1e-9)
+    b = xp.host(matrix.coef)
+    p = expit(b @ [1, 0.5, 2])
+    assert_close(found.effect[2], p * (1 - p) * b[1:], 1e-12)
+
+
+@pytest.mark.parametrize("right", ["x + z + g", "0 + g + x + z", "x + z + C(g, Sum)"])
+def test_an_additive_linear_fit_has_its_coefficients_for_effects(right, table):
+    found = gr.ols(f"y ~ {right}", table, cov="HC3").marginal_effects()
+    expected = gr.ols("y ~ x + z + g", table, cov="HC3").table()[1:]
+    assert_close(found.sort_values("effect"), expected.sort_values("coef"), 1e-10)
