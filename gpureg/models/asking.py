@@ -89,8 +89,9 @@ class Asking(Result):
         """Return the linear predictor in rows of the design that stand for adjusted means."""
         return predictions(self._predictor, reference.rows, reference.offset)
 
-    @cached_property
+    @property
     def _inputs(self) -> Inputs:
+        # Cached, this would make a cycle that keeps the rows in memory after the fit is dropped.
         return inputs_of(self._sample, lambda: self._profiles)
 
     @cached_property
@@ -193,7 +194,8 @@ class Asking(Result):
         )  # fmt: skip
 
     def _titles(self, settings: Mapping[str, Setting]) -> dict[Any, tuple[Any, ...]]:
-        return {name: self._inputs.titles(name, each) for name, each in settings.items()}
+        inputs = self._inputs
+        return {name: inputs.titles(name, each) for name, each in settings.items()}
 
     def _mean_columns(self, reference: ReferenceRows, level: float) -> dict[str, Array]:
         """Form intervals on the scale of the link, and carry them to that of the response."""

@@ -15,14 +15,11 @@ from gpureg.inference.hypotheses import Test
 from gpureg.inference.nesting import matching_columns
 from gpureg.inference.residuals import Rows
 from gpureg.models.linear import LinearFit
-from gpureg.models.side_by_side import compare
 from gpureg.models.wald import WaldFit
 from gpureg.report.tables import frame_of_rows
 
 if TYPE_CHECKING:
     import pandas as pd
-
-__all__ = ["anova", "compare"]
 
 
 def anova(*fits: Any) -> "pd.DataFrame":

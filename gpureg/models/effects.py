@@ -91,6 +91,3 @@ def partial_residuals(x: Array, residuals: Array, axis: Setting, fit: Array) -> 
     grid = np.arange(len(fit)) if axis.is_factor else axis.numbers
     inside = (x >= grid[0]) & (x <= grid[-1])
     return x[inside], np.interp(x[inside], grid, fit) + residuals[inside]
-
-
-Sweep = Any

@@ -130,6 +130,3 @@ def _cooks_contours(axes: Any, rank: int) -> None:
         axes.lines[-1].set_label("Cook's distance 0.5")
         axes.legend(frameon=False, fontsize=8)
     axes.set(xlim=(0, right), ylim=limits)
-
-
-Effect = Any

@@ -90,7 +90,7 @@ def profiles_of(design: Design, names: Sequence[str], written: Node | None) -> d
     for name, column in found.kinds.items():
         levels = (False, True) if column.kind == "boolean" else None
         profiles[name] = profiles[name]._replace(
-            levels=levels, is_date=getattr(column, "is_date", False)
+            levels=levels, is_date=column.is_date
         )
     labelled = {name: seen for name, seen in found.labels.items() if seen.levels}
     return profiles | {name: Profile(tuple(seen.ordered())) for name, seen in labelled.items()}
