@@ -50,9 +50,10 @@ def adjusted_pairs(
 ) -> tuple[Array, Array]:
     """Return the p-values and the critical values for the differences among `n_means` means.
 
-    The stepwise methods have no intervals of their own, and get Bonferroni's.
+    The stepwise methods have no intervals of their own, and get Bonferroni's. As in emmeans, a
+    difference that is not determined still counts among the tests.
     """
-    p, n_tests = tails.t_two_sided(t, df), np.count_nonzero(~np.isnan(t))
+    p, n_tests = tails.t_two_sided(t, df), len(t)
 
     def by_df(critical: Callable[[float], float]) -> Array:
         distinct, which = np.unique(df, return_inverse=True)
@@ -74,7 +75,9 @@ def adjusted_pairs(
             p = -np.expm1(n_tests * np.log1p(-p))
         return p, by_df(lambda df: tails.t_critical(level ** (1 / n_tests), df))
     stepwise = {"holm": holm, "hochberg": hochberg, "fdr": benjamini_hochberg}.get(adjustment)
-    p = stepwise(p[:, None])[:, 0] if stepwise else np.minimum(n_tests * p, 1.0)
+    whole = np.nan_to_num(p, nan=1.0)
+    whole = stepwise(whole[:, None])[:, 0] if stepwise else np.minimum(n_tests * whole, 1.0)
+    p = np.where(np.isnan(p), p, whole)
     return p, by_df(lambda df: tails.t_critical(1 - (1 - level) / n_tests, df))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from gpureg.backend.place import Array
 from gpureg.data.encoding.scope import TableRows, labels_in
 from gpureg.data.tables.levels import positions_in
-from gpureg.data.tables.table import OFFSET, Column, Labels, Numbers, Table
+from gpureg.data.tables.table import Column, Labels, Numbers, Table
 from gpureg.errors import DataError
 from gpureg.formula.coding import Part, Piece, piece_width
 from gpureg.formula.evaluate import evaluate
@@ -33,6 +33,7 @@ class ReferenceRows(NamedTuple):
     others: dict[str, Setting]
     rows: Array
     offset: Array
+    has_mean_offset: bool
 
 
 def check_size(n_rows: int, n_columns: int) -> None:
@@ -101,16 +102,15 @@ def reference_rows(
         if is_needed(piece):
             rows[:, own] = grid.averaged(piece)
     offsets = np.full(grid.size, offset or 0.0)
-    if offset is None:
-        trees = [inputs.written] if inputs.written else []
-        if inputs.option and grid.settings.keys() & set(inputs.option.variables):
-            trees.append(inputs.option)
+    is_mean = False
+    for key, tree in inputs.offsets.items() if offset is None else ():
+        if tree is not None and not grid.chosen.isdisjoint(tree.variables):
+            piece = (Part(Expression("The offset", tree)),)
+            offsets += grid.averaged(piece)[:, 0] if is_needed(piece) else 0.0
         elif not for_differences:
-            offsets += inputs.survey()[OFFSET].mean
-        for piece in filter(is_needed, ((Part(Expression("The offset", t)),) for t in trees)):
-            offsets += grid.averaged(piece)[:, 0]
+            offsets, is_mean = offsets + inputs.survey()[key].mean, True
     others = {name: each for name, each in grid.settings.items() if name not in shown}
-    return ReferenceRows(shown, others, rows, offsets)
+    return ReferenceRows(shown, others, rows, offsets, is_mean)
 
 
 class _Grid:
@@ -121,17 +121,17 @@ class _Grid:
     ) -> None:
         self._inputs, self._shown = inputs, list(shown)
         self.settings = {**given, **shown}
-        self._chosen = set(self.settings)
+        self.chosen = set(self.settings)
         self._shape = [len(each.labels) for each in shown.values()]
         self.size = math.prod(self._shape)
-        for text in self._chosen & inputs.computed.keys():
-            for name in self._chosen.intersection(inputs.computed[text].tree.variables):
+        for text in self.chosen & inputs.computed.keys():
+            for name in self.chosen.intersection(inputs.computed[text].tree.variables):
                 raise DataError(f"Set either {name} or {text}, which follows from it.")
 
     def axes(self, part: Part) -> tuple[str, ...]:
         """A computed factor has its own levels, unless the question sets what it is made from."""
         factor = part.factor
-        if factor.text in self._inputs.computed and self._chosen.isdisjoint(factor.tree.variables):
+        if factor.text in self._inputs.computed and self.chosen.isdisjoint(factor.tree.variables):
             return (factor.text,)
         return factor.tree.variables
 

@@ -48,13 +48,12 @@ class Setting(NamedTuple):
 class Inputs:
     """The columns of the data that a model uses.
 
-    `written` is the sum of the formula's offset() terms, and `option` the arithmetic that was given
-    as `offset=`. `survey` may read the rows, so it is called only for what the encoding cannot say.
+    `offsets` has the arithmetic of each part of the offset, or None for an array, by its key in the
+    `survey`. That may read the rows, so it is called only for what the encoding cannot say.
     """
 
     encoding: Encoding
-    written: Node | None
-    option: Node | None
+    offsets: Mapping[str, Node | None]
     survey: Callable[[], Mapping[str, Profile]]
 
     @cached_property
@@ -67,13 +66,9 @@ class Inputs:
         return found
 
     @cached_property
-    def offsets(self) -> list[Node]:
-        return [tree for tree in (self.written, self.option) if tree is not None]
-
-    @cached_property
     def names(self) -> list[str]:
         """The predictors, and then what only the offset uses."""
-        beside = (name for tree in self.offsets for name in tree.variables)
+        beside = (name for tree in self.offsets.values() if tree for name in tree.variables)
         return list(dict.fromkeys([*self.users, *beside]))
 
     @cached_property

@@ -160,7 +160,9 @@ class _Average:
         design = self.rows()
         if not self.at or design.encoding is None:
             return design
-        return with_table(design, partial(_set, self.at, self.inputs.offsets))
+        return with_table(
+            design, partial(_set, self.at, [*filter(None, self.inputs.offsets.values())])
+        )
 
     @cached_property
     def _fixed(self) -> dict[int, float]:
@@ -176,7 +178,7 @@ class _Average:
         place, kernels = self._design.place, self._design.kernels
         coef, constant = np.array(to_host(self.predictor.coef)), self.predictor.constant
         for j, value in self._fixed.items():
-            constant, coef[j] = constant + coef[j] * value, 0.0
+            constant, coef[j] = constant + float(coef[j]) * value, 0.0
         centre, matrix = place.put(self.predictor.centre), for_rows(coef[:, None], place)
 
         def read(block: Block) -> tuple[Array, Array]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from gpureg.backend.place import Array, to_host
 from gpureg.data.design.design import Design
-from gpureg.data.design.profile import Profile, profiles_of
+from gpureg.data.design.profile import WRITTEN, Profile, profiles_of
 from gpureg.data.tables.table import InMemory
 from gpureg.errors import DataError, check_choice
 from gpureg.inference import multiplicity, restrictions
@@ -105,8 +105,8 @@ class Asking(Result):
                 "each number's value with at=, and any offset with offset=, or fit the model again."
             )
         inputs = self._inputs
-        names = [*inputs.users, *(inputs.written.variables if inputs.written else ())]
-        return profiles_of(self._input_rows(), list(dict.fromkeys(names)), inputs.written)
+        names = list(inputs.users) if self._sample.encoding is None else inputs.names
+        return profiles_of(self._input_rows(), names, inputs.offsets.get(WRITTEN))
 
     def _profiles_record(self) -> Record:
         """Saving reads a formula's rows if they are in memory, and never a file or a Dask graph."""
@@ -189,8 +189,7 @@ class Asking(Result):
         sample = self._sample
         return reference_rows(
             self._inputs, shown, given, intercept=sample.columns.intercept,
-            offset=0.0 if offset is None and not sample.offset else offset,
-            for_differences=for_differences,
+            offset=offset, for_differences=for_differences,
         )  # fmt: skip
 
     def _titles(self, settings: Mapping[str, Setting]) -> dict[Any, tuple[Any, ...]]:
@@ -243,8 +242,8 @@ class Asking(Result):
             `name` or in `by`.
         {level}
         offset : float, optional
-            The whole offset, such as 0 for rates. By default the inputs of offset() in a formula
-            are like any others, and an offset that was given as an option is at its mean.
+            The whole offset, such as 0 for rates. By default it is at its mean, unless `at` sets
+            an input from which it is computed.
 
         Returns
         -------

@@ -197,10 +197,9 @@ class Questions(Asking):
                 margin = self._critical(level) * np.hypot(se[i], float(self._sigma))
                 bands[f"{100 * level:g}% prediction"] = (fit[i] - margin, fit[i] + margin)
             curves.append(estimates.Curve(label, fit[i], bands, points[i]))
-        has_offset = bool(sample.offset) and not any(
-            set(tree.variables) <= {*reference.others, *reference.shown} for tree in inputs.offsets
+        held = effects.held_text(
+            self._titles(reference.others), has_offset=reference.has_mean_offset
         )
-        held = effects.held_text(self._titles(reference.others), has_offset=has_offset)
         held += f" With {100 * level:g}% confidence intervals." if labels else ""
         response = sample.columns.response
         response = response if model.event is None else f"Probability of {response} = {model.event}"

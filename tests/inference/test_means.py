@@ -49,7 +49,7 @@ def test_emmeans(case, d):
     check_case(case, d, lambda fit: pickle.loads(pickle.dumps(fit)))
 
 
-@pytest.mark.parametrize("case", ["by_two", "empty_cell_by", "cluster", "rates", "gamma"])
+@pytest.mark.parametrize("case", ["by_two", "empty_cell_by", "cluster", "counts", "gamma"])
 def test_emmeans_on_any_backend(case, d, xp, small_blocks):
     check_case(CASES[case], on_backend(d, xp))
 
@@ -108,7 +108,8 @@ def test_a_separated_level_has_a_limit_and_no_error(d):
     means, rest = fit.means("arm"), gr.logit("cured ~ arm + site", d[d.arm != "low"])
     assert_close(means.loc["low"], [0, None, None, None], 0, 1e-10)
     assert_close(means.drop("low"), rest.means("arm"), 1e-7)
-    assert_close(fit.pairwise("arm").dropna(how="all"), rest.pairwise("arm"), 1e-7)
+    pairs = fit.pairwise("arm", adjust="none").dropna(how="all")
+    assert_close(pairs, rest.pairwise("arm", adjust="none"), 1e-7)
     assert fit.means("site").isna().all(axis=None)
 
 
@@ -169,7 +170,7 @@ def test_offsets(d):
         assert_close(fit.means("arm", offset=0).estimate, rates, 1e-9)
         assert_close(fit.means("arm", at={"t": 10}).estimate, 10 * rates, 1e-9)
         assert_close(fit.marginal_effects(at={"t": 1}).effect, rates[1:] - rates.iloc[0], 1e-8)
-    assert_close(option.means("arm").estimate, rates * np.exp(np.log(d.t).mean()), 1e-9)
+        assert_close(fit.means("arm").estimate, rates * np.exp(np.log(d.t).mean()), 1e-9)
 
 
 def test_frequencies_are_repeated_rows(d, xp):

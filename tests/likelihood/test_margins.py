@@ -11,6 +11,7 @@ from gpureg.formula.functions import BINARY, UNARY
 from gpureg.formula.transforms import TRANSFORMS
 
 pytestmark = pytest.mark.filterwarnings("ignore:Separation:gpureg.FitWarning")
+STATISTICS = ["mean", "median", "var", "sd", "min", "max"]
 STEPS = {"ceil", "floor", "round", "sign", "trunc"}
 
 
@@ -35,10 +36,11 @@ def by_differences(fit, d, name="x"):
 @pytest.mark.parametrize(
     "term",
     [
-        *(f"{f}(x{' + 1' * f.endswith('cosh')})" for f in sorted(UNARY.keys() - STEPS - {"not"})),
+        *(f"{f}(x{' + 1' * f.endswith('cosh')})" for f in sorted(UNARY.keys() - STEPS - {"not", "offset"})),
         *(f"I((x + 1) {sign} (x * z + 5))" for sign in ("+", "-", "*", "/", "**")),
         *(f"{f}(x, z * z)" for f in ("power", "minimum", "maximum")),
         *(f"{f}(log(x), df=4)" for f in ("bs", "ns")),
+        *(f"I(x * (x - {f}(x)))" for f in STATISTICS), "standardize(x)", "ifelse(z > 0, x, x * x)",
         'cr(x, df=4, constraints="center")', "bs(x, df=3, degree=1)", "poly(x, 3)",
         "poly(x, 3, raw=True)", "scale(x)", "center(x)", "I((x - 1)**3)", "I(x * (z > 0))",
         'I(x * (g == "a"))', "x * log(x)", "poly(x, 2) * C(g, Sum)", "x:C(firm)", "g:ns(x, 2):z",
@@ -50,8 +52,9 @@ def test_slopes_are_those_of_the_predictions(term, table):
 
 
 def test_the_cases_cover_the_functions_of_a_formula():
-    assert set(TRANSFORMS) == {"bs", "ns", "cr", "poly", "scale", "center", "cut"}
-    assert {name for name in BINARY if name.isalpha()} == {"power", "minimum", "maximum"}
+    smooth = {"bs", "ns", "cr", "poly", "scale", "standardize", "center"}
+    assert set(TRANSFORMS) == {*smooth, *STATISTICS, "cut"}
+    assert {name for name in BINARY if name.isalpha()} == {"power", "minimum", "maximum", "cbind"}
 
 
 @pytest.mark.parametrize("term", ["cut(x, 3)", "I(x > 0.5)", "round(3 * x)", "x + I(x % 0.3)"])

@@ -19,6 +19,8 @@ from gpureg.formula.evaluate import evaluate
 from gpureg.formula.expression import Node
 
 _SLAB_CELLS = 1 << 19
+# The key of the sum of a formula's offset() terms. OFFSET is that of the option.
+WRITTEN = "\0offset()"
 
 
 class Profile(NamedTuple):
@@ -75,7 +77,7 @@ _merged = skipping_none(_Spread.merged)
 
 
 def profiles_of(design: Design, names: Sequence[str], written: Node | None) -> dict[str, Profile]:
-    """Describe the inputs, and under the key OFFSET what the offset has beyond `written`."""
+    """Describe the inputs, the formula's `written` offset, and the rest of the offset."""
     if design.encoding is None:
         return dict(zip([*names, OFFSET], _of_matrix(design).profiles(), strict=True))
 
@@ -86,12 +88,10 @@ def profiles_of(design: Design, names: Sequence[str], written: Node | None) -> d
 
     found = design.chunks.fold(of_chunk, _Found.merged)
     assert found.spread is not None
-    profiles = dict(zip([*names, OFFSET], found.spread.profiles(), strict=True))
+    profiles = dict(zip([*names, WRITTEN, OFFSET], found.spread.profiles(), strict=True))
     for name, column in found.kinds.items():
         levels = (False, True) if column.kind == "boolean" else None
-        profiles[name] = profiles[name]._replace(
-            levels=levels, is_date=column.is_date
-        )
+        profiles[name] = profiles[name]._replace(levels=levels, is_date=column.is_date)
     labelled = {name: seen for name, seen in found.labels.items() if seen.levels}
     return profiles | {name: Profile(tuple(seen.ordered())) for name, seen in labelled.items()}
 
@@ -116,8 +116,9 @@ def _of_table(table: Table, chunk: Chunk, names: Sequence[str], written: Node | 
         scope, used = TableRows(table, rows), used_rows(table, keys.weights, rows)
         zeros = place.zeros(rows.stop - rows.start)
         offset = zeros if keys.offset is None else scope.numbers(keys.offset)
-        vectors = [scope.numbers(n) if isinstance(every[n], Numbers) else zeros for n in names]
-        vectors.append(offset if written is None else offset - evaluate(written, scope))
+        vectors = [scope.numbers(n) if isinstance(every.get(n), Numbers) else zeros for n in names]
+        own = zeros if written is None else zeros + evaluate(written, scope)
+        vectors += [own, offset - own]
         counts = scope.numbers(FREQUENCIES) if FREQUENCIES in table.columns else None
         if used is not None:
             vectors = [vector[used] for vector in vectors]
@@ -128,7 +129,7 @@ def _of_table(table: Table, chunk: Chunk, names: Sequence[str], written: Node | 
     slabs = (slice(at, min(at + size, table.n_rows)) for at in range(0, table.n_rows, size))
     spread = reduce(_merged, map(of_slab, slabs), None)
     used = used_rows(table, keys.weights, slice(0, table.n_rows))
-    columns = [(name, every[name]) for name in names] if spread else []
+    columns = [(name, every.get(name)) for name in names] if spread else []
     labels = {name: seen_in(c, used) for name, c in columns if isinstance(c, Labels)}
     kinds = {name: c.with_array(None) for name, c in columns if isinstance(c, Numbers)}
     return _Found(spread, labels, kinds)

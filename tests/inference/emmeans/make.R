@@ -68,13 +68,14 @@ for (scale in c("response", "ratio")) {
 }
 f <- "visits ~ arm + site + age + offset(log(t))"
 general("poisson", f, poisson(), list(family = "poisson"))
-general("rates", f, poisson(), list(family = "poisson"), at = list(t = 1), scale = "response")
+general("counts", f, poisson(), list(family = "poisson"), scale = "response")
 general("quasipoisson", f, quasipoisson(), list(family = "quasipoisson"), df = n - 7)
 general("sqrt", "visits ~ arm + age", poisson("sqrt"), list(family = "poisson", link = "sqrt"))
-add("negative_binomial", "visits ~ arm + age", MASS::glm.nb(visits ~ arm + age, d, control = glm.control(1e-12, 200)),
-    list(family = "negative_binomial"), df = Inf)
+fit <- MASS::glm.nb(visits ~ arm + age, d, control = glm.control(1e-12, 200))
+add("negative_binomial", "visits ~ arm + age", fit, list(family = "negative_binomial"), df = Inf)
 general("gamma", "cost ~ arm + site + age", Gamma(), list(family = "gamma"))
-general("inverse_gaussian", "cost ~ arm + age", inverse.gaussian(), list(family = "inverse_gaussian"))
+general("inverse_gaussian", "cost ~ arm + age", inverse.gaussian(),
+        list(family = "inverse_gaussian"), df = n - 5)
 
 text <- sapply(cases, jsonlite::toJSON, digits = I(11), auto_unbox = TRUE, null = "null", na = "null")
 writeLines(c("{", paste0('"', names(cases), '": ', text, collapse = ",\n"), "}"), "answers.json")
