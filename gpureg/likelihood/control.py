@@ -1,24 +1,24 @@
-"""Step control: how much of a Newton step to take, and cheap further steps on a wide design."""
+"""Step control: which step to take from a stage, and how much of it."""
 
 import math
 from dataclasses import dataclass
 
-from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.passes import Pass
-from gpureg.backend.place import Array, namespace, place_of
-from gpureg.data.design.design import Design
+from gpureg.backend.kernels.portable import assemble
+from gpureg.backend.kernels.rowwise import Outputs, Row
+from gpureg.backend.place import Array, place_of
 from gpureg.inference.prediction import whitening
+from gpureg.likelihood.approach import approach, pays
 from gpureg.likelihood.families.base import Response
 from gpureg.likelihood.stages import Stage
-from gpureg.likelihood.steps import reach_of, recentred, step_within
-from gpureg.likelihood.working import Point, working_design
+from gpureg.likelihood.steps import reach_of, recentred, step_within, whitened_step
+from gpureg.likelihood.working import Point, at_point
 
 # The root mean square change of the linear predictor at which the Hessian counts as exact.
 TOLERANCE = 2e-10
 # After a failed step, the next has at most this root mean square change of the linear predictor.
 _LONGEST_MOVE = 10.0
-# From this many columns, a pass for the gradient alone is much cheaper than one for the Hessian.
-_REUSE_COLUMNS = 200
+_LEAST_CURVATURE = 1e-3
 
 
 @dataclass
@@ -30,21 +30,29 @@ class StepControl:
     may_reuse_hessian: bool
     reach: float = math.inf
     length: float = 1.0
+    # Whether the floor under the observed weights has been seen to slow the search.
+    is_slowed: bool = False
 
     def propose(self, stage: Stage) -> tuple[Point, bool]:
         """Return the point to try next, and whether the step to it had to be kept within reach."""
         design, point, first = stage.optimum.design, stage.optimum.point, self.first.working
         step, is_limited = stage.step * self.length, self.reach < math.inf
+        if self.is_slowed and not stage.is_expected and not stage.one_sided:
+            exact = _exact_step(stage, self.response)
+            step = exact if reach_of(exact, point.centre, first) <= self.reach else step
         if is_limited and reach_of(step, point.centre, first) > self.reach:
             return point.moved(step_within(self.reach, stage.working, point.centre, first)), True
         point = point.moved(step)
         plain = self.may_reuse_hessian and not is_limited and not stage.one_sided
-        is_wide = design.columns.layout.n_dense >= _REUSE_COLUMNS
-        if plain and is_wide and stage.size < 0.1 * stage.unit:
-            point = _with_old_hessian(design, self.response, point, stage)
+        if plain and pays(design) and 1e-5 * stage.unit < stage.size < 0.1 * stage.unit:
+            basis = recentred(whitening(stage.working), stage.working.factor.centre, point.centre)
+            enough = TOLERANCE * stage.unit / 2
+            point = approach(design, self.response, point, basis, enough, stage.size)[0]
         return point, False
 
-    def accept(self, stage: Stage) -> None:
+    def accept(self, stage: Stage, before: Stage) -> None:
+        is_near = not before.is_expected and stage.size < 0.03 * stage.unit
+        self.is_slowed |= is_near and stage.size > before.size * max(0.05, 3 * stage.move)
         self.reach *= 3
         # Along a direction that only improves the fit, longer steps are safe.
         self.length = min(2 * self.length, 4.0) if stage.one_sided else 1.0
@@ -58,26 +66,29 @@ class StepControl:
         self.length = 1.0
 
 
-def _with_old_hessian(design: Design, response: Response, point: Point, stage: Stage) -> Point:
-    """Take steps from the gradient alone, for as long as they shrink quickly."""
-    solution, size = stage.working, stage.size
-    place, kernels, basis = design.place, design.kernels, whitening(solution)
-    centre = place.put(solution.factor.centre)
+def _exact_step(stage: Stage, response: Response) -> Array:
+    """Return Newton's own step, without the floor that keeps each row's observed weight positive.
 
-    def gradient(block: Block) -> Array:
-        assert block.weights is not None
-        return kernels.column_sums(block, centre, block.weights * block.response)[:-1]
+    What the floor has added takes a pass. In a direction where the likelihood is nearly flat or
+    not concave, the step stays within reach of the stage's.
+    """
+    design, point, solution = stage.optimum.design, stage.optimum.point, stage.working
+    family, kernels, layout = response.family, design.kernels, design.columns.layout
 
-    job = Pass(gradient, streaming=True)
-    while size > TOLERANCE * stage.unit:
-        whitened = (
-            place_of(basis).put(
-                working_design(design, response, point._replace(step=None)).reduce(job)
-            )
-            @ basis
-        )
-        size, before = float(namespace(basis).linalg.vector_norm(whitened)), size
-        if not size < before / 4:
-            break
-        point = point.moved(recentred(basis @ whitened, solution.factor.centre, point.centre))
-    return point
+    def outputs(row: Row, y: Array, linear: Array) -> Outputs:
+        floored, exact = family.observed(y, linear), family.observed(y, linear, -1e300)
+        return Outputs(row.weighted(floored.working_weight - exact.working_weight), 0 * y)
+
+    reweighting = at_point(design, response, point, outputs)
+    job = Pass(
+        lambda block: kernels.gram(block, reweighting.centre, reweighting),
+        result_cells=layout.gram_cells,
+        streaming=True,
+        reweighting=reweighting,
+    )
+    place = place_of(point.coef)
+    basis = recentred(whitening(solution), solution.factor.centre, point.centre)
+    added = basis.mT @ place.put(assemble(design.reduce(job), layout))[:-1, :-1] @ basis
+    lost, axes = place.xp.linalg.eigh(added)
+    gains = 1 / place.xp.maximum(1 - lost, _LEAST_CURVATURE)
+    return basis @ (axes @ (gains * (whitened_step(solution) @ axes)))

@@ -15,14 +15,14 @@ _LEAST_ROOT_WEIGHT = 1e-13
 _RELEASED = 1e6
 
 
-def check_far_values(optimum: Optimum, magnitudes: Array, mean: float) -> None:
+def check_far_values(optimum: Optimum, magnitudes: Array, weight: float) -> None:
     """Raise if a row of next to no weight still decides a slope or its error.
 
-    `magnitudes` has the size of a sum of each column, and `mean` is that of the response.
+    `magnitudes` has the size of a sum of each column, and `weight` is a typical working weight.
     """
     solution = optimum.solution
     norms = to_host(solution.factor.scale)[:-1]
-    is_far = magnitudes * (_LEAST_ROOT_WEIGHT * min(abs(mean), 1.0) ** 0.5) > norms
+    is_far = magnitudes * (_LEAST_ROOT_WEIGHT * min(weight, 1.0) ** 0.5) > norms
     if not is_far.any():
         return
     holds_slope = abs(to_host(optimum.point.coef)) * magnitudes < _RELEASED

@@ -39,11 +39,14 @@ def at_limit(
         fallback = Fallback(_basic(start, separation), math.inf, separation.rest.rank)
         near = _basic(best.point, separation)
         rest = maximise(others, response, near, fallback=fallback)
-        best = best._replace(solver=rest.solver, passes=best.passes + rest.passes)
+        passes = best.passes + rest.passes
+        best = best._replace(solver=rest.solver, passes=passes, at_edge=rest.at_edge)
         point, (solution, unbounded) = rest.point, _completed(rest.solution, separation.whole)
     point = _far_enough(design, response, separation, point)
     deviance = deviance_at(design, response, point)
-    return best._replace(point=point, deviance=deviance, solution=solution, unbounded=unbounded)
+    return best._replace(
+        point=point, deviance=deviance, solution=solution, unbounded=unbounded, pearson=math.nan
+    )
 
 
 def _other_rows(design: Design, response: Response, separation: Separation) -> Design:
@@ -93,7 +96,7 @@ def _far_enough(design: Design, response: Response, separation: Separation, poin
     # The separated rows must also vanish beside other rows whose counts or weights are tiny.
     margin = _PERFECT + (math.log(max(weight / information, 1.0)) if information else 0.0)
     direction = recentred(separation.direction, separation.centre, point.centre)
-    length = max(to_zero + margin * per_unit, per_unit)
+    length = max(to_zero + margin * per_unit / family.tail_rate, per_unit)
     return Point(point.centre, point.coef + direction * float(length))
 
 

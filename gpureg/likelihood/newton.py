@@ -1,22 +1,35 @@
 """The loop of Newton's method, and when it stops."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Literal
 
 from gpureg.backend.place import namespace
 from gpureg.data.design.design import Design
+from gpureg.errors import DataError
+from gpureg.likelihood import edges
 from gpureg.likelihood.control import TOLERANCE, StepControl
 from gpureg.likelihood.families.base import Response
 from gpureg.likelihood.limit import at_limit
 from gpureg.likelihood.separation import find_separation
-from gpureg.likelihood.stages import Fallback, Optimum, Stage, first_stage, next_stage
+from gpureg.likelihood.stages import (
+    BadStartError,
+    Fallback,
+    Optimum,
+    Stage,
+    first_stage,
+    next_stage,
+    stage_at,
+)
 from gpureg.likelihood.steps import not_converged
-from gpureg.likelihood.working import Point
+from gpureg.likelihood.working import Information, Point
 
 MOST_PASSES = 300
 # Firth's steps converge linearly.
 _MOST_FIRTH_PASSES = 1000
 _MOST_START_PASSES = 12
+# A search that takes more is probably held back by the edge of the range.
+_MOST_CLEAR_PASSES = 25
 # A search that takes more steps than this is tested for separation.
 _USUAL_STEPS = 14
 _MOST_STALLS = 12
@@ -33,38 +46,84 @@ Goal = Literal["estimates", "maximum", "start", "deviance"]
 
 def maximise(
     design: Design, response: Response, start: Point, *, firth: bool = False,
-    fallback: Fallback | None = None, goal: Goal = "estimates",
+    fallback: Fallback | None = None, goal: Goal = "estimates", tolerance: float = TOLERANCE,
 ) -> Optimum:  # fmt: skip
-    """Find the maximum likelihood, or raise.
+    """Find the maximum likelihood, or raise. `start` need not keep the means in their range.
+
+    A start within `tolerance` of the maximum takes only the one pass that shows this.
+    """
+    family = response.family
+    search = partial(_search, firth=firth, goal=goal, tolerance=tolerance)
+    if family.has_edge and goal != "start":
+        return _within_edges(design, response, start, fallback, goal)
+    try:
+        return search(design, response, start, fallback=fallback)
+    except BadStartError:
+        if not family.link.has_units and family.is_canonical:
+            raise
+    return search(design, response, edges.start_in_range(design, response, start, _search))
+
+
+def _within_edges(
+    design: Design, response: Response, start: Point, fallback: Fallback | None, goal: Goal
+) -> Optimum:
+    """Try a plain search first, which finds most maxima that are clear of the edge."""
+    with suppress(DataError):
+        optimum = _search(
+            design, response, start, fallback=fallback, goal=goal, most=_MOST_CLEAR_PASSES
+        )
+        if optimum.unbounded is not None or edges.is_clear(optimum, response):
+            return optimum
+    start = edges.start_in_range(design, response, start, _search)
+    if goal != "maximum" and response.family.may_separate:
+        best = first_stage(design, response, start, None, firth=False).optimum
+        if separation := find_separation(best.design, response, best.point.centre):
+            return at_limit(best, response, separation, start, partial(maximise, goal="maximum"))
+    return edges.along_barrier(design, response, start, _search)
+
+
+def _search(
+    design: Design, response: Response, start: Point, *, firth: bool = False,
+    fallback: Fallback | None = None, goal: Goal = "estimates", tolerance: float = TOLERANCE,
+    most: int | None = None,
+) -> Optimum:  # fmt: skip
+    """Step with the observed information, and end with the expected.
 
     A full step that leaves every row in place proves that there is a maximum. At the first sign
     that none may come, the rows are tested for separation, once.
     """
     first = stage = first_stage(design, response, start, fallback, firth)
-    design, untested = first.optimum.design, goal == "estimates" and not firth
+    design, family = first.optimum.design, response.family
+    if not firth and not family.link.has_units and _is_there(first, tolerance):
+        return first.finished()
+    untested = goal == "estimates" and not firth and family.may_separate
+    finish = Stage.finished if goal in ("start", "deviance") else partial(_informed, response)
     control, n_steps, n_stalls = StepControl(response, first, may_reuse_hessian=not firth), 0, 0
-    most = _MOST_START_PASSES if goal == "start" else _MOST_FIRTH_PASSES if firth else MOST_PASSES
+    most = _MOST_START_PASSES if goal == "start" else _MOST_FIRTH_PASSES if firth else most
+    most = most or MOST_PASSES
+    before = first
     patience = 0 if goal == "deviance" else _MOST_STALLS
     for passes in range(first.optimum.passes + 1, most + 1):
         point, damped = control.propose(stage)
-        found = next_stage(design, response, point, stage, firth, passes)
+        information = _information(stage, before) if n_steps else "observed"
+        found = next_stage(design, response, point, stage, firth, passes, information)
         lost_rank = found is not None and found.rank < stage.rank
         found = None if lost_rank and goal != "deviance" else found
         n_stalls += stage.is_flat and not (found and _advances(found, stage, goal))
         if stage.is_flat and not untested and n_stalls > patience:
             # Along some direction, float64 cannot tell where the least deviance is.
-            return stage.optimum
+            return stage.optimum if stage.is_expected or goal == "deviance" else finish(stage)
         if found is None:
             control.reject(point, stage, lost_rank=lost_rank)
             suspect = lost_rank or stage.size < 1e-3 * stage.unit
         else:
-            control.accept(found)
+            control.accept(found, stage)
             before, stage, n_steps = stage, found, n_steps + 1
             if _suffices(goal, stage, first):
                 return stage.finished()
             small, still = _settled(stage, before, proved=not untested)
             if small and still and not damped and not (untested and _has_idle_column(stage)):
-                return stage.finished()
+                return finish(stage)
             suspect = stage.one_sided or small or n_steps >= _USUAL_STEPS
         if suspect and untested:
             untested = False
@@ -73,6 +132,39 @@ def maximise(
                 best = stage.optimum._replace(passes=passes)
                 return at_limit(best, response, separation, null, partial(maximise, goal="maximum"))
     raise not_converged()
+
+
+def _is_there(first: Stage, tolerance: float) -> bool:
+    """Say whether the first step is small, and leaves every row in place.
+
+    No leverage is above 1, so no row moves by more than the step's size over its root weight.
+    """
+    return first.size <= min(tolerance * first.unit, _NOISE / 2 * first.least_weight**0.5)
+
+
+def _information(stage: Stage, before: Stage) -> Information:
+    """Choose the expected information for a pass that will probably be the last."""
+    if stage.is_expected or before.is_expected or not stage.size < before.size:
+        return "observed"
+    # Each step squares the factor by which the steps shrink.
+    next_size = stage.size * (stage.size / before.size) ** 2
+    return "expected" if next_size < TOLERANCE * stage.unit / 10 else "observed"
+
+
+def _informed(response: Response, stage: Stage) -> Optimum:
+    """Return the optimum with the expected information, from which its errors come."""
+    optimum = stage.finished()
+    if stage.is_expected:
+        return optimum
+    point = optimum.point._replace(step=None)
+    last = stage_at(optimum.design, response, point, False, optimum.passes + 1, "expected")
+    # Where a mean has run off towards the end of its range, only the observed step has vanished.
+    if last is None or last.rank < stage.rank or last.size > 1e-4 * last.unit:
+        raise DataError(
+            f"The likelihood has no maximum under the {response.family.link.name} link: the mean "
+            "of some rows runs off to the end of its range. Use another link or family."
+        )
+    return last.optimum
 
 
 def _suffices(goal: Goal, stage: Stage, first: Stage) -> bool:

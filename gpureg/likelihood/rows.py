@@ -7,7 +7,7 @@ from gpureg.backend.kernels.rowwise import Row
 from gpureg.backend.place import Array
 from gpureg.inference.residuals import FittedRows, Rows
 from gpureg.likelihood.families.base import Response
-from gpureg.likelihood.working import usable_linear
+from gpureg.likelihood.working import usable_pair
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,7 @@ class LikelihoodRows(FittedRows):
         response = self.response
 
         def under_fit(row: Row) -> Rows:
-            usable = usable_linear(row, row.products[0])
-            found = response.family.evaluate(response.values(row), usable)
+            found = response.family.evaluate(*usable_pair(response, row, row.products[0]))
             residuals = found.working_residual
             if row.weights is not None:
                 residuals = row.place.xp.where(row.weights > 0, residuals, 0.0)
@@ -41,7 +40,7 @@ class LikelihoodRows(FittedRows):
             xp = part.block.place.xp
             standard = deviance_residuals(part) / xp.sqrt(remainder)
             student = xp.sign(standard) * xp.sqrt(
-                part.deviance + (1 - remainder) * (sigma * pearson) ** 2
+                _of_one_copy(part, part.deviance) + (1 - remainder) * (sigma * pearson) ** 2
             )
             without = xp.sqrt((deviance - standard * standard) / (df - 1))
             if estimates_dispersion:
@@ -64,4 +63,13 @@ class LikelihoodRows(FittedRows):
 
 def deviance_residuals(part: Rows) -> Array:
     xp = part.block.place.xp
-    return xp.sign(part.residuals) * xp.sqrt(xp.maximum(part.deviance, 0.0))
+    return xp.sign(part.residuals) * xp.sqrt(xp.maximum(_of_one_copy(part, part.deviance), 0.0))
+
+
+def pearson_residuals(part: Rows) -> Array:
+    return part.residuals * part.block.place.xp.sqrt(_of_one_copy(part, part.weights))
+
+
+def _of_one_copy(part: Rows, values: Array) -> Array:
+    place, counts = part.block.place, part.block.frequencies
+    return values if counts is None else values / place.xp.maximum(place.float64(counts), 1.0)

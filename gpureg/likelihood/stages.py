@@ -9,6 +9,7 @@ import numpy as np
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, place_of, to_host
 from gpureg.data.design.design import Design
 from gpureg.data.design.fingerprint import Fingerprint
+from gpureg.errors import DataError
 from gpureg.likelihood.families.base import Response
 from gpureg.likelihood.firth import correction, log_determinant
 from gpureg.likelihood.steps import (
@@ -19,15 +20,21 @@ from gpureg.likelihood.steps import (
     step_of,
     step_size,
 )
-from gpureg.likelihood.working import Correction, Point, working_design
+from gpureg.likelihood.working import Correction, Information, Point, working_design
 from gpureg.linalg.moments import Moments, first_pass
 from gpureg.linalg.solve import Solution
+
+
+class BadStartError(DataError):
+    """The deviance is not finite where a search starts."""
 
 
 class Optimum(NamedTuple):
     """`solution` holds the information at the optimum, and `solver` says how that was factored.
 
     `unbounded` has rows that span the whitened directions along which the fit improves for ever.
+    `pearson` is Pearson's statistic, if the last pass gave it. A maximum `at_edge` has some mean at
+    the end of its range.
     """
 
     design: Design
@@ -39,6 +46,8 @@ class Optimum(NamedTuple):
     nobs: int
     passes: int
     unbounded: Array | None = None
+    pearson: float = math.nan
+    at_edge: bool = False
 
 
 class Fallback(NamedTuple):
@@ -50,13 +59,19 @@ class Fallback(NamedTuple):
 
 
 class _Trial(NamedTuple):
-    """One pass at a point. The last step moved rows at most so far `towards` and `away` from y."""
+    """One pass at a point. The last step moved rows at most so far `towards` and `away` from y.
+
+    `squares` is the weighted sum of those of a linear predictor that has units.
+    """
 
     working: Design
     moments: Moments
     deviance: float
     towards: float
     away: float
+    least_weight: float
+    squares: float | None
+    information: Information
 
 
 class Stage(NamedTuple):
@@ -75,6 +90,9 @@ class Stage(NamedTuple):
     unit: float
     move: float
     one_sided: bool
+    # Known only if no step led here, and otherwise 0.
+    least_weight: float
+    is_expected: bool
 
     @property
     def rank(self) -> int:
@@ -94,7 +112,10 @@ class Stage(NamedTuple):
     def finished(self) -> Optimum:
         """Return the optimum after the step, which is small enough to gain what it promises."""
         point, deviance = self.optimum.point.moved(self.step), self.optimum.deviance
-        return self.optimum._replace(point=point, deviance=max(deviance - self.size**2, 0.0))
+        pearson = max(self.optimum.pearson - self.size**2, 0.0) if self.is_expected else math.nan
+        return self.optimum._replace(
+            point=point, deviance=max(deviance - self.size**2, 0.0), pearson=pearson
+        )
 
 
 def first_stage(
@@ -105,13 +126,13 @@ def first_stage(
     # The working residuals have the centre 0.
     point = Point(place.xp.concat([start.centre[:-1], place.zeros(1)]), start.coef)
     trial = _trial(design, response, point)
-    usable = trial.deviance <= fallback.deviance if fallback else math.isfinite(trial.deviance)
+    usable = math.isfinite(trial.deviance) and not (fallback and trial.deviance > fallback.deviance)
     stage = _stage(design, response, point, trial, firth, 1) if usable else None
     if fallback and (stage is None or stage.rank < fallback.rank):
         # No column may be aliased for the weights that a start happens to give.
         return first_stage(design, response, fallback.point, None, firth)
     if stage is None:
-        raise not_converged()
+        raise BadStartError(*not_converged().args)
     if stage.optimum.solution.dependence is None:
         # Nor may shrinking weights reopen the question.
         exact = (UNIT_ROUNDOFF,) * len(design.columns.roundoff)
@@ -135,15 +156,28 @@ def _fingerprint(working: Design, point: Point, unit: float) -> Fingerprint:
 
 
 def next_stage(
-    design: Design, response: Response, point: Point, last: Stage, firth: bool, passes: int
-) -> Stage | None:
+    design: Design, response: Response, point: Point, last: Stage, firth: bool, passes: int,
+    information: Information = "observed",
+) -> Stage | None:  # fmt: skip
     """Return the stage at a point unless it is worse than the last."""
-    trial, allowed = _trial(design, response, point), last.objective + last.rounding
+    trial = _trial(design, response, point, information=information)
+    allowed = last.objective + last.rounding
     if not (math.isfinite(trial.deviance) if firth else trial.deviance <= allowed):
         return None
     stage = _stage(design, response, point, trial, firth, passes)
     # Firth's penalty has a rounding error of its own.
     return stage if stage.objective <= allowed + 1e-13 else None
+
+
+def stage_at(
+    design: Design, response: Response, point: Point, firth: bool, passes: int,
+    information: Information,
+) -> Stage | None:  # fmt: skip
+    """Return the stage at a point unless some mean is out of range there."""
+    trial = _trial(design, response, point, information=information)
+    if not math.isfinite(trial.deviance):
+        return None
+    return _stage(design, response, point, trial, firth, passes)
 
 
 def _stage(
@@ -159,9 +193,10 @@ def _stage(
         working = solved(corrected.working, corrected.moments).solution
     centre = next_centre(design, moments)
     point = Point(centre, recentred(point.coef, point.centre, centre))
+    pearson = float(moments.gram[-1, -1])
     counts = moments.n_kept, moments.nobs, passes
     return Stage(
-        Optimum(design, point, trial.deviance, solution, estimate.solver, *counts),
+        Optimum(design, point, trial.deviance, solution, estimate.solver, *counts, None, pearson),
         objective,
         working,
         step_of(working, centre),
@@ -169,21 +204,29 @@ def _stage(
         math.sqrt(_total_weight(trial, solution, point)),
         max(trial.towards, trial.away),
         one_sided=not firth and trial.towards > 0.1 and trial.away < 1e-6,
+        least_weight=trial.least_weight,
+        is_expected=trial.information == "expected" or response.family.is_canonical,
     )
 
 
 def _trial(
-    design: Design, response: Response, point: Point, change: Correction | None = None
-) -> _Trial:
-    working = working_design(design, response, point, change)
+    design: Design, response: Response, point: Point, change: Correction | None = None,
+    information: Information = "expected",
+) -> _Trial:  # fmt: skip
+    working = working_design(design, response, point, change, information)
     working, moments = first_pass(working, centre=point.centre)
-    deviance, *moves = moments.totals
-    return _Trial(working, moments, deviance, *(moves or (0.0, 0.0)))
+    deviance, *rest = moments.totals
+    squares = rest.pop(0) if response.family.link.has_units else None
+    towards, away, least = (0.0, 0.0, -rest[0]) if point.step is None else (*rest, 0.0)
+    return _Trial(working, moments, deviance, towards, away, least, squares, information)
 
 
 def _total_weight(trial: _Trial, solution: Solution, point: Point) -> float:
     """Return the sum of the working weights or, without an intercept, a number of its scale."""
     factor = solution.factor
+    if trial.squares is not None:
+        # A change by 1 means nothing here, and one by the linear predictor's own size stands in.
+        return trial.squares + abs(trial.deviance) * (not trial.squares > 1e-6 * trial.deviance)
     if factor.intercept:
         return float(trial.moments.gram[0, 0])
     linear = factor.r[:, :-1] @ (point.coef * factor.scale[:-1])

@@ -1,7 +1,5 @@
 """A Newton step, as the coefficients of a weighted least-squares fit, and changes of centre."""
 
-import math
-
 import numpy as np
 
 from gpureg.backend.place import Array, namespace, place_of, to_host
@@ -42,12 +40,15 @@ def recentred(coef: Array, old: Array, new: Array, constant: Array = 0.0) -> Arr
 
 def step_size(solution: Solution) -> float:
     """Return the step's length in standard errors. Its square is the deviance that it promises."""
-    factor, xp = solution.factor, namespace(solution.effects)
+    return float(namespace(solution.effects).linalg.vector_norm(whitened_step(solution)))
+
+
+def whitened_step(solution: Solution) -> Array:
+    factor = solution.factor
     effects = solution.effects * factor.scale[-1]
-    if not factor.intercept:
-        return float(xp.linalg.vector_norm(effects))
-    mean = effects[0] + factor.centre[-1] * factor.scale[0] / solution.inverse[0, 0]
-    return math.hypot(float(mean), float(xp.linalg.vector_norm(effects[1:])))
+    if factor.intercept:
+        effects[0] += factor.centre[-1] * factor.scale[0] / solution.inverse[0, 0]
+    return effects
 
 
 def reach_of(step: Array, centre: Array, first: Solution) -> float:
@@ -79,5 +80,5 @@ def step_within(reach: float, solution: Solution, centre: Array, first: Solution
 def not_converged() -> DataError:
     return DataError(
         "The fit did not converge. Look for extreme values in the predictors, the offset or the "
-        "weights, or pass firth=True."
+        "weights. A logistic or Poisson model may also take firth=True."
     )

@@ -49,6 +49,12 @@ class Vectors(NamedTuple):
     y: Array
     weights: Array | None
     offset: Array | None
+    frequencies: Array | None = None
+    trials: Array | None = None
+
+    @property
+    def copies(self) -> Array:
+        return 0 * self.y + 1 if self.frequencies is None else self.frequencies
 
     def used(self, values: Array, otherwise: float) -> Array:
         if self.weights is None:
@@ -117,7 +123,8 @@ def reduce_terms(design: Design, terms: Callable[[Vectors], Terms]) -> Terms:
 
 def _totals_of(design: Design, terms: Callable[[Vectors], Terms]) -> Callable[[Block], RowTotals]:
     def function(row: Row) -> Outputs:
-        return Outputs(None, None, *terms(Vectors(row.response, row.weights, row.offset)))
+        vectors = Vectors(row.response, row.weights, row.offset, row.frequencies, row.trials)
+        return Outputs(None, None, *terms(vectors))
 
     return partial(design.kernels.totals, function=function)
 

@@ -1,7 +1,8 @@
 """A generalised model at given coefficients, as the weighted design of its next step."""
 
+import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.kernels.rowwise import Outputs, Reweighting, Row
@@ -14,6 +15,8 @@ from gpureg.likelihood.links import LEAST_SLOPE
 # A row whose weight has reached its floor does not delay convergence. Until then it does, since
 # with a large enough predictor value it still holds the information of a whole column.
 _SETTLED = 2 * LEAST_SLOPE
+
+Information = Literal["expected", "observed"]
 
 
 class Point(NamedTuple):
@@ -44,30 +47,50 @@ def usable_linear(row: Row, product: Array) -> Array:
     return linear if row.weights is None else linear * row.place.float64(row.weights != 0)
 
 
+def usable_pair(response: Response, row: Row, product: Array) -> tuple[Array, Array]:
+    """Return y and the linear predictor, with values in range for a row without weight."""
+    y, linear = response.values(row), usable_linear(row, product)
+    if row.weights is None:
+        return y, linear
+    unused, family = row.weights == 0, response.family
+    if family.bounds != (-math.inf, math.inf) or family.link.has_units:
+        linear = linear + row.place.float64(unused) * family.link.linear(0.5)
+    return row.place.xp.where(unused, 1.0, y), linear
+
+
 def working_design(
-    design: Design, response: Response, point: Point, correction: Correction | None = None
-) -> Design:
+    design: Design, response: Response, point: Point, correction: Correction | None = None,
+    information: Information = "expected",
+) -> Design:  # fmt: skip
     """Return the design whose least-squares fit is the Newton step from `point`.
 
-    Its totals are the deviance and, after a step, how far that moved the linear predictor: towards
-    the responses, and away from them.
+    Its sums are the deviance and, for a link with units, the weighted squares of the linear
+    predictor. Its maxima say how far a step moved that towards the responses and away from them
+    or, if there was no step, are minus the least weight.
     """
     family, has_step = response.family, point.step is not None
+    evaluate = family.evaluate if information == "expected" else family.observed
 
     def function(row: Row) -> Outputs:
-        xp, y, prior = row.place.xp, response.values(row), row.weights
-        linear = usable_linear(row, row.products[-1])
-        found = family.evaluate(y, linear)
+        xp, prior = row.place.xp, row.weights
+        y, linear = usable_pair(response, row, row.products[-1])
+        found = evaluate(y, linear)
         weight, residual = found.working_weight, found.working_residual
-        moves: tuple[Array, ...] = ()
+        sums = [row.weighted(found.deviance)]
+        if family.link.has_units:
+            sums.append(row.weighted(weight * linear * linear))
         if has_step:
             counts = weight > _SETTLED if prior is None else weight * prior > _SETTLED * prior
-            moved = xp.where(counts, row.products[0], 0.0)
+            moved = xp.where(counts, family.relative_move(linear, row.products[0]), 0.0)
             towards = family.separation_sign(y) * moved
-            moves = towards, xp.abs(moved) - towards
+            maxima: tuple[Array, ...] = towards, xp.abs(moved) - towards
+        else:
+            maxima = (
+                -weight if prior is None else xp.where(prior > 0, -weight * prior, -math.inf),
+            )
         if correction is not None:
             weight, residual = correction.function(found, linear, row.spread)
-        return Outputs(row.weighted(weight), residual, (row.weighted(found.deviance),), moves)
+        return Outputs(row.weighted(weight), residual, (*sums,), maxima)
 
     xp = place_of(point.coef).xp
     matrix = xp.stack([point.step, point.coef], axis=1) if has_step else point.coef[:, None]
@@ -80,6 +103,35 @@ def working_design(
     return design._replace(reweighting=reweighting)
 
 
-def deviance_at(design: Design, response: Response, point: Point) -> float:
+def at_point(
+    design: Design,
+    response: Response,
+    point: Point,
+    outputs: Callable[[Row, Array, Array], Outputs],
+) -> Reweighting:
+    """Return the row function that gives `outputs` of a row, its y and its linear predictor."""
+
+    def function(row: Row) -> Outputs:
+        return outputs(row, *usable_pair(response, row, row.products[0]))
+
+    place = design.place
+    return Reweighting(function, place.put(point.centre), for_rows(point.coef[:, None], place))
+
+
+def totals_at(
+    design: Design,
+    response: Response,
+    point: Point,
+    outputs: Callable[[Row, Array, Array], Outputs],
+) -> list[float]:
+    """Return the sums and the maxima of some `outputs` over all rows."""
+    reweighting = at_point(design, response, point, outputs)
     job = Pass(lambda block: block.totals, streaming=True)
-    return working_design(design, response, point).reduce(job).on_host()[0]
+    return design._replace(reweighting=reweighting).reduce(job).on_host()
+
+
+def deviance_at(design: Design, response: Response, point: Point) -> float:
+    def outputs(row: Row, y: Array, linear: Array) -> Outputs:
+        return Outputs(sums=(row.weighted(response.family.evaluate(y, linear).deviance),))
+
+    return totals_at(design, response, point, outputs)[0]

@@ -1,4 +1,4 @@
-"""The result of a logistic or Poisson regression, with its inference."""
+"""The result of a generalised linear model, with its inference."""
 
 import math
 from collections.abc import Callable
@@ -11,43 +11,51 @@ from gpureg.backend import tails
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.place import Array, place_of, to_host
 from gpureg.data.design.splits import FoldChoice
-from gpureg.errors import DataError, check_choice, listed
+from gpureg.errors import DataError, check_choice
 from gpureg.inference import anova, hypotheses, prediction
-from gpureg.inference.coefficients import Covariance
+from gpureg.inference.coefficients import Covariance, checked_level
 from gpureg.inference.goodness import information_criteria
 from gpureg.inference.residuals import FittedRows, Rows
-from gpureg.likelihood.families import FAMILIES
 from gpureg.likelihood.families.base import Response
+from gpureg.likelihood.families.negative_binomial import POISSON_THETA, NegativeBinomial
+from gpureg.likelihood.families.power import Tweedie
 from gpureg.likelihood.fitting import deviance_within
-from gpureg.likelihood.margins import estimate, margins
-from gpureg.likelihood.rows import LikelihoodRows, deviance_residuals
+from gpureg.likelihood.profile import Profile
+from gpureg.likelihood.rows import LikelihoodRows, deviance_residuals, pearson_residuals
 from gpureg.likelihood.working import Point
-from gpureg.models import records, validation
-from gpureg.models.parameters import documented
+from gpureg.models import glm_report, records, validation
+from gpureg.models.asking import MeanModel
+from gpureg.models.family_records import family_record, read_family
+from gpureg.models.parameters import Unseen, documented
 from gpureg.models.result import on_device
 from gpureg.models.wald import WaldFit
 from gpureg.report import numbers
 from gpureg.report.summary import Summary
 from gpureg.report.tables import Interval, frame, frame_of_rows
 from gpureg.search.crossvalidation import Curve
-from gpureg.storage.archive import Record, count, field, optional_array
+from gpureg.storage.archive import Record, count, field, items, optional_array
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _MOST_REFITS = 10_000
 
+Method = Literal["wald", "profile"]
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class GeneralisedFit(WaldFit, kind="glm"):
-    """A fit from `glm` or `logit`. Its tests use z and chi-squared, or t and F with clusters.
+    """A fit from `glm` or `logit`. Tests use z and chi-squared, or else t and F.
+
+    They use t and F with clusters, and where the dispersion is estimated.
 
     Attributes
     ----------
     nobs : int
         The number of rows that were fitted: those with no missing value and a positive weight.
     deviance : float
-        Twice the log-likelihood by which the fit falls short of one that matches every row.
+        Twice the log-likelihood by which the fit falls short of one that matches every row, at a
+        dispersion of 1.
     null_deviance : float
         The deviance of the model that has only the intercept and the offset, if there are any.
     firth : bool
@@ -67,10 +75,13 @@ class GeneralisedFit(WaldFit, kind="glm"):
     iterations: int
     _unbounded: Array | None
     _dispersion: float = 1.0
+    _at_edge: bool = False
+    _remarks: tuple[str, ...] = ()
 
     _statistics = (
-        "family", "event", "firth", "nobs", "n_dropped", "rank", "df_model", "df_resid", "cov",
-        "deviance", "null_deviance", "loglik", "aic", "bic", "aliased", "separated",
+        "family", "link", "power", "event", "firth", "nobs", "n_dropped", "rank", "df_model",
+        "df_resid", "cov", "deviance", "null_deviance", "dispersion", "theta", "loglik", "aic",
+        "bic", "aliased", "separated",
     )  # fmt: skip
 
     @property
@@ -83,10 +94,20 @@ class GeneralisedFit(WaldFit, kind="glm"):
             return super()._df_tests
         return self._covariance.df or math.inf
 
-    def _with_estimated_dispersion(self) -> Self:
+    @property
+    def _mean_model(self) -> MeanModel:
+        return MeanModel(self._response.family.link, self._unbounded, False, self.event)
+
+    @property
+    def _n_unbounded(self) -> int:
+        return 0 if self._unbounded is None else self._unbounded.shape[0]
+
+    def _with_estimated_dispersion(self, pearson: float = math.nan) -> Self:
+        """Pearson's statistic takes a pass, unless it is given."""
         if not self.df_resid:
             raise DataError("There are no residual degrees of freedom to estimate the dispersion.")
-        return replace(self, _dispersion=self._rows().pearson_statistic() / self.df_resid)
+        pearson = self._rows().pearson_statistic() if math.isnan(pearson) else pearson
+        return replace(self, _dispersion=pearson / self.df_resid)
 
     def _deviance_test(self, drop: float, df: int) -> hypotheses.Test:
         """Return the likelihood-ratio test, which with an estimated dispersion is an F test."""
@@ -119,8 +140,41 @@ class GeneralisedFit(WaldFit, kind="glm"):
 
     @property
     def family(self) -> str:
-        """The name of the family, "binomial" or "poisson"."""
+        """The name of the family."""
         return self._response.family.name
+
+    @property
+    def link(self) -> str:
+        """The name of the link."""
+        return self._response.family.link.name
+
+    @property
+    def power(self) -> float | None:
+        """The power of the mean in the Tweedie family's variance, or None for other families."""
+        family = self._response.family
+        return family.power if isinstance(family, Tweedie) else None
+
+    @property
+    def dispersion(self) -> float:
+        """Pearson's statistic over `df_resid`, or 1 for binomial, poisson and negative_binomial."""
+        return self._dispersion
+
+    @property
+    def theta(self) -> float | None:
+        """The negative binomial's shape, or None. The variance is `mean + mean^2 / theta`.
+
+        It is infinite if the counts vary no more than Poisson counts do.
+        """
+        family = self._response.family
+        if not isinstance(family, NegativeBinomial):
+            return None
+        return math.inf if family.theta == POISSON_THETA else family.theta
+
+    @property
+    def theta_se(self) -> float | None:
+        """The standard error of `theta` from its observed information, or NaN if it was given."""
+        family = self._response.family
+        return family.theta_se if isinstance(family, NegativeBinomial) else None
 
     @property
     def event(self) -> Any:
@@ -147,18 +201,28 @@ class GeneralisedFit(WaldFit, kind="glm"):
 
     @property
     def loglik(self) -> float:
-        """The log-likelihood with all of its constants, and without Firth's penalty."""
-        return self._response.family.loglik(self._saturated_loglik, self.deviance)
+        """The log-likelihood with all of its constants, and without Firth's penalty.
+
+        As in R, it is NaN for the quasi and Tweedie families, and takes any other dispersion to be
+        the mean deviance.
+        """
+        response = self._response
+        return response.family.loglik(self._saturated_loglik, self.deviance, response.size)
+
+    @property
+    def _criteria(self) -> tuple[float, ...]:
+        n_parameters = self.rank + self._response.family.n_nuisance
+        return information_criteria(self.loglik, n_parameters, math.log(self.nobs))
 
     @property
     def aic(self) -> float:
-        """Akaike's criterion, `2 rank - 2 loglik`."""
-        return information_criteria(self.loglik, self.rank, math.log(self.nobs))[0]
+        """Akaike's criterion, `2 k - 2 loglik`: k is `rank`, plus 1 for a dispersion or theta."""
+        return self._criteria[0]
 
     @property
     def bic(self) -> float:
-        """Schwarz's criterion, `log(nobs) rank - 2 loglik`."""
-        return information_criteria(self.loglik, self.rank, math.log(self.nobs))[1]
+        """Schwarz's criterion, `log(nobs) k - 2 loglik`, with the k of `aic`."""
+        return self._criteria[1]
 
     @on_device
     def _by_row(self, work: Callable[[Rows], Array]) -> Array:
@@ -186,7 +250,7 @@ class GeneralisedFit(WaldFit, kind="glm"):
     @property
     def pearson_residuals(self) -> Array:
         """`residuals` times `sqrt(weights / variance)`, with shape (n,)."""
-        return self._by_row(lambda rows: rows.standardised(rows.residuals))
+        return self._by_row(pearson_residuals)
 
     def _held_out_errors(
         self, rows: FittedRows, folds: FoldChoice | None
@@ -209,16 +273,17 @@ class GeneralisedFit(WaldFit, kind="glm"):
 
     @documented
     def predict(
-        self, new: Any, scale: Literal["response", "link"] = "response", *, offset: Any = None
-    ) -> Array:
+        self, new: Any, scale: Literal["response", "link"] = "response", *, offset: Any = None,
+        unseen: Unseen = "raise",
+    ) -> Array:  # fmt: skip
         """Predict the probability or the mean of new rows.
 
         Parameters
         ----------
         {new}
         scale : {"response", "link"}, default "response"
-            "link" gives the linear predictor instead: the log odds, or the log of the mean.
-        {new_offset}
+            "link" gives the linear predictor instead, such as the log odds.
+        {new_offset, unseen}
 
         Returns
         -------
@@ -238,7 +303,7 @@ class GeneralisedFit(WaldFit, kind="glm"):
         def finish(_: Block, linear: Array, se: None) -> tuple[Array]:
             return (mean(linear) if scale == "response" else linear,)
 
-        opened = self._sample.new_design(new, offset)
+        opened = self._sample.new_design(new, offset, unseen=unseen)
         return prediction.predict(opened, self._predictor, finish, 1)[0]
 
     @on_device
@@ -250,6 +315,7 @@ class GeneralisedFit(WaldFit, kind="glm"):
         level: float = 0.95,
         *,
         offset: Any = None,
+        unseen: Unseen = "raise",
     ) -> Interval:
         """Predict new rows, with confidence intervals that are formed on the link scale.
 
@@ -258,7 +324,7 @@ class GeneralisedFit(WaldFit, kind="glm"):
         {new}
         kind : {"confidence"}, default "confidence"
             The intervals are for the probability or the mean, not for a new response.
-        {level, new_offset}
+        {level, new_offset, unseen}
 
         Returns
         -------
@@ -273,24 +339,85 @@ class GeneralisedFit(WaldFit, kind="glm"):
         array([0.043, 0.154])
         """
         check_choice("kind", kind, ("confidence",))
-        critical, mean = self._critical(level), self._response.family.link.mean
-        opened = self._sample.new_design(new, offset)
+        critical, family = self._critical(level), self._response.family
+        opened = self._sample.new_design(new, offset, unseen=unseen)
 
         def finish(_: Block, linear: Array, se: Array) -> tuple[Array, ...]:
-            return mean(linear), se, mean(linear - critical * se), mean(linear + critical * se)
+            return family.link.mean(linear), se, *family.means_within(linear, critical * se)
 
         return Interval(
             *prediction.predict(opened, self._predictor_with_errors(), finish, 4),
             _index=opened.provisional.index,
         )
 
+    @on_device
     @documented
-    def odds_ratios(self, level: float = 0.95) -> "pd.DataFrame":
-        """Return `exp(coef)` with its Wald interval. For counts these are rate ratios.
+    def conf_int(self, level: float = 0.95, method: Method = "wald") -> Array:
+        """Return a confidence interval for each coefficient.
 
         Parameters
         ----------
         {level}
+        method : {"wald", "profile"}, default "wald"
+            "profile" gives the values that a likelihood-ratio test does not reject, as R's
+            `confint` does. These suit small samples, and under separation one end is infinite.
+            They take several passes over the rows for each end, and the classical covariance.
+
+        Returns
+        -------
+        array, shape (k, 2)
+            The lower and the upper limits.
+
+        References
+        ----------
+        Venzon and Moolgavkar (1988). A method for computing profile-likelihood-based confidence
+        intervals. Applied Statistics 37.
+
+        Examples
+        --------
+        >>> import gpureg as gr
+        >>> fit = gr.logit([0, 0, 0, 1, 1, 1], [0, 0, 1, 0, 1, 1])
+        >>> fit.conf_int(method="profile")[1].round(3)
+        array([-1.891,  5.357])
+        """
+        check_choice("method", method, ("wald", "profile"))
+        if method == "wald":
+            return super().conf_int(level)
+        profile, aliased, separated = self._profile(level), set(self.aliased), set(self.separated)
+        limits = np.full((len(self.names), 2), math.nan)
+        with profile.design.progress.stage(len(self.names), " coefficients") as stage:
+            for j, name in enumerate(self.names):
+                if name not in aliased:
+                    limits[j] = profile.limits(j, is_separated=name in separated)
+                stage.advance(1)
+        return self._sample.deliver(place_of(self._solution.coef).put(limits))
+
+    def _profile(self, level: float) -> Profile:
+        if self.cov != "classical":
+            raise DataError(
+                f"Profile intervals take the likelihood at its word, so they cannot follow the "
+                f'covariance "{self.cov}". Use the Wald intervals, or with_cov("classical").'
+            )
+        # As in R, the limit is the normal one even where the dispersion is estimated.
+        rise = tails.t_critical(checked_level(level), math.inf) ** 2 * self._dispersion
+        if not rise:
+            raise DataError("The fit is exact, so its likelihood has no profile.")
+        rows, point = self._rows(), Point(self._predictor.centre, self._predictor.coef)
+        rows.check()
+        return Profile(
+            rows.design, self._response, self._solution, point, self.deviance, rise,
+            self.firth, self._n_unbounded, self._at_edge,
+        )  # fmt: skip
+
+    @documented
+    def odds_ratios(self, level: float = 0.95, method: Method = "wald") -> "pd.DataFrame":
+        """Return `exp(coef)` with its interval. Under the log link these are `rate_ratios`.
+
+        Parameters
+        ----------
+        {level}
+        method : {"wald", "profile"}, default "wald"
+            That of `conf_int`. The p-values are Wald's either way.
 
         Returns
         -------
@@ -304,57 +431,49 @@ class GeneralisedFit(WaldFit, kind="glm"):
         >>> fit.odds_ratios()["odds_ratio"].round(3).to_dict()
         {'Intercept': 0.5, 'x1': 4.0}
         """
-        table = self._table_columns(level)
-        with np.errstate(over="ignore"):
-            ends = {name: np.exp(table[name]) for name in ("lower", "upper")}
-            return frame({"odds_ratio": np.exp(table["coef"]), **ends, "p": table["p"]}, self.names)
+        links = ("logit", "log") if self.family == "poisson" else ("logit",)
+        return self._ratios("odds", links, level, method)
 
-    @on_device
     @documented
-    def marginal_effects(self, level: float = 0.95) -> "pd.DataFrame":
-        """Return each input's average effect on the probability or the mean, with its error.
+    def rate_ratios(self, level: float = 0.95, method: Method = "wald") -> "pd.DataFrame":
+        """Return `exp(coef)` with its interval: the factor by which a column multiplies the mean.
 
-        For a number this is the exact slope through all of its terms, and for a factor the change
-        from its baseline. Errors are by the delta method. The change to or from a separated level
-        has no error, and any other effect that separation leaves open is NaN.
+        The link must be "log", or "cloglog", under which these are ratios of hazards.
 
         Parameters
         ----------
         {level}
+        method : {"wald", "profile"}, default "wald"
+            That of `conf_int`. The p-values are Wald's either way.
 
         Returns
         -------
         pandas.DataFrame
-            The columns effect, se, z, p, lower and upper, with a row for each numeric input and
-            for each level but the baseline.
-
-        References
-        ----------
-        Wooldridge (2010). Econometric Analysis of Cross Section and Panel Data, 2nd edition,
-        chapter 15. MIT Press.
+            The columns rate_ratio, lower, upper and p, with a row for each of `names`.
 
         Examples
         --------
         >>> import gpureg as gr
-        >>> fit = gr.logit([0, 0, 0, 1, 1, 1], [0, 0, 1, 0, 1, 1])
-        >>> fit.marginal_effects()["effect"].round(3).to_dict()
-        {'x1': 0.308}
+        >>> fit = gr.glm([0, 0, 1, 1], [1, 3, 5, 7], family="poisson")
+        >>> fit.rate_ratios()["rate_ratio"].round(3).to_dict()
+        {'Intercept': 2.0, 'x1': 3.0}
         """
-        critical, rows = self._critical(level), {}
-        for margin in margins(self._rows(), self._response.family.link):
-            effect, se = estimate(margin, self._solution, self._covariance, self._unbounded)
-            z = np.float64(effect) / se
-            rows[margin.name] = (
-                effect,
-                se,
-                z,
-                float(tails.t_two_sided(z, self._df_tests)),
-                effect - critical * se,
-                effect + critical * se,
+        return self._ratios("rate", ("log", "cloglog"), level, method)
+
+    def _ratios(
+        self, kind: str, links: tuple[str, ...], level: float, method: Method
+    ) -> "pd.DataFrame":
+        if self.link not in links:
+            other = {"logit": "odds_ratios()", "log": "rate_ratios()", "cloglog": "rate_ratios()"}
+            raise DataError(
+                f"Under the {self.link} link, exp(coef) is not a ratio of {kind.rstrip('s')}s. Use "
+                f"{other.get(self.link, 'marginal_effects()')}."
             )
-        return frame_of_rows(
-            list(rows.values()), ("effect", "se", "z", "p", "lower", "upper"), list(rows)
-        )
+        coef, limits = to_host(self.coef), to_host(self.conf_int(level, method))
+        with np.errstate(over="ignore"):
+            values = map(np.exp, (coef, *limits.T))
+            table = dict(zip((f"{kind}_ratio", "lower", "upper"), values, strict=True))
+        return frame(table | {"p": to_host(self.pvalues)}, self.names)
 
     @on_device
     def anova(self, type: Literal[1, 2, 3] = 2) -> "pd.DataFrame":
@@ -372,8 +491,8 @@ class GeneralisedFit(WaldFit, kind="glm"):
         Returns
         -------
         pandas.DataFrame
-            The columns df, deviance, chi2 (F with clusters) and p, with a row for each term and
-            one for the residuals.
+            The columns df, deviance, chi2 (F with clusters or an estimated dispersion) and p, with
+            a row for each term and one for the residuals. As in R, `theta` is held fixed.
 
         References
         ----------
@@ -390,8 +509,7 @@ class GeneralisedFit(WaldFit, kind="glm"):
         rows, deviances = [], {tuple(range(len(self.names))): self.deviance}
 
         def deviance_of(directions: Array) -> float:
-            design, free = self._sample.rows(), self._unbounded
-            n_unbounded = 0 if free is None else free.shape[0]
+            design, n_unbounded = self._sample.rows(), self._n_unbounded
             return deviance_within(design, self._response, solution, directions, n_unbounded)
 
         if by_likelihood:
@@ -428,86 +546,68 @@ class GeneralisedFit(WaldFit, kind="glm"):
         Summary
             The coefficients, the deviances, the likelihood and any notes on the fit.
         """
-        name, fixed = self._sample.columns.response, numbers.fixed
-        title = f"{self._response.family.title} regression of {name}"
-        title += f", modelling the probability of {self.event}" if self.event is not None else ""
-        title += ", with an offset" if self._sample.offset else ""
-        facts = [
-            ("Deviance", f"{fixed(self.deviance)} on {self.df_resid:,} degrees of freedom"),
-            (
-                "Null deviance",
-                f"{fixed(self.null_deviance)} on {self.df_null:,} degrees of freedom",
-            ),
-            (
-                "Log-likelihood",
-                f"{fixed(self.loglik)}, AIC {fixed(self.aic)}, BIC {fixed(self.bic)}",
-            ),
-        ]
-        notes = self._notes()
-        if self.firth:
-            notes.append("The estimates have Firth's correction.")
-        if self.cov == "classical" and not self.firth and self.df_model:
-            test = self._deviance_test(max(self.null_deviance - self.deviance, 0.0), self.df_model)
-            facts.insert(
-                2,
-                (
-                    "Likelihood ratio",
-                    f"{fixed(test.statistic)} on {self.df_model:,} degrees of freedom, "
-                    f"{numbers.p_equals(test.pvalue)}",
-                ),
-            )
-        if self._response.family.estimates_dispersion:
-            facts.append(("Dispersion", numbers.number(self._dispersion)))
-        elif (
-            self.event is None
-            and self.cov == "classical"
-            and self.deviance > 1.5 * self.df_resid + 5 * self.df_resid**0.5 + 1
-        ):
-            notes.append(
-                "The deviance is far above its degrees of freedom, so these errors are "
-                'probably too small. Use cov="HC3".'
-            )
-        return Summary(
-            title,
+        statistic = "z" if math.isinf(self._df_tests) else "t"
+        summary = Summary(
+            glm_report.title(self._response, self._sample.columns.response, self._sample.offset),
             self._about(),
             self.names,
-            self._summary_table(level, "z" if math.isinf(self._df_tests) else "t"),
-            facts,
-            notes,
+            self._summary_table(level, statistic),
+            self._facts(),
+            [*self._remarks, *self._notes(), *self._model_notes()],
         )
+        return self._without_controls(summary)
+
+    def _facts(self) -> list[tuple[str, str]]:
+        facts = [
+            ("Deviance", glm_report.with_df(self.deviance, self.df_resid)),
+            ("Null deviance", glm_report.with_df(self.null_deviance, self.df_null)),
+        ]
+        is_testable = self.cov == "classical" and not self.firth and self.df_model
+        if is_testable and math.isfinite(self.null_deviance):
+            test = self._deviance_test(max(self.null_deviance - self.deviance, 0.0), self.df_model)
+            facts.append(glm_report.against_null(test, self.df_model, self._df_tests))
+        if not math.isnan(self.loglik):
+            loglik, aic, bic = map(numbers.fixed, (self.loglik, self.aic, self.bic))
+            facts.append(("Log-likelihood", f"{loglik}, AIC {aic}, BIC {bic}"))
+        return facts + glm_report.spread(self._response.family, self._dispersion)
+
+    def _model_notes(self) -> list[str]:
+        notes = ["The estimates have Firth's correction."] if self.firth else []
+        if self.event is None and self.cov == "classical":
+            notes += glm_report.overdispersion(self._response.family, self.deviance, self.df_resid)
+        return notes
 
     def _collinearity_notes(self) -> list[str]:
         # Under separation, a few rows have all the weight and make any columns look collinear.
         return [] if self.separated else super()._collinearity_notes()
 
     def _warnings(self) -> list[str]:
-        if self._unbounded is None:
-            return self._aliased_notes()
+        family = self._response.family
         return [
             *self._aliased_notes(),
-            f"Separation: some rows are predicted perfectly, so there is no finite estimate for "
-            f"{listed(self.separated)}. The values shown are only where the search stopped, "
-            "and have no standard errors or Wald tests. Pass firth=True for finite estimates.",
+            *glm_report.limits_reached(family, self.separated, at_edge=self._at_edge),
         ]
 
     def _record(self) -> Record:
-        names = ("family", "event", "deviance", "null_deviance", "firth", "solver", "iterations")
+        names = ("event", "deviance", "null_deviance", "firth", "solver", "iterations")
         own = {
             "saturated_loglik": self._saturated_loglik,
             "unbounded": records.host(self._unbounded),
+            "size": self._response.size,
+            "at_edge": self._at_edge,
+            "remarks": list(self._remarks),
         }
         if self._response.family.estimates_dispersion:
             own["dispersion"] = self._dispersion
+        own |= family_record(self._response.family)
         return super()._record() | {name: getattr(self, name) for name in names} | own
 
     @classmethod
     def _read(cls, record: Record) -> Self:
         shared = cls._read_shared(record, least_df=0)
-        if record["family"] not in FAMILIES:
-            raise DataError("its family is not known.")
-        response = Response(
-            FAMILIES[record["family"]], field(record, "event", *records.LEVEL_TYPES, records.NONE)
-        )
+        record = {"size": math.nan, "at_edge": False, "remarks": []} | record
+        event = field(record, "event", *records.LEVEL_TYPES, records.NONE)
+        response = Response(read_family(record), event, size=field(record, "size", float))
         values = (
             field(record, name, float) for name in ("deviance", "null_deviance", "saturated_loglik")
         )
@@ -524,4 +624,6 @@ class GeneralisedFit(WaldFit, kind="glm"):
             count(record, "iterations"),
             unbounded,
             field(record, "dispersion", float) if response.family.estimates_dispersion else 1.0,
+            field(record, "at_edge", bool),
+            items(record, "remarks", str),
         )

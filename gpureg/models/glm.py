@@ -1,20 +1,24 @@
-"""The fitters of logistic and Poisson regression."""
+"""The fitters of generalised linear models."""
 
 from collections.abc import Sequence
 from typing import Any
 
+from gpureg.data.design.design import Opened
 from gpureg.data.design.inputs import open_design
 from gpureg.data.design.options import RowOptions
 from gpureg.errors import check_choice, warn
-from gpureg.inference.coefficients import CLASSICAL, choose_covariance
+from gpureg.inference.coefficients import CLASSICAL, CovarianceChoice, choose_covariance
 from gpureg.likelihood.families import FamilyName, LinkName, family_of
+from gpureg.likelihood.families.base import Family
 from gpureg.likelihood.fitting import fit_likelihood, solution_at
 from gpureg.models.generalised import GeneralisedFit
-from gpureg.models.parameters import Cov, Missing, documented
+from gpureg.models.parameters import Cov, Missing, fitter
 from gpureg.models.result import EstimationSample
 
+_CLASSICAL = choose_covariance("classical", None, None)
 
-@documented
+
+@fitter
 def glm(
     X: Any,
     y: Any,
@@ -22,9 +26,11 @@ def glm(
     family: FamilyName = "binomial",
     link: LinkName | None = None,
     power: float | None = None,
+    theta: float | None = None,
     event: Any = None,
     firth: bool = False,
     weights: Any = None,
+    frequencies: Any = None,
     offset: Any = None,
     intercept: bool = True,
     names: Sequence[str] | None = None,
@@ -34,8 +40,9 @@ def glm(
     cov: Cov = "classical",
     cluster: Any = None,
     lags: int | None = None,
+    time: Any = None,
 ) -> GeneralisedFit:
-    """Fit a logistic or Poisson model by maximum likelihood, with standard errors and tests.
+    """Fit a generalised linear model by maximum likelihood, with standard errors and tests.
 
     The model is `link(E y) = offset + X b`, with no penalty. Pass `(X, y)` or `(formula, data)`.
     If some rows can be predicted perfectly, a warning names the columns with no finite estimate.
@@ -43,14 +50,20 @@ def glm(
     Parameters
     ----------
     {X, y}
-    family : {"binomial", "poisson"}, default "binomial"
-        "binomial" has the logit link, and a response of two labels or of proportions. Numbers
-        strictly between 0 and 1 are always proportions. "poisson" has the log link, and a
-        response that is 0 or more.
+    family : str, default "binomial"
+        "binomial" takes two labels, proportions, or `cbind(events, others)` in a formula. Numbers
+        strictly between 0 and 1 are always proportions. "poisson" and "negative_binomial" take
+        counts. "quasibinomial", "quasipoisson", "gaussian", "gamma", "inverse_gaussian" and
+        "tweedie" estimate a dispersion, and their tests use t and F.
     link : str, optional
-        By default, R's for the family.
+        "logit", "probit", "cloglog", "log", "identity", "inverse", "inverse_squared" or "sqrt". The
+        default is R's: "logit" for trials, "log" for counts and "tweedie", "identity" for
+        "gaussian", "inverse" for "gamma", and "inverse_squared" for "inverse_gaussian".
     power : float, optional
-        For "tweedie", the power of the mean to which the variance is proportional.
+        "tweedie" needs it: the variance is proportional to the mean to this power, of 1 or more.
+        Between 1 and 2, the response may be exactly 0.
+    theta : float, optional
+        The shape of "negative_binomial". By default it is estimated by maximum likelihood.
     event : label, optional
         Which of two labels has its probability modelled. By default it is the second in the
         declared order of the levels or, if they have none, in sorted order.
@@ -59,7 +72,7 @@ def glm(
     weights : array_like, shape (n,), or str, optional
         What multiplies each row's log-likelihood, or the name of that column. For proportions
         these are the numbers of trials. A row of weight 0 is left out.
-    {offset, intercept, names, missing, device, progress, cov, cluster, lags}
+    {frequencies, offset, intercept, names, missing, device, progress, cov, cluster, lags, time}
 
     Returns
     -------
@@ -72,6 +85,8 @@ def glm(
 
     Firth (1993). Bias reduction of maximum likelihood estimates. Biometrika 80.
 
+    Venables and Ripley (2002). Modern Applied Statistics with S, 4th edition. Springer.
+
     Examples
     --------
     >>> import gpureg as gr
@@ -80,10 +95,13 @@ def glm(
     (array([0.693, 1.099]), array([0.5  , 0.577]))
     >>> gr.glm([0, 1], [0.2, 0.5], weights=[10, 20]).coef.round(3)
     array([-1.386,  1.386])
+    >>> fit = gr.glm([0, 0, 1, 1], [1, 3, 5, 7], family="gamma", link="log")
+    >>> fit.coef.round(3), round(fit.dispersion, 3)
+    (array([0.693, 1.099]), 0.278)
     """
-    chosen = family_of(family, link, power)
+    chosen = family_of(family, link, power, theta)
     check_choice("firth", firth, (True, False))
-    choice = choose_covariance(cov, cluster, lags)
+    choice = choose_covariance(cov, cluster, lags, time)
     options = RowOptions(
         weights,
         offset,
@@ -93,12 +111,19 @@ def glm(
         device,
         progress,
         groups=choice.groups,
+        frequencies=frequencies,
         labelled=chosen.has_trials,
     )
-    opened = open_design(X, y, options)
+    return fit_opened(open_design(X, y, options), chosen, event, options, bool(firth), choice)
+
+
+def fit_opened(
+    opened: Opened, family: Family, event: Any, options: RowOptions, firth: bool = False,
+    choice: CovarianceChoice = _CLASSICAL,
+) -> GeneralisedFit:  # fmt: skip
     with opened.active():
         optimum, response, null_deviance, saturated = fit_likelihood(
-            opened, chosen, event, firth=firth, has_offset=offset is not None
+            opened, family, event, firth=firth, has_offset=opened.provisional.stated.has_offset
         )
         fit = GeneralisedFit(
             EstimationSample.of(optimum.design, options, optimum.n_kept),
@@ -109,20 +134,21 @@ def glm(
             optimum.deviance,
             null_deviance,
             saturated,
-            bool(firth),
+            firth,
             optimum.solver,
             optimum.passes,
             optimum.unbounded,
+            _at_edge=optimum.at_edge,
         )
         if response.family.estimates_dispersion:
-            fit = fit._with_estimated_dispersion()
+            fit = fit._with_estimated_dispersion(optimum.pearson)
         fit = fit._under(choice, reopen=False)
         for message in fit._warnings():
             warn(message)
     return fit
 
 
-@documented
+@fitter
 def logit(
     X: Any,
     y: Any,
@@ -130,6 +156,7 @@ def logit(
     event: Any = None,
     firth: bool = False,
     weights: Any = None,
+    frequencies: Any = None,
     offset: Any = None,
     intercept: bool = True,
     names: Sequence[str] | None = None,
@@ -139,6 +166,7 @@ def logit(
     cov: Cov = "classical",
     cluster: Any = None,
     lags: int | None = None,
+    time: Any = None,
 ) -> GeneralisedFit:
     """Fit a logistic regression by maximum likelihood, as `glm` does with the binomial family.
 
@@ -156,7 +184,7 @@ def logit(
     weights : array_like, shape (n,), or str, optional
         What multiplies each row's log-likelihood, or the name of that column. For proportions
         these are the numbers of trials. A row of weight 0 is left out.
-    {offset, intercept, names, missing, device, progress, cov, cluster, lags}
+    {frequencies, offset, intercept, names, missing, device, progress, cov, cluster, lags, time}
 
     Returns
     -------
@@ -184,6 +212,7 @@ def logit(
         event=event,
         firth=firth,
         weights=weights,
+        frequencies=frequencies,
         offset=offset,
         intercept=intercept,
         names=names,
@@ -193,4 +222,5 @@ def logit(
         cov=cov,
         cluster=cluster,
         lags=lags,
+        time=time,
     )

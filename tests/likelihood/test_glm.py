@@ -386,7 +386,7 @@ def test_enormous_counts(rng):
 @pytest.mark.parametrize("reused", [False, True])
 def test_cheap_steps_reach_the_same_optimum(reused, family, xp, rng, monkeypatch):
     if reused:
-        monkeypatch.setattr(control, "_REUSE_COLUMNS", 0)
+        monkeypatch.setattr(control, "pays", lambda design: True)
     X = rng.normal(1, 1, size=(30_000, 3))
     response = rng.random(30_000) < special.expit(X @ [1, -1, 0.3])
     X[12_345, 0] = np.nan

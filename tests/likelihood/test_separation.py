@@ -129,7 +129,7 @@ def test_a_combination_separates_beside_an_aliased_column(xp, rng, small_blocks)
 
 
 def test_steps_with_an_old_hessian_hide_nothing(rng, monkeypatch):
-    monkeypatch.setattr(control, "_REUSE_COLUMNS", 0)
+    monkeypatch.setattr(control, "pays", lambda design: True)
     X = np.c_[np.arange(3000) < 1, rng.normal(size=(3000, 2))]
     assert gr.logit(X, (rng.random(3000) < special.expit(X[:, 1])) | (X[:, 0] > 0)).separated == [
         "x1"

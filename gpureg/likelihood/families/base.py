@@ -6,14 +6,14 @@ branch on a value.
 
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.rowwise import Row
-from gpureg.backend.place import Array, namespace, place_of
+from gpureg.backend.place import HOST, Array, namespace, place_of
 from gpureg.data.design.design import Design
 from gpureg.errors import DataError
-from gpureg.likelihood.links import LEAST_SLOPE, Link, Log
+from gpureg.likelihood.links import LEAST_SLOPE, Link, Log, Power
 from gpureg.likelihood.survey import Survey, refuse_outside
 
 # A row that is misfitted by more than this keeps its variance, or its working residual would drown
@@ -49,6 +49,12 @@ class Totals(NamedTuple):
     constant: float
     kernel: float = math.nan
     loglik: float = math.nan
+    # The observations, where they are not counted by `weight`.
+    count: float | None = None
+
+    @property
+    def size(self) -> float:
+        return self.weight if self.count is None else self.count
 
 
 @dataclass(frozen=True)
@@ -85,6 +91,26 @@ class Family:
         return True
 
     @property
+    def may_separate(self) -> bool:
+        """Whether the fit of some row can improve without end."""
+        return self.allows_zero and not self.link.has_units
+
+    @property
+    def has_edge(self) -> bool:
+        """Whether a response can lie at one of the `bounds`, and so draw the maximum there."""
+        is_bounded = self.bounds != (-math.inf, math.inf)
+        return is_bounded and self.allows_zero and self.means[0] == 0
+
+    @property
+    def tail_rate(self) -> float:
+        """How fast the deviance of a separated row falls, for each unit of the linear predictor."""
+        return 1.0
+
+    def of_any_value(self) -> Self:
+        """Return the family for responses anywhere in the range of the means."""
+        return self
+
+    @property
     def n_nuisance(self) -> int:
         """The parameters that the information criteria count beside the coefficients."""
         return int(self.estimates_dispersion)
@@ -114,14 +140,28 @@ class Family:
         deviance = self.within_bounds(linear, self.deviance(y, mean))
         return Evaluation(residual, residual / slope, weight, deviance)
 
-    def observed(self, y: Array, linear: Array) -> Evaluation:
-        """Give those of the observed information, kept positive, with which steps are Newton's."""
+    def observed(self, y: Array, linear: Array, least: float = LEAST_SHARE) -> Evaluation:
+        """Give those of the observed information, with which steps are Newton's.
+
+        Each weight is kept above the share `least` of the expected one.
+        """
         found = self.evaluate(y, linear)
         if self.is_canonical:
             return found
         mean, slope = self._mean_and_slope(linear)
         bend = self.link.curvature(linear) - slope * self.variance_growth(mean)
-        return with_share(found, 1 - found.working_residual * bend)
+        return with_share(found, 1 - found.working_residual * bend, least)
+
+    def score(self, y: Array, linear: Array) -> Array:
+        """A family may give this with less work than `evaluate` does."""
+        found = self.evaluate(y, linear)
+        return found.working_weight * found.working_residual
+
+    def relative_move(self, linear: Array, move: Array) -> Array:
+        """Return a move of the linear predictor in units in which 1 changes a weight by much."""
+        if not self.link.has_units:
+            return move
+        return move / linear
 
     def _mean_and_slope(self, linear: Array) -> tuple[Array, Array]:
         if isinstance(self.link, Log):
@@ -135,6 +175,19 @@ class Family:
         if least > -math.inf:
             deviance = xp.where(linear <= least, math.inf, deviance)
         return xp.where(linear >= most, math.inf, deviance) if most < math.inf else deviance
+
+    def means_within(self, linear: Array, margin: Array) -> tuple[Array, Array]:
+        """Return the least and the greatest mean within a margin of the linear predictor."""
+        xp, link, least = namespace(linear), self.link, self.bounds[0]
+        low, high = linear - margin, linear + margin
+        if not isinstance(link, Power) or link.exponent == 1:
+            return link.mean(low), link.mean(high)
+        # These links turn back or leap at 0.
+        is_above = linear > (-math.inf if least == 0 else 0.0)
+        low = xp.where(is_above & (low < 0), 0.0, low)
+        high = xp.where(~is_above & (high > 0), -0.0, high)
+        first, last = link.mean(low), link.mean(high)
+        return (first, last) if link.exponent > 0 else (last, first)
 
     def start(self, y: Array, mean: float) -> Array:
         """Return linear predictors in range and near each y, given the mean of all responses."""
@@ -169,35 +222,54 @@ class Family:
     def read(self, design: Design, survey: Survey, event: Any) -> tuple["Response", Totals]:
         """Return how to read the response of each row, and its totals."""
         constant = self.link.linear(survey.y / survey.weight)
-        return Response(self), Totals(survey.weight, survey.y, survey.offset, constant, *survey.own)
+        totals = Totals(survey.weight, survey.y, survey.offset, constant, *survey.own[:2])
+        return Response(self, constant=constant, size=totals.size), totals
+
+    def typical_weight(self, totals: Totals) -> float:
+        """Return the working weight at the mean response."""
+        linear = HOST.full(1, totals.constant)
+        return float((self.link.slope(linear) ** 2 / self.variance(self.link.mean(linear)))[0])
 
     def cumulant(self, linear: float) -> float:
         """Return b(t) of a canonical link. With `kernel`, it spares the fit of the null model."""
         return math.nan
 
-    def loglik(self, saturated: float, deviance: float, weight: float = math.nan) -> float:
-        """Return the log-likelihood from the `loglik` and the `weight` of the `Totals`.
+    def loglik(self, saturated: float, deviance: float, size: float = math.nan) -> float:
+        """Return the log-likelihood from the `loglik` and the `size` of the `Totals`.
 
         A quasi-likelihood has none, and gives NaN.
         """
         return math.nan if self.estimates_dispersion else saturated - deviance / 2
 
 
-def with_share(expected: Evaluation, share: Array) -> Evaluation:
+def with_share(expected: Evaluation, share: Array, least: float) -> Evaluation:
     """Return the same scores, with weights that are `share` times the expected ones."""
-    share = namespace(share).maximum(share, LEAST_SHARE)
+    share = namespace(share).maximum(share, least)
     residual, working_residual, weight, deviance = expected
     return Evaluation(residual, working_residual / share, weight * share, deviance)
 
 
 @dataclass(frozen=True)
 class Response:
-    """For two labels, `event` is the one that is modelled, and `code` how the blocks hold it."""
+    """For two labels, `event` is the one that is modelled, and `code` how the blocks hold it.
+
+    `constant` and `size` are those of the `Totals`. Values are moved to within any `limits`.
+    """
 
     family: Family
     event: Any = None
     code: float | None = None
+    constant: float | None = None
+    size: float = math.nan
+    limits: tuple[float, float] | None = None
+
+    @property
+    def typical_linear(self) -> float:
+        return self.family.link.linear(0.5) if self.constant is None else self.constant
 
     def values(self, rows: Block | Row) -> Array:
         stored = rows.place.float64(rows.response)
-        return stored if self.code is None else rows.place.float64(stored == self.code)
+        y = stored if self.code is None else rows.place.float64(stored == self.code)
+        if self.limits is None:
+            return y
+        return rows.place.xp.minimum(rows.place.xp.maximum(y, self.limits[0]), self.limits[1])

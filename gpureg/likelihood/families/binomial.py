@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -52,20 +52,35 @@ class Binomial(Family):
     def evaluate(self, y: Array, linear: Array) -> Evaluation:
         if self.is_canonical:
             return (_logit_of_shares if self.has_shares else _logit_of_labels)(y, linear)
-        return self._at_chances(y, linear, is_observed=False)
+        return self._at_chances(y, linear)
 
-    def observed(self, y: Array, linear: Array) -> Evaluation:
+    def observed(self, y: Array, linear: Array, least: float = LEAST_SHARE) -> Evaluation:
         if self.is_canonical:
             return self.evaluate(y, linear)
-        return self._at_chances(y, linear, is_observed=True)
+        return self._at_chances(y, linear, least)
 
-    def _at_chances(self, y: Array, linear: Array, *, is_observed: bool) -> Evaluation:
+    def score(self, y: Array, linear: Array) -> Array:
+        if not self.is_canonical:
+            return super().score(y, linear)
+        return y - 1 / (1 + namespace(y).exp(-linear))
+
+    def relative_move(self, linear: Array, move: Array) -> Array:
+        least, most = self.bounds
+        if most == math.inf:
+            return move
+        room = namespace(move).minimum(most - linear, linear - least if least > -math.inf else 1.0)
+        return move / room
+
+    def of_any_value(self) -> Self:
+        return replace(self, has_shares=True)
+
+    def _at_chances(self, y: Array, linear: Array, least: float | None = None) -> Evaluation:
         xp, (log_p, log_q, up, down) = namespace(y), self.link.chances(linear)
         gain, loss = y * up, (1 - y) * down
         score, weight = gain - loss, up * down
-        if is_observed:
+        if least is not None:
             bend = self.link.curvature(linear)
-            weight = xp.maximum(gain * (up - bend) + loss * (down + bend), LEAST_SHARE * weight)
+            weight = xp.maximum(gain * (up - bend) + loss * (down + bend), least * weight)
         weight = xp.maximum(weight, xp.abs(score) * math.exp(-MISFIT) + LEAST_SLOPE)
         p, q = xp.exp(log_p), xp.exp(log_q)
         if self.has_shares:
@@ -102,9 +117,12 @@ class Binomial(Family):
         """Labels held as 0 and 1 need no further pass. Other labels and proportions take one."""
         name, lowest, highest = design.columns.response, survey.lowest, survey.highest
         (others,), events = survey.own, survey.y
-        if survey.has_fractions:
+        if survey.has_fractions or design.stated.has_trials:
             _check_no_event(name, event)
-            response = Response(replace(self, has_shares=True))
+            if not (events and others):
+                missing = "an event" if not events else "without the event"
+                raise DataError(f"No trial of {name} is {missing}, so there is nothing to model.")
+            response = Response(self.of_any_value())
             saturated = reduce_terms(design, _proportion_terms).sums
         else:
             plain, codes, sizes = (lowest, highest) == (0, 1), [lowest, highest], (others, events)
@@ -124,6 +142,7 @@ class Binomial(Family):
             constant = math.log(events) - math.log(others)
         else:
             constant = self.link.linear(min(events / (events + others), 1 - 1e-16))
+        response = replace(response, constant=constant, size=survey.weight)
         return response, Totals(survey.weight, events, survey.offset, constant, *saturated)
 
     def cumulant(self, linear: float) -> float:
@@ -218,5 +237,8 @@ def _label_terms(lowest: float, highest: float, rows: Vectors) -> Terms:
 
 
 def _proportion_terms(rows: Vectors) -> Terms:
-    trials = 0 * rows.y + 1 if rows.weights is None else rows.weights
-    return Terms(sums=tuple(rows.used(v, 0.0) for v in saturated_shares(rows.y, trials)))
+    """Without `cbind`, the weight of one copy of a row is its number of trials."""
+    weights = 0 * rows.y + 1 if rows.weights is None else rows.weights
+    trials = weights / rows.copies if rows.trials is None else rows.trials
+    terms = saturated_shares(rows.y, trials)
+    return Terms(sums=tuple(rows.used(weights / trials * term, 0.0) for term in terms))

@@ -7,9 +7,12 @@ import numpy as np
 
 from gpureg.backend.place import Array, namespace
 from gpureg.backend.special import digamma_excess
-from gpureg.likelihood.families.base import Evaluation, Family, with_share
+from gpureg.likelihood.families.base import LEAST_SHARE, Evaluation, Family, with_share
 from gpureg.likelihood.families.poisson import at_own_mean, log_or_zero, stirling_rest
 from gpureg.likelihood.links import Log
+
+# This stands for the limit of counts that vary no more than Poisson's.
+POISSON_THETA = 1e40
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,7 @@ class NegativeBinomial(Family):
 
     theta: float = 1.0
     estimates_theta: bool = True
+    theta_se: float = math.nan
 
     name, label, links = "negative_binomial", "Negative binomial", ("log", "identity", "sqrt")
     has_counts = True
@@ -39,11 +43,11 @@ class NegativeBinomial(Family):
         own = _log_ratio(y * (mean + theta), mean * total, theta * residual)
         return 2 * (y * own - theta * _log_ratio(total, mean + theta, residual))
 
-    def observed(self, y: Array, linear: Array) -> Evaluation:
+    def observed(self, y: Array, linear: Array, least: float = LEAST_SHARE) -> Evaluation:
         if not isinstance(self.link, Log):
-            return super().observed(y, linear)
+            return super().observed(y, linear, least)
         share = (y + self.theta) / (self.link.slope(linear) + self.theta)
-        return with_share(self.evaluate(y, linear), share)
+        return with_share(self.evaluate(y, linear), share, 0.0)
 
     def saturated(self, y: Array) -> Array:
         """Return the log-probability of each count at its own mean."""

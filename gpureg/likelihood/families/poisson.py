@@ -36,6 +36,9 @@ class Poisson(Family):
         deviance = count_deviance(y, mean, residual, linear)
         return Evaluation(residual, residual / variance, variance, deviance)
 
+    def score(self, y: Array, linear: Array) -> Array:
+        return y - self.link.mean(linear) if self.is_canonical else super().score(y, linear)
+
     def survey_terms(self, y: Array) -> tuple[Array, ...]:
         """Return y t - b(t) at the best t, and the log-probability of the count there."""
         log = log_or_zero(y)

@@ -1,16 +1,25 @@
 """The families whose variance is a power of the mean, times a dispersion (Jorgensen, 1987)."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gpureg.backend.place import Array, namespace
 from gpureg.data.design.design import Design
 from gpureg.errors import DataError
-from gpureg.likelihood.families.base import Evaluation, Family, Response, Totals, with_share
+from gpureg.likelihood.families.base import (
+    LEAST_SHARE,
+    Evaluation,
+    Family,
+    Response,
+    Totals,
+    with_share,
+)
 from gpureg.likelihood.families.poisson import log_or_zero, stirling_rest
 from gpureg.likelihood.links import FAR, Log
 from gpureg.likelihood.survey import Survey, Terms, Vectors, reduce_terms
+
+_UNDERFLOW = -700.0
 
 
 @dataclass(frozen=True)
@@ -22,6 +31,10 @@ class PowerFamily(Family):
     @property
     def allows_zero(self) -> bool:
         return self.power < 2
+
+    @property
+    def tail_rate(self) -> float:
+        return 2 - self.power
 
     def variance(self, mean: Array) -> Array:
         return mean**self.power
@@ -48,18 +61,17 @@ class PowerFamily(Family):
         if not isinstance(self.link, Log):
             return super().evaluate(y, linear)
         xp, power = namespace(y), self.power
-        # The weight of a separated row has a floor, like that of a count.
-        linear = xp.maximum(linear, -min(FAR / (2 - power), 700.0) if power < 2 else -700.0)
-        mean = xp.exp(linear)
+        mean = xp.exp(xp.maximum(linear, _UNDERFLOW))
         ratio = y / mean
-        weight = 0 * mean + 1 if power == 2 else xp.exp((2 - power) * linear)
+        # The weight of a separated row has a floor, like that of a count.
+        weight = 0 * mean + 1 if power == 2 else xp.exp(xp.maximum((2 - power) * linear, -FAR))
         return Evaluation(y - mean, ratio - 1, weight, weight * self._relative_deviance(ratio))
 
-    def observed(self, y: Array, linear: Array) -> Evaluation:
+    def observed(self, y: Array, linear: Array, least: float = LEAST_SHARE) -> Evaluation:
         if not isinstance(self.link, Log):
-            return super().observed(y, linear)
+            return super().observed(y, linear, least)
         found = self.evaluate(y, linear)
-        return with_share(found, 1 + (self.power - 1) * found.working_residual)
+        return with_share(found, 1 + (self.power - 1) * found.working_residual, least)
 
 
 @dataclass(frozen=True)
@@ -85,13 +97,13 @@ class Gamma(PowerFamily):
     def survey_terms(self, y: Array) -> tuple[Array, ...]:
         return 0 * y, -log_or_zero(y)
 
-    def loglik(self, saturated: float, deviance: float, weight: float = math.nan) -> float:
-        """As in R, this is at the dispersion `deviance / weight`."""
+    def loglik(self, saturated: float, deviance: float, size: float = math.nan) -> float:
+        """As in R, this is at the dispersion `deviance / size`."""
         if not deviance:
             return math.inf
-        shape = weight / deviance
+        shape = size / deviance
         each = math.log(shape / (2 * math.pi)) / 2 - stirling_rest(shape) - 0.5
-        return saturated + weight * each
+        return saturated + size * each
 
 
 @dataclass(frozen=True)
@@ -105,8 +117,8 @@ class InverseGaussian(PowerFamily):
     def survey_terms(self, y: Array) -> tuple[Array, ...]:
         return 0 * y, -1.5 * log_or_zero(y)
 
-    def loglik(self, saturated: float, deviance: float, weight: float = math.nan) -> float:
-        return saturated + _normal_loglik(deviance, weight)
+    def loglik(self, saturated: float, deviance: float, size: float = math.nan) -> float:
+        return saturated + _normal_loglik(deviance, size)
 
 
 @dataclass(frozen=True)
@@ -123,6 +135,9 @@ class Gaussian(Family):
     def deviance(self, y: Array, mean: Array) -> Array:
         return (y - mean) ** 2
 
+    def relative_move(self, linear: Array, move: Array) -> Array:
+        return 0 * move if self.is_canonical else super().relative_move(linear, move)
+
     def check(self, design: Design, survey: Survey) -> None:
         name = self.link.name
         if name != "identity" and (not survey.y or (survey.y < 0 and name != "inverse")):
@@ -134,15 +149,17 @@ class Gaussian(Family):
     def read(self, design: Design, survey: Survey, event: Any) -> tuple[Response, Totals]:
         """Here weights are precisions, so the likelihood counts rows and adds their logs."""
         response, totals = super().read(design, survey, event)
-        return response, totals._replace(loglik=reduce_terms(design, _log_weights).sums[0] / 2)
+        count, logs = reduce_terms(design, _tallies).sums
+        return replace(response, size=count), totals._replace(loglik=logs / 2, count=count)
 
-    def loglik(self, saturated: float, deviance: float, weight: float = math.nan) -> float:
-        """`weight` is the number of rows."""
-        return saturated + _normal_loglik(deviance, weight)
+    def loglik(self, saturated: float, deviance: float, size: float = math.nan) -> float:
+        return saturated + _normal_loglik(deviance, size)
 
 
-def _log_weights(rows: Vectors) -> Terms:
-    return Terms((0 * rows.y if rows.weights is None else log_or_zero(rows.weights),))
+def _tallies(rows: Vectors) -> Terms:
+    copies = rows.used(rows.copies, 0.0)
+    own = 0 * rows.y + 1 if rows.weights is None else rows.used(rows.weights / copies, 1.0)
+    return Terms((copies, copies * namespace(own).log(own)))
 
 
 def _normal_loglik(deviance: float, count: float) -> float:

@@ -89,7 +89,9 @@ def _cases(launch: Launcher, job: Job, like: Block) -> Iterator[_Case]:
                 host, own_centre, matrix = tried
                 row = Row(host, (z - own_centre) @ matrix, reweighting.n_whitened)
                 outputs = reweighting.function(row)
-                if all(np.isfinite(v).all() for v in (*outputs[:2], *outputs.sums) if v is not None):
+                if all(
+                    np.isfinite(v).all() for v in (*outputs[:2], *outputs.sums) if v is not None
+                ):
                     break
             weights = np.ones(n_rows) if outputs.weights is None else outputs.weights * 1.0
             z[:, -1] = 0.0 if outputs.response is None else outputs.response
