@@ -131,7 +131,7 @@ def null_fit(
             return constant, 2 * sum(terms)
     if not (intercept and has_offset):
         return constant, _deviance_of_constant(design, response, constant)
-    alone = with_terms(design, [])
+    alone = with_terms(design, []) if design.columns.layout.n_columns > 1 else design
     small = working_place(alone)
     optimum = maximise(alone, response, Point(small.zeros(2), small.full(1, constant)))
     return float(optimum.point.coef[0]), optimum.deviance

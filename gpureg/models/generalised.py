@@ -10,16 +10,17 @@ import numpy as np
 from gpureg.backend import tails
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.place import Array, place_of, to_host
+from gpureg.data.design.options import RowOptions
 from gpureg.data.design.splits import FoldChoice
-from gpureg.errors import DataError, check_choice
+from gpureg.errors import DataError, check_choice, warn
 from gpureg.inference import anova, hypotheses, prediction
-from gpureg.inference.coefficients import Covariance, checked_level
+from gpureg.inference.coefficients import CLASSICAL, Covariance, CovarianceChoice, checked_level
 from gpureg.inference.goodness import information_criteria
 from gpureg.inference.residuals import FittedRows, Rows
 from gpureg.likelihood.families.base import Response
 from gpureg.likelihood.families.negative_binomial import POISSON_THETA, NegativeBinomial
 from gpureg.likelihood.families.power import Tweedie
-from gpureg.likelihood.fitting import deviance_within
+from gpureg.likelihood.fitting import Fitted, deviance_within, solution_at
 from gpureg.likelihood.profile import Profile
 from gpureg.likelihood.rows import LikelihoodRows, deviance_residuals, pearson_residuals
 from gpureg.likelihood.working import Point
@@ -27,7 +28,7 @@ from gpureg.models import glm_report, records, validation
 from gpureg.models.asking import MeanModel
 from gpureg.models.family_records import family_record, read_family
 from gpureg.models.parameters import Unseen, documented
-from gpureg.models.result import on_device
+from gpureg.models.result import EstimationSample, on_device
 from gpureg.models.wald import WaldFit
 from gpureg.report import numbers
 from gpureg.report.summary import Summary
@@ -83,6 +84,44 @@ class GeneralisedFit(WaldFit, kind="glm"):
         "df_resid", "cov", "deviance", "null_deviance", "dispersion", "theta", "loglik", "aic",
         "bic", "aliased", "separated",
     )  # fmt: skip
+
+    @classmethod
+    def _of(cls, fitted: Fitted, options: RowOptions, *, firth: bool) -> Self:
+        optimum, response, null_deviance, saturated = fitted
+        return cls(
+            EstimationSample.of(optimum.design, options, optimum.n_kept),
+            solution_at(optimum),
+            optimum.nobs,
+            CLASSICAL,
+            response,
+            optimum.deviance,
+            null_deviance,
+            saturated,
+            firth,
+            optimum.solver,
+            optimum.passes,
+            optimum.unbounded,
+            _at_edge=optimum.at_edge,
+        )
+
+    def _finished(self, fitted: Fitted, choice: CovarianceChoice) -> Self:
+        """Return the fit with its dispersion and its covariance, and give its warnings."""
+        fit = self
+        if self._response.family.estimates_dispersion:
+            fit = fit._with_estimated_dispersion(fitted.optimum.pearson)
+        fit = fit._under(choice, reopen=False)
+        for message in fit._warnings():
+            warn(message)
+        return fit
+
+    @property
+    def _can_refit(self) -> bool:
+        """Whether smaller models can be fitted on the design, and compared by their deviances."""
+        return True
+
+    @property
+    def _tests_by_likelihood(self) -> bool:
+        return self._can_refit and self.cov == "classical" and not self.firth
 
     @property
     def _sigma(self) -> Array:
@@ -211,7 +250,7 @@ class GeneralisedFit(WaldFit, kind="glm"):
 
     @property
     def _criteria(self) -> tuple[float, ...]:
-        n_parameters = self.rank + self._response.family.n_nuisance
+        n_parameters = self.nobs - self.df_resid + self._response.family.n_nuisance
         return information_criteria(self.loglik, n_parameters, math.log(self.nobs))
 
     @property
@@ -393,6 +432,8 @@ class GeneralisedFit(WaldFit, kind="glm"):
         return self._sample.deliver(place_of(self._solution.coef).put(limits))
 
     def _profile(self, level: float) -> Profile:
+        if not self._can_refit:
+            raise DataError("A fit with absorbed effects has no profile intervals. Use Wald's.")
         if self.cov != "classical":
             raise DataError(
                 f"Profile intervals take the likelihood at its word, so they cannot follow the "
@@ -505,7 +546,7 @@ class GeneralisedFit(WaldFit, kind="glm"):
         >>> fit.anova().loc["x1", ["df", "chi2"]].round(2).tolist()
         [1.0, 0.68]
         """
-        solution, by_likelihood = self._solution, self.cov == "classical" and not self.firth
+        solution, by_likelihood = self._solution, self._tests_by_likelihood
         rows, deviances = [], {tuple(range(len(self.names))): self.deviance}
 
         def deviance_of(directions: Array) -> float:
@@ -562,8 +603,7 @@ class GeneralisedFit(WaldFit, kind="glm"):
             ("Deviance", glm_report.with_df(self.deviance, self.df_resid)),
             ("Null deviance", glm_report.with_df(self.null_deviance, self.df_null)),
         ]
-        is_testable = self.cov == "classical" and not self.firth and self.df_model
-        if is_testable and math.isfinite(self.null_deviance):
+        if self._tests_by_likelihood and self.df_model and math.isfinite(self.null_deviance):
             test = self._deviance_test(max(self.null_deviance - self.deviance, 0.0), self.df_model)
             facts.append(glm_report.against_null(test, self.df_model, self._df_tests))
         if not math.isnan(self.loglik):

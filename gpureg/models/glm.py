@@ -6,14 +6,13 @@ from typing import Any
 from gpureg.data.design.design import Opened
 from gpureg.data.design.inputs import open_design
 from gpureg.data.design.options import RowOptions
-from gpureg.errors import check_choice, warn
-from gpureg.inference.coefficients import CLASSICAL, CovarianceChoice, choose_covariance
+from gpureg.errors import check_choice
+from gpureg.inference.coefficients import CovarianceChoice, choose_covariance
 from gpureg.likelihood.families import FamilyName, LinkName, family_of
 from gpureg.likelihood.families.base import Family
-from gpureg.likelihood.fitting import fit_likelihood, solution_at
+from gpureg.likelihood.fitting import fit_likelihood
 from gpureg.models.generalised import GeneralisedFit
 from gpureg.models.parameters import Cov, Missing, fitter
-from gpureg.models.result import EstimationSample
 
 _CLASSICAL = choose_covariance("classical", None, None)
 
@@ -122,30 +121,9 @@ def fit_opened(
     choice: CovarianceChoice = _CLASSICAL,
 ) -> GeneralisedFit:  # fmt: skip
     with opened.active():
-        optimum, response, null_deviance, saturated = fit_likelihood(
-            opened, family, event, firth=firth, has_offset=opened.provisional.stated.has_offset
-        )
-        fit = GeneralisedFit(
-            EstimationSample.of(optimum.design, options, optimum.n_kept),
-            solution_at(optimum),
-            optimum.nobs,
-            CLASSICAL,
-            response,
-            optimum.deviance,
-            null_deviance,
-            saturated,
-            firth,
-            optimum.solver,
-            optimum.passes,
-            optimum.unbounded,
-            _at_edge=optimum.at_edge,
-        )
-        if response.family.estimates_dispersion:
-            fit = fit._with_estimated_dispersion(optimum.pearson)
-        fit = fit._under(choice, reopen=False)
-        for message in fit._warnings():
-            warn(message)
-    return fit
+        has_offset = opened.provisional.stated.has_offset
+        fitted = fit_likelihood(opened, family, event, firth=firth, has_offset=has_offset)
+        return GeneralisedFit._of(fitted, options, firth=firth)._finished(fitted, choice)
 
 
 @fitter
