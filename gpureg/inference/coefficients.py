@@ -10,6 +10,7 @@ import numpy as np
 from gpureg.backend.place import Array, Place, namespace, row_dots
 from gpureg.data.tables.containers import column_names, is_frame
 from gpureg.errors import DataError, check_choice, check_count
+from gpureg.inference.satterthwaite import Satterthwaite
 from gpureg.linalg.solve import Solution
 
 
@@ -18,7 +19,8 @@ class Covariance(NamedTuple):
 
     The middle is that of the whitened design, so it is well conditioned whatever the data. For
     classical errors it is the identity, and None. The variance along the rows of `unknown` cannot
-    be estimated. `df` replaces the residual degrees of freedom in tests.
+    be estimated. `df` replaces the residual degrees of freedom in tests, unless `satterthwaite`
+    gives each test its own.
     """
 
     name: str = "classical"
@@ -27,11 +29,19 @@ class Covariance(NamedTuple):
     unknown: Array = None
     df: int | None = None
     notes: tuple[str, ...] = ()
+    satterthwaite: Satterthwaite | None = None
+    # The ways of clustering, and their labels unless the fit's design was opened with them.
+    n_ways: int = 0
+    labels: tuple[tuple[str, Any], ...] = ()
 
     @property
     def floor(self) -> float:
         """The share of the classical variance below which an estimate is only rounding noise."""
         return 0.0 if self.df is None else 1e-16
+
+    @property
+    def least_df(self) -> float | None:
+        return self.df if self.satterthwaite is None else self.satterthwaite.least
 
     def moved(self, place: Place) -> "Covariance":
         middle, unknown = (None if each is None else place.put(each) for each in self[2:4])

@@ -9,14 +9,15 @@ from gpureg.backend import tails
 from gpureg.backend.decompose import invert_upper
 from gpureg.backend.place import Array, place_of, to_host
 from gpureg.errors import DataError
+from gpureg.inference import printing
 from gpureg.inference.coefficients import Covariance
 from gpureg.linalg.solve import Solution
 
 _SINGULAR = 1e-10
 
 
-@dataclass(frozen=True)
-class Test:
+@dataclass(frozen=True, repr=False)
+class Test(printing.OneRow):
     """An F test or, where `df_resid` is infinite, a chi-squared test. A fit's `test` returns it.
 
     Attributes
@@ -29,7 +30,8 @@ class Test:
     df_num : int
         The number of independent restrictions.
     df_resid : float
-        The degrees of freedom of the denominator. With clusters it is their number less 1.
+        The degrees of freedom of the denominator. With clusters it is their number less 1. Under
+        CR2 the test is Hotelling's, with estimated degrees of freedom (clubSandwich's HTZ).
     """
 
     __test__ = False
@@ -38,6 +40,13 @@ class Test:
     pvalue: float
     df_num: int
     df_resid: float
+
+    def _cells(self) -> dict[str, str]:
+        statistic, p = printing.number(self.statistic), printing.probability(self.pvalue)
+        if math.isinf(self.df_resid):
+            return {"Chi-squared": statistic, "df": f"{self.df_num:,}", "p": p}
+        df = {"df": f"{self.df_num:,}", "Residual df": printing.degrees(self.df_resid)}
+        return {"F": statistic, **df, "p": p}
 
     @classmethod
     def of(cls, chi_squared: float, df_num: int, df_resid: float) -> "Test":
@@ -59,6 +68,14 @@ class Test:
         return cls(chi_squared if math.isinf(df_resid) else f, pvalue, df_num, df_resid)
 
 
+def hotelling(statistic: float, df_num: int, freedom: float) -> Test:
+    """Return the test of a Wald statistic whose covariance has `freedom` degrees of freedom."""
+    df_resid = freedom - df_num + 1
+    if not df_resid > 0:
+        return Test(math.nan, math.nan, df_num, math.nan)
+    return Test.of(statistic * df_resid / freedom, df_num, df_resid)
+
+
 def chi_squared(distances: Array, directions: Array, sigma: float, covariance: Covariance) -> float:
     """Return the Wald statistic for the `distances` from the hypothesis along `directions`."""
     xp = place_of(distances).xp
@@ -76,16 +93,20 @@ def chi_squared(distances: Array, directions: Array, sigma: float, covariance: C
     return float(xp.sum((distances @ vectors) ** 2 / values))
 
 
+def whitened_combinations(solution: Solution, matrix: Array) -> Array:
+    """Return a whitened column for each row of `matrix`, which combines the coefficients."""
+    place = place_of(solution.root)
+    return ((place.put(matrix) / solution.factor.scale[:-1]) @ solution.root).mT
+
+
 def directions_of(solution: Solution, matrix: Array) -> tuple[Array, Array]:
     """Return Q and U of the QR that whitens the independent restrictions `matrix` on the host."""
-    place = place_of(solution.root)
-    rows = (place.put(matrix) / solution.factor.scale[:-1]) @ solution.root
-    return place.xp.linalg.qr(rows.mT)
+    return place_of(solution.root).xp.linalg.qr(whitened_combinations(solution, matrix))
 
 
 def restricted(solution: Solution, matrix: Array, values: Array) -> tuple[Array, Array]:
     """Return the distances from R b = q, and their directions. Repeats count once."""
-    matrix, values = _independent(matrix, values)
+    matrix, values = independent(matrix, values)
     if solution.withheld is not None:
         _check_determined(solution, matrix)
     place = place_of(solution.root)
@@ -108,7 +129,8 @@ def _check_determined(solution: Solution, matrix: Array) -> None:
         )
 
 
-def _independent(matrix: Array, values: Array) -> tuple[Array, Array]:
+def independent(matrix: Array, values: Array) -> tuple[Array, Array]:
+    """Return the restrictions without those that the others imply."""
     from scipy.linalg import qr
 
     # Rank is judged on the restrictions as written, with rows and columns of equal size.

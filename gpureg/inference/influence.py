@@ -11,12 +11,14 @@ MEASURES = ("hat", "rstandard", "rstudent", "cooks_distance", "dffits")
 def influence_measures(rows: FittedRows) -> Callable[[Rows], tuple[Array, ...]]:
     """Return the function that gives the `MEASURES` of a whitened block.
 
-    A row of leverage 1 has no residual to judge, so its other measures are NaN.
+    A row of leverage 1 has no residual to judge, so its other measures are NaN. With
+    frequencies, the measures are those of one copy of the row.
     """
-    full, rank, sigma = rows.full_leverage, rows.solution.rank, rows.sigma
+    full, rank, sigma = rows.full_leverage, rows.nobs - rows.df_resid, rows.sigma
     df, deletion = rows.df_resid, rows.deletion()
 
     def measures(part: Rows) -> tuple[Array, ...]:
+        part = part.single()
         xp, hat = part.block.place.xp, part.leverage()
         remainder = xp.where(hat < full, 1 - hat, xp.nan)
         odds = hat / remainder

@@ -48,17 +48,22 @@ def residual_tests(rows: FittedRows) -> list[Outcome]:
             # A row without weight may hold anything, and its powers must not overflow.
             q = xp.where(part.weights[:, None] > 0, q, 0.0)
             scaled = xp.where(part.weights > 0, scaled, 0.0)
-        errors, fitted = part.standardised(scaled), q @ towards_fit
+        single, counts = part.single(), part.frequencies
+        errors, fitted = single.standardised(scaled), q @ towards_fit
         squares = errors * errors
         counted = None if part.weights is None else place.float64(part.weights > 0)
+        firsts, seconds = errors, squares
+        if counts is not None:
+            counted, firsts, seconds = counted * counts, errors * counts, squares * counts
 
         def beside(*vectors: Array) -> Array:
             return xp.concat([q.mT, xp.stack(vectors)]).mT
 
         spread = matrix_gram(beside(place.full(q.shape[0], 1.0), squares), counted)
         shape = matrix_gram(beside(fitted * fitted, fitted * fitted * fitted, scaled), part.weights)
-        moments = xp.stack([xp.sum(errors), xp.sum(squares), squares @ errors, squares @ squares])
-        series = part.used(part.standardised(beside(scaled)))
+        moments = xp.stack([xp.sum(firsts), xp.sum(seconds), seconds @ errors, seconds @ squares])
+        # Further copies of a row would add only differences of 0.
+        series = part.repeated(single.standardised(beside(scaled)), 2)
         return (spread, shape, moments), first_steps.of(series), _BENDS.of(series)
 
     def combine(a: Any, b: Any) -> tuple[Any, ...]:

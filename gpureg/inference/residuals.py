@@ -1,7 +1,7 @@
 """Passes that read the fitted rows again, and notice if they are no longer the same."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ class Rows(NamedTuple):
     deviance: Array = None
     block: Any = None
     whitened: Array = None
+    other_spread: Callable[[Block], Array] | None = None
 
     def weighted(self, values: Array) -> Array:
         return values if self.weights is None else values * self.weights
@@ -42,8 +43,40 @@ class Rows(NamedTuple):
         roots = namespace(self.weights).sqrt(self.weights)
         return values * (roots if values.ndim == 1 else roots[:, None])
 
+    @property
+    def frequencies(self) -> Array | None:
+        """How often each row counts, which `weights` and `deviance` include."""
+        counts = None if self.block is None else self.block.frequencies
+        return None if counts is None else self.block.place.float64(counts)
+
+    def per_copy(self, values: Array) -> Array:
+        """Return `values`, which include the frequencies, without them."""
+        if (counts := self.frequencies) is None or values is None:
+            return values
+        return values / namespace(counts).where(counts > 0, counts, 1.0)
+
+    def single(self) -> "Rows":
+        """Return one copy of each row. Its `frequencies` still say how many there are."""
+        weights, deviance = map(self.per_copy, (self.weights, self.deviance))
+        return self._replace(weights=weights, deviance=deviance)
+
+    def repeated(self, matrix: Array, most: int) -> Array:
+        """Return the `used` rows of `matrix`, each as often as it counts, up to `most` times."""
+        if (counts := self.frequencies) is None:
+            return self.used(matrix)
+        place = self.block.place
+        repeats = np.minimum(to_host(counts), most) * (to_host(self.block.weights) > 0)
+        positions = np.repeat(np.arange(len(repeats)), repeats.astype(np.int64))
+        return place.xp.take(matrix, place.put(positions), axis=0)
+
+    @property
+    def spread(self) -> Array:
+        """Each row's leverage for a weight of 1."""
+        own = row_dots(self.whitened, self.whitened)
+        return own if self.other_spread is None else own + self.other_spread(self.block)
+
     def leverage(self) -> Array:
-        return self.weighted(row_dots(self.whitened, self.whitened))
+        return self.weighted(self.spread)
 
     def used(self, values: Array) -> Array:
         """Return `values` without the rows of weight 0."""
@@ -63,6 +96,8 @@ class FittedRows:
     nobs: int
     df_resid: int
     n_kept: int
+    # What absorbed effects add to the leverage of each row of a block, for a weight of 1.
+    other_spread: Callable[[Block], Array] | None = field(default=None, kw_only=True)
 
     def whitened(self) -> "FittedRows":
         """Return the rows with `whitened` blocks."""
@@ -76,6 +111,14 @@ class FittedRows:
     def deletion(self) -> Callable[..., tuple[Array, ...]] | None:
         """Return how a model other than least squares standardises its residuals."""
         return None
+
+    @property
+    def is_linear(self) -> bool:
+        return self.deletion() is None
+
+    def unit_variances(self, part: Rows) -> Array:
+        """Return a generalised model's variance function at each row's mean."""
+        raise NotImplementedError
 
     def map_rows(
         self, work: Callable[[Rows], tuple[Array, ...]], n_outputs: int
@@ -138,12 +181,12 @@ class FittedRows:
     def _job(self, work: Callable[[Rows], Any], combine: Callable[[Any, Any], Any]) -> Pass:
         """Give `work` blocks under the fit, and pair its results with what `_check` needs."""
         kernels, under_fit = self.design.kernels, self._under_fit()
-        is_marked = self._probe is not None
+        is_marked, other = self._probe is not None, self.other_spread
         _, centre, matrix, n_whitened = self._reweighting(None)
 
         def checked(block: Block) -> tuple[Any, Any]:
             row = Row(block, kernels.times(block, centre, matrix), n_whitened)
-            rows = under_fit(row)._replace(block=block, whitened=row.whitened)
+            rows = under_fit(row)._replace(block=block, whitened=row.whitened, other_spread=other)
             marked = dot(row.marks, rows.standardised(rows.residuals)) if is_marked else 0.0
             return work(rows), (marked, block.n_rows)
 

@@ -2,47 +2,93 @@
 
 from typing import Any
 
+import numpy as np
+
 from gpureg.backend.kernels.rowwise import Outputs, Row
-from gpureg.backend.place import Array, place_of, to_host
+from gpureg.backend.place import HOST, Array, place_of, row_dots, to_host
 from gpureg.errors import DataError, listed
+from gpureg.inference.adjusted import cr2, cr3
 from gpureg.inference.clusters import clustered
-from gpureg.inference.coefficients import CLASSICAL, Covariance, CovarianceChoice
+from gpureg.inference.coefficients import CLASSICAL, CLUSTERED, Covariance, CovarianceChoice
+from gpureg.inference.periods import driscoll_kraay, newey_west_in_time, usual_lags
 from gpureg.inference.residuals import FittedRows, Rows
 from gpureg.inference.windows import WindowSum, differences
+from gpureg.linalg.solve import Solution
 
 
 def estimate_covariance(rows: FittedRows, choice: CovarianceChoice) -> Covariance:
-    """Estimate a covariance. For clusters, the design must have been opened with their labels."""
+    """Estimate a covariance. For clusters or periods, the design must have their labels."""
     if choice.name == "classical":
         return CLASSICAL
     if rows.df_resid <= 0:
         raise DataError("Robust errors need more rows than coefficients.")
+    given = [value for _, value in choice.groups]
     if not rows.sigma:
         # An exact fit has errors of 0 under any covariance.
-        return Covariance(choice.name, f"{choice.name} standard errors")
-    if choice.name == "cluster":
-        covariance = clustered(rows, [value for _, value in choice.groups])
+        covariance = Covariance(choice.name, f"{choice.name} standard errors")
+    elif choice.name in CLUSTERED:
+        covariance = {"cluster": clustered, "CR2": cr2, "CR3": cr3}[choice.name](rows, given)
+    elif choice.name == "DK":
+        covariance = driscoll_kraay(rows, choice.lags)
+    elif given:
+        covariance = newey_west_in_time(rows, choice.lags)
     elif choice.name == "HAC":
         covariance = _newey_west(rows.whitened(), choice.lags)
     else:
         covariance = _heteroskedastic(rows.whitened(), choice.name)
-    return covariance.moved(place_of(rows.solution.coef))
+    n_ways = len(given) if choice.name in CLUSTERED else 0
+    return covariance.moved(place_of(rows.solution.coef))._replace(n_ways=n_ways)
+
+
+def trailing_covariance(
+    rows: FittedRows, choice: CovarianceChoice, signs: Array, solution: Solution
+) -> Covariance:
+    """Estimate a covariance for the rows' last columns alone, which `solution` fits by itself.
+
+    Its whitened coordinates are the rows' last ones, times `signs`.
+    """
+    signs = to_host(signs)
+    basis = np.eye(rows.solution.factor.n_columns, len(signs))[::-1, ::-1] * signs
+    if choice.name == "CR2" and rows.sigma and rows.df_resid > 0:
+        whole = cr2(rows, [value for _, value in choice.groups], basis)._replace(n_ways=1)
+    else:
+        whole = estimate_covariance(rows, choice).moved(HOST)
+    own = whole._replace(
+        middle=None if whole.middle is None else basis.T @ whole.middle @ basis,
+        unknown=None if whole.unknown is None else whole.unknown @ basis,
+    )
+    if not np.isnan(own.variances(to_host(solution.root))).any():
+        own = own._replace(notes=())
+    return own.moved(place_of(solution.coef))
 
 
 def _heteroskedastic(rows: FittedRows, name: str) -> Covariance:
     power = {"HC2": 1, "HC3": 2}.get(name, 0)
     sigma, full = rows.sigma, rows.full_leverage if power else 1.0
+    size, kernels = rows.solution.factor.n_columns, rows.design.kernels
 
-    def weigh(part: Rows, row: Row) -> Outputs:
-        squares = part.weighted(part.residuals / sigma) ** 2
+    def weigh(part: Rows, row: Row, spread: Array = None) -> Outputs:
+        xp, squares = row.place.xp, part.weighted(part.residuals / sigma) ** 2
+        copies = (
+            None if row.frequencies is None else xp.where(row.frequencies > 0, row.frequencies, 1.0)
+        )
+        squares = squares if copies is None else squares / copies
         if not power:
             return Outputs(squares)
-        leverage = part.weighted(row.spread)
-        squares = row.place.xp.where(leverage < full, squares / (1 - leverage) ** power, 0.0)
+        leverage = part.weighted(row.spread if spread is None else spread)
+        leverage = leverage if copies is None else leverage / copies
+        squares = xp.where(leverage < full, squares / (1 - leverage) ** power, 0.0)
         return Outputs(squares, sums=(leverage >= full,))
 
-    size = rows.solution.factor.n_columns
-    middle, n_full = rows.reduce_weighted(weigh, rows.design.kernels.whitened_gram, size**2)
+    def with_effects(part: Rows) -> tuple[Array, tuple[Array, ...]]:
+        squares, _, (is_full,), _ = weigh(part, Row(part.block), part.spread)
+        count = part.block.place.xp.count_nonzero(is_full & _moves_slopes(part))
+        return kernels.matrix_gram(part.whitened, squares), (count,)
+
+    if power and rows.other_spread is not None:
+        middle, n_full = rows.reduce(with_effects, result_cells=size**2)
+    else:
+        middle, n_full = rows.reduce_weighted(weigh, kernels.whitened_gram, size**2)
     if name == "HC1":
         middle = middle * (rows.nobs / rows.df_resid)
     covariance = Covariance(name, f"{name} robust standard errors", middle)
@@ -50,7 +96,7 @@ def _heteroskedastic(rows: FittedRows, name: str) -> Covariance:
         return covariance
 
     def self_fitting(part: Rows) -> list[tuple[Array, Array]]:
-        chosen = part.leverage() >= full
+        chosen = (part.single().leverage() >= full) & _moves_slopes(part)
         return [
             (to_host(part.block.row_numbers()[chosen]), part.standardised(part.whitened)[chosen])
         ]
@@ -64,9 +110,14 @@ def _heteroskedastic(rows: FittedRows, name: str) -> Covariance:
     return covariance._replace(unknown=place_of(middle).xp.concat(directions), notes=(note,))
 
 
+def _moves_slopes(part: Rows) -> Array:
+    """Flag all rows but those that absorbed effects fit by themselves."""
+    return part.weighted(row_dots(part.whitened, part.whitened)) > 1e-12
+
+
 def _newey_west(rows: FittedRows, lags: int | None) -> Covariance:
     """Bartlett's weights are a moving sum's autocorrelations, so one product gives all lags."""
-    reach = int(4 * (rows.nobs / 100) ** (2 / 9)) if lags is None else lags
+    reach = usual_lags(rows.nobs) if lags is None else lags
     if reach >= rows.nobs:
         raise DataError(f"lags must be less than the {rows.nobs:,} rows; got {reach:,}.")
     sigma, size, kernels = rows.sigma, rows.solution.factor.n_columns, rows.design.kernels
@@ -78,9 +129,18 @@ def _newey_west(rows: FittedRows, lags: int | None) -> Covariance:
     windows = WindowSum(reach, of_moving_sums)
 
     def work(part: Rows) -> Any:
-        return windows.of(part.used(part.whitened * part.weighted(part.residuals / sigma)[:, None]))
+        scores = part.whitened * part.single().weighted(part.residuals / sigma)[:, None]
+        found = windows.of(part.repeated(scores, reach + 1))
+        if part.frequencies is None:
+            return found
+        # Each further copy of a row adds one moving sum that holds nothing but that row.
+        further = place_of(scores).xp.clip(part.frequencies - (reach + 1), min=0.0)
+        further = kernels.matrix_gram(scores, further * (reach + 1) ** 2)
+        return found._replace(total=found.total + further)
 
-    inner = rows.reduce(work, windows.combine, result_cells=size * max(size, 2 * reach))
+    copies = reach + 1 if rows.design.stated.has_frequencies else 1
+    cells = {"row_cells": size * copies, "result_cells": size * max(size, 2 * reach)}
+    inner = rows.reduce(work, windows.combine, **cells)
     padding = windows.of(rows.design.place.zeros((reach, size)))
     middle = windows.combine(windows.combine(padding, inner), padding).total / (reach + 1)
     return Covariance("HAC", f"Newey-West (HAC) standard errors with {reach:,} lag(s)", middle)

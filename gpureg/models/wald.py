@@ -9,13 +9,13 @@ import numpy as np
 
 from gpureg.backend import tails
 from gpureg.backend.kernels.passes import Pass
-from gpureg.backend.place import Array, namespace, to_host
+from gpureg.backend.place import Array, namespace, place_of, to_host
 from gpureg.data.design.splits import FoldChoice, choose_folds, is_one_out
 from gpureg.data.tables.frames import shared_index
-from gpureg.errors import DataError, check_choice, listed, warn
+from gpureg.errors import DataError, check_choice, warn
 from gpureg.inference import anova, coefficients, hypotheses, prediction
 from gpureg.inference.coefficients import Covariance, CovarianceChoice, choose_covariance
-from gpureg.inference.collinearity import collinearity_notes, inflation
+from gpureg.inference.collinearity import aliasing_notes, collinearity_notes, inflation
 from gpureg.inference.hypotheses import Test
 from gpureg.inference.influence import MEASURES, influence_measures
 from gpureg.inference.residuals import FittedRows
@@ -24,8 +24,11 @@ from gpureg.inference.sandwich import estimate_covariance
 from gpureg.linalg.condition import condition_number
 from gpureg.linalg.solve import Solution
 from gpureg.models import records
+from gpureg.models.covariance_records import covariance_record, read_covariance
+from gpureg.models.freedom import Freedom
 from gpureg.models.parameters import Cov, documented
 from gpureg.models.questions import Questions
+from gpureg.models.resampling import Resampling
 from gpureg.models.result import EstimationSample, on_device
 from gpureg.report import numbers
 from gpureg.report.tables import Influence, Interval, frame
@@ -43,7 +46,7 @@ class _Estimates(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class WaldFit(Questions):
+class WaldFit(Resampling, Freedom, Questions):
     """A subclass gives the fitted rows, the scale of the errors and the predictions."""
 
     _solution: Solution
@@ -64,16 +67,15 @@ class WaldFit(Questions):
 
     @property
     def _df_tests(self) -> float:
-        """The degrees of freedom of the t distribution for tests and intervals."""
-        return self._covariance.df or self.df_resid
+        """The degrees of freedom of the t distribution for tests and intervals.
 
-    def _df_of(self, matrix: Array) -> Array:
-        """Return the degrees of freedom for each row's combination of `coef`, on the host."""
-        return np.full(matrix.shape[0], float(self._df_tests))
+        Under CR2 each test has its own, and these are the least of any coefficient.
+        """
+        return self._covariance.least_df or self.df_resid
 
     @property
     def cov(self) -> str:
-        """The covariance in use: "classical", "HC0" to "HC3", "HAC" or "cluster"."""
+        """The covariance: "classical", "HC0" to "HC3", "HAC", "DK", "cluster", "CR2" or "CR3"."""
         return self._covariance.name
 
     @property
@@ -101,6 +103,16 @@ class WaldFit(Questions):
         with self._sample.active():
             flags = to_host(self._solution.aliased)
         return [name for name, flag in zip(self.names, flags, strict=True) if flag]
+
+    @property
+    def absorbed(self) -> dict[str, int]:
+        """The number of levels of each absorbed effect."""
+        return {}
+
+    @property
+    def n_singletons(self) -> int:
+        """The number of rows that were removed because they alone fix an absorbed level."""
+        return 0
 
     @cached_property
     @on_device
@@ -133,13 +145,14 @@ class WaldFit(Questions):
     @property
     def pvalues(self) -> Array:
         """Two-sided p-values, with shape (k,). Below 1e-308 they underflow: see `log10_pvalues`."""
-        return self._sample.deliver(tails.t_two_sided(self._estimates.t, self._df_tests))
+        return self._sample.deliver(tails.t_two_sided(self._estimates.t, self._df_coefficients))
 
     @property
     @on_device
     def log10_pvalues(self) -> Array:
         """The base-10 logarithms of `pvalues`, which stay finite where those underflow."""
-        return self._sample.deliver(tails.log10_t_two_sided(self._estimates.t, self._df_tests))
+        logs = tails.log10_t_two_sided(self._estimates.t, self._df_coefficients)
+        return self._sample.deliver(logs)
 
     @cached_property
     @on_device
@@ -172,7 +185,11 @@ class WaldFit(Questions):
         >>> fit.conf_int(0.9)[1].round(3)
         array([1.815, 2.185])
         """
-        coef, margin = self._estimates.coef, self._critical(level) * self._estimates.se
+        coef, critical = self._estimates.coef, self._critical(level)
+        if (own := self._covariance.satterthwaite) is not None:
+            each = [tails.t_critical(level, df) for df in own.coefficients]
+            critical = place_of(coef).asarray(each)
+        margin = critical * self._estimates.se
         return self._sample.deliver(namespace(coef).stack([coef - margin, coef + margin], axis=1))
 
     @documented
@@ -186,26 +203,33 @@ class WaldFit(Questions):
         Returns
         -------
         pandas.DataFrame
-            The columns coef, se, t, p, lower and upper, with a row for each of `names`.
+            The columns coef, se, t, p, lower and upper, with a row for each of `names`. Under CR2,
+            df follows with Satterthwaite's degrees of freedom.
         """
         return frame(self._table_columns(level), self.names)
 
     def _table_columns(self, level: float) -> dict[str, Array]:
         limits = to_host(self.conf_int(level))
         values = map(to_host, (*self._estimates, self.pvalues, limits[:, 0], limits[:, 1]))
-        return dict(zip(("coef", "se", "t", "p", "lower", "upper"), values, strict=True))
+        columns = dict(zip(("coef", "se", "t", "p", "lower", "upper"), values, strict=True))
+        if (own := self._covariance.satterthwaite) is not None:
+            columns["df"] = np.where(np.isnan(columns["se"]), np.nan, own.coefficients)
+        return columns
 
     def _critical(self, level: float) -> float:
-        return tails.t_critical(coefficients.checked_level(level), self._df_tests)
+        df = self._covariance.least_df or self._df_tests
+        return tails.t_critical(coefficients.checked_level(level), df)
 
     def _summary_table(self, level: float, statistic: str) -> dict[str, list[str]]:
         columns, tail = self._table_columns(level), 50 * (1 - float(level))
+        freedom = [numbers.fixed(value, 1) for value in columns.get("df", ())]
         return {
             "Estimate": [numbers.number(value, 5) for value in columns["coef"]],
             "Std. error": [numbers.number(value) for value in columns["se"]],
             f"{tail:g}%": [numbers.number(value) for value in columns["lower"]],
             f"{100 - tail:g}%": [numbers.number(value) for value in columns["upper"]],
             statistic: [numbers.fixed(value) for value in columns["t"]],
+            **({"df": freedom} if freedom else {}),
             "p": [numbers.probability(value) for value in columns["p"]],
             "": [numbers.stars(value) for value in columns["p"]],
         }
@@ -226,7 +250,7 @@ class WaldFit(Questions):
 
         Parameters
         ----------
-        {cov, cluster, lags}
+        {cov, cluster, lags, time}
 
         References
         ----------
@@ -238,6 +262,13 @@ class WaldFit(Questions):
 
         Cameron, Gelbach and Miller (2011). Robust inference with multiway clustering. Journal of
         Business and Economic Statistics 29.
+
+        Pustejovsky and Tipton (2018). Small-sample methods for cluster-robust variance estimation
+        and hypothesis testing in fixed effects models. Journal of Business and Economic
+        Statistics 36.
+
+        Driscoll and Kraay (1998). Consistent covariance matrix estimation with spatially dependent
+        panel data. Review of Economics and Statistics 80.
 
         Examples
         --------
@@ -256,7 +287,10 @@ class WaldFit(Questions):
         if choice.name == "classical":
             return self._with(coefficients.CLASSICAL)
         rows = self._rows_with(choice.groups if reopen else ())
-        fit = self._with(estimate_covariance(rows, choice))
+        covariance = estimate_covariance(rows, choice)
+        if reopen and covariance.n_ways:
+            covariance = covariance._replace(labels=choice.groups)
+        fit = self._with(covariance)
         for note in fit._covariance.notes:
             warn(note)
         return fit
@@ -282,8 +316,10 @@ class WaldFit(Questions):
             != rows.n_kept
         ):
             message = f"{option} is missing in rows that were fitted, or the data has changed."
-            if option == "cluster":
-                message += " Pass cluster= when fitting, so that rows without a label are dropped."
+            if option in ("cluster", "time"):
+                message += (
+                    f" Pass {option}= when fitting, so that rows without a label are dropped."
+                )
             raise DataError(message)
         return rows
 
@@ -360,7 +396,7 @@ class WaldFit(Questions):
         statistic = hypotheses.chi_squared(
             distances, directions, float(self._sigma), self._covariance
         )
-        return Test.of(statistic, directions.shape[1], self._df_tests)
+        return self._test_of(statistic, directions)
 
     def _comparisons(self, kind: int) -> list[anova.Comparison]:
         check_choice("type", kind, (1, 2, 3))
@@ -417,22 +453,20 @@ class WaldFit(Questions):
 
     def _predictor_with_errors(self) -> prediction.Predictor:
         spread = prediction.whitening(self._solution)
+        # A predictor is sent to Dask's workers, which need neither of these.
+        covariance = self._covariance._replace(satterthwaite=None, labels=())
         return replace(
-            self._predictor, spread=spread, sigma=float(self._sigma), covariance=self._covariance
+            self._predictor, spread=spread, sigma=float(self._sigma), covariance=covariance
         )
 
     def _about(self) -> list[str]:
-        about = [f"{numbers.count(self.nobs, 'row')}, {self._covariance.description}"]
-        if self._covariance.df is not None and self._df_tests == self._covariance.df:
-            about.append(
-                f"Tests and intervals use t with {self._covariance.df:,} degrees of freedom"
-            )
-        return about
+        rows = numbers.count(self.nobs, "row")
+        return [f"{rows}, {self._covariance.description}", *self._freedom_lines()]
 
     @on_device
     def _notes(self) -> list[str]:
-        collinear = self._collinearity_notes()
-        return [*self._row_notes(self.nobs), *self._warnings(), *self._covariance.notes, *collinear]
+        notes = [*self._row_notes(self.nobs), *self._warnings(), *self._covariance.notes]
+        return [*notes, *self._freedom_notes(), *self._collinearity_notes()]
 
     def _collinearity_notes(self) -> list[str]:
         return collinearity_notes(self._solution, self._sample.columns, self._sample.encoding)
@@ -442,10 +476,10 @@ class WaldFit(Questions):
 
     def _record(self) -> Record:
         return {
-            "design": self._sample.record(),
+            "design": self._sample.record() | self._profiles_record(),
             "solution": records.solution_record(self._solution),
             "nobs": self.nobs,
-            "covariance": records.covariance_record(self._covariance),
+            "covariance": covariance_record(self._covariance),
         }
 
     @staticmethod
@@ -455,12 +489,12 @@ class WaldFit(Questions):
         sample = EstimationSample.read(record["design"])
         solution = records.read_solution(record["solution"], sample.columns)
         nobs = count(record, "nobs", solution.rank + least_df)
-        return sample, solution, nobs, records.read_covariance(record["covariance"], sample.columns)
+        return (
+            sample,
+            solution,
+            nobs,
+            read_covariance(record["covariance"], len(sample.columns.names)),
+        )
 
     def _aliased_notes(self) -> list[str]:
-        if self._solution.dependence is None:
-            return []
-        return [
-            f"No estimate for {listed(self.aliased)}: aliased, that is constant or a linear "
-            "combination of earlier columns."
-        ]
+        return aliasing_notes(self._solution, self._sample.columns)
