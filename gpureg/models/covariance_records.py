@@ -31,7 +31,7 @@ def read_covariance(record: Record, size: int) -> Covariance:
         None if record["df"] is None else count(record, "df", 1),
         items(record, "notes", str),
         _read_satterthwaite(record["satterthwaite"], size) if "satterthwaite" in record else None,
-        count(record, "n_ways", 1) if "n_ways" in record else int(record["name"] == "cluster"),
+        count(record, "n_ways", 1) if "n_ways" in record else 0,
     )
 
 

@@ -99,10 +99,11 @@ class Freedom(Result):
 
     def _freedom_notes(self) -> list[str]:
         covariance, own = self._covariance, self._covariance.satterthwaite
-        if covariance.name == "cluster" and covariance.df and covariance.df + 1 < _FEW_CLUSTERS:
-            where = " in that way alone" if covariance.n_ways > 1 else ""
+        count = covariance.df + 1 if covariance.df and covariance.n_ways else _FEW_CLUSTERS
+        if covariance.name == "cluster" and count < _FEW_CLUSTERS:
+            where = ", one way at a time," if covariance.n_ways > 1 else ""
             return [
-                f"With only {covariance.df + 1} clusters these errors may be too small. Check them"
+                f"With only {count} clusters these errors may be too small. Check them"
                 f'{where} with cov="CR2" or "CR3", or with wild_test().'
             ]
         if own is None or own.moments is not None:

@@ -8,7 +8,7 @@ import numpy as np
 from gpureg.backend.place import Array, to_host
 from gpureg.errors import DataError, listed, warn
 from gpureg.inference.bootstrap import bootstrap
-from gpureg.inference.coefficients import Covariance, checked_level
+from gpureg.inference.coefficients import CLUSTERED, Covariance, checked_level
 from gpureg.inference.residuals import FittedRows
 from gpureg.inference.restrictions import restrictions
 from gpureg.inference.wild import Distribution, WildTest, wild_test
@@ -106,7 +106,7 @@ class Resampling(Result):
         >>> found.draws, found.pvalue
         (64, 0.03125)
         """
-        if not self._covariance.n_ways:
+        if self._covariance.name not in CLUSTERED:
             raise DataError(
                 "wild_test needs clusters. Pass cluster= when fitting, or call "
                 "with_cov(cluster=...) first."

@@ -33,7 +33,7 @@ def fit_of(case, data=PANEL, **options):
 def assert_cr2(fit, case):
     table = fit.table().drop(index=fit.aliased)
     assert_close(table["se"], case["se"], 1e-6)
-    # Under weights, clubSandwich gives the clusters' own dummies df below 1, which cannot be.
+    # clubSandwich inverts an eigenvalue that is only rounding, which spoils its df for the dummies.
     own = slice(1, 3) if case["id"].endswith("-dummies") else slice(None)
     for column in ("df", "p", "upper"):
         assert_close(table[column][own], case[column][own], 1e-6, 1e-12)

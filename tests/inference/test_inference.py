@@ -229,7 +229,7 @@ def test_too_few_clusters_for_the_overall_test(table):
         ({"cov": "cluster"}, "need cluster"),
         ({"cluster": np.ones(8)}, "two clusters"),
         ({"cluster": z[:5]}, "cluster has 5 rows"),
-        ({"cluster": [z, z, z]}, "list of two"),
+        ({"cluster": [np.arange(8)] * 11}, "list of up to 10"),
         ({"cluster": "g"}, "names a column"),
     ],
 )
