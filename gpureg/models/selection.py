@@ -1,7 +1,8 @@
 """Choosing terms: the best subset, or forward, backward and mixed steps."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -15,18 +16,22 @@ from gpureg.data.design.options import RowOptions
 from gpureg.data.design.reshaping import with_terms
 from gpureg.data.design.splits import FoldChoice, choose_folds
 from gpureg.errors import DataError, check_choice, warn
+from gpureg.likelihood.families import FamilyName, LinkName, family_of
+from gpureg.likelihood.families.base import Family
 from gpureg.linalg.climb import Estimate, least_squares
 from gpureg.linalg.factor import subset
 from gpureg.linalg.moments import first_pass
 from gpureg.linalg.solve import solve
+from gpureg.models.glm import fit_opened
 from gpureg.models.linear import LinearFit
 from gpureg.models.parameters import Missing, fitter
 from gpureg.models.result import EstimationSample
 from gpureg.models.selected import AFTER_SEARCH, LABELS, METHODS, Fit, Selection
+from gpureg.models.selection_by_likelihood import Likelihood
 from gpureg.models.selection_path import Compared, EverySize, searched
 from gpureg.search.condensed import SufficientStatistics, sufficient_statistics
 from gpureg.search.crossvalidation import Curve
-from gpureg.search.subsets import best
+from gpureg.search.subsets import best, refitted
 from gpureg.search.subsets.candidates import Candidates, Constraints, Criterion, Model
 from gpureg.search.subsets.terms import Method, Search, Space, Squares, constraints_of, max_df
 
@@ -36,6 +41,11 @@ def select(
     X: Any,
     y: Any,
     *,
+    family: FamilyName = "gaussian",
+    link: LinkName | None = None,
+    power: float | None = None,
+    theta: float | None = None,
+    event: Any = None,
     method: Method = "best",
     criterion: Criterion = "bic",
     max_terms: int | None = None,
@@ -52,23 +62,35 @@ def select(
     device: str | None = None,
     progress: bool | None = None,
 ) -> Selection:
-    """Choose the terms of a linear model that minimise a criterion.
+    """Choose the terms of a linear or generalised linear model that minimise a criterion.
 
     ``BIC = -2 log L + k log n`` and ``AIC = -2 log L + 2 k``, where k counts the coefficients and
-    the error variance. ``Cp = RSS / s^2 - n + 2 p``, where p counts the coefficients and s^2 is
-    from the model of all terms. Whole terms move, an interaction needs the terms that it
-    contains, and all models use the same rows.
+    any variance, dispersion or theta. ``Cp = RSS / s^2 - n + 2 p``, where p counts the coefficients
+    and s^2 is from the model of all terms. Whole terms move, an interaction needs the terms that
+    it contains, and all models use the same rows.
 
     Parameters
     ----------
     {X, y}
+    family : str, default "gaussian"
+        Any family of `glm`. The default, with its identity link, is least squares. Otherwise each
+        model is fitted by maximum likelihood, with its own passes over the rows.
+    link : str, optional
+        The link, as in `glm`.
+    power : float, optional
+        For "tweedie", the power of the mean that the variance is proportional to.
+    theta : float, optional
+        The shape of "negative_binomial". By default it is estimated for each model.
+    event : label, optional
+        For "binomial", which of two labels has its probability modelled, as in `glm`.
     method : {"best", "forward", "backward", "mixed"}, default "best"
-        "best" finds the best of all subsets, among at most 256 terms, and the best of each size
-        when `path` is asked for. "forward" adds and "backward" removes one term at a time, all the
-        way. "mixed" does either, until no step improves the criterion.
+        "best" finds the best of all subsets, among at most 256 terms (64 by likelihood), and the
+        best of each size when `path` is asked for. "forward" adds and "backward" removes one term
+        at a time, all the way. "mixed" does either, until no step improves the criterion.
     criterion : {"bic", "aic", "cp", "rsquared_adj", "cv"}, default "bic"
         What chooses among the models. Adjusted R-squared is maximised. "cv" repeats the search
-        by BIC in each fold, and takes the size with the least mean squared error.
+        by BIC in each fold, and takes the size with the least mean squared error or deviance.
+        "cp" and "rsquared_adj" are for least squares. A family with no likelihood takes only "cv".
     max_terms : int, optional
         The most terms in the chosen model, those of `keep` included.
     keep : sequence of str, optional
@@ -96,10 +118,16 @@ def select(
     >>> y = [1.2, 1.9, 3.1, 4.2, 4.8, 6.1]
     >>> select(X, y).terms
     ('x1',)
+    >>> select(X, [0, 1, 2, 5, 9, 20], family="poisson").terms
+    ('x1',)
     """
     check_choice("method", method, tuple(METHODS))
     check_choice("criterion", criterion, tuple(LABELS))
     check_choice("start", start, ("null", "full"))
+    chosen = family_of(family, link, power, theta)
+    by_squares = chosen == family_of("gaussian") and event is None
+    if not by_squares:
+        _check_criterion(criterion, chosen)
     folds = choose_folds(cv, seed) if criterion == "cv" else None
     groups = folds.groups if folds else ()
     options = RowOptions(
@@ -112,17 +140,36 @@ def select(
         progress,
         groups,
         frequencies=frequencies,
+        labelled=chosen.has_trials,
     )
     opened = open_design(X, y, options)
     if method == "best":
-        best.check_terms(len(opened.provisional.columns.terms))
+        most = best.MOST_TERMS if by_squares else refitted.MOST_TERMS
+        best.check_terms(len(opened.provisional.columns.terms), most)
     constrain = partial(constraints_of, keep=keep, max_terms=max_terms)
     constraints = constrain(opened.provisional)
     if method == "best" and folds:
         best.check_every_size(constraints)
     search = Search(method, "bic" if folds else criterion, start == "full")
     with opened.active():
-        return _selection(_by_squares(opened, options, constrain, search, folds), search, criterion)
+        if by_squares:
+            source = _by_squares(opened, options, constrain, search, folds)
+        else:
+            likelihood = Likelihood.of(opened, chosen, event)
+            source = _by_likelihood(likelihood, options, constrain, search, folds)
+        return _selection(source, search, criterion)
+
+
+def _check_criterion(criterion: Criterion, family: Family) -> None:
+    if criterion in ("cp", "rsquared_adj"):
+        raise DataError(
+            f'criterion="{criterion}" is for least squares. Use "bic", "aic" or "cv" instead.'
+        )
+    if criterion != "cv" and math.isnan(family.loglik(0.0, 1.0, 1.0)):
+        raise DataError(
+            f"The {family.name} family has no likelihood, and so no {LABELS[criterion]}. "
+            'Use criterion="cv".'
+        )
 
 
 class _Models(NamedTuple):
@@ -192,6 +239,31 @@ def _by_squares(
 
     space = Squares(Candidates(data, constraints, stats.log_weights))
     return _Models(stats.design, space, cross_validated, partial(_fit_terms, lean, options))
+
+
+def _by_likelihood(
+    likelihood: Likelihood, options: RowOptions, constrain: Callable[[Design], Constraints],
+    search: Search, folds: FoldChoice | None,
+) -> _Models:  # fmt: skip
+    design, family = likelihood.stats.design, likelihood.response.family
+    space = likelihood.space(constrain(design))
+
+    def cross_validated(models: Sequence[Model]) -> Curve:
+        assert folds is not None
+        return likelihood.cross_validated(search, space, folds, models)
+
+    def fit(terms: Sequence[int]) -> Fit:
+        return fit_opened(Opened(with_terms(design, terms)), family, likelihood.event, options)
+
+    @contextmanager
+    def active() -> Iterator[None]:
+        with design.active():
+            design.check_unchanged()
+            yield
+
+    # A saved result has no rows to search, so a short path is found while they are at hand.
+    at_once = not best.skips_beaten_sizes(space.constraints)
+    return _Models(design, space, cross_validated, fit, at_once, active)
 
 
 def _fit_terms(stats: SufficientStatistics, options: RowOptions, terms: Sequence[int]) -> LinearFit:

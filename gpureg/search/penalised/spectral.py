@@ -111,8 +111,11 @@ def leave_one_out(design: Design, problem: Standardised, penalties: Array) -> Cu
     def work(block: Block) -> tuple[Any, Any]:
         product = kernels.times(block, centre, matrix)
         scores, errors = product[:, : shares.shape[0]], product[:, shares.shape[0] :]
-        weights = block.row_weights()
-        squares = (errors / (1 - weights[:, None] * ((scores * scores) @ shares))) ** 2
+        weights = own = block.row_weights()
+        if block.frequencies is not None:
+            # A leverage belongs to one copy of a row.
+            own = weights / place.xp.clip(place.float64(block.frequencies), 1.0, None)
+        squares = (errors / (1 - own[:, None] * ((scores * scores) @ shares))) ** 2
         return weights @ squares, weights @ (squares * squares)
 
     total, squares = map(to_host, design.reduce(Pass(work, row_cells=matrix.shape[1])))

@@ -134,7 +134,9 @@ def both_ways(stepper: Stepper, score: Score) -> Iterator[Model]:
             score(moves.df, moves.loss),
             score(np.array(model.df), np.array(model.loss)),
         )
-        if not forced and not (scores.min(initial=np.inf) < current - 1e-10 * abs(current)):
+        if not forced and not (
+            scores.min(initial=np.inf) < current * (1 - 1e-10 * np.sign(current))
+        ):
             return
         stepper.toggle(moves.terms[_first_best(scores)])
 
