@@ -1,4 +1,4 @@
-"""The options `penalty` and `penalty_factor`: their descriptions and their checks."""
+"""The options of the penalised fitters: their descriptions and their checks."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,6 +19,24 @@ SHARED["penalty_factor"] = """penalty_factor : array_like, shape (p,), or mappin
     What multiplies each column's penalty, by default 1: an entry for each column but the
     intercept, or a mapping from the names of columns or terms. It is not rescaled. 0 leaves a
     column unpenalised, and infinity removes it."""
+SHARED["positive"] = """positive : bool, default False
+    Whether to keep every slope at 0 or above. The intercept stays free."""
+SHARED["penalised_family"] = """family : str, default "gaussian"
+    The distribution of the response: any that `glm` takes, such as "binomial" or "poisson".
+link : str, optional
+    By default, R's for the family.
+power : float, optional
+    For "tweedie", the power of the mean to which the variance is proportional.
+theta : float, optional
+    For "negative_binomial", its shape, which is not estimated here.
+event : label, optional
+    For "binomial", which of two labels is modelled. By default it is the second."""
+_FOLDS = """cv : int, or array_like, shape (n,), or str, or splitter, or None, default 10
+    The folds for cross-validation: their number, a label for each row, a column's name, a
+    scikit-learn splitter, or pairs of training and test indices. With None, the path is not
+    cross-validated, and its smallest penalty is chosen."""
+SHARED["penalised_cv"] = _FOLDS
+SHARED["ridge_cv"] = _FOLDS + ' "loo" leaves out one row at a time.'
 
 
 def checked_penalties(penalty: Any) -> Array:
@@ -27,6 +45,20 @@ def checked_penalties(penalty: Any) -> Array:
     if penalties.ndim > 1 or not penalties.size or not valid.all():
         raise DataError("penalty must be a number that is 0 or more, a sequence of such, or None.")
     return penalties
+
+
+def position_of(penalty: Any, penalties: Array) -> int:
+    """Return the place of a penalty on a path, allowing for the rounding of its last digits."""
+    wanted = checked_penalties(penalty)
+    if wanted.ndim:
+        raise DataError("To predict, penalty must be one number. It is any of fit.penalties.")
+    nearest = int(np.abs(penalties - wanted).argmin())
+    if abs(penalties[nearest] - wanted) > 1e-7 * wanted:
+        raise DataError(
+            f"The penalty {float(wanted):.10g} is not on the path, whose nearest is "
+            f"{penalties[nearest]:.10g}. Take one of fit.penalties, or fit again with this one."
+        )
+    return nearest
 
 
 def checked_penalty_factors(given: Any, columns: Columns) -> Array:

@@ -1,54 +1,56 @@
 """Ridge, the lasso and the elastic net."""
 
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from gpureg.backend.place import Array
-from gpureg.data.design.design import Design
 from gpureg.data.design.inputs import open_design
 from gpureg.data.design.options import RowOptions
-from gpureg.data.design.splits import FoldChoice, choose_folds, is_one_out
-from gpureg.errors import DataError, check_choice, warn
-from gpureg.models.parameters import Missing, documented
+from gpureg.data.design.splits import choose_folds, is_one_out
+from gpureg.errors import DataError, check_choice
+from gpureg.likelihood.families import FAMILIES, FamilyName, LinkName, family_of
+from gpureg.likelihood.families.base import Family
+from gpureg.models import records
+from gpureg.models.parameters import Missing, Unseen, documented, fitter
 from gpureg.models.path_fit import PathFit
-from gpureg.models.penalties import checked_penalties, checked_penalty_factors
+from gpureg.models.penalising import Request, find_path, is_least_squares
+from gpureg.models.penalties import checked_penalties, position_of
+from gpureg.models.result import EstimationSample
 from gpureg.report import numbers
 from gpureg.report.summary import Summary
-from gpureg.search.condensed import Condensed, sufficient_statistics
-from gpureg.search.crossvalidation import RULES, Curve, Rule, cross_validate
-from gpureg.search.penalised import grids, spectral
-from gpureg.search.penalised.lasso import polished, sparse_path
-from gpureg.search.standardised import Standardised, standardise
+from gpureg.search.crossvalidation import RULES, Rule
 from gpureg.storage.archive import Record, array, field
 
-# Up to this many cells, leaving one out rescales the columns for each row as other folds do.
-_REFITTED_CELLS = 12_000
-_REFITTED_ROWS = 1000
+# What a file of the first format, which lacks these fields, stands for.
+_BEFORE_FAMILIES: Record = {
+    "family": "gaussian", "link": None, "power": None, "theta": None, "event": None,
+    "positive": False,
+}  # fmt: skip
 
 
-class _Path(NamedTuple):
-    penalties: Array
-    solutions: Array
-    curve: Curve | None
-
-
-@documented
+@fitter
 def elastic_net(
     X: Any,
     y: Any,
     *,
     penalty: Any = None,
     l1_ratio: float = 0.5,
+    family: FamilyName = "gaussian",
+    link: LinkName | None = None,
+    power: float | None = None,
+    theta: float | None = None,
+    event: Any = None,
     standardize: bool = True,
     penalty_factor: Any = None,
+    positive: bool = False,
     cv: Any = 10,
     rule: Rule = "min",
     seed: int = 0,
     weights: Any = None,
+    frequencies: Any = None,
     offset: Any = None,
     intercept: bool = True,
     names: Sequence[str] | None = None,
@@ -61,15 +63,17 @@ def elastic_net(
     Minimise ``RSS / (2n) + penalty sum f_j (l1_ratio |s_j b_j| + (1 - l1_ratio) (s_j b_j)^2 / 2)``.
 
     n is the sum of the weights, s_j is column j's standard deviation with divisor n (or 1 without
-    `standardize`), and f_j is its `penalty_factor`. The intercept has no penalty.
+    `standardize`), and f_j is its `penalty_factor`. The intercept has no penalty. With a `family`,
+    the deviance takes the place of RSS, as in glmnet.
 
     Parameters
     ----------
     {X, y, penalty}
     l1_ratio : float, default 0.5
         The lasso's share of the penalty, from 0 for ridge to 1 for the lasso.
-    {standardize, penalty_factor, cv, rule, seed}
-    {weights, offset, intercept, names, missing, device, progress}
+    {penalised_family}
+    {standardize, penalty_factor, positive, penalised_cv, rule, seed}
+    {weights, frequencies, offset, intercept, names, missing, device, progress}
 
     Returns
     -------
@@ -88,22 +92,34 @@ def elastic_net(
     >>> elastic_net(X, y, penalty=0.1).coef.round(2)
     array([0.37, 0.9 , 0.03])
     """
-    options = RowOptions(weights, offset, intercept, names, missing, device, progress)
-    return _penalised(X, y, options, l1_ratio, penalty, standardize, penalty_factor, cv, rule, seed)
+    options = RowOptions(
+        weights, offset, intercept, names, missing, device, progress, frequencies=frequencies
+    )
+    return _penalised(
+        X, y, options, l1_ratio, penalty, family_of(family, link, power, theta), event, standardize,
+        penalty_factor, positive, cv, rule, seed,
+    )  # fmt: skip
 
 
-@documented
+@fitter
 def lasso(
     X: Any,
     y: Any,
     *,
     penalty: Any = None,
+    family: FamilyName = "gaussian",
+    link: LinkName | None = None,
+    power: float | None = None,
+    theta: float | None = None,
+    event: Any = None,
     standardize: bool = True,
     penalty_factor: Any = None,
+    positive: bool = False,
     cv: Any = 10,
     rule: Rule = "min",
     seed: int = 0,
     weights: Any = None,
+    frequencies: Any = None,
     offset: Any = None,
     intercept: bool = True,
     names: Sequence[str] | None = None,
@@ -116,13 +132,15 @@ def lasso(
     Minimise ``RSS / (2n) + penalty sum f_j |s_j b_j|``.
 
     n is the sum of the weights, s_j is column j's standard deviation with divisor n (or 1 without
-    `standardize`), and f_j is its `penalty_factor`. The intercept has no penalty.
+    `standardize`), and f_j is its `penalty_factor`. The intercept has no penalty. With a `family`,
+    the deviance takes the place of RSS, as in glmnet.
 
     Parameters
     ----------
     {X, y, penalty}
-    {standardize, penalty_factor, cv, rule, seed}
-    {weights, offset, intercept, names, missing, device, progress}
+    {penalised_family}
+    {standardize, penalty_factor, positive, penalised_cv, rule, seed}
+    {weights, frequencies, offset, intercept, names, missing, device, progress}
 
     Returns
     -------
@@ -134,29 +152,47 @@ def lasso(
     Tibshirani (1996), Regression shrinkage and selection via the lasso, Journal of the Royal
     Statistical Society B 58(1).
 
+    Friedman, Hastie and Tibshirani (2010), Regularization paths for generalized linear models via
+    coordinate descent, Journal of Statistical Software 33(1).
+
     Examples
     --------
     >>> X = [[1, 0], [2, 1], [3, 0], [4, 1], [5, 0], [6, 1]]
     >>> y = [1.2, 1.9, 3.1, 4.2, 4.8, 6.1]
     >>> lasso(X, y, penalty=0.1).coef.round(2)
     array([0.32, 0.92, 0.  ])
+    >>> fit = lasso(X, ["no", "no", "yes", "no", "yes", "yes"], family="binomial", penalty=0.2)
+    >>> fit.event, fit.coef.round(2)
+    ('yes', array([-1.5 ,  0.43,  0.  ]))
     """
-    options = RowOptions(weights, offset, intercept, names, missing, device, progress)
-    return _penalised(X, y, options, 1.0, penalty, standardize, penalty_factor, cv, rule, seed)
+    options = RowOptions(
+        weights, offset, intercept, names, missing, device, progress, frequencies=frequencies
+    )
+    return _penalised(
+        X, y, options, 1.0, penalty, family_of(family, link, power, theta), event, standardize,
+        penalty_factor, positive, cv, rule, seed,
+    )  # fmt: skip
 
 
-@documented
+@fitter
 def ridge(
     X: Any,
     y: Any,
     *,
     penalty: Any = None,
+    family: FamilyName = "gaussian",
+    link: LinkName | None = None,
+    power: float | None = None,
+    theta: float | None = None,
+    event: Any = None,
     standardize: bool = True,
     penalty_factor: Any = None,
+    positive: bool = False,
     cv: Any = 10,
     rule: Rule = "min",
     seed: int = 0,
     weights: Any = None,
+    frequencies: Any = None,
     offset: Any = None,
     intercept: bool = True,
     names: Sequence[str] | None = None,
@@ -169,13 +205,15 @@ def ridge(
     Minimise ``RSS / (2n) + penalty sum f_j (s_j b_j)^2 / 2``.
 
     n is the sum of the weights, s_j is column j's standard deviation with divisor n (or 1 without
-    `standardize`), and f_j is its `penalty_factor`. The intercept has no penalty.
+    `standardize`), and f_j is its `penalty_factor`. The intercept has no penalty. With a `family`,
+    the deviance takes the place of RSS, as in glmnet.
 
     Parameters
     ----------
     {X, y, penalty}
-    {standardize, penalty_factor, cv_or_loo, rule, seed}
-    {weights, offset, intercept, names, missing, device, progress}
+    {penalised_family}
+    {standardize, penalty_factor, positive, ridge_cv, rule, seed}
+    {weights, frequencies, offset, intercept, names, missing, device, progress}
 
     Returns
     -------
@@ -187,6 +225,7 @@ def ridge(
     With `standardize` or `weights`, `cv="loo"` refits without each row up to 1,000 rows and 12,000
     cells. Larger problems take the closed form e / (1 - h), which keeps the s_j of all rows. The
     two differ where one row holds much of a column's variance. A number of folds always rescales.
+    With a `family`, `positive` or wide sparse X it always refits, and takes up to 1,000 rows.
 
     References
     ----------
@@ -200,96 +239,48 @@ def ridge(
     >>> ridge(X, y, penalty=0.1).coef.round(2)
     array([0.4 , 0.88, 0.14])
     """
-    options = RowOptions(weights, offset, intercept, names, missing, device, progress)
-    return _penalised(X, y, options, 0.0, penalty, standardize, penalty_factor, cv, rule, seed)
+    options = RowOptions(
+        weights, offset, intercept, names, missing, device, progress, frequencies=frequencies
+    )
+    return _penalised(
+        X, y, options, 0.0, penalty, family_of(family, link, power, theta), event, standardize,
+        penalty_factor, positive, cv, rule, seed,
+    )  # fmt: skip
 
 
 def _penalised(
-    X: Any, y: Any, options: RowOptions, l1_ratio: float, penalty: Any, standardize: bool,
-    penalty_factor: Any, cv: Any, rule: Rule, seed: int,
+    X: Any, y: Any, options: RowOptions, l1_ratio: float, penalty: Any, family: Family, event: Any,
+    standardize: bool, penalty_factor: Any, positive: bool, cv: Any, rule: Rule, seed: int,
 ) -> "PenalisedFit":  # fmt: skip
     check_choice("rule", rule, RULES)
     check_choice("standardize", standardize, (True, False))
+    check_choice("positive", positive, (True, False))
     if not isinstance(l1_ratio, int | float | np.floating) or not 0 <= l1_ratio <= 1:
         raise DataError(f"l1_ratio must be a number from 0 to 1; got {l1_ratio!r}.")
+    if event is not None and not family.has_trials:
+        raise DataError("event belongs to the binomial family.")
+    if getattr(family, "estimates_theta", False):
+        raise DataError(
+            "A penalised negative binomial model needs theta=. The theta of a glm fit will do."
+        )
     given = None if penalty is None else checked_penalties(penalty)
-    validated = given is None or given.ndim > 0
+    validated = cv is not None and (given is None or given.ndim > 0)
     one_out = validated and not l1_ratio and is_one_out(cv)
     folds = choose_folds(cv, seed) if validated and not one_out else None
-    opened = open_design(X, y, options._replace(groups=folds.groups if folds else ()))
+    request = Request(
+        family, event, None if given is None else np.unique(given)[::-1].copy(), float(l1_ratio),
+        bool(standardize), penalty_factor, bool(positive), folds, one_out,
+    )  # fmt: skip
+    options = options._replace(groups=folds.groups if folds else (), labelled=family.has_trials)
+    opened = open_design(X, y, options)
     with opened.active():
-        if one_out and (standardize or options.weights is not None):
-            opened = opened.counted_up_to(_REFITTED_ROWS)
-            design = opened.provisional
-            folds = FoldChoice(max(design.n_rows or 0, 2)) if _is_small(design) else None
-        stats = sufficient_statistics(opened, folds)
-        columns = stats.design.columns
-        penalty_factors = checked_penalty_factors(penalty_factor, columns)
-
-        def standardised(data: Condensed) -> Standardised:
-            return standardise(data, columns.intercept, standardize, penalty_factors)
-
-        problem = standardised(stats.whole)
-
-        def fitted(penalties: Array) -> _Path:
-            def path(problem: Standardised, stop: threading.Event | None = None) -> Array:
-                if not l1_ratio:
-                    return spectral.ridge_path(problem, penalties)
-                return sparse_path(problem, penalties, l1_ratio, stop)
-
-            def models_of(training: Condensed, stop: threading.Event) -> Array:
-                own = standardised(training)
-                return own.models(path(own, stop))
-
-            solutions = path(problem)
-            if l1_ratio and stats.estimate and stats.estimate.solver != "cholesky":
-                solutions = polished(problem, penalties, l1_ratio, solutions)
-            curve = cross_validate(stats, models_of) if folds else None
-            if one_out and not folds:
-                curve = spectral.leave_one_out(stats.design, problem, penalties)
-            return _Path(penalties, solutions, curve)
-
-        if given is None:
-            found = _on_default_grid(problem, l1_ratio, fitted)
-        else:
-            found = fitted(np.unique(given)[::-1].copy())
-            _warn_at_edge(found)
-        models = problem.models(found.solutions)
-    own = {"_penalties": found.penalties, "l1_ratio": float(l1_ratio)}
-    return PenalisedFit._of(stats, options, models, found.curve, rule, **own)
-
-
-def _warn_at_edge(path: _Path) -> None:
-    if path.curve and len(path.penalties) > 1:
-        best = path.curve.choice("min")
-        if best in (0, len(path.penalties) - 1) and path.penalties[best]:
-            warn(
-                f"The best penalty, {path.penalties[best]:g}, is at the edge of those given, so a "
-                f"{'smaller' if best else 'larger'} one may be better. Extend them, or pass "
-                "penalty=None."
-            )
-
-
-def _on_default_grid(
-    problem: Standardised, l1_ratio: float, fitted: Callable[[Array], _Path]
-) -> _Path:
-    candidates = grids.default_grids(problem, l1_ratio)
-    path = fitted(next(candidates))
-    while path.curve and grids.stops_short(problem, path.solutions[-1], path.curve):
-        try:
-            path = fitted(next(candidates))
-        except (DataError, StopIteration):
-            warn(
-                f"A penalty below {path.penalties[-1]:g}, the smallest that was tried, may be "
-                "better. The predictors are nearly collinear, or on very different scales."
-            )
-            break
-    return path
-
-
-def _is_small(design: Design) -> bool:
-    most_rows = min(_REFITTED_ROWS, _REFITTED_CELLS // max(len(design.columns.names), 1))
-    return design.n_rows is not None and design.n_rows <= most_rows
+        design, nobs, spreads, penalties, coef, curve, event = find_path(opened, request)
+    sample = EstimationSample.of(design, options, design.n_kept)._replace(design=None)
+    chosen = curve.choice(rule) if curve else len(penalties) - 1
+    return PenalisedFit(
+        sample, nobs, coef, chosen, curve, rule, penalties, request.l1_ratio, family, event,
+        request.positive, _spreads=spreads,
+    )  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -302,12 +293,32 @@ class PenalisedFit(PathFit, kind="penalised"):
         The number of rows that were used.
     l1_ratio : float
         The lasso's share of the penalty: 0 for ridge and 1 for the lasso.
+    event : label or None
+        For a response of two labels, the one whose probability is modelled.
+    positive : bool
+        Whether the slopes were kept from being negative.
     """
 
     _penalties: Array
     l1_ratio: float
+    _family: Family
+    event: Any
+    positive: bool
 
-    _statistics = ("nobs", "n_dropped", "l1_ratio", "penalty", "penalty_min", "penalty_1se")
+    _statistics = (
+        "family", "link", "event", "nobs", "n_dropped", "l1_ratio", "positive", "penalty",
+        "penalty_min", "penalty_1se",
+    )  # fmt: skip
+
+    @property
+    def family(self) -> str:
+        """The name of the family, which is "gaussian" for squared errors."""
+        return self._family.name
+
+    @property
+    def link(self) -> str:
+        """The name of the link."""
+        return self._family.link.name
 
     @property
     def penalties(self) -> Array:
@@ -329,24 +340,77 @@ class PenalisedFit(PathFit, kind="penalised"):
         """The largest penalty within a standard error of the least error, or None."""
         return float(self._penalties[self._curve.choice("1se")]) if self._curve else None
 
+    @documented
+    def predict(
+        self, new: Any, scale: Literal["response", "link"] = "response", *,
+        penalty: float | None = None, offset: Any = None, unseen: Unseen = "raise",
+    ) -> Array:  # fmt: skip
+        """Predict the mean response of new rows, or the probability of the event.
+
+        Parameters
+        ----------
+        {new}
+        scale : {"response", "link"}, default "response"
+            "link" gives the linear predictor X b + offset instead.
+        penalty : float, optional
+            One of `penalties`, whose model is to predict. By default it is the chosen one.
+        {new_offset, unseen}
+
+        Returns
+        -------
+        array, shape (m,)
+            NaN where a row has a missing value.
+
+        Examples
+        --------
+        >>> fit = ridge([0, 1, 2, 3], [1, 3, 5, 7], penalty=[1, 0], cv=None)
+        >>> fit.predict([4]).round(3), fit.predict([4], penalty=1).round(3)
+        (array([9.]), array([6.5]))
+        """
+        check_choice("scale", scale, ("response", "link"))
+        position = self._chosen if penalty is None else position_of(penalty, self._penalties)
+        is_linear = scale == "link" or self.link == "identity"
+        mean = None if is_linear else self._family.link.mean
+        return self._predicted(position, new, offset, unseen, mean)
+
     def summary(self) -> Summary:
         """Return the coefficients that are not 0, the penalty and the cross-validated error."""
         mixed = f"Elastic-net (l1_ratio {self.l1_ratio:g})"
         kind = {0.0: "Ridge", 1.0: "Lasso"}.get(self.l1_ratio, mixed)
         among = f", of {len(self._penalties):,} tried" if self._curve else ""
         facts = [("Penalty", numbers.number(self.penalty) + among)]
-        return self._summary(f"{kind} regression", facts)
+        if self.positive:
+            facts.append(("Constraint", "no negative slope"))
+        if is_least_squares(self._family):
+            return self._summary(f"{kind} regression", facts)
+        facts.insert(0, ("Family", f"{self.family}, with the {self.link} link"))
+        if self.event is not None:
+            facts.insert(1, ("Event", str(self.event)))
+        return self._summary(f"{kind} regression", facts, "deviance")
 
     def plot(self) -> Any:
         """Return a figure of the coefficient paths and of the cross-validation curve."""
-        return self._plot(self._penalties, "Penalty", logarithmic=True)
+        measure = "Mean squared error" if is_least_squares(self._family) else "Mean deviance"
+        return self._plot(self._penalties, "Penalty", logarithmic=True, measure=measure)
 
     def _record(self) -> Record:
-        return super()._record() | {"penalties": self._penalties, "l1_ratio": self.l1_ratio}
+        names = ("l1_ratio", "family", "link", "event", "positive")
+        own = {name: getattr(self, name) for name in names} | {"penalties": self._penalties}
+        shape = {name: getattr(self._family, name, None) for name in ("power", "theta")}
+        shape["power"] = shape["power"] if self.family == "tweedie" else None
+        return super()._record() | own | shape
 
     @classmethod
     def _read(cls, record: Record) -> Self:
         penalties = array(record, "penalties", len(array(record, "path", None, None)))
+        record = _BEFORE_FAMILIES | record
+        if field(record, "family", str) not in FAMILIES:
+            raise DataError("its family is not known.")
         return cls._read_path(
-            record, _penalties=penalties, l1_ratio=field(record, "l1_ratio", float)
+            record,
+            _penalties=penalties,
+            l1_ratio=field(record, "l1_ratio", float),
+            _family=family_of(*(record[name] for name in ("family", "link", "power", "theta"))),
+            event=field(record, "event", *records.LEVEL_TYPES, records.NONE),
+            positive=field(record, "positive", bool),
         )

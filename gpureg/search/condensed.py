@@ -17,6 +17,7 @@ from gpureg.backend.kernels.portable import assemble
 from gpureg.backend.kernels.tile import make_tile
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, to_host
 from gpureg.data.design.design import Design, Opened
+from gpureg.data.design.frequencies import tallies
 from gpureg.data.design.reshaping import with_ones, without_ones
 from gpureg.data.design.splits import FoldChoice, Split, check_folds
 from gpureg.data.encoding.encoding import check_width
@@ -47,6 +48,20 @@ class Condensed(NamedTuple):
     nobs: int
     spreads: Array
     noise: Array
+
+    @property
+    def varies(self) -> Array:
+        return (self.spreads > self.noise)[:-1]
+
+    @property
+    def deviations(self) -> Array:
+        """The predictors' standard deviations with divisor n, and 0 for those that are constant."""
+        return np.where(self.varies, self.spreads[:-1] / math.sqrt(self.weight), 0.0)
+
+    def is_present(self, intercept: bool) -> Array:
+        """Say of each predictor whether it can change a model's fit."""
+        off_zero = (math.sqrt(self.weight) * np.abs(self.means) > self.noise)[:-1]
+        return self.varies if intercept else self.varies | off_zero
 
     def intercept_of(self, slopes: Array) -> Array:
         return self.means[-1] - slopes @ self.means[:-1]
@@ -136,7 +151,7 @@ def _noise(roundoff: Array, offsets: Array, spreads: Array, scales: Array) -> Ar
     return noise
 
 
-def _all_but_each(parts: Sequence[Any], combine: Callable[[Any, Any], Any]) -> list[Any]:
+def all_but_each(parts: Sequence[Any], combine: Callable[[Any, Any], Any]) -> list[Any]:
     """Combine all parts but one, for each in turn. Nothing is ever subtracted."""
     before = list(accumulate(parts[:-1], combine))
     after = list(accumulate(parts[:0:-1], combine))[::-1]
@@ -158,7 +173,7 @@ def _factor_folds(
     centre, held_out = to_host(moments.centre), [to_host(tested[number][0]) for number in present]
     weights, factors = [float(gram[0, 0]) for gram in held_out], None
     if from_grams and split.is_partition:
-        factors = _accurate_factors(_all_but_each(held_out, np.add), centre)
+        factors = _accurate_factors(all_but_each(held_out, np.add), centre)
     elif from_grams:
         factors = _accurate_factors([trained[number][0] for number in present], centre)
     if not (from_grams := factors is not None):
@@ -169,7 +184,7 @@ def _factor_folds(
             return [to_host(each[number]) for number in present]
 
         held_out = uppers(held_out=True)
-        others = _all_but_each(held_out, stacked_qr) if split.is_partition else None
+        others = all_but_each(held_out, stacked_qr) if split.is_partition else None
         factors = [Factor.normalised(r, centre, True) for r in others or uppers(held_out=False)]
 
     def squares(matrix: Array, training: Factor, models: Array) -> Array:
@@ -205,7 +220,7 @@ def _grams_of(
     centre = design.place.put(moments.centre)
 
     def work(block: Block) -> tuple[Any, Any]:
-        return kernels.gram(block, centre), kernels.weight_totals(block)[0]
+        return kernels.gram(block, centre), tallies(kernels, block)[0]
 
     job = Pass(work, result_cells=layout.gram_cells, streaming=True)
     each = downloaded(design.reduce(split.each(job, held_out=held_out)))
@@ -233,7 +248,8 @@ def _from_rows(design: Design, choice: FoldChoice | None) -> SufficientStatistic
 
     def work(block: Block) -> list[tuple[Array, ...]]:
         rows = make_tile(block._replace(weights=None), None).expanded()
-        return [(to_host(rows), to_host(block.row_weights()), to_host(split.codes(block)))]
+        counts = block._replace(weights=block.frequencies).row_weights()
+        return [tuple(map(to_host, (rows, block.row_weights(), counts, split.codes(block))))]
 
     def combine(first: list[Any], second: list[Any]) -> list[Any]:
         if sum(len(part[1]) for part in first + second) > width:
@@ -241,7 +257,7 @@ def _from_rows(design: Design, choice: FoldChoice | None) -> SufficientStatistic
         return first + second
 
     design, parts = design.counted(Pass(work, combine, row_cells=width))
-    rows, weights, codes = (
+    rows, weights, counts, codes = (
         each[0] if len(each) == 1 else np.concatenate(each) for each in zip(*parts, strict=True)
     )
     design.confirm(is_finite=bool(np.isfinite(np.sqrt(weights) @ rows).all()))
@@ -265,7 +281,8 @@ def _from_rows(design: Design, choice: FoldChoice | None) -> SufficientStatistic
         ranges, levels = np.ptp(rows[np.ix_(chosen, doubtful + 1)], axis=0), roundoff.copy()
         levels[doubtful[ranges > CONSTANT_RANGE * np.abs(means[doubtful])]] = CONFIRMED
         noise = _noise(levels, offsets, spreads, spreads)
-        return Condensed(values, means, float(own.sum()), len(own), spreads, noise)
+        nobs = int(counts[chosen].sum())
+        return Condensed(values, means, float(own.sum()), nobs, spreads, noise)
 
     def squares(weights: Array, models: Array) -> Array:
         chosen = weights > 0
@@ -275,6 +292,5 @@ def _from_rows(design: Design, choice: FoldChoice | None) -> SufficientStatistic
         Fold(partial(condensed, training), partial(squares, test), test.sum(), number)
         for number, training, test in (split.weights_by_fold(codes, weights) if choice else ())
     ]
-    return SufficientStatistics(
-        design, condensed(weights), folds, len(rows), float(np.log(weights[used]).sum())
-    )
+    log_weights = float(counts[used] @ np.log(weights[used] / counts[used]))
+    return SufficientStatistics(design, condensed(weights), folds, len(rows), log_weights)

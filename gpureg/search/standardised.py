@@ -29,6 +29,9 @@ class Standardised:
 
     A has the penalised columns only. The intercept and the columns without a penalty have been
     projected out of A and b, and `unpenalised_coef` gives their coefficients on each.
+
+    If v must be `positive`, only the intercept can be projected out. A column without a penalty
+    then stays in A, with an l1 weight of 0 and no part in |v|^2.
     """
 
     a: Array
@@ -40,6 +43,7 @@ class Standardised:
     units: Array
     unpenalised: Array
     unpenalised_coef: Array
+    positive: bool = False
 
     def models(self, solutions: Array) -> Array:
         """Return a row of intercept and slopes, in the data's units, for each row of solutions."""
@@ -89,17 +93,19 @@ def _svd(a: Array) -> tuple[Array, Array, Array]:
 
 
 def standardise(
-    data: Condensed, intercept: bool, standardize: bool, penalty_factors: Array
-) -> Standardised:
+    data: Condensed, intercept: bool, standardize: bool, penalty_factors: Array,
+    positive: bool = False,
+) -> Standardised:  # fmt: skip
     """A penalty factor of 0 leaves its column unpenalised, and infinity removes it."""
     root_weight, spread = math.sqrt(data.weight), data.spreads[:-1]
     rows = data.as_modelled(intercept)
-    varies = spread > data.noise[:-1]
-    off_zero = root_weight * np.abs(data.means[:-1]) > data.noise[:-1]
-    present = (varies if intercept else varies | off_zero) & np.isfinite(penalty_factors)
+    varies, present = data.varies, data.is_present(intercept) & np.isfinite(penalty_factors)
     units = np.sqrt(penalty_factors)
     if standardize:
         units = units * np.where(varies, spread / root_weight, 0.0)
+    l1_weights = np.where(units > 0, np.sqrt(penalty_factors), 0.0)
+    if positive:
+        units = np.where(units > 0, units, column_norms(rows[:, :-1]) / root_weight)
     penalised = np.flatnonzero(present & (units > 0))
     unpenalised = np.flatnonzero(present & (units == 0))
     both = rows[:, np.append(penalised, -1)] if len(penalised) < len(spread) else rows
@@ -115,7 +121,7 @@ def standardise(
         both[:, column_norms(both) <= 1e-12 * before] = 0
         unpenalised_coef *= root_weight / norms[:, None]
     return Standardised(
-        a=both[:, :-1], b=both[:, -1], l1_weights=np.sqrt(penalty_factors[penalised]), data=data,
+        a=both[:, :-1], b=both[:, -1], l1_weights=l1_weights[penalised], data=data,
         intercept=intercept, penalised=penalised, units=units[penalised], unpenalised=unpenalised,
-        unpenalised_coef=unpenalised_coef,
+        unpenalised_coef=unpenalised_coef, positive=positive,
     )  # fmt: skip

@@ -30,15 +30,11 @@ class Tiebreak:
 
     @cached_property
     def _norms(self) -> Array:
-        return np.where(self._varies, self.whole.spreads[:-1], 1.0)
-
-    @property
-    def _varies(self) -> Array:
-        return (self.whole.spreads > self.whole.noise)[:-1]
+        return np.where(self.whole.varies, self.whole.spreads[:-1], 1.0)
 
     @cached_property
     def _unit_rows(self) -> Array:
-        return np.where(self._varies, self.whole.rows[:, :-1] / self._norms, 0.0)
+        return np.where(self.whole.varies, self.whole.rows[:, :-1] / self._norms, 0.0)
 
     def change(self, slopes: Array, null_space: Array) -> Array:
         """Return the combination of the columns of `null_space` to add to `slopes`.

@@ -9,7 +9,7 @@ import pytest
 from helpers import assert_close, cases, conditioned, e, formula_fit, matrices, read_table, x, y, z
 
 import gpureg as gr
-from gpureg.models import shrinkage
+from gpureg.models import penalising
 
 pytestmark = pytest.mark.filterwarnings("ignore:The best penalty")
 
@@ -235,7 +235,7 @@ def test_the_closed_form_for_many_rows_is_near_refitting(intercept, rng, monkeyp
         "intercept": intercept,
     }
     refitted = gr.ridge(X, response, **options)
-    monkeypatch.setattr(shrinkage, "_REFITTED_CELLS", 0)
+    monkeypatch.setattr(penalising, "_REFITTED_CELLS", 0)
     # It keeps the scaling of all rows, which one row moves by about p / n.
     assert_close(gr.ridge(X, response, **options).cv_mean, refitted.cv_mean, 3 / 900)
 

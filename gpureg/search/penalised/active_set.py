@@ -4,15 +4,25 @@ It minimises v'Gv / 2 - c'v + sum(l1 |v|) + sum(l2 v^2) / 2, where G has a unit 
 fixed support with fixed signs that is a linear system, so it takes Newton steps, drops a
 coefficient when it would cross zero, and admits the columns that break the optimality conditions.
 It stops when those hold to rounding, so strong correlation costs neither time nor accuracy.
+The coefficients that are flagged `positive` may not be negative.
 """
 
 import numpy as np
 
-from gpureg.backend.kernels.compiled.compiler import REORDER, kernel
+from gpureg.backend.kernels.compiled.compiler import REORDER, inlined, kernel
 from gpureg.backend.place import Array
 
 TOLERANCE = 1e-13
 _SMALLEST_PIVOT = 1e-14
+# Keeps a Newton step from following rounding errors along a direction that changes nothing.
+_DAMPING = 1e-12
+
+
+@inlined
+def shrunk(correlation: float, l1: float, positive: bool) -> float:
+    if correlation > l1:
+        return correlation - l1
+    return correlation + l1 if correlation < -l1 and not positive else 0.0
 
 
 @kernel(fastmath=REORDER)
@@ -73,18 +83,19 @@ def _remove(lower: Array, support: Array, count: int, position: int, rotations: 
 
 @kernel(fastmath=REORDER)
 def _descend(
-    gram: Array, cross: Array, l1: Array, l2: Array, v: Array, gradient: Array, sweeps: int
-) -> bool:
-    """Run coordinate descent, and say whether it reached the optimum to rounding."""
-    tolerance = _gradient(gram, cross, v, gradient) / 100
+    gram: Array, l1: Array, l2: Array, positive: Array, v: Array, gradient: Array, sweeps: int,
+    tolerance: float,
+) -> bool:  # fmt: skip
+    """Run coordinate descent, and say whether its changes to the gradient fell to `tolerance`."""
     for _ in range(sweeps):
         largest = 0.0
         for j in range(len(v)):
-            correlation = gradient[j] + gram[j, j] * v[j]
-            new = np.sign(correlation) * max(abs(correlation) - l1[j], 0.0) / (gram[j, j] + l2[j])
+            new = shrunk(gradient[j] + gram[j, j] * v[j], l1[j], positive[j])
+            curvature = gram[j, j] + l2[j]
+            new = new / curvature if new else 0.0
             if new != v[j]:
                 _subtract(gradient, new - v[j], gram[j], len(v))
-                largest, v[j] = max(largest, abs(new - v[j])), new
+                largest, v[j] = max(largest, abs(new - v[j]) * curvature), new
         if largest <= tolerance:
             return True
     return False
@@ -92,8 +103,8 @@ def _descend(
 
 @kernel(fastmath=REORDER)
 def _settle(
-    gram: Array, cross: Array, l1: Array, l2: Array, v: Array, lower: Array, support: Array,
-    count: int, work: Array,
+    gram: Array, cross: Array, l1: Array, l2: Array, positive: Array, v: Array, lower: Array,
+    support: Array, count: int, work: Array,
 ) -> int:  # fmt: skip
     """Solve for one penalty. Return the size of the support, or -1 if it never settles."""
     gradient, signs, step, excess = work[0], work[1], work[2], work[3]
@@ -108,7 +119,7 @@ def _settle(
         if solved > 3 or (worst <= tolerance and (solved or not count)):
             before, solved = count, 0
             for j in range(len(v)):
-                excess[j] = abs(gradient[j]) - l1[j] if signs[j] == 0 else 0.0
+                excess[j] = 0.0 if signs[j] else abs(shrunk(gradient[j], l1[j], positive[j]))
             while True:
                 j = int(np.argmax(excess))
                 if excess[j] <= tolerance or count - before > 2 + before // 4:
@@ -132,11 +143,14 @@ def _settle(
         length, blocking = 1.0, -1
         for i in range(count):
             j = support[i]
-            if step[i] * signs[j] < 0 and -v[j] / step[i] <= length:
+            has_kink = l1[j] > 0 or positive[j]
+            if has_kink and step[i] * signs[j] < 0 and -v[j] / step[i] <= length:
                 length, blocking = -v[j] / step[i], i
         for i in range(count):
             j = support[i]
-            v[j] = signs[j] * max(signs[j] * (v[j] + length * step[i]), 0.0)
+            v[j] += length * step[i]
+            if (l1[j] > 0 or positive[j]) and v[j] * signs[j] < 0:
+                v[j] = 0.0
         solved += 1
         if blocking >= 0:
             v[support[blocking]] = signs[support[blocking]] = 0.0
@@ -145,30 +159,122 @@ def _settle(
     return -1
 
 
-@kernel("i8(f8[:, ::1], f8[::1], f8[:, ::1], f8[:, ::1], f8[::1], f8[:, ::1])", fastmath=REORDER)
-def solve_path(gram: Array, cross: Array, l1: Array, l2: Array, v: Array, path: Array) -> int:
+@kernel(fastmath=REORDER)
+def _factor(lower: Array, support: Array, gram: Array, l2: Array, v: Array) -> int:
+    count = 0
+    for j in range(len(v)):
+        if v[j] != 0:
+            _append(lower, support, count, gram, l2, j)
+            count += 1
+    return count
+
+
+@kernel(fastmath=REORDER)
+def solve_path(
+    gram: Array, cross: Array, l1: Array, l2: Array, positive: Array, v: Array, path: Array
+) -> int:
     """Fill a row of `path` for each row of penalties, from `v` on. Return how many settled."""
     size = len(v)
     lower, support, work = np.empty((size, size + 1)), np.empty(size, np.int64), np.empty((6, size))
     count = -1
     for number in range(len(path)):
-        if l2[number, 0] > 0:
+        if l2[number].any():
             # A ridge part changes the factor at each penalty. Coordinate descent gets the time
             # that factoring would take, and often needs less.
-            count = -1
-            if _descend(gram, cross, l1[number], l2[number], v, work[0], np.count_nonzero(v) // 3):
+            count, sweeps = -1, np.count_nonzero(v) // 3
+            rounding = _gradient(gram, cross, v, work[0]) / 100
+            if _descend(gram, l1[number], l2[number], positive, v, work[0], sweeps, rounding):
                 for j in range(size):
                     path[number, j] = v[j]
                 continue
         if count < 0 or count != np.count_nonzero(v):
-            count = 0
-            for j in range(size):
-                if v[j] != 0:
-                    _append(lower, support, count, gram, l2[number], j)
-                    count += 1
-        count = _settle(gram, cross, l1[number], l2[number], v, lower, support, count, work)
+            count = _factor(lower, support, gram, l2[number], v)
+        count = _settle(
+            gram, cross, l1[number], l2[number], positive, v, lower, support, count, work
+        )
         if count < 0:
             return number
         for j in range(size):
             path[number, j] = v[j]
     return len(path)
+
+
+@kernel()
+def violation(gradient: Array, l1: Array, l2: Array, positive: Array, v: Array) -> float:
+    """Return the largest error in the optimality conditions. `gradient` points downhill."""
+    worst = 0.0
+    for j in range(len(v)):
+        if not np.isfinite(gradient[j]):
+            return np.inf
+        if v[j]:
+            worst = max(worst, abs(gradient[j] - l2[j] * v[j] - l1[j] * np.sign(v[j])))
+        else:
+            worst = max(worst, abs(shrunk(gradient[j], l1[j], positive[j])))
+    return worst
+
+
+@kernel(fastmath=REORDER)
+def newton_step(
+    hessian: Array, gradient: Array, l1: Array, l2: Array, positive: Array, v: Array,
+    tolerance: float,
+) -> None:  # fmt: skip
+    """Move `v` to the minimum of the penalty plus a loss's quadratic expansion about `v`.
+
+    The Hessian's diagonal may have any size. Descent gets about the time that factoring takes.
+    """
+    size, remaining = len(v), gradient.copy()
+    if _descend(hessian, l1, l2, positive, v, remaining, 20 + size // 4, tolerance):
+        return
+    units, gram = np.empty(size), np.empty((size, size))
+    own_l1, own_l2 = np.empty(size), np.empty(size)
+    for j in range(size):
+        curvature = hessian[j, j] + l2[j]
+        units[j] = 1 / np.sqrt(curvature) if curvature > 0 else 1.0
+        own_l1[j], own_l2[j] = l1[j] * units[j], l2[j] * units[j] ** 2
+        v[j] /= units[j]
+    for i in range(size):
+        for j in range(size):
+            gram[i, j] = hessian[i, j] * units[i] * units[j]
+        gram[i, i] += _DAMPING
+        remaining[i] = remaining[i] * units[i] + _dot(gram[i], v, size)
+    lower, support, work = np.empty((size, size + 1)), np.empty(size, np.int64), np.empty((6, size))
+    count = _factor(lower, support, gram, own_l2, v)
+    _settle(gram, remaining, own_l1, own_l2, positive, v, lower, support, count, work)
+    for j in range(size):
+        v[j] *= units[j]
+
+
+@kernel()
+def newton_steps(
+    hessians: Array, which: Array, gradients: Array, l1: Array, l2: Array, positive: Array,
+    points: Array, accuracy: float,
+) -> Array:  # fmt: skip
+    """Step from each row of `points`, with the Hessian that `which` names. Return the violations
+    from before the steps.
+    """
+    violations = np.empty(len(points))
+    for i in range(len(points)):
+        violations[i] = violation(gradients[i], l1[i], l2[i], positive, points[i])
+        if 0 < violations[i] < np.inf:
+            tolerance = accuracy * violations[i]
+            newton_step(
+                hessians[which[i]], gradients[i], l1[i], l2[i], positive, points[i], tolerance
+            )
+    return violations
+
+
+@kernel(fastmath=REORDER)
+def secant_updates(hessians: Array, which: Array, steps: Array, changes: Array) -> None:
+    """Make Hessians agree with the gradients' changes over some steps, by the BFGS formula."""
+    size = steps.shape[1]
+    expected = np.empty(size)
+    for i in range(len(steps)):
+        hessian, step, change = hessians[which[i]], steps[i], changes[i]
+        for j in range(size):
+            expected[j] = _dot(hessian[j], step, size)
+        old, new = _dot(expected, step, size), _dot(change, step, size)
+        if old > 0 and old / 2 < new < 2 * old:
+            for j in range(size):
+                less, more, row = expected[j] / old, change[j] / new, hessian[j]
+                for k in range(size):
+                    row[k] += more * change[k] - less * expected[k]

@@ -1,6 +1,7 @@
 """Lasso and elastic-net paths."""
 
 import threading
+from dataclasses import replace
 
 import numpy as np
 from scipy.linalg import solve_triangular
@@ -21,23 +22,33 @@ _UNSETTLED = (
 
 def largest_penalty(problem: Standardised, l1_ratio: float) -> float:
     """Return the penalty from which every penalised coefficient is 0."""
-    correlations = np.abs(problem.b @ problem.a) / problem.l1_weights
+    residuals, is_free = problem.b, problem.l1_weights == 0
+    if is_free.any() and residuals.any():
+        free = problem.a[:, is_free]
+        alone = replace(problem, a=free, l1_weights=np.zeros(free.shape[1]))
+        residuals = residuals - free @ _WorkingSet(alone, 1.0).advance(np.zeros(1))[0]
+    correlations = _pulls(problem, residuals @ problem.a)[~is_free] / problem.l1_weights[~is_free]
     return float(correlations.max(initial=0.0)) / max(l1_ratio, 1e-3) or 1.0
+
+
+def _pulls(problem: Standardised, correlations: Array) -> Array:
+    """Return how hard each column is drawn from zero, in a direction that it may take."""
+    return correlations if problem.positive else np.abs(correlations)
 
 
 def sparse_path(
     problem: Standardised, penalties: Array, l1_ratio: float, stop: threading.Event | None = None
 ) -> Array:
     """Return the minimiser for each of the descending `penalties`."""
-    path, positive = np.zeros((len(penalties), problem.a.shape[1])), penalties[penalties > 0]
-    if len(positive) < len(penalties):
-        path[len(positive) :] = ridge_path(problem, np.zeros(1))
-    if not path.size or not len(positive) or not problem.b.any():
+    path = np.zeros((len(penalties), problem.a.shape[1]))
+    if not penalties[-1] and not problem.positive:
+        path[-1], penalties = ridge_path(problem, np.zeros(1))[0], penalties[:-1]
+    if not path.size or not len(penalties) or not problem.b.any():
         return path
     # Each solution starts from the last, so a way down from the largest penalty comes first.
     top = largest_penalty(problem, l1_ratio)
-    approach = np.geomspace(top, positive[0], 20)[1:-1] if positive[0] < top / 2 else positive[:0]
-    solver, every = _WorkingSet(problem, l1_ratio), np.concatenate([approach, positive])
+    approach = np.geomspace(top, penalties[0], 20)[1:-1] if 0 < penalties[0] < top / 2 else []
+    solver, every = _WorkingSet(problem, l1_ratio), np.concatenate([approach, penalties])
     done = 0
     while done < len(every) and not (stop and stop.is_set()):
         for solution in solver.advance(every[done:]):
@@ -55,7 +66,8 @@ class _WorkingSet:
         norms = column_norms(problem.a)
         self.norms = np.where(norms > 0, norms, 1.0)
         self.solution = np.zeros(len(norms))
-        self.priority = np.abs(problem.b @ problem.a) / problem.l1_weights
+        self.per_weight = 1 / np.maximum(problem.l1_weights, 1e-100)
+        self.priority = _pulls(problem, problem.b @ problem.a) * self.per_weight
         self.working, self.gram = np.zeros(0, dtype=int), np.zeros((0, 0))
         self.spare = _SPARE_COLUMNS
 
@@ -66,7 +78,8 @@ class _WorkingSet:
         n_active = np.count_nonzero(self.solution)
         if width <= max(n_rows, 2 * _SPARE_COLUMNS):
             return self._on(np.arange(width), penalties[: max(1, int(3e7 / width**2))])
-        if self.l1_ratio < 1 and n_active + self.spare > 2 * n_rows + 2 * _SPARE_COLUMNS:
+        is_ridged = self.l1_ratio < 1 and penalties[0] > 0 and weights.all()
+        if is_ridged and n_active + self.spare > 2 * n_rows + 2 * _SPARE_COLUMNS:
             self.solution = _dual_newton(self.problem, penalties[0], self.l1_ratio, self.solution)
             return self.solution[None, :]
         start, penalties = self.solution, penalties[:_PENALTIES_PER_CHECK]
@@ -75,9 +88,9 @@ class _WorkingSet:
             np.argpartition(np.where(start != 0, -np.inf, -self.priority), count - 1)[:count]
         )
         solutions = self._on(working, penalties)
-        correlations = np.abs((b - solutions[:, working] @ a[:, working].T) @ a)
-        correlations /= weights
-        rounding = 1e-12 * np.linalg.norm(b) * self.norms / weights
+        correlations = _pulls(self.problem, (b - solutions[:, working] @ a[:, working].T) @ a)
+        correlations *= self.per_weight
+        rounding = 1e-12 * np.linalg.norm(b) * self.norms * self.per_weight
         broken = correlations - rounding > self.l1_ratio * penalties[:, None]
         broken[:, working] = False
         n_valid = int(np.append(broken.any(axis=1), True).argmax())
@@ -94,10 +107,12 @@ class _WorkingSet:
         if not np.array_equal(working, self.working):
             unit = self.problem.a[:, working] / norms
             self.working, self.gram, self.cross = working, unit.T @ unit, self.problem.b @ unit
-        l1 = np.outer(self.l1_ratio * penalties, self.problem.l1_weights[working] / norms)
-        l2 = np.outer((1 - self.l1_ratio) * penalties, norms**-2.0)
+        weights, start = self.problem.l1_weights[working], self.solution[working] * norms
+        l1 = np.outer(self.l1_ratio * penalties, weights / norms)
+        l2 = np.outer((1 - self.l1_ratio) * penalties, (weights > 0) / norms**2)
+        positive = np.full(len(working), self.problem.positive)
         path = np.empty((len(penalties), len(working)))
-        n_solved = solve_path(self.gram, self.cross, l1, l2, self.solution[working] * norms, path)
+        n_solved = solve_path(self.gram, self.cross, l1, l2, positive, start, path)
         if n_solved < len(path):
             raise DataError(_UNSETTLED)
         solutions = np.zeros((len(penalties), len(self.norms)))
@@ -115,7 +130,7 @@ def _dual_newton(problem: Standardised, penalty: float, l1_ratio: float, start: 
     l1, l2 = penalty * l1_ratio * problem.l1_weights, penalty * (1 - l1_ratio)
 
     def solution_at(correlations: Array) -> Array:
-        return (correlations - np.clip(correlations, -l1, l1)) / l2
+        return (correlations - np.clip(correlations, -np.inf if problem.positive else -l1, l1)) / l2
 
     residuals = b - a @ start
     for _ in range(200):
@@ -145,7 +160,7 @@ def polished(problem: Standardised, penalties: Array, l1_ratio: float, path: Arr
         support = np.flatnonzero(solution)
         if penalty > 0 and 0 < len(support) <= len(problem.b):
             signs = np.sign(solution[support])
-            ridge = np.sqrt(penalty * (1 - l1_ratio)) * np.eye(len(support))
+            ridge = np.sqrt(penalty * (1 - l1_ratio)) * np.diag(problem.l1_weights[support] > 0)
             q, r = np.linalg.qr(np.vstack([problem.a[:, support], ridge]))
             if np.diagonal(r).all():
                 shrinkage = solve_triangular(

@@ -1,0 +1,207 @@
+"""Training rows on the host, standardised and stored by column, for wide or sparse designs.
+
+If there is an intercept, column 0 is its ones. A solver names the columns that it works on, and
+never forms cross-products of more than a bounded number of them.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.linalg import LinearOperator, cg
+
+from gpureg.backend.place import Array
+from gpureg.linalg.rank import LAST_DIGIT
+from gpureg.search.penalised import descent
+from gpureg.search.penalised.active_set import newton_step
+from gpureg.search.penalised.objective import Penalty
+
+# The most columns whose Hessian is formed.
+MOST_HESSIAN = 1500
+_SWEEPS = 40
+_ROUNDS = 6
+_CONJUGATE_STEPS = 2000
+
+
+class DenseColumns:
+    def __init__(self, matrix: Array, intercept: bool) -> None:
+        self.matrix, self.intercept = matrix, intercept
+        self._chosen = self._part = np.zeros(0)
+        self._stored: SparseColumns | None = None
+
+    def _of(self, chosen: Array) -> Array:
+        if chosen is not self._chosen:
+            self._chosen, self._part = chosen, self.matrix[:, chosen]
+        return self._part
+
+    def times(self, chosen: Array, v: Array) -> Array:
+        return self._of(chosen) @ v
+
+    def transposed_times(self, chosen: Array, vector: Array) -> Array:
+        if 4 * len(chosen) > self.matrix.shape[1]:
+            return (vector @ self.matrix)[chosen]
+        return vector @ self._of(chosen)
+
+    def step(
+        self, chosen: Array, gradient: Array, weights: Array, penalty: Penalty, v: Array,
+        tolerance: float,
+    ) -> None:  # fmt: skip
+        """Move `v` to the minimum of the quadratic model in which the rows have `weights`."""
+        if len(chosen) <= MOST_HESSIAN:
+            rows = self._of(chosen) * np.sqrt(weights)[:, None]
+            newton_step(np.ascontiguousarray(rows.T @ rows), gradient, *penalty, v, tolerance)
+            return
+        self._stored = self._stored or SparseColumns(sparse.csc_array(self.matrix), self.intercept)
+        self._stored.step(chosen, gradient, weights, penalty, v, tolerance)
+
+
+class SparseColumns:
+    def __init__(self, matrix: Any, intercept: bool) -> None:
+        self.matrix, self.intercept = matrix, intercept
+        rows = matrix.indices.view(f"u{matrix.indices.itemsize}")
+        self._arrays = matrix.indptr.astype(np.uint64), rows, matrix.data
+        self._weighted = np.empty(len(rows))
+        # Once descent has been slow, it will be so for the smaller penalties too.
+        self._is_slow = False
+
+    def times(self, chosen: Array, v: Array) -> Array:
+        out = np.zeros(self.matrix.shape[0])
+        descent.add_times(self._arrays, chosen, v, out)
+        return out
+
+    def transposed_times(self, chosen: Array, vector: Array) -> Array:
+        return descent.transposed_times(self._arrays, chosen, vector)
+
+    def step(
+        self, chosen: Array, gradient: Array, weights: Array, penalty: Penalty, v: Array,
+        tolerance: float,
+    ) -> None:  # fmt: skip
+        """Move `v` to the minimum of the quadratic model in which the rows have `weights`."""
+        is_small = len(chosen) <= MOST_HESSIAN
+        if not (is_small and self._is_slow):
+            point, rounds = v.copy(), 1 if is_small else _ROUNDS
+            converged = self._descend(chosen, gradient, weights, penalty, point, tolerance, rounds)
+            if converged or not is_small:
+                v[:] = point
+                return
+        self._is_slow = True
+        rows = sparse.diags_array(np.sqrt(weights)) @ self.matrix[:, chosen]
+        newton_step((rows.T @ rows).toarray(order="C"), gradient, *penalty, v, tolerance)
+
+    def _descend(
+        self, chosen: Array, gradient: Array, weights: Array, penalty: Penalty, point: Array,
+        tolerance: float, rounds: int,
+    ) -> bool:  # fmt: skip
+        """The intercept is eliminated, which centres the other columns without filling them."""
+        first, total = int(self.intercept), weights.sum()
+        own, v, start = chosen[first:], point[first:], point[first:].copy()
+        sums, squares = descent.weigh(self._arrays, own, weights, self._weighted)
+        means = sums / total * first
+        diagonal = np.maximum(squares - sums * means, 1e-14 * squares)
+        centred = gradient[first:] - means * gradient[0]
+        model = _Model(own, centred, weights, means, diagonal, penalty.among(slice(first, None)))
+        fitted, converged = np.zeros(len(weights)), False
+        for number in range(rounds):
+            if number:
+                fitted = self._conjugate(model, start, v, fitted, tolerance)
+            converged = descent.descend(
+                self._arrays, self._weighted, *model[:5], *model.penalty, start, v, fitted,
+                _SWEEPS, tolerance,
+            )  # fmt: skip
+            if converged:
+                break
+        if self.intercept:
+            point[0] += gradient[0] / total - means @ (v - start)
+        return converged
+
+    def _conjugate(
+        self, model: "_Model", start: Array, v: Array, fitted: Array, tolerance: float
+    ) -> Array:
+        """Improve `v` by conjugate gradients on its support. Return the new `fitted`."""
+        l1, l2, positive = model.penalty
+        (support,) = np.nonzero(v)
+        chosen, means, signs = model.chosen[support], model.means[support], np.sign(v[support])
+
+        def curved(rows: Array) -> Array:
+            rows = model.weights * rows
+            return self.transposed_times(chosen, rows) - means * rows.sum()
+
+        def product(step: Array) -> Array:
+            return curved(self.times(chosen, step) - means @ step) + ridge * step
+
+        ridge = l2[support] + 1e-10 * model.diagonal[support]
+        slopes = model.gradient[support] - curved(fitted - model.means @ (v - start))
+        slopes -= l1[support] * signs + l2[support] * v[support]
+        shape = (len(support),) * 2
+        step, _ = cg(
+            LinearOperator(shape, product, dtype=float), slopes, rtol=0.0, atol=tolerance,
+            maxiter=_CONJUGATE_STEPS, M=sparse.diags_array(1 / (model.diagonal + l2)[support]),
+        )  # fmt: skip
+        value = partial(descent.model_value, model.gradient, model.weights, model.means, l1, l2)
+        has_kink, old = ((l1 > 0) | positive)[support], value(start, v, fitted)
+        for halvings in range(40):
+            trial, moved = v.copy(), v[support] + step * 0.5**halvings
+            trial[support] = np.where(has_kink & (moved * signs < 0), 0.0, moved)
+            image = self.times(model.chosen, trial - start)
+            if value(start, trial, image) < old:
+                v[:] = trial
+                return image
+        return fitted
+
+
+class _Model(NamedTuple):
+    chosen: Array
+    gradient: Array
+    weights: Array
+    means: Array
+    diagonal: Array
+    penalty: Penalty
+
+
+class Scaled(NamedTuple):
+    """`columns` holds (X - `centre`) / `units`. The `spreads` of constant columns are 0."""
+
+    columns: DenseColumns | SparseColumns
+    centre: Array
+    units: Array
+    spreads: Array
+    is_present: Array
+
+
+def scaled(matrix: Any, weights: Array, intercept: bool) -> Scaled:
+    """Standardise a dense or a CSC matrix, whose rows have weights that sum to 1."""
+    is_sparse, (n_rows, width) = sparse.issparse(matrix), matrix.shape
+    means = weights @ matrix
+    if is_sparse:
+        # A column that is mostly filled may lie far from 0. Centring it at most doubles its size.
+        is_filled = 2 * (weights @ matrix.astype(bool)) > 1
+        is_filled &= 4 * np.diff(matrix.indptr) > n_rows
+        variances = weights @ matrix.power(2) - means**2
+        variances[is_filled] = _variances(matrix[:, is_filled].toarray(), means[is_filled], weights)
+    else:
+        is_filled, variances = np.ones(width, bool), _variances(matrix, means, weights)
+    spreads = np.sqrt(np.maximum(variances, 0.0))
+    spreads[spreads <= LAST_DIGIT * np.abs(means)] = 0.0
+    units = spreads if intercept else np.hypot(spreads, means)
+    is_present, centre = units > 0, np.where(is_filled & intercept, means, 0.0)
+    units = np.where(is_present, units, 1.0)
+    if not is_sparse:
+        whole = np.ones((n_rows, width + intercept), order="F")
+        own = np.subtract(matrix, centre, out=whole[:, int(intercept) :])
+        own /= units
+        return Scaled(DenseColumns(whole, intercept), centre, units, spreads, is_present)
+    ones = sparse.csc_array(np.ones((n_rows, 1)))
+    if centre.any():
+        matrix = matrix - ones @ sparse.csc_array(centre[None, :])
+    values = matrix.data / np.repeat(units, np.diff(matrix.indptr))
+    matrix = sparse.csc_array((values, matrix.indices, matrix.indptr), matrix.shape)
+    whole = sparse.hstack([ones, matrix], format="csc") if intercept else matrix
+    return Scaled(SparseColumns(whole, intercept), centre, units, spreads, is_present)
+
+
+def _variances(matrix: Array, means: Array, weights: Array) -> Array:
+    """The rounding of a mean would otherwise remain in a constant column, as if it varied."""
+    centred = matrix - means
+    centred -= weights @ centred
+    return weights @ np.square(centred, out=centred)
