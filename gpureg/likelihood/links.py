@@ -34,6 +34,8 @@ class Link:
     has_units: ClassVar[bool] = False
     # The linear predictor must be above this, whatever the family.
     least: ClassVar[float] = -math.inf
+    # The sign of the slope, by which a working residual differs from the response's.
+    direction: ClassVar[int] = 1
 
     def linear(self, mean: float) -> float:
         """Return the linear predictor that gives one mean."""
@@ -187,7 +189,7 @@ class Identity(Power):
 
 
 class Inverse(Power):
-    name, exponent = "inverse", -1
+    name, exponent, direction = "inverse", -1, -1
 
     def mean(self, linear: Array) -> Array:
         return 1 / linear
@@ -197,7 +199,7 @@ class Inverse(Power):
 
 
 class InverseSquared(Power):
-    name, exponent, least = "inverse_squared", -2, 0.0
+    name, exponent, least, direction = "inverse_squared", -2, 0.0, -1
 
     def mean(self, linear: Array) -> Array:
         return 1 / namespace(linear).sqrt(linear)

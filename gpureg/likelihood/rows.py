@@ -32,13 +32,14 @@ class LikelihoodRows(FittedRows):
 
     def deletion(self) -> Callable[..., tuple[Array, ...]]:
         deviance, df, sigma = self.deviance, self.df_resid, self.sigma
+        direction = self.response.family.link.direction
         estimates_dispersion = self.response.family.estimates_dispersion
 
         def measures(
             part: Rows, pearson: Array, remainder: Array, odds: Array
         ) -> tuple[Array, ...]:
             xp = part.block.place.xp
-            standard = deviance_residuals(part) / xp.sqrt(remainder)
+            standard = deviance_residuals(direction, part) / xp.sqrt(remainder)
             student = xp.sign(standard) * xp.sqrt(
                 _of_one_copy(part, part.deviance) + (1 - remainder) * (sigma * pearson) ** 2
             )
@@ -61,13 +62,15 @@ class LikelihoodRows(FittedRows):
         return float(self.reduce(work))
 
 
-def deviance_residuals(part: Rows) -> Array:
+def deviance_residuals(direction: int, part: Rows) -> Array:
     xp = part.block.place.xp
-    return xp.sign(part.residuals) * xp.sqrt(xp.maximum(_of_one_copy(part, part.deviance), 0.0))
+    return xp.sign(direction * part.residuals) * xp.sqrt(
+        xp.maximum(_of_one_copy(part, part.deviance), 0.0)
+    )
 
 
-def pearson_residuals(part: Rows) -> Array:
-    return part.residuals * part.block.place.xp.sqrt(_of_one_copy(part, part.weights))
+def pearson_residuals(direction: int, part: Rows) -> Array:
+    return direction * part.residuals * part.block.place.xp.sqrt(_of_one_copy(part, part.weights))
 
 
 def _of_one_copy(part: Rows, values: Array) -> Array:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
@@ -131,7 +132,7 @@ class GeneralisedFit(WaldFit, kind="glm"):
     def _df_tests(self) -> float:
         if self._response.family.estimates_dispersion:
             return super()._df_tests
-        return self._covariance.df or math.inf
+        return self._covariance.least_df or math.inf
 
     @property
     def _mean_model(self) -> MeanModel:
@@ -162,6 +163,13 @@ class GeneralisedFit(WaldFit, kind="glm"):
                 middle=middle, unknown=place.xp.concat([self._unbounded, *known])
             )
         return replace(self, _covariance=covariance)
+
+    def _bootstrap_rows(self) -> FittedRows:
+        if self.firth:
+            raise DataError(
+                "bootstrap does not refit with Firth's penalty. Use the fit's own intervals."
+            )
+        return super()._bootstrap_rows()
 
     def _rows(self) -> LikelihoodRows:
         sample = self._sample
@@ -284,12 +292,12 @@ class GeneralisedFit(WaldFit, kind="glm"):
     @property
     def deviance_residuals(self) -> Array:
         """The signed root of each row's part of `deviance`, with shape (n,)."""
-        return self._by_row(deviance_residuals)
+        return self._by_row(partial(deviance_residuals, self._response.family.link.direction))
 
     @property
     def pearson_residuals(self) -> Array:
         """`residuals` times `sqrt(weights / variance)`, with shape (n,)."""
-        return self._by_row(pearson_residuals)
+        return self._by_row(partial(pearson_residuals, self._response.family.link.direction))
 
     def _held_out_errors(
         self, rows: FittedRows, folds: FoldChoice | None

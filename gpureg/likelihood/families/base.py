@@ -187,7 +187,7 @@ class Family:
         low = xp.where(is_above & (low < 0), 0.0, low)
         high = xp.where(~is_above & (high > 0), -0.0, high)
         first, last = link.mean(low), link.mean(high)
-        return (first, last) if link.exponent > 0 else (last, first)
+        return (first, last) if link.direction > 0 else (last, first)
 
     def start(self, y: Array, mean: float) -> Array:
         """Return linear predictors in range and near each y, given the mean of all responses."""
