@@ -1,0 +1,181 @@
+"""Newton's method for the multinomial logit, and the limit that it has under separation."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.linalg import LinAlgError, cho_factor, cho_solve
+
+from gpureg.backend.place import Array, to_host
+from gpureg.data.design.reshaping import projected, thinned
+from gpureg.errors import DataError
+from gpureg.likelihood.families import FAMILIES
+from gpureg.likelihood.families.base import Response
+from gpureg.likelihood.multinomial.expanded import margins_design
+from gpureg.likelihood.multinomial.sums import Model, Sums
+from gpureg.likelihood.separation import SEPARATED, find_separation, null_space
+from gpureg.linalg.moments import working_place
+
+_MOST_STEPS = 100
+_MOST_HALVINGS = 40
+# Steps are measured by the root mean square of the change in the log odds.
+_CONVERGED = 1e-10
+_ROUGH = 1e-2
+_LONGEST = 10.0
+# An old information matrix is kept while it shortens each step by this factor.
+_CONTRACTION = 0.25
+# Up to this condition number, sums over the columns as they are keep about ten digits.
+_WELL_CONDITIONED = 1e3
+# A direction with less information than this, for each row's weight, may be separated.
+_WEAK = 1e-8
+# The log odds at which a separated class has no probability that float64 could add to 1.
+_FAR = 45.0
+_SAMPLE_ROWS_EACH = 100
+
+
+class Optimum(NamedTuple):
+    """The columns of `unbounded` are orthonormal directions in which the likelihood only levels.
+
+    The information along those is set to 1, which leaves alone whatever the data determine.
+    """
+
+    coef: Array
+    deviance: float
+    information: Array
+    unbounded: Array
+
+
+def conditioned(model: Model, condition: float) -> Model:
+    """Return the model with its basis applied to the rows, if sums would otherwise lose digits."""
+    if condition <= _WELL_CONDITIONED:
+        return model
+    width = model.basis.shape[1]
+    design = projected(model.design, model.centre, model.basis)
+    return model._replace(design=design, centre=np.zeros(width + 1), basis=np.eye(width))
+
+
+def maximise(model: Model, start: Array) -> Optimum:
+    """Return the maximum or, if there is none, a point that is as good as the limit."""
+    none = np.zeros((model.size, 0))
+    if not model.size:
+        return Optimum(start, model.sums(start, informed=False).deviance, none, none)
+    found = _climb(model, _sample_start(model, start), None, _CONVERGED, is_proved=False)
+    if found is not None:
+        return Optimum(*found, none)
+    unbounded, free = none, None
+    if (separated := _separation(model)) is not None:
+        direction, null = separated
+        both = np.linalg.qr(null, mode="complete")[0]
+        unbounded, free = both[:, : null.shape[1]], both[:, null.shape[1] :]
+        start = free @ (free.T @ start) + direction * (_FAR / (2 * SEPARATED))
+    if (found := _climb(model, start, free, _CONVERGED, is_proved=True)) is None:
+        raise DataError(
+            "The fit did not converge. Look for extreme values in the predictors, the offset or "
+            "the weights."
+        )
+    coef, deviance, information = found
+    if free is not None:
+        information = free @ information @ free.T + unbounded @ unbounded.T
+    return Optimum(coef, deviance, information, unbounded)
+
+
+def _separation(model: Model) -> tuple[Array, Array] | None:
+    """Return a direction that separates all rows that can be, and those that the rest leave open."""
+    design = margins_design(model)
+    centre = working_place(design).zeros(model.size + 1)
+    found = find_separation(design, Response(FAMILIES["binomial"]), centre)
+    if found is None:
+        return None
+    if found.rest is None:
+        return to_host(found.direction), np.eye(model.size)
+    return to_host(found.direction), to_host(null_space(found.rest, found.whole, found.centre))
+
+
+def _sample_start(model: Model, start: Array) -> Array:
+    """Return the fit to a sample of the rows, which spares the first passes over all of them."""
+    n_rows = model.design.n_rows or 0
+    count = max(_SAMPLE_ROWS_EACH * model.size, 2000)
+    if 6 * count > n_rows:
+        return start
+    sample = thinned(model.design, count)
+    weight = model.weight * (sample.n_rows or 0) / n_rows
+    # The basis is as nearly orthonormal there, but for this factor.
+    factor = math.sqrt(model.weight / weight) if weight else 1.0
+    own = model._replace(design=sample, basis=model.basis * factor, weight=weight or 1.0)
+    found = _climb(own, start / factor, None, _ROUGH, is_proved=False)
+    return start if found is None else found[0] * factor
+
+
+def _climb(
+    model: Model, coef: Array, free: Array | None, tolerance: float, *, is_proved: bool
+) -> tuple[Array, float, Array] | None:
+    """Return the coefficients, the deviance and the information along any `free` directions.
+
+    Unless a maximum `is_proved` to exist, give up at the first sign that there may be none.
+    """
+    unit, last = math.sqrt(model.weight), math.inf
+    for _ in range(_MOST_STEPS):
+        sums = model.sums(coef, informed=True)
+        assert sums.information is not None
+        information = sums.information if free is None else free.T @ sums.information @ free
+        if not len(information):
+            return coef, sums.deviance, information
+        factor = _factored(information, damped=is_proved)
+        if factor is None:
+            return None
+        if not is_proved and np.diagonal(factor[0]).min() ** 2 < _WEAK:
+            return None
+        step = _step(factor, sums.score, free)
+        size, gain = float(np.linalg.norm(step)) / unit, float(step @ sums.score)
+        # With little information, the rounding of the score keeps the steps from shrinking.
+        at_floor = is_proved and gain < 1e-20 * model.weight and size > last / 2
+        if size <= tolerance or at_floor:
+            return coef + step, max(sums.deviance - gain, 0.0), information
+        # Far from the maximum the information all but vanishes, and a step has no natural length.
+        longest = _LONGEST + float(np.linalg.norm(coef)) / unit
+        if (moved := _searched(model, coef, step * min(longest / size, 1.0), sums)) is None:
+            return None
+        last, (coef, sums) = size, moved
+        # A pass for the score alone costs a fraction of one for the information.
+        while True:
+            step, before = _step(factor, sums.score, free), size
+            if not (size := float(np.linalg.norm(step)) / unit) <= _CONTRACTION * before:
+                break
+            if size * size <= 0.3 * tolerance * before:
+                coef = coef + step
+                break
+            if _is_worse(trial := model.sums(coef + step, informed=False), sums):
+                break
+            coef, sums = coef + step, trial
+    return None
+
+
+def _factored(information: Array, *, damped: bool) -> Any:
+    """Return the Cholesky factor, if need be and if `damped` of a matrix with a larger diagonal."""
+    if not np.isfinite(information).all():
+        return None
+    for ridge in (0.0, 1e-12, 1e-6)[: 3 if damped else 1]:
+        try:
+            return cho_factor(information + ridge * np.eye(len(information)), check_finite=False)
+        except LinAlgError:
+            continue
+    return None
+
+
+def _step(factor: Any, score: Array, free: Array | None) -> Array:
+    if free is None:
+        return cho_solve(factor, score, check_finite=False)
+    return free @ cho_solve(factor, free.T @ score, check_finite=False)
+
+
+def _is_worse(new: Sums, old: Sums) -> bool:
+    return not new.deviance <= old.deviance * (1 + 1e-12)
+
+
+def _searched(model: Model, coef: Array, step: Array, sums: Sums) -> tuple[Array, Sums] | None:
+    """Take the step, or the first of its halves that does not raise the deviance."""
+    for _ in range(_MOST_HALVINGS):
+        if not _is_worse(trial := model.sums(coef + step, informed=False), sums):
+            return coef + step, trial
+        step = step / 2
+    return None
