@@ -143,7 +143,7 @@ def _on_host(solution: Solution) -> Solution:
 
 
 def _estimates(nested: Nested, optimum: Optimum) -> Estimates:
-    """Put the aliased columns back among the others, with no coefficient and an information of 1."""
+    """Put the aliased columns back, with no coefficient and an information of 1."""
     kept = np.tile(nested.kept, len(nested.codes) - 1)
     coef, upper = np.zeros(len(kept)), np.eye(len(kept))
     unbounded = np.zeros((len(kept), optimum.unbounded.shape[1]))

@@ -176,7 +176,7 @@ class MultinomialFit(Result, kind="multinomial"):
     @property
     @on_device
     def fitted(self) -> Array:
-        """Each class's probability, with shape (n, c) and NaN in dropped rows. It reads the rows."""
+        """Each class's probability, with shape (n, c) and NaN in dropped rows, from the rows."""
         design = self._sample.rows()
         design.check_unchanged()
         return self._predicted(Opened(design), "response")
@@ -346,7 +346,9 @@ class MultinomialFit(Result, kind="multinomial"):
             finish = _finisher(opened, found, is_link=scale == "link")
         vectors = prediction.predict(opened, checking, finish, found.count + (scale != "link"))
         if is_lazy(vectors[0]):
-            return np.stack(vectors, axis=1)
+            import dask.array as da
+
+            return da.stack(vectors, axis=1, allow_unknown_chunksizes=True)
         with (home := place_of(vectors[0])).active():
             return home.xp.stack(vectors, axis=1)
 

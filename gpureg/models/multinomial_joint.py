@@ -83,10 +83,9 @@ def joint_columns(columns: Columns, classes: tuple[Any, ...]) -> Columns:
     names = tuple(f"{label}:{name}" for label in classes[1:] for name in columns.names)
     groups = {name: range(j, j + 1) for j, name in enumerate(columns.names)}
     groups |= {term.name: term.columns for term in columns.terms}
+    starts = range(0, len(names), width)
     terms = tuple(
-        Term(name, cast(range, [j for j in range(len(names)) if j % width in own]), frozenset())
-        if len(own) > 1
-        else Term(name, range(own.start, len(names) * len(own), width), frozenset())
+        Term(name, cast(range, [start + j for start in starts for j in own]), frozenset())
         for name, own in groups.items()
     )
     roundoff = (UNIT_ROUNDOFF,) * (len(names) + 1)

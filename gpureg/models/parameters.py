@@ -59,6 +59,11 @@ SHARED = {
     "time": """time : array_like, shape (n,), or str, optional
     Each row's period, as numbers or dates, or the name of that column. "DK" needs it. For
     "HAC" it gives the order and the gaps, and without it the rows are consecutive.""",
+    "absorb": """absorb : array_like, shape (n,), or str, or a list of these, optional
+    Effects to absorb: each row's label, or the name of that column. In a formula they follow a
+    bar, as in "y ~ x | a + b:c + d[t]". They take the place of the intercept.""",
+    "new_absorb": """absorb : array_like, shape (m,), or a list of these, optional
+    The new rows' labels, for the effects that the fit was given as arrays.""",
     "cv": """cv : int, or array_like, shape (n,), or str, default 10
     The folds for cross-validation: their number, a label for each row, or a column's name.""",
     "cv_or_loo": """cv : int, or array_like, shape (n,), or str, default 10
@@ -109,7 +114,7 @@ def documented(target: Documented) -> Documented:
             {cv_or_loo, seed}
             '''
 
-    A key is the parameter's name, but for `cv_or_loo`, `new_offset` and `new_weights`.
+    A key is the parameter's name, but for `cv_or_loo`, and those that start with `new_`.
     """
     # Under python -OO there are no docstrings.
     if target.__doc__:

@@ -157,7 +157,7 @@ def test_an_empty_cell_is_named_and_the_rest_is_the_limit(xp):
     with pytest.warns(gr.FitWarning, match=r"car:g\[T.r\] ha"):
         fit = gr.multinomial("y ~ g", on_backend(d, xp))
     assert fit.separated == ["car:g[T.r]"]
-    cells = pd.crosstab(d.g, d.y).to_numpy(float)
+    cells = pd.crosstab(d.g, d.y).to_numpy(float, copy=True)
     cells[2, 2] = np.nan
     odds, spread = np.log(cells[:, 1:] / cells[:, :1]), 1 / cells[:, 1:] + 1 / cells[:, :1]
     odds[1:], spread[1:] = odds[1:] - odds[0], spread[1:] + spread[0]

@@ -80,7 +80,7 @@ def maximise(model: Model, start: Array) -> Optimum:
 
 
 def _separation(model: Model) -> tuple[Array, Array] | None:
-    """Return a direction that separates all rows that can be, and those that the rest leave open."""
+    """Return a direction that separates all that can be, and those that the rest leave open."""
     design = margins_design(model)
     centre = working_place(design).zeros(model.size + 1)
     found = find_separation(design, Response(FAMILIES["binomial"]), centre)
