@@ -33,10 +33,10 @@ def rows():
 def test_offsets_add_up_and_follow_into_predictions(rows, terms, option, tmp_path):
     rows.loc[3, "t"] = np.nan
     total = np.log(rows.t) + rows.u
-    expected = gr.ols("y ~ x + g", rows, offset=total)
+    expected = gr.ols("y ~ x + g", rows, offset=total, weights="n")
     rows.to_parquet(tmp_path / "rows.parquet")
     for data in rows, [rows[:20], rows[20:]], tmp_path / "rows.parquet":
-        fit = gr.ols(f"y ~ x + g + {terms}", data, offset=option)
+        fit = gr.ols(f"y ~ x + g + {terms}", data, offset=option, weights="n")
         assert (fit.names, fit.n_dropped) == (expected.names, 1)
         assert_allclose(fit.coef, expected.coef, 1e-12)
         again = pickle.loads(pickle.dumps(fit))

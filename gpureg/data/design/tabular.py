@@ -59,7 +59,7 @@ def fitted_design(
     )
     if not rows.first.n_rows and isinstance(rows.tables, InMemory):
         raise NoRowsError(0, 0)
-    scanned, needed = rows.tables, learned_factors(formula, rows.first)
+    scanned, needed = rows, learned_factors(formula, rows.first)
     partial = (
         bool(needed)
         and not thorough
@@ -68,9 +68,9 @@ def fitted_design(
     )
     if partial:
         fewer = options._replace(offset=None, written_offset="", groups=())
-        scanned = _read(data, needed, (), fewer, response, left).tables
+        scanned = _read(data, needed, (), fewer, response, left)
     encoding, n_complete = (options.learner or learn_encoding)(
-        formula, rows.first, scanned, rows.keys.weights
+        formula, rows.first, scanned.tables, scanned.keys.weights
     )
 
     stated = Stated.of(options, has_trials=formula.has_trials)

@@ -1,6 +1,8 @@
 """Newton's method for the multinomial logit, and the limit that it has under separation."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +21,7 @@ from gpureg.linalg.moments import working_place
 _MOST_STEPS = 100
 _MOST_HALVINGS = 40
 # Steps are measured by the root mean square of the change in the log odds.
-_CONVERGED = 1e-10
+_CONVERGED = 1e-9
 _ROUGH = 1e-2
 _LONGEST = 10.0
 # An old information matrix is kept while it shortens each step by this factor.
@@ -30,7 +32,7 @@ _WELL_CONDITIONED = 1e3
 _WEAK = 1e-8
 # The log odds at which a separated class has no probability that float64 could add to 1.
 _FAR = 45.0
-_SAMPLE_ROWS_EACH = 100
+_SAMPLE_ROWS_EACH = 40
 
 
 class Optimum(NamedTuple):
@@ -94,8 +96,8 @@ def _separation(model: Model) -> tuple[Array, Array] | None:
 def _sample_start(model: Model, start: Array) -> Array:
     """Return the fit to a sample of the rows, which spares the first passes over all of them."""
     n_rows = model.design.n_rows or 0
-    count = max(_SAMPLE_ROWS_EACH * model.size, 2000)
-    if 6 * count > n_rows:
+    count = min(n_rows // 8, 10 * _SAMPLE_ROWS_EACH * model.size)
+    if count < max(_SAMPLE_ROWS_EACH * model.size, 2000):
         return start
     sample = thinned(model.design, count)
     weight = model.weight * (sample.n_rows or 0) / n_rows
@@ -125,7 +127,7 @@ def _climb(
             return None
         if not is_proved and np.diagonal(factor[0]).min() ** 2 < _WEAK:
             return None
-        step = _step(factor, sums.score, free)
+        step = _step(factor, free, sums.score)
         size, gain = float(np.linalg.norm(step)) / unit, float(step @ sums.score)
         # With little information, the rounding of the score keeps the steps from shrinking.
         at_floor = is_proved and gain < 1e-20 * model.weight and size > last / 2
@@ -135,19 +137,52 @@ def _climb(
         longest = _LONGEST + float(np.linalg.norm(coef)) / unit
         if (moved := _searched(model, coef, step * min(longest / size, 1.0), sums)) is None:
             return None
-        last, (coef, sums) = size, moved
-        # A pass for the score alone costs a fraction of one for the information.
-        while True:
-            step, before = _step(factor, sums.score, free), size
-            if not (size := float(np.linalg.norm(step)) / unit) <= _CONTRACTION * before:
-                break
-            if size * size <= 0.3 * tolerance * before:
-                coef = coef + step
-                break
-            if _is_worse(trial := model.sums(coef + step, informed=False), sums):
-                break
-            coef, sums = coef + step, trial
+        history = [_Secant(moved[0] - coef, sums.score - moved[1].score)]
+        last, coef = (
+            size,
+            _followed(model, *moved, partial(_step, factor, free), history, tolerance),
+        )
     return None
+
+
+class _Secant(NamedTuple):
+    """A step, and how far the score fell along it."""
+
+    step: Array
+    fall: Array
+
+
+def _followed(
+    model: Model, coef: Array, sums: Sums, solve: Callable[[Array], Array],
+    history: list[_Secant], tolerance: float,
+) -> Array:  # fmt: skip
+    """Go on with an old information matrix for as long as the steps shrink quickly.
+
+    A pass for the score alone costs a fraction of one for the information.
+    """
+    unit = math.sqrt(model.weight)
+    while history[-1].step @ history[-1].fall > 0:
+        step = _updated_step(solve, sums.score, history)
+        size, before = (float(np.linalg.norm(each)) / unit for each in (step, history[-1].step))
+        if not size <= _CONTRACTION * before:
+            break
+        if size * size <= 0.3 * tolerance * before:
+            return coef + step
+        if _is_worse(trial := model.sums(coef + step, informed=False), sums):
+            break
+        history.append(_Secant(step, sums.score - trial.score))
+        coef, sums = coef + step, trial
+    return coef
+
+
+def _updated_step(solve: Callable[[Array], Array], score: Array, history: list[_Secant]) -> Array:
+    """Return the step under the information with a BFGS update for each secant."""
+    if not history:
+        return solve(score)
+    step, fall = history[-1]
+    share = step @ score / (step @ fall)
+    inner = _updated_step(solve, score - share * fall, history[:-1])
+    return inner + step * (share - fall @ inner / (step @ fall))
 
 
 def _factored(information: Array, *, damped: bool) -> Any:
@@ -162,7 +197,7 @@ def _factored(information: Array, *, damped: bool) -> Any:
     return None
 
 
-def _step(factor: Any, score: Array, free: Array | None) -> Array:
+def _step(factor: Any, free: Array | None, score: Array) -> Array:
     if free is None:
         return cho_solve(factor, score, check_finite=False)
     return free @ cho_solve(factor, free.T @ score, check_finite=False)

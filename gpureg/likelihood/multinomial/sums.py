@@ -121,6 +121,7 @@ class Model(NamedTuple):
         pairs = list(combinations(range(count), 2)) if informed else []
 
         def work(block: Block) -> tuple[Any, ...]:
+            block = block._replace(response=place.float64(block.response))
             found = Softmax.of(block, kernels.times(block, centre, matrix))
             p, own = found.probabilities, indicators(block, codes)
             losses = xp.log(found.totals) - xp.sum(own * found.shifted, axis=0)
