@@ -53,11 +53,6 @@ class Model(NamedTuple):
         return [[terms[number].columns[0] for number in own] for own in self.slopes]
 
 
-def absorbs(first: Any, absorb: Any) -> bool:
-    """Say whether a call of `ols` or `glm` asks for more than a plain design."""
-    return absorb is not None or (isinstance(first, str) and split_parts(first).main != first)
-
-
 def open_model(
     first: Any, second: Any, options: RowOptions, absorb: Any, *, iv: bool = False
 ) -> Model:

@@ -49,6 +49,11 @@ class Spread(NamedTuple):
         norms = np.sqrt(np.maximum(squares - weight * shift**2, 0.0))
         return cls(rough + shift, norms, np.hypot(norms, (rough + shift) * weight**0.5), weight)
 
+    def noise(self, roundoff: tuple[float, ...]) -> Array:
+        """Return the norm of each column's rounding. The response is taken at face value."""
+        stored = np.maximum([*roundoff[:-1], 0.0], NORM_NOISE) * self.sizes
+        return np.maximum(np.minimum(stored, MOST_OF_SPREAD * self.norms), LAST_DIGIT * self.sizes)
+
     def of_columns(self, kept: list[int]) -> "Spread":
         return Spread(self.centre[kept], self.norms[kept], self.sizes[kept], self.weight)
 
@@ -113,10 +118,10 @@ def dense_design(raw: Design, rewrite: Any, roundoff: tuple[float, ...] | None) 
 Work = Callable[[Block, slice], tuple[Array, Array | None, Any]]
 
 
-def level_sums(design: Design, dummies: Dummies, work: Work) -> tuple[Array, Any]:
+def level_sums(design: Design, dummies: Dummies, work: Work, width: int = 0) -> tuple[Array, Any]:
     """Return D' W times the tiles, and the sum of the further results."""
     place, kernels = dummies.place, dummies.kernels
-    width = kernels.width(design.columns.layout.n_columns + 1)
+    width = width or kernels.width(design.columns.layout.n_columns + 1)
     step = kernels.block_rows(place, width, dummies.size)
 
     def add_span(chunk: Chunk, span: tuple[int, int], total: Array) -> tuple[Array, Any]:
@@ -173,8 +178,7 @@ def demeaned(raw: Design, solver: Solver, spread: Spread, start: Within | None =
     """Project the effects out of every column, as exactly as their fit will need."""
     dummies, norms = solver.dummies, spread.norms
     within = start or Within(dummies, dummies.place.put(spread.centre))
-    stored = np.maximum([*raw.columns.roundoff[:-1], 0.0], NORM_NOISE) * spread.sizes
-    noise = np.maximum(np.minimum(stored, MOST_OF_SPREAD * norms), LAST_DIGIT * spread.sizes)
+    noise = spread.noise(raw.columns.roundoff)
     for turn in range(_MOST_ROUNDS):
         sums, _ = level_sums(raw, dummies, _plain_work(within))
         within = within.plus(solver.solve(sums, padded(norms, dummies)))

@@ -48,7 +48,7 @@ class NumbaLevelKernels(LevelKernels):
         return max(_TILE_CELLS // width, 2048)
 
     def tile(self, block: Block, centre: Array) -> Array:
-        size = block.layout.n_columns + 1
+        block, size = block.written_out(), block.layout.n_columns + 1
         tile = np.empty((self.width(size), block.n_rows))
         tile[size:] = 0.0
         if block.coded or block.layout.intercept:

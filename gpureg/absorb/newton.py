@@ -1,0 +1,259 @@
+"""Maximum likelihood with absorbed effects.
+
+Each step reads the rows once. The columns less the effects are carried over from the last step, so
+only a small change is solved for, and roughly: the errors of one step are removed by the next.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from gpureg.absorb.solver import TOLERANCE, Solver
+from gpureg.absorb.within import (
+    Demeaned,
+    Spread,
+    Within,
+    demeaned,
+    dense_design,
+    is_plain,
+    level_sums,
+    padded,
+    spread_pass,
+)
+from gpureg.backend.kernels.block import Block
+from gpureg.backend.kernels.levels import by_level, of_rows
+from gpureg.backend.kernels.passes import downloaded
+from gpureg.backend.place import Array, to_host
+from gpureg.data.design.design import Design
+from gpureg.data.design.selecting import rewritten
+from gpureg.errors import DataError
+from gpureg.likelihood.families.base import Response
+from gpureg.linalg.climb import factorise
+
+_MOST_STEPS = 200
+_MOST_HALVINGS = 40
+# After a step that moves no linear predictor by more than this, the next would be its square.
+_CONVERGED = 2e-6
+_ROUGH, _FIRST = 1e-2, 1e-6
+# A step shows separation if it moves rows towards their responses, and others by only this share.
+_UNMOVED = 1e-6
+
+
+class Point(NamedTuple):
+    """The linear predictor is offset + X~ `coef` + the effects of `within`'s last column."""
+
+    within: Within
+    coef: Array
+
+    def parts(self, block: Block, rows: slice) -> tuple[Array, Array]:
+        """Return the tile, and the offset with the effects."""
+        tile = self.within.tile(block._replace(response=None), rows)
+        effects = -tile[:, len(self.coef)]
+        return tile, effects if block.offset is None else effects + block.place.float64(block.offset)
+
+    def design(self, raw: Design, roundoff: tuple[float, ...] | None) -> Design:
+        """Return the design of X~, whose offset has the effects."""
+        size = len(self.coef)
+
+        def rewrite(block: Block, rows: slice) -> Block:
+            tile, offset = self.parts(block, rows)
+            return block._replace(dense=(tile[:, :size],) * bool(size), coded=(), offset=offset)
+
+        return dense_design(raw, rewrite, roundoff)
+
+
+class Reading(NamedTuple):
+    """The working problem at a point. The vectors have every row, and `gram` is on the host."""
+
+    sums: Array
+    gram: Array
+    deviance: float
+    weights: Array
+    linear: Array
+    residuals: list[Array]
+
+
+class Maximum(NamedTuple):
+    """`separated` flags, on the host, rows whose fit improves for ever. Then the rest is void."""
+
+    point: Point
+    solver: Solver
+    roundoff: tuple[float, ...] | None
+    steps: int
+    separated: Array | None = None
+
+
+@dataclass
+class Search:
+    """`kept` are the columns that are not aliased, and `solver` is that of the last step."""
+
+    raw: Design
+    response: Response
+    spread: Spread
+    solver: Solver
+    signs: Array
+    has_all_rows: bool
+    kept: Array
+    roundoff: tuple[float, ...] | None = None
+    steps: int = 0
+
+    def read(self, point: Point, *, starts: Array = None, expected: bool = False) -> Reading:
+        """`starts` has a typical response for each level of the largest effect."""
+        response, dummies, kernels = self.response, point.within.dummies, self.raw.kernels
+        family, place, size = response.family, dummies.place, len(point.coef)
+        xp, coef, first, has_all_rows = place.xp, place.put(point.coef), dummies.terms[0], self.has_all_rows
+        mean = family.link.mean(np.float64(to_host(point.within.centre)[-1])) if starts is not None else 0
+
+        def work(block: Block, rows: slice) -> tuple[Array, Array, tuple[Array, ...]]:
+            (tile, linear), y = point.parts(block, rows), response.values(block)
+            linear = own = linear + tile[:, :size] @ coef
+            if starts is not None and starts.shape[0]:
+                linear = xp.log((xp.maximum(y, 0.0) + of_rows(starts, first.codes[rows])) / 2)
+            elif starts is not None:
+                linear = family.start(y, float(mean))
+            found = (family.evaluate if expected else family.observed)(y, linear)
+            weights, deviance, residuals = found.working_weight, found.deviance, found.working_residual
+            if starts is not None:
+                residuals = residuals + (linear - own)
+            if block.weights is not None:
+                weights, deviance = (place.float64(block.weights) * v for v in (weights, deviance))
+            tile[:, size] = residuals
+            if not has_all_rows:
+                used = first.codes[rows] < first.size - 1
+                weights, deviance, linear = (xp.where(used, v, 0.0) for v in (weights, deviance, linear))
+                tile[...] = xp.where(used[:, None], tile, 0.0)
+            gram = kernels.matrix_gram(tile[:, : size + 1], weights)
+            return tile, weights, (gram, xp.sum(deviance), [weights], [linear], [residuals])
+
+        sums, (gram, deviance, weights, linear, residuals) = level_sums(self.raw, dummies, work)
+        gram, deviance = downloaded((gram, deviance))
+        return Reading(sums, gram, float(deviance), xp.concat(weights), xp.concat(linear), residuals)
+
+    def step(self, point: Point, at: Reading, tolerance: float) -> tuple[Point, Array, Array]:
+        """Return the same point with new columns X~, and the steps of its `coef` and its effects."""
+        within, size = point.within, len(point.coef)
+        dummies, place = within.dummies, within.dummies.place
+        self.solver, self.steps = Solver.of(dummies, at.weights, self.solver), self.steps + 1
+        norms = np.sqrt(np.diagonal(at.gram))
+        change = self.solver.solve(at.sums, padded(norms, dummies), tolerance)
+        explained = to_host(at.sums.mT @ change)[: size + 1, : size + 1]
+        gram, kept, coef = at.gram - (explained + explained.T) / 2, self.kept, point.coef
+        own, step = gram[np.ix_(kept, kept)], np.zeros(size)
+        if is_plain(own, norms[kept]) and (self.steps > 1 or self._is_above_noise()):
+            scaled = own / norms[kept] / norms[kept, None]
+            step[kept] = np.linalg.solve(scaled, gram[kept, -1] / norms[kept]) / norms[kept]
+            table = within.table + change
+        else:
+            found = self._exact(within, change, at)
+            solution = factorise(found.design, found.moments, "auto").solution
+            table, step = found.within.table, to_host(solution.coef)
+            change = table - within.table
+            change[:, size] = table[:, size]
+            within = replace(within, explained=tuple(j for j in found.within.explained if j < size))
+            self.roundoff = found.design.columns.roundoff
+            self.kept = np.flatnonzero(~to_host(solution.aliased))
+            if solution.dependence is not None:
+                scale = to_host(solution.factor.scale)[:-1]
+                coef = coef - to_host(solution.dependence) @ (coef * scale) / scale
+        # The effects take over what the columns have lost, so that no linear predictor moves.
+        table[:, size] = within.table[:, size] + change[:, :size] @ place.put(point.coef)
+        return Point(replace(within, table=table), coef), step, change[:, size]
+
+    def _is_above_noise(self) -> bool:
+        """Say whether the columns are so far above their rounding that it cannot alias any."""
+        noise = self.spread.noise(self.raw.columns.roundoff)
+        return bool((noise < 1e-4 * self.spread.norms)[:-1].all())
+
+    def _exact(self, within: Within, change: Array, at: Reading) -> Demeaned:
+        """Solve the working problem as a linear model is, which also judges the columns' rank."""
+        place, size = within.dummies.place, self.raw.columns.layout.n_columns
+        weights, residuals = at.weights, place.xp.concat(at.residuals)
+
+        def rewrite(block: Block, rows: slice) -> Block:
+            return block._replace(weights=weights[rows], response=residuals[rows], offset=None, frequencies=None)
+
+        working = rewritten(self.raw, self.raw.columns, rewrite, 0)
+        table, centre = within.table + change, place.xp.concat([within.centre[:-1], place.zeros(1)])
+        table[:, size] = change[:, size]
+        start = replace(within, centre=centre, table=table)
+        return demeaned(working, self.solver, spread_pass(working)[1], start)
+
+    def starts(self, point: Point) -> Array:
+        """Return the mean response in each level of the largest effect, if the link is a logarithm."""
+        dummies, response = point.within.dummies, self.response
+        place, family = dummies.place, response.family
+        if family.link.name != "log" or family.bounds[1] < math.inf:
+            return place.zeros(0)
+        alone = dummies.only(dummies.order[:1])
+        alone = replace(alone, effects=(alone.effects[0]._replace(slopes=()),))
+        width = dummies.kernels.width(1)
+
+        def work(block: Block, _: slice) -> tuple[Array, Array | None, None]:
+            tile = place.zeros((width, block.n_rows)).mT
+            tile[:, 0] = place.xp.maximum(response.values(block), 0.0)
+            return tile, block.weights, None
+
+        sums = level_sums(self.raw, alone, work, width)[0]
+        return by_level(alone.level_inverses(self.solver.weights)[0], sums)[:, 0]
+
+    def maximise(self, point: Point, *, is_start: bool) -> Maximum:
+        at = self.read(point, starts=self.starts(point) if is_start else None)
+        best, tolerance = math.inf if is_start else at.deviance, _FIRST
+        for _ in range(_MOST_STEPS):
+            base, step, effects = self.step(point, at, tolerance)
+            before = at.linear
+            del at
+            point, at, share = self._descend(base, step, effects, best)
+            best, (move, separated) = at.deviance, self._judge(before, at.linear)
+            if separated is not None and not is_start:
+                return Maximum(point, self.solver, self.roundoff, self.steps, separated)
+            if move <= _CONVERGED and share == 1 and tolerance < _ROUGH and not is_start:
+                return self._finished(point, at)
+            is_start, tolerance = False, min(max(move, _FIRST), _ROUGH)
+        raise DataError(
+            f"The fit did not converge in {_MOST_STEPS} steps. Some fitted means may be at the end "
+            "of their range: try the family's default link."
+        )
+
+    def _descend(self, base: Point, step: Array, effects: Array, best: float) -> tuple[Point, Reading, float]:
+        size, table = len(step), base.within.table
+        start = table[:, size] + 0.0
+        for halvings in range(_MOST_HALVINGS):
+            share = 0.5**halvings
+            table[:, size] = start + share * effects
+            point = base._replace(coef=base.coef + share * step)
+            at = self.read(point)
+            rounding = 1e-10 * abs(at.deviance) + 1e-13 * self.spread.weight
+            if at.deviance - rounding <= best and np.isfinite(at.gram).all():
+                return point, at, share
+        raise DataError(
+            "No step improves the fit while it keeps every mean in its range. Try the family's "
+            "default link."
+        )
+
+    def _judge(self, before: Array, after: Array) -> tuple[float, Array | None]:
+        """Return how far a step moved the linear predictor, and the rows that it shows separated."""
+        family, xp, moves = self.response.family, self.raw.place.xp, after - before
+        sizes = xp.abs(moves)
+        if family.link.has_units:
+            scale = xp.abs(after) if family.bounds[0] == 0 else xp.max(xp.abs(after))
+            return float(xp.max(xp.where(sizes > 0, sizes / scale, 0.0))), None
+        move = float(xp.max(sizes))
+        if move < _ROUGH:
+            return move, None
+        # The rows nearest to the start are enough to refute separation, nearly always.
+        for rows in (slice(0, min(4096, moves.shape[0])), slice(None)):
+            towards = xp.astype(self.signs[rows], xp.float64) * moves[rows]
+            if float(xp.max(sizes[rows] - towards)) > _UNMOVED * move:
+                return move, None
+        return move, to_host(towards > 1e-3 * move)
+
+    def _finished(self, point: Point, at: Reading) -> Maximum:
+        """Make the columns exactly orthogonal to the effects, under the expected information."""
+        if not self.response.family.is_canonical:
+            at = self.read(point, expected=True)
+        base, step, effects = self.step(point, at, TOLERANCE)
+        base.within.table[:, len(step)] += effects
+        return Maximum(base._replace(coef=base.coef + step), self.solver, self.roundoff, self.steps)
