@@ -4,15 +4,20 @@ from gpureg import datasets
 from gpureg.data.csv_options import CsvFile, csv
 from gpureg.errors import DataError, DeviceError, FitWarning, FormulaError
 from gpureg.inference.hypotheses import Test
+from gpureg.models.absorbed_glm import AbsorbedGeneralisedFit
+from gpureg.models.absorbed_linear import AbsorbedFit
 from gpureg.models.accumulator import Accumulator
 from gpureg.models.batch import FitBatch
 from gpureg.models.comparison import anova
-from gpureg.models.components import ComponentFit, pcr
+from gpureg.models.components import ComponentFit, LatentFit, pcr, pls
 from gpureg.models.exporting import export
 from gpureg.models.generalised import GeneralisedFit
 from gpureg.models.glm import glm, logit
-from gpureg.models.linear import LinearFit, ols
+from gpureg.models.instrumented import AbsorbedInstrumentedFit, InstrumentedFit
+from gpureg.models.iv import iv
+from gpureg.models.linear import LinearFit
 from gpureg.models.many import ols_by, ols_many
+from gpureg.models.ols import ols
 from gpureg.models.result import load
 from gpureg.models.selection import Selection, select
 from gpureg.models.shrinkage import PenalisedFit, elastic_net, lasso, ridge
@@ -23,6 +28,9 @@ from gpureg.report.tables import Influence, Interval
 __version__ = "0.1.0"
 
 __all__ = [
+    "AbsorbedFit",
+    "AbsorbedGeneralisedFit",
+    "AbsorbedInstrumentedFit",
     "Accumulator",
     "ComponentFit",
     "CsvFile",
@@ -33,7 +41,9 @@ __all__ = [
     "FormulaError",
     "GeneralisedFit",
     "Influence",
+    "InstrumentedFit",
     "Interval",
+    "LatentFit",
     "LinearFit",
     "PenalisedFit",
     "Selection",
@@ -46,6 +56,7 @@ __all__ = [
     "elastic_net",
     "export",
     "glm",
+    "iv",
     "lasso",
     "load",
     "logit",
@@ -53,6 +64,7 @@ __all__ = [
     "ols_by",
     "ols_many",
     "pcr",
+    "pls",
     "ridge",
     "select",
 ]

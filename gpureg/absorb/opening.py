@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 from gpureg.data.design.design import Design, Opened
 from gpureg.data.design.inputs import frame_formula, has_columns, open_design, reserved, table_input
+from gpureg.data.design.joined import joined, named_columns
 from gpureg.data.design.options import RowOptions
 from gpureg.data.design.tabular import fitted_design
-from gpureg.data.tables.containers import column_names, has_rows, is_frame
-from gpureg.data.tables.table import TableInput
+from gpureg.data.tables.containers import column_names, has_rows, is_frame, is_series
+from gpureg.data.tables.opening import one_input
+from gpureg.data.tables.table import RESPONSE, TableInput
 from gpureg.errors import DataError, FormulaError, UnknownColumnError, listed, warn
-from gpureg.formula.expression import Expression
+from gpureg.formula.expression import Expression, Node
 from gpureg.formula.parts import (
     Effect,
     Parts,
@@ -23,7 +25,7 @@ from gpureg.formula.parts import (
     split_outside_brackets,
     split_parts,
 )
-from gpureg.formula.terms import Formula, parse_formula, plain_numbers
+from gpureg.formula.terms import Formula, parse_formula, plain_numbers, unknown_name
 
 OPTION = "absorb"
 
@@ -39,6 +41,8 @@ class Model(NamedTuple):
     effects: tuple[Effect, ...]
     counts: tuple[int, int, int]
     slopes: tuple[tuple[int, ...], ...]
+    # The terms of a first stage, in place of the exogenous and the endogenous ones.
+    regressors: tuple[int, ...] | None = None
 
     def slope_columns(self, design: Design) -> list[list[int]]:
         terms, encoding = design.columns.terms, design.encoding
@@ -185,3 +189,40 @@ def _slope(text: str, side: Any) -> Expression:
     if len(terms) != 1 or len(terms[0]) != 1:
         raise FormulaError(f"The slope {text} must be one column. Put arithmetic in I().")
     return terms[0][0]
+
+
+def open_instrumented(
+    predictors: Any, response: Any, options: RowOptions, absorb: Any, endogenous: Any, instruments: Any
+) -> Model:
+    """Open a call of `iv` with arrays. Either of the last two may name columns of X."""
+    options.check()
+    if response is None or isinstance(response, str) or endogenous is None or instruments is None:
+        raise DataError("iv needs a formula and data, or X, the values of y, endogenous= and instruments=.")
+    own = {} if predictors is None else named_columns(predictors, "X", "x")
+    effects = given_effects(absorb, tuple(own))
+    options = with_labels(options, effects)
+
+    def part(value: Any, label: str, stem: str) -> dict[str, Any]:
+        names = [value] if isinstance(value, str) else value
+        if not (isinstance(names, list | tuple) and all(isinstance(each, str) for each in names)):
+            return named_columns(value, label, stem)
+        for name in set(names) - set(own):
+            raise DataError(f"For {label}: {unknown_name(name, own, 'X')}")
+        return {name: own.pop(name) for name in dict.fromkeys(names)}
+
+    inner, outer = part(endogenous, "endogenous", "e"), part(instruments, "instruments", "z")
+    if twice := [name for name in (*inner, *outer) if name in own or (name in inner and name in outer)]:
+        raise DataError(f"X, endogenous and instruments must not share a name, but do: {listed(twice)}.")
+    data = one_input(joined(own | inner | outer))
+    beside = {*reserved(options, data.names), *(value for _, value in options.groups if isinstance(value, str))}
+    keys = [*(name for name in own if name not in beside), *inner]
+    shown = keys if options.names is None else options.given_names(len(keys))
+    pairs = zip([*shown, *outer], [*keys, *outer], strict=True)
+    terms = tuple((Expression(text, Node("column", value=key)),) for text, key in pairs)
+    title = getattr(response, "name", None) if is_series(response) else None
+    left = Expression(title if isinstance(title, str) and title else "y", Node("column", value=RESPONSE))
+    intercept = bool(options.intercept) and not effects
+    formula = Formula(left, terms, intercept, from_frame=True, absorbed=bool(effects))
+    opened = fitted_design(data, formula, options._replace(missing=options.missing or "raise"), response)
+    counts = len(keys) - len(inner), len(inner), len(outer)
+    return Model(opened, options, tuple(effects), counts, ((),) * len(effects))

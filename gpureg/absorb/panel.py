@@ -39,7 +39,7 @@ class Levels(NamedTuple):
     origins: tuple[Array, ...] = ()
 
     @property
-    def count(self) -> int:  # type: ignore[override]
+    def size(self) -> int:
         return len(self.cells[0])
 
     def taken(self, kept: Array) -> "Levels":
@@ -223,7 +223,7 @@ def _pruned(panel: Panel) -> Panel:
         raise DataError(f"There are no rows to fit: every row {cause} of the absorbed effects.")
     for described, own, count in zip(panel.levels, panel.codes, counts, strict=True):
         kept = np.flatnonzero(count)
-        if len(kept) < described.count:
+        if len(kept) < described.size:
             lookup = np.full(own.size, len(kept), np.int32)
             lookup[kept] = np.arange(len(kept))
             described, own = (

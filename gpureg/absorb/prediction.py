@@ -68,7 +68,7 @@ def _with_positions(chunk: Chunk, known: list[Levels], unseen: str) -> Chunk:
 
 def _positions(levels: Levels, columns: list[Labels], absent: Array | None, unseen: str) -> Array:
     codes = [to_host(column.codes) for column in columns]
-    found, cells = np.zeros(len(codes[0]), np.int64), np.zeros(levels.count, np.int64)
+    found, cells = np.zeros(len(codes[0]), np.int64), np.zeros(levels.size, np.int64)
     for labels, fitted, column, own in zip(levels.labels, levels.cells, columns, codes, strict=True):
         at = labelling.positions_in(labels, column.levels)[own]
         # The cells are in order, so their keys are too.

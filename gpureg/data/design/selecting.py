@@ -65,7 +65,7 @@ def of_terms(design: Design, terms: Sequence[int], response: int | None = None) 
     # Only the description is taken from this, since the blocks may be rewritten ones.
     described = with_terms(design._replace(fingerprint=None), terms)
     kept = column_numbers(old, terms)
-    layout, cut = _selection(old.layout, kept)
+    layout, cut = selection(old.layout, kept)
     columns = replace(described.columns, layout=layout, chosen_from=None)
     design = design._replace(encoding=described.encoding)
     if response is None:
@@ -104,7 +104,7 @@ def _dense_numbers(layout: Layout) -> list[int]:
     return numbers[layout.intercept : -1]
 
 
-def _selection(old: Layout, kept: list[int]) -> tuple[Layout, Callable[[Block], Block]]:
+def selection(old: Layout, kept: list[int]) -> tuple[Layout, Callable[[Block], Block]]:
     """Return the layout of some columns, in their order, and what cuts a block down to them."""
     position = {j: at for at, j in enumerate(kept)}
     parts = [i for i, part in enumerate(old.coded) if part.start in position]

@@ -1,0 +1,114 @@
+"""Two-stage least squares, as the least-squares fit of a design that is made from the first stages."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from gpureg.backend.kernels.block import Block
+from gpureg.backend.place import UNIT_ROUNDOFF, Array, to_host
+from gpureg.data.design.design import Design
+from gpureg.data.design.selecting import column_numbers, of_terms, rewritten, selection
+from gpureg.data.encoding.encoding import Columns
+from gpureg.inference.prediction import Predictor
+from gpureg.linalg.climb import Estimate, least_squares
+from gpureg.linalg.moments import Moments, first_pass
+
+
+class Stages(NamedTuple):
+    """`whole` has the exogenous columns, then the endogenous ones and then the instruments.
+
+    The first stages' fitted values are `constants` + (Z - `centre`) `fitted`, and their residuals
+    (Z - `centre`) `residuals` + `shifts`. `regressors` describes the first two kinds of column.
+    """
+
+    whole: Design
+    regressors: Design
+    n_exogenous: int
+    centre: Array
+    fitted: Array
+    constants: Array
+    residuals: Array
+    shifts: Array
+
+    @classmethod
+    def of(
+        cls, whole: Design, regressors: Sequence[int], outside: Sequence[int], n_exogenous: int,
+        first: Sequence[Predictor],
+    ) -> "Stages":  # fmt: skip
+        size, given = len(whole.columns.names) + 1, column_numbers(whole.columns, outside)
+        centre, fitted = np.zeros(size), np.zeros((size, len(first)))
+        centre[given], constants = to_host(first[0].centre)[:-1], np.zeros(len(first))
+        for at, stage in enumerate(first):
+            fitted[given, at] = coef = to_host(stage.coef)
+            constants[at] = stage.constant + (centre[given] - to_host(stage.centre)[:-1]) @ coef
+        own = slice(n_exogenous, n_exogenous + len(first))
+        residuals = -fitted
+        residuals[own] = np.eye(len(first))
+        # A column that is held as codes is never centred.
+        is_dense = np.ones(size)
+        for part in whole.columns.layout.coded:
+            is_dense[part] = 0.0
+        centre[own] = constants * is_dense[own]
+        described = of_terms(whole, regressors)
+        return cls(whole, described, n_exogenous, centre, fitted, constants, residuals, centre[own] - constants)
+
+    def design(self, coef: Array | None = None, *, with_residuals: bool = False) -> Design:
+        """Return the design in which the first stages' fitted values replace the endogenous columns.
+
+        Their residuals times `coef` join its offset, so that its own residuals are the model's. Or
+        else they follow `with_residuals`, as further columns.
+        """
+        whole, count = self.whole, len(self.constants)
+        place, kernels, old = whole.place, whole.kernels, self.regressors.columns
+        layout, cut = selection(whole.columns.layout, list(range(self.n_exogenous)))
+        matrix, added = self.fitted, self.constants
+        if with_residuals or coef is not None:
+            mixture = np.eye(count) if coef is None else coef[:, None]
+            matrix = np.hstack([matrix, self.residuals @ mixture])
+            added = np.append(added, self.shifts @ mixture)
+        width = count * (1 + with_residuals)
+        centre, matrix, added = map(place.put, (self.centre, matrix, added))
+
+        def rewrite(block: Block, _: slice) -> Block:
+            made = kernels.times(block._replace(response=None), centre, matrix)
+            made += added
+            offset = block.offset
+            if coef is not None:
+                offset = made[:, count] if offset is None else made[:, count] + place.float64(offset)
+            block = cut(block)
+            return block._replace(dense=(*block.dense, made[:, :width]), offset=offset)
+
+        layout = replace(layout, n_columns=self.n_exogenous + width)
+        # A fitted value carries the rounding of the column that it stands for.
+        roundoff = (*old.roundoff[:-1], *(UNIT_ROUNDOFF,) * (width - count), old.roundoff[-1])
+        columns = replace(old, layout=layout)
+        if with_residuals:
+            columns = Columns((*old.names, *("",) * count), layout, roundoff, old.response)
+        return rewritten(whole, columns, rewrite, matrix.shape[1])._replace(encoding=self.regressors.encoding)
+
+    def of_residuals(self, coef: Array) -> Design:
+        """Return the design of all instruments, whose response is the residual under `coef`."""
+        whole, size = self.whole, len(coef)
+        place, kernels, total = whole.place, whole.kernels, len(whole.columns.names)
+        kept = [*range(self.n_exogenous), *range(size, total)]
+        layout, cut = selection(whole.columns.layout, kept)
+        vector, centre = np.zeros((total + 1, 1)), self.centre.copy()
+        vector[:size, 0], vector[-1] = -coef, 1.0
+        centre[-1] = centre[:size] @ coef
+        vector, centre = place.put(vector), place.put(centre)
+
+        def rewrite(block: Block, _: slice) -> Block:
+            return cut(block)._replace(response=kernels.times(block, centre, vector)[:, 0], offset=None)
+
+        roundoff = (*(whole.columns.roundoff[j] for j in kept), UNIT_ROUNDOFF)
+        return rewritten(whole, Columns(("",) * len(kept), layout, roundoff), rewrite, 1)
+
+
+def second_stage(stages: Stages) -> tuple[Design, Moments, Estimate]:
+    """Find the coefficients, and then fit again with the residuals that they leave."""
+    design, own = first_pass(stages.design())
+    coef = to_host(least_squares(design, own).solution.coef)
+    design, own = first_pass(stages.design(coef[stages.n_exogenous :]))
+    return design, own, least_squares(design, own)
