@@ -4,6 +4,7 @@ from gpureg import datasets
 from gpureg.data.csv_options import CsvFile, csv
 from gpureg.errors import DataError, DeviceError, FitWarning, FormulaError
 from gpureg.inference.hypotheses import Test
+from gpureg.inference.wild import WildTest
 from gpureg.models.absorbed_glm import AbsorbedGeneralisedFit
 from gpureg.models.absorbed_linear import AbsorbedFit
 from gpureg.models.accumulator import Accumulator
@@ -17,7 +18,10 @@ from gpureg.models.instrumented import AbsorbedInstrumentedFit, InstrumentedFit
 from gpureg.models.iv import iv
 from gpureg.models.linear import LinearFit
 from gpureg.models.many import ols_by, ols_many
+from gpureg.models.multinomial import multinomial
+from gpureg.models.multinomial_fit import MultinomialFit
 from gpureg.models.ols import ols
+from gpureg.models.resampling import Bootstrap
 from gpureg.models.result import load
 from gpureg.models.selection import Selection, select
 from gpureg.models.shrinkage import PenalisedFit, elastic_net, lasso, ridge
@@ -32,6 +36,7 @@ __all__ = [
     "AbsorbedGeneralisedFit",
     "AbsorbedInstrumentedFit",
     "Accumulator",
+    "Bootstrap",
     "ComponentFit",
     "CsvFile",
     "DataError",
@@ -45,10 +50,12 @@ __all__ = [
     "Interval",
     "LatentFit",
     "LinearFit",
+    "MultinomialFit",
     "PenalisedFit",
     "Selection",
     "Summary",
     "Test",
+    "WildTest",
     "anova",
     "compare",
     "csv",
@@ -60,6 +67,7 @@ __all__ = [
     "lasso",
     "load",
     "logit",
+    "multinomial",
     "ols",
     "ols_by",
     "ols_many",

@@ -53,13 +53,13 @@ def _redundant(pair: Dummies, uses_all: bool) -> int:
     return count - (2 if uses_all or first.codes.max() < first.size - 1 else 1)
 
 
-def nested_in(panel: Panel, design: Design, ways: Sequence[object]) -> list[bool]:
+def nested_in(panel: Panel, design: Design, n_ways: int) -> list[bool]:
     """Say for each effect whether its levels lie within the clusters of some way.
 
-    `design` has the clusters' labels first, and `ways` are those as they were given.
+    `design` has the clusters' labels first.
     """
-    clusters = gathered(with_shared_codes(design, slice(len(ways)))[0], chunk_codes)
-    names = {way for way in ways if isinstance(way, str)}
+    clusters = gathered(with_shared_codes(design, slice(n_ways))[0], chunk_codes)
+    names = set(next(design.chunks.each(lambda chunk: chunk.keys.groups[:n_ways])))
     return [
         bool(names & set(levels.columns))
         or any(

@@ -60,7 +60,9 @@ def estimates_of(projection: Projection, solution: Solution) -> Estimates:
             shift[parts] -= (slope * origin)[references]
         values[0][0] += shift[own]
         values[e][0] -= shift[other]
-    values, null = ([a[:, order] for a, order in zip(each, orders, strict=True)] for each in (values, null))
+    values, null = (
+        [a[:, order] for a, order in zip(each, orders, strict=True)] for each in (values, null)
+    )
     return Estimates(levels, float(centre[-1]), centre[:-1], (*values,), (*null,), null_coef)
 
 
@@ -101,8 +103,12 @@ def _aliased_direction(solution: Solution, projection: Projection) -> Array:
     if solution.dependence is None:
         return np.zeros(len(spread.centre) - 1)
     scale, typical = to_host(solution.factor.scale)[:-1], spread.norms[:-1] / spread.weight**0.5
-    typical = np.where(typical > 0, typical, np.where(spread.centre[:-1], abs(spread.centre[:-1]), 1))
-    directions = (to_host(solution.dependence) * scale / scale[:, None])[:, to_host(solution.aliased)]
+    typical = np.where(
+        typical > 0, typical, np.where(spread.centre[:-1], abs(spread.centre[:-1]), 1)
+    )
+    directions = (to_host(solution.dependence) * scale / scale[:, None])[
+        :, to_host(solution.aliased)
+    ]
     directions /= np.abs(directions * typical[:, None]).max(axis=0)
     return directions @ np.random.default_rng(0).uniform(1, 2, directions.shape[1])
 

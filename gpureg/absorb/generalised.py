@@ -37,18 +37,24 @@ class Found(NamedTuple):
 def fit_absorbed(model: Model, family: Family, event: Any) -> Found:
     check_size(model.opened.provisional.columns.layout.n_columns, n_folds=1)
     design, response, totals, _ = read_response(model.opened, family, event)
-    panel = read_panel(design, model.effects, model.slope_columns(design), partial(_signs, response))
+    panel = read_panel(
+        design, model.effects, model.slope_columns(design), partial(_signs, response)
+    )
     n_separated, first_kept, steps = 0, None, 0
     while True:
         raw = leading_terms(panel.design, model.counts[0])
         if panel.used is not None:
             totals = read_response(Opened(_ones(raw)), family, event)[2]
-        search, point = _start(panel, raw, response, totals.constant - totals.offset / totals.weight)
+        search, point = _start(
+            panel, raw, response, totals.constant - totals.offset / totals.weight
+        )
         found = search.maximise(point, is_start=True)
         first_kept, steps = search.kept if first_kept is None else first_kept, steps + found.steps
         if found.separated is None:
             break
-        counts = found.separated if panel.frequencies is None else panel.frequencies[found.separated]
+        counts = (
+            found.separated if panel.frequencies is None else panel.frequencies[found.separated]
+        )
         n_separated += int(counts.sum())
         panel = _without(panel, found.separated)
     search.steps = steps
@@ -88,7 +94,9 @@ def _start(panel: Panel, raw: Design, response: Response, constant: float) -> tu
     spread = spread_pass(raw)[1]
     weights = None if panel.weights is None else place.put(panel.weights)
     solver = Solver(dummies, weights, [], None)
-    search = Search(raw, response, spread, solver, place.put(panel.signs), panel.used is None, np.arange(size))
+    search = Search(
+        raw, response, spread, solver, place.put(panel.signs), panel.used is None, np.arange(size)
+    )
     table = place.zeros((dummies.size, dummies.kernels.width(size + 1)))
     within = Within(dummies, place.put(np.append(spread.centre[:-1], constant)), table)
     return search, Point(within, np.zeros(size))

@@ -45,7 +45,9 @@ def effect_spreads(solver: Solver) -> Array:
         means = [parts.means[k * size + start : k * size + stop] for k in range(len(first))]
         for k, mean in enumerate(means):
             carried = mean @ whole
-            total = sum(-2 * _of(v, rows) * carried[local, a[rows]] for a, v in zip(at, values, strict=True))
+            total = sum(
+                -2 * _of(v, rows) * carried[local, a[rows]] for a, v in zip(at, values, strict=True)
+            )
             for m, other in enumerate(means):
                 total += _of(own[m], rows) * other.multiply(carried).sum(axis=1)[local]
             spreads[rows] += _of(own[k], rows) * total

@@ -51,7 +51,9 @@ class Point(NamedTuple):
         """Return the tile, and the offset with the effects."""
         tile = self.within.tile(block._replace(response=None), rows)
         effects = -tile[:, len(self.coef)]
-        return tile, effects if block.offset is None else effects + block.place.float64(block.offset)
+        return tile, effects if block.offset is None else effects + block.place.float64(
+            block.offset
+        )
 
     def design(self, raw: Design, roundoff: tuple[float, ...] | None) -> Design:
         """Return the design of X~, whose offset has the effects."""
@@ -103,8 +105,17 @@ class Search:
         """`starts` has a typical response for each level of the largest effect."""
         response, dummies, kernels = self.response, point.within.dummies, self.raw.kernels
         family, place, size = response.family, dummies.place, len(point.coef)
-        xp, coef, first, has_all_rows = place.xp, place.put(point.coef), dummies.terms[0], self.has_all_rows
-        mean = family.link.mean(np.float64(to_host(point.within.centre)[-1])) if starts is not None else 0
+        xp, coef, first, has_all_rows = (
+            place.xp,
+            place.put(point.coef),
+            dummies.terms[0],
+            self.has_all_rows,
+        )
+        mean = (
+            family.link.mean(np.float64(to_host(point.within.centre)[-1]))
+            if starts is not None
+            else 0
+        )
 
         def work(block: Block, rows: slice) -> tuple[Array, Array, tuple[Array, ...]]:
             (tile, linear), y = point.parts(block, rows), response.values(block)
@@ -114,7 +125,11 @@ class Search:
             elif starts is not None:
                 linear = family.start(y, float(mean))
             found = (family.evaluate if expected else family.observed)(y, linear)
-            weights, deviance, residuals = found.working_weight, found.deviance, found.working_residual
+            weights, deviance, residuals = (
+                found.working_weight,
+                found.deviance,
+                found.working_residual,
+            )
             if starts is not None:
                 residuals = residuals + (linear - own)
             if block.weights is not None:
@@ -122,14 +137,18 @@ class Search:
             tile[:, size] = residuals
             if not has_all_rows:
                 used = first.codes[rows] < first.size - 1
-                weights, deviance, linear = (xp.where(used, v, 0.0) for v in (weights, deviance, linear))
+                weights, deviance, linear = (
+                    xp.where(used, v, 0.0) for v in (weights, deviance, linear)
+                )
                 tile[...] = xp.where(used[:, None], tile, 0.0)
             gram = kernels.matrix_gram(tile[:, : size + 1], weights)
             return tile, weights, (gram, xp.sum(deviance), [weights], [linear], [residuals])
 
         sums, (gram, deviance, weights, linear, residuals) = level_sums(self.raw, dummies, work)
         gram, deviance = downloaded((gram, deviance))
-        return Reading(sums, gram, float(deviance), xp.concat(weights), xp.concat(linear), residuals)
+        return Reading(
+            sums, gram, float(deviance), xp.concat(weights), xp.concat(linear), residuals
+        )
 
     def step(self, point: Point, at: Reading, tolerance: float) -> tuple[Point, Array, Array]:
         """Return the same point with new columns X~, and the steps of its `coef` and its effects."""
@@ -172,7 +191,9 @@ class Search:
         weights, residuals = at.weights, place.xp.concat(at.residuals)
 
         def rewrite(block: Block, rows: slice) -> Block:
-            return block._replace(weights=weights[rows], response=residuals[rows], offset=None, frequencies=None)
+            return block._replace(
+                weights=weights[rows], response=residuals[rows], offset=None, frequencies=None
+            )
 
         working = rewritten(self.raw, self.raw.columns, rewrite, 0)
         table, centre = within.table + change, place.xp.concat([within.centre[:-1], place.zeros(1)])
@@ -217,7 +238,9 @@ class Search:
             "of their range: try the family's default link."
         )
 
-    def _descend(self, base: Point, step: Array, effects: Array, best: float) -> tuple[Point, Reading, float]:
+    def _descend(
+        self, base: Point, step: Array, effects: Array, best: float
+    ) -> tuple[Point, Reading, float]:
         size, table = len(step), base.within.table
         start = table[:, size] + 0.0
         for halvings in range(_MOST_HALVINGS):

@@ -192,12 +192,19 @@ def _slope(text: str, side: Any) -> Expression:
 
 
 def open_instrumented(
-    predictors: Any, response: Any, options: RowOptions, absorb: Any, endogenous: Any, instruments: Any
+    predictors: Any,
+    response: Any,
+    options: RowOptions,
+    absorb: Any,
+    endogenous: Any,
+    instruments: Any,
 ) -> Model:
     """Open a call of `iv` with arrays. Either of the last two may name columns of X."""
     options.check()
     if response is None or isinstance(response, str) or endogenous is None or instruments is None:
-        raise DataError("iv needs a formula and data, or X, the values of y, endogenous= and instruments=.")
+        raise DataError(
+            "iv needs a formula and data, or X, the values of y, endogenous= and instruments=."
+        )
     own = {} if predictors is None else named_columns(predictors, "X", "x")
     effects = given_effects(absorb, tuple(own))
     options = with_labels(options, effects)
@@ -211,18 +218,29 @@ def open_instrumented(
         return {name: own.pop(name) for name in dict.fromkeys(names)}
 
     inner, outer = part(endogenous, "endogenous", "e"), part(instruments, "instruments", "z")
-    if twice := [name for name in (*inner, *outer) if name in own or (name in inner and name in outer)]:
-        raise DataError(f"X, endogenous and instruments must not share a name, but do: {listed(twice)}.")
+    if twice := [
+        name for name in (*inner, *outer) if name in own or (name in inner and name in outer)
+    ]:
+        raise DataError(
+            f"X, endogenous and instruments must not share a name, but do: {listed(twice)}."
+        )
     data = one_input(joined(own | inner | outer))
-    beside = {*reserved(options, data.names), *(value for _, value in options.groups if isinstance(value, str))}
+    beside = {
+        *reserved(options, data.names),
+        *(value for _, value in options.groups if isinstance(value, str)),
+    }
     keys = [*(name for name in own if name not in beside), *inner]
     shown = keys if options.names is None else options.given_names(len(keys))
     pairs = zip([*shown, *outer], [*keys, *outer], strict=True)
     terms = tuple((Expression(text, Node("column", value=key)),) for text, key in pairs)
     title = getattr(response, "name", None) if is_series(response) else None
-    left = Expression(title if isinstance(title, str) and title else "y", Node("column", value=RESPONSE))
+    left = Expression(
+        title if isinstance(title, str) and title else "y", Node("column", value=RESPONSE)
+    )
     intercept = bool(options.intercept) and not effects
     formula = Formula(left, terms, intercept, from_frame=True, absorbed=bool(effects))
-    opened = fitted_design(data, formula, options._replace(missing=options.missing or "raise"), response)
+    opened = fitted_design(
+        data, formula, options._replace(missing=options.missing or "raise"), response
+    )
     counts = len(keys) - len(inner), len(inner), len(outer)
     return Model(opened, options, tuple(effects), counts, ((),) * len(effects))

@@ -32,11 +32,15 @@ def predict(
     finish: Callable[[Array], Array],
 ) -> Array:
     """`new` has the regressors first, the effects' labels beside it, and `slopes` among its columns."""
-    known = [each._replace(labels=(*map(labelling.Levels, each.labels),)) for each in estimates.levels]
+    known = [
+        each._replace(labels=(*map(labelling.Levels, each.labels),)) for each in estimates.levels
+    ]
 
     def read(design: Design) -> tuple[Design, Any]:
         labelled = design.chunks.map(lambda chunk: _with_positions(chunk, known, unseen))
-        vectors, totals = design._replace(chunks=labelled).map_rows(_job(design, estimates, coef, slopes, finish), 1)
+        vectors, totals = design._replace(chunks=labelled).map_rows(
+            _job(design, estimates, coef, slopes, finish), 1
+        )
         design.confirm(is_finite=not totals or math.isfinite(float(totals[0])))
         return design, (vectors[0], int(totals[1]) if totals else 0)
 
@@ -55,7 +59,10 @@ def _with_positions(chunk: Chunk, known: list[Levels], unseen: str) -> Chunk:
     columns = iter(chunk.group_labels())
     with chunk.home.active():
         absent = chunk.left_out and chunk.left_out.flags(slice(0, chunk.n_rows), HOST)
-        found = [_positions(levels, [next(columns) for _ in levels.labels], absent, unseen) for levels in known]
+        found = [
+            _positions(levels, [next(columns) for _ in levels.labels], absent, unseen)
+            for levels in known
+        ]
     positions = list(map(chunk.place.put, found))
 
     def read(rows: slice) -> Block:
@@ -69,7 +76,9 @@ def _with_positions(chunk: Chunk, known: list[Levels], unseen: str) -> Chunk:
 def _positions(levels: Levels, columns: list[Labels], absent: Array | None, unseen: str) -> Array:
     codes = [to_host(column.codes) for column in columns]
     found, cells = np.zeros(len(codes[0]), np.int64), np.zeros(levels.size, np.int64)
-    for labels, fitted, column, own in zip(levels.labels, levels.cells, columns, codes, strict=True):
+    for labels, fitted, column, own in zip(
+        levels.labels, levels.cells, columns, codes, strict=True
+    ):
         at = labelling.positions_in(labels, column.levels)[own]
         # The cells are in order, so their keys are too.
         keys, cells = np.unique(cells * len(labels) + fitted, return_inverse=True)
@@ -78,7 +87,9 @@ def _positions(levels: Levels, columns: list[Labels], absent: Array | None, unse
         found = np.where(keys[found] == wanted, found, -1)
     is_new = found < 0 if absent is None else (found < 0) & ~absent
     if unseen == "raise" and is_new.any():
-        label = ":".join(repr(c.levels[own[is_new.argmax()]]) for c, own in zip(columns, codes, strict=True))
+        label = ":".join(
+            repr(c.levels[own[is_new.argmax()]]) for c, own in zip(columns, codes, strict=True)
+        )
         raise DataError(
             f"{levels.name} has the level {excerpt(label)}, which the model does not. The fit never "
             'saw it, or removed all of its rows. Pass unseen="nan" to predict NaN for such rows.'
@@ -90,17 +101,28 @@ def _job(
     design: Design, estimates: Estimates, coef: Array, slopes: Sequence[Sequence[int]],
     finish: Callable[[Array], Array],
 ) -> Pass:  # fmt: skip
-    place, xp, kernels, layout = design.place, design.place.xp, design.kernels, design.columns.layout
+    place, xp, kernels, layout = (
+        design.place,
+        design.place.xp,
+        design.kernels,
+        design.columns.layout,
+    )
     spare = layout.n_columns + 1 - len(coef)
     centre, constant = np.pad(estimates.centre, (0, spare)), estimates.constant
     matrix = np.pad(np.column_stack([coef, estimates.null_coef]), ((0, spare), (0, 0)))
     centre, matrix = place.put(centre), place.put(matrix)
     # A last row of NaN serves the levels that the fit lacks.
     tables = [
-        place.put(np.pad(np.stack([values, null], axis=-1), ((0, 0), (0, 1), (0, 0)), constant_values=np.nan))
+        place.put(
+            np.pad(
+                np.stack([values, null], axis=-1), ((0, 0), (0, 1), (0, 0)), constant_values=np.nan
+            )
+        )
         for values, null in zip(estimates.values, estimates.null, strict=True)
     ]
-    origins = [[place.put(np.append(each, 0.0)) for each in levels.origins] for levels in estimates.levels]
+    origins = [
+        [place.put(np.append(each, 0.0)) for each in levels.origins] for levels in estimates.levels
+    ]
 
     def work(block: Block) -> tuple[Any, Any]:
         both = kernels.times(block, centre, matrix)
@@ -112,7 +134,10 @@ def _job(
             for k, (j, origin) in enumerate(zip(columns, starts, strict=True), 1):
                 values = place.float64(column_of(block._replace(dense=block.dense_pieces()), j))
                 total = total + xp.sum(values)
-                both = both + xp.take(table[k, ...], at, axis=0) * (values - xp.take(origin, at))[:, None]
+                both = (
+                    both
+                    + xp.take(table[k, ...], at, axis=0) * (values - xp.take(origin, at))[:, None]
+                )
         is_open = xp.abs(both[:, 1]) > _MOVED
         linear = xp.where(is_open, xp.nan, both[:, 0] + constant + offset)
         return (finish(linear),), (total, xp.count_nonzero(is_open))

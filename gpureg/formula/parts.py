@@ -70,7 +70,9 @@ def parse_effects(text: str) -> list[Effect]:
 
 def _effect(text: str) -> Effect:
     found = _SLOPES.fullmatch(text)
-    names = [_NAME.fullmatch(each) for each in split_outside_brackets(found[1] if found else "", ":^")]
+    names = [
+        _NAME.fullmatch(each) for each in split_outside_brackets(found[1] if found else "", ":^")
+    ]
     slopes = split_outside_brackets(found[2], ",") if found and found[2] is not None else []
     if not all(names) or not all(slopes) or any(slope.startswith("[") for slope in slopes):
         raise FormulaError(
@@ -86,6 +88,8 @@ def distinct(effects: list[Effect]) -> list[Effect]:
     found: dict[Any, Effect] = {}
     for effect in effects:
         is_named = all(isinstance(factor, str) for factor in effect.factors)
-        first = found.setdefault(key := frozenset(effect.factors) if is_named else len(found), effect)
+        first = found.setdefault(
+            key := frozenset(effect.factors) if is_named else len(found), effect
+        )
         found[key] = first._replace(slopes=tuple(dict.fromkeys(first.slopes + effect.slopes)))
     return list(found.values())

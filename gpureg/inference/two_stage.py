@@ -7,13 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from gpureg.backend.kernels.block import Block
-from gpureg.backend.place import UNIT_ROUNDOFF, Array, to_host
+from gpureg.backend.kernels.passes import Pass
+from gpureg.backend.place import UNIT_ROUNDOFF, Array, row_dots, to_host
 from gpureg.data.design.design import Design
 from gpureg.data.design.selecting import column_numbers, of_terms, rewritten, selection
 from gpureg.data.encoding.encoding import Columns
-from gpureg.inference.prediction import Predictor
+from gpureg.inference.prediction import Predictor, whitening
 from gpureg.linalg.climb import Estimate, least_squares
 from gpureg.linalg.moments import Moments, first_pass
+from gpureg.linalg.solve import Solution
 
 
 class Stages(NamedTuple):
@@ -52,7 +54,16 @@ class Stages(NamedTuple):
             is_dense[part] = 0.0
         centre[own] = constants * is_dense[own]
         described = of_terms(whole, regressors)
-        return cls(whole, described, n_exogenous, centre, fitted, constants, residuals, centre[own] - constants)
+        return cls(
+            whole,
+            described,
+            n_exogenous,
+            centre,
+            fitted,
+            constants,
+            residuals,
+            centre[own] - constants,
+        )
 
     def design(self, coef: Array | None = None, *, with_residuals: bool = False) -> Design:
         """Return the design in which the first stages' fitted values replace the endogenous columns.
@@ -76,7 +87,9 @@ class Stages(NamedTuple):
             made += added
             offset = block.offset
             if coef is not None:
-                offset = made[:, count] if offset is None else made[:, count] + place.float64(offset)
+                offset = (
+                    made[:, count] if offset is None else made[:, count] + place.float64(offset)
+                )
             block = cut(block)
             return block._replace(dense=(*block.dense, made[:, :width]), offset=offset)
 
@@ -86,7 +99,9 @@ class Stages(NamedTuple):
         columns = replace(old, layout=layout)
         if with_residuals:
             columns = Columns((*old.names, *("",) * count), layout, roundoff, old.response)
-        return rewritten(whole, columns, rewrite, matrix.shape[1])._replace(encoding=self.regressors.encoding)
+        return rewritten(whole, columns, rewrite, matrix.shape[1])._replace(
+            encoding=self.regressors.encoding
+        )
 
     def of_residuals(self, coef: Array) -> Design:
         """Return the design of all instruments, whose response is the residual under `coef`."""
@@ -100,10 +115,51 @@ class Stages(NamedTuple):
         vector, centre = place.put(vector), place.put(centre)
 
         def rewrite(block: Block, _: slice) -> Block:
-            return cut(block)._replace(response=kernels.times(block, centre, vector)[:, 0], offset=None)
+            return cut(block)._replace(
+                response=kernels.times(block, centre, vector)[:, 0], offset=None
+            )
 
         roundoff = (*(whole.columns.roundoff[j] for j in kept), UNIT_ROUNDOFF)
         return rewritten(whole, Columns(("",) * len(kept), layout, roundoff), rewrite, 1)
+
+    def extra_spreads(self, solution: Solution) -> Array:
+        """Return v' (F' W F)^-1 f for every input row, with f its fitted regressors and v the rest."""
+        design, count = self.design(with_residuals=True), len(self.constants)
+        place, kernels, own = design.place, design.kernels, to_host(whitening(solution))
+        centre = place.put(np.pad(to_host(solution.factor.centre)[:-1], (0, count + 1)))
+        fitted = place.put(np.pad(own, ((0, count + 1), (0, 0))))
+        rest = place.put(np.pad(own[self.n_exogenous :], ((len(own), 1), (0, 0))))
+
+        def work(block: Block) -> tuple[tuple[Array], None]:
+            return (
+                row_dots(*(kernels.times(block, centre, each) for each in (fitted, rest))),
+            ), None
+
+        return place.put(to_host(design.map_rows(Pass(work, row_cells=2 * len(own)), 1)[0][0]))
+
+    def resampled(self, grams: Array, whole: Solution) -> Array:
+        """Return the coefficients from cross-products of a fit's whitened columns and residuals.
+
+        That fit is of the whole design, after any dummies. A draw that is not identified is NaN.
+        """
+        factor, size = whole.factor.on_host(), len(self.regressors.columns.names)
+        columns = np.pad(to_host(whole.coordinates(whole.factor.r)), ((0, 1), (0, 0)))
+        columns[-1, -1] = 1 / factor.scale[-1]
+        grams, start = columns.T @ grams @ columns, factor.n_columns - len(self.whole.columns.names)
+        regressors = slice(start + size)
+        outside = np.r_[: start + self.n_exogenous, start + size : factor.n_columns]
+        crossed = grams[:, outside]
+        projected = (
+            crossed.mT @ np.linalg.pinv(crossed[:, :, outside], 1e-12, hermitian=True) @ crossed
+        )
+        inverse = np.linalg.pinv(own := projected[:, regressors, regressors], 1e-12, hermitian=True)
+        coef = (inverse @ projected[:, regressors, -1:])[:, start:, 0]
+        coef *= factor.scale[-1] / factor.scale[start : start + size]
+        if factor.intercept:
+            coef[:, 0] += factor.centre[-1] - coef @ factor.centre[:size]
+        return np.where(
+            np.diagonal(inverse @ own, axis1=1, axis2=2)[:, start:] > 1 - 1e-6, coef, np.nan
+        )
 
 
 def second_stage(stages: Stages) -> tuple[Design, Moments, Estimate]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from gpureg.absorb import counting, prediction
 from gpureg.absorb.estimates import estimates_of
+from gpureg.absorb.expansion import trailing_signs, with_dummies
 from gpureg.absorb.linear import Projection
 from gpureg.absorb.opening import OPTION, Model, given_effects
 from gpureg.backend.kernels.block import Block
@@ -16,10 +17,10 @@ from gpureg.backend.kernels.levels import of_rows
 from gpureg.backend.place import Array, to_host
 from gpureg.data.design.design import Design
 from gpureg.data.design.reshaping import with_terms
-from gpureg.errors import DataError, listed, warn
-from gpureg.inference.coefficients import Covariance, CovarianceChoice
+from gpureg.errors import DataError, listed
+from gpureg.inference.coefficients import CLUSTERED, Covariance, CovarianceChoice
 from gpureg.inference.residuals import FittedRows
-from gpureg.inference.sandwich import estimate_covariance
+from gpureg.inference.sandwich import estimate_covariance, trailing_covariance
 from gpureg.linalg.solve import Solution
 from gpureg.models.absorbed_records import Absorbed, NewRows, label_of
 from gpureg.models.result import on_device
@@ -65,7 +66,8 @@ def _new_rows(model: Model, design: Design) -> NewRows:
         design = with_terms(design._replace(fingerprint=None), terms)
     columns = replace(design.columns, chosen_from=None)
     slopes = tuple(
-        tuple(columns.terms[terms.index(number)].columns[0] for number in own) for own in model.slopes
+        tuple(columns.terms[terms.index(number)].columns[0] for number in own)
+        for own in model.slopes
     )
     return NewRows(columns, design.encoding, slopes)
 
@@ -129,7 +131,10 @@ class Absorbing(WaldFit):
             index = pd.MultiIndex(levels.labels, levels.cells, names=levels.columns)
             index = index.get_level_values(0).rename(levels.name) if index.nlevels == 1 else index
             names = [levels.name, *(f"{levels.name}[{slope}]" for slope in levels.slopes)]
-            found |= {name: pd.Series(own, index, name=name) for name, own in zip(names, values, strict=True)}
+            found |= {
+                name: pd.Series(own, index, name=name)
+                for name, own in zip(names, values, strict=True)
+            }
         return found
 
     @on_device
@@ -148,8 +153,12 @@ class Absorbing(WaldFit):
             arrays = iter(given)
             given = [next(arrays) if name is None else name for name in fitted]
         sample = self._sample._replace(columns=columns, encoding=encoding)
-        opened = sample.new_design(new, offset, unseen=unseen, groups=tuple((OPTION, each) for each in given))
-        return prediction.predict(opened, estimates, to_host(self._solution.coef), slopes, unseen, finish)
+        opened = sample.new_design(
+            new, offset, unseen=unseen, groups=tuple((OPTION, each) for each in given)
+        )
+        return prediction.predict(
+            opened, estimates, to_host(self._solution.coef), slopes, unseen, finish
+        )
 
     def predict_interval(self, *arguments: Any, **options: Any) -> NoReturn:
         """Raise, since an interval would need the errors of the absorbed effects.
@@ -183,30 +192,43 @@ class Absorbing(WaldFit):
 
         return by_row_number(self._sample.place.put(effect_spreads(self._projection.solver)))
 
-    def _rows_with_leverage(self, rows: FittedRows) -> FittedRows:
+    def _with_leverage(self, rows: FittedRows) -> FittedRows:
         return replace(rows, other_spread=self._effect_spreads)
 
-    @on_device
-    def _under(self, choice: CovarianceChoice, *, reopen: bool) -> Self:
-        if choice.name not in ("cluster", "CR2", "CR3", "HC2", "HC3"):
-            return super()._under(choice, reopen=reopen)
-        rows = self._rows_with(choice.groups if reopen else ())
-        covariance = self._covariance_of(rows, choice)
-        if reopen and covariance.n_ways:
-            covariance = covariance._replace(labels=choice.groups)
-        for note in covariance.notes:
-            warn(note)
-        return self._with(covariance)
+    def _nested(self, rows: FittedRows, n_ways: int) -> list[bool]:
+        return counting.nested_in(self._projection.panel, rows.design, n_ways)
 
     def _covariance_of(self, rows: FittedRows, choice: CovarianceChoice) -> Covariance:
-        if not choice.groups:
-            return estimate_covariance(self._rows_with_leverage(rows), choice)
-        panel = self._projection.panel
-        nested = counting.nested_in(panel, rows.design, [labels for _, labels in choice.groups])
+        if choice.name not in CLUSTERED:
+            return super()._covariance_of(rows, choice)
         if choice.name == "cluster":
-            count = counting.n_parameters(panel, nested) if any(nested) else self._absorbed.n_parameters
-            return estimate_covariance(replace(rows, df_resid=self.nobs - self.rank - count), choice)
-        raise NotImplementedError
+            if any(nested := self._nested(rows, len(choice.groups))):
+                count = counting.n_parameters(self._projection.panel, nested)
+                rows = replace(rows, df_resid=self.nobs - self.rank - count)
+            return estimate_covariance(rows, choice)
+        larger = self._with_dummies(rows, choice.name)
+        if larger is rows or not rows.sigma:
+            return estimate_covariance(rows, choice)
+        return trailing_covariance(larger, choice, trailing_signs(rows, larger), self._solution)
+
+    def _with_dummies(self, rows: FittedRows, what: str, *, clustered: bool = True) -> FittedRows:
+        # Under weights, CR2 differs even for the effects that are nested.
+        if not clustered or (what == "CR2" and self._projection.solver.weights is not None):
+            return with_dummies(rows, self._projection, [False] * len(self.absorbed), what)
+        return with_dummies(rows, self._projection, self._nested(rows, 1), what)
+
+    def _cr2_rows(self, directions: Array) -> tuple[FittedRows, Array]:
+        larger = self._with_dummies(rows := self._cluster_rows(), "CR2")
+        signed = to_host(directions) * trailing_signs(rows, larger)[:, None]
+        return larger, np.pad(signed, [(len(larger.design.columns.names) - len(signed), 0), (0, 0)])
+
+    def _wild_rows(self) -> FittedRows:
+        return self._with_dummies(self._cluster_rows(), "The wild test")
+
+    def _bootstrap_rows(self) -> FittedRows:
+        return self._with_dummies(
+            self._cluster_rows(), "The bootstrap", clustered=bool(self._covariance.n_ways)
+        )
 
     def _about(self) -> list[str]:
         sizes = (f"{name} ({numbers.count(size, 'level')})" for name, size in self.absorbed.items())
@@ -215,7 +237,9 @@ class Absorbing(WaldFit):
     def _row_notes(self, nobs: int) -> list[str]:
         notes = super()._row_notes(nobs + self._absorbed.n_removed)
         if self.n_singletons:
-            notes.append(f"{numbers.count(self.n_singletons, 'singleton')} removed, each alone in a level.")
+            notes.append(
+                f"{numbers.count(self.n_singletons, 'singleton')} removed, each alone in a level."
+            )
         return notes
 
     def _aliased_notes(self) -> list[str]:

@@ -27,7 +27,11 @@ def absorbed_glm(
         absorbed = absorbed_of(model, projection, fit._solution, n_separated)
         names = tuple(fit.names[j] for j in columns)
         if n_separated:
-            cause = f"{listed(names)}, for which there is no finite estimate" if names else "a combination of the effects"
+            cause = (
+                f"{listed(names)}, for which there is no finite estimate"
+                if names
+                else "a combination of the effects"
+            )
             warning = f"Separation: {numbers.count(n_separated, 'row')} left out, being predicted perfectly by {cause}."
             absorbed = replace(absorbed, warnings=(*absorbed.warnings, warning))
         return replace(fit, _absorbed=absorbed, _separated=names)._finished(fitted, choice)

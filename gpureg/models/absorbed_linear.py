@@ -127,4 +127,6 @@ class AbsorbedFit(Absorbing, LinearFit, kind="absorbed ols"):
 
     @classmethod
     def _read(cls, record: archive.Record) -> Self:
-        return replace(super()._read(record), _norms=tuple(archive.array(record, "norms", 2).tolist()))
+        return replace(
+            super()._read(record), _norms=tuple(archive.array(record, "norms", 2).tolist())
+        )

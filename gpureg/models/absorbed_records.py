@@ -59,9 +59,13 @@ class Absorbed:
                 "values": values,
                 "null": null,
             }
-            for levels, own, values, null in zip(found.levels, slopes, found.values, found.null, strict=True)
+            for levels, own, values, null in zip(
+                found.levels, slopes, found.values, found.null, strict=True
+            )
         ]
-        counts = {name: getattr(self, name) for name in ("n_parameters", "n_singletons", "n_removed")}
+        counts = {
+            name: getattr(self, name) for name in ("n_parameters", "n_singletons", "n_removed")
+        }
         return counts | {
             "explained": list(self.explained),
             "warnings": list(self.warnings),
@@ -77,7 +81,9 @@ class Absorbed:
         """`size` is the number of regressors."""
         columns, encoding = records.read_columns(record["design"])
         levels, slopes, values, null = zip(*map(_read_effect, record["effects"]), strict=True)
-        if size > len(columns.names) or not all(0 <= j < len(columns.names) for own in slopes for j in own):
+        if size > len(columns.names) or not all(
+            0 <= j < len(columns.names) for own in slopes for j in own
+        ):
             raise ValueError("its effects do not fit its columns.")
         centre, null_coef = (array(record, name, size) for name in ("centre", "null_coef"))
         found = Estimates(levels, field(record, "constant", float), centre, values, null, null_coef)
@@ -99,10 +105,14 @@ def label_of(levels: Levels) -> str:
 
 def _read_effect(record: Record) -> tuple[Levels, tuple[int, ...], Array, Array]:
     columns, slopes = items(record, "columns", str, records.NONE), items(record, "slopes", str)
-    labels = tuple(items({"labels": each}, "labels", *records.LEVEL_TYPES) for each in record["labels"])
+    labels = tuple(
+        items({"labels": each}, "labels", *records.LEVEL_TYPES) for each in record["labels"]
+    )
     cells = array(record, "cells", len(columns), None)
     size, slope_columns = cells.shape[1], items(record, "slope_columns", int)
-    is_valid = all(np.isin(own, range(len(each))).all() for own, each in zip(cells, labels, strict=True))
+    is_valid = all(
+        np.isin(own, range(len(each))).all() for own, each in zip(cells, labels, strict=True)
+    )
     if not (is_valid and cells.size) or len(slope_columns) != len(slopes):
         raise ValueError("an effect's levels do not fit its labels.")
     levels = Levels(

@@ -12,12 +12,15 @@ from gpureg.backend.place import Array, to_host
 from gpureg.data.design.design import Design
 from gpureg.errors import DataError, listed
 from gpureg.inference import hypotheses
+from gpureg.inference.bootstrap import resampled_grams
 from gpureg.inference.coefficients import CovarianceChoice
 from gpureg.inference.goodness import Goodness
 from gpureg.inference.hypotheses import Test
+from gpureg.inference.residuals import FittedRows
 from gpureg.inference.two_stage import Stages
 from gpureg.linalg.climb import least_squares
 from gpureg.linalg.moments import first_pass
+from gpureg.models.absorbed import by_row_number
 from gpureg.models.absorbed_linear import AbsorbedFit
 from gpureg.models.linear import LinearFit
 from gpureg.models.parameters import documented
@@ -94,7 +97,32 @@ class InstrumentedFit(LinearFit, kind="iv"):
     def _under(self, choice: CovarianceChoice, *, reopen: bool) -> Self:
         fit, known = super()._under(choice, reopen=reopen), self._instruments
         first = {name: each._under(choice, reopen=reopen) for name, each in known.first.items()}
-        return replace(fit, _instruments=known._replace(first=first, choice=choice, reopen=reopen, tests=None))
+        return replace(
+            fit, _instruments=known._replace(first=first, choice=choice, reopen=reopen, tests=None)
+        )
+
+    def _with_leverage(self, rows: FittedRows) -> FittedRows:
+        """A row's leverage is that of its own regressors on its fitted ones, as in AER."""
+        rows, stages = super()._with_leverage(rows), self._stages
+        own, effects = by_row_number(stages.extra_spreads(self._solution)), rows.other_spread
+        return replace(
+            rows, other_spread=lambda block: own(block) + (effects(block) if effects else 0.0)
+        )
+
+    def _wild_rows(self) -> NoReturn:
+        raise DataError(
+            "The wild test is not available for two-stage least squares. Use bootstrap(), or "
+            "test the instruments in an ols of the response less the effect under the null."
+        )
+
+    def _resampled(self, draws: int, seed: int, *, by_cluster: bool) -> tuple[Array, int]:
+        """Fit both stages again in each draw."""
+        self._rows().check()
+        stages = self._stages
+        rows = self._like_first_stage(stages.whole)._bootstrap_rows()
+        grams, n_units = resampled_grams(rows, draws, seed, by_cluster=by_cluster)
+        found = np.concatenate([stages.resampled(each, rows.solution) for each in grams])
+        return np.where(to_host(self._solution.aliased), np.nan, found), n_units
 
     def _first_tests(self) -> dict[str, Test]:
         known = self._instruments
@@ -115,7 +143,10 @@ class InstrumentedFit(LinearFit, kind="iv"):
     def _like_first_stage(self, design: Design) -> LinearFit:
         """Fit another design of the same rows, beside the same effects."""
         design, moments = first_pass(design)
-        some, estimate = next(iter(self._instruments.first.values())), least_squares(design, moments)
+        some, estimate = (
+            next(iter(self._instruments.first.values())),
+            least_squares(design, moments),
+        )
         sample = some._sample._replace(columns=design.columns, encoding=None, design=design)
         return replace(some, _sample=sample, _solution=estimate.solution)
 
@@ -124,7 +155,9 @@ class InstrumentedFit(LinearFit, kind="iv"):
         df = self._instruments.n_excluded - len(self._instruments.first)
         if not df or not self.rse:
             return math.nan, df, math.nan
-        solution = self._like_first_stage(self._stages.of_residuals(to_host(self._solution.coef)))._solution
+        solution = self._like_first_stage(
+            self._stages.of_residuals(to_host(self._solution.coef))
+        )._solution
         explained, left = map(float, solution.sums_of_squares)
         statistic = self.nobs * explained / (explained + left)
         return statistic, df, Test.of(statistic, df, math.inf).pvalue
@@ -197,7 +230,12 @@ class InstrumentedFit(LinearFit, kind="iv"):
         summary, known = super().summary(level), self._instruments
         facts = [fact for fact in summary.facts if fact[0] != "Log-likelihood"]
         for name, test in self._first_tests().items():
-            facts.append((f"First-stage F, {name}", f"{numbers.number(test.statistic)}, {numbers.p_equals(test.pvalue)}"))
+            facts.append(
+                (
+                    f"First-stage F, {name}",
+                    f"{numbers.number(test.statistic)}, {numbers.p_equals(test.pvalue)}",
+                )
+            )
         excluded = next(iter(known.first.values())).names[known.n_exogenous :]
         about = f"{listed(list(known.first))} instrumented by {listed(excluded)}"
         title = summary.title.replace("Linear regression", "Two-stage least squares", 1)
@@ -211,7 +249,12 @@ class InstrumentedFit(LinearFit, kind="iv"):
         with suppress(DataError):
             tests = self._row_tests
         first = [{"kind": fit.kind, **fit._record()} for fit in known.first.values()]
-        own = {"first_stage": first, "n_excluded": known.n_excluded, "iv_tests": tests, "total": self._total}
+        own = {
+            "first_stage": first,
+            "n_excluded": known.n_excluded,
+            "iv_tests": tests,
+            "total": self._total,
+        }
         return super()._record() | own
 
     @classmethod

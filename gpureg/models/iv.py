@@ -83,7 +83,15 @@ def iv(
     """
     choice = choose_covariance(cov, cluster, lags, time)
     options = RowOptions(
-        weights, offset, intercept, names, missing, device, progress, choice.groups, frequencies=frequencies
+        weights,
+        offset,
+        intercept,
+        names,
+        missing,
+        device,
+        progress,
+        choice.groups,
+        frequencies=frequencies,
     )
     if not isinstance(X, str):
         model = open_instrumented(X, y, options, absorb, endogenous, instruments)
@@ -123,7 +131,8 @@ def _two_stages(model: Model) -> InstrumentedFit:
         raise DataError(
             f"The model is not identified: it has {len(names)} endogenous column(s), {listed(names)}, "
             f"and only {n_excluded} instrument(s) beside the exogenous regressors."
-            + f" These add nothing to the regressors and the effects: {listed(idle)}." * bool(idle)
+            + f" These add nothing to the regressors and the effects: {listed(idle)}."
+            * bool(idle)
         )
     stages = Stages.of(whole, regressors, outside, size, [fit._predictor for fit in first.values()])
     design, own, estimate = second_stage(stages)
@@ -137,7 +146,9 @@ def _two_stages(model: Model) -> InstrumentedFit:
     total = float(np.sqrt(max(gram[-1, -1] - intercept * gram[0, -1] ** 2 / gram[0, 0], 0.0)))
     known = Instruments(first, size, n_excluded, stages)
     if projection is None:
-        return replace(_fit_of(InstrumentedFit, model, design, own, estimate), _instruments=known, _total=total)
+        return replace(
+            _fit_of(InstrumentedFit, model, design, own, estimate), _instruments=known, _total=total
+        )
     fit = _fit_of(AbsorbedInstrumentedFit, model, design, own, estimate)
     kept = [*range(size + len(names)), len(whole.columns.names)]
     fit = fit._absorbing(model, _narrowed(projection, regressors, kept), total)

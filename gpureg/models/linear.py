@@ -10,7 +10,7 @@ from gpureg.backend.kernels.block import Block
 from gpureg.backend.place import Array, place_of, to_host
 from gpureg.data.design.splits import FoldChoice
 from gpureg.errors import check_choice, listed
-from gpureg.inference import hypotheses, prediction, residual_tests
+from gpureg.inference import hypotheses, prediction, printing, residual_tests
 from gpureg.inference.coefficients import CLASSICAL, residual_error
 from gpureg.inference.goodness import Goodness, goodness
 from gpureg.inference.hypotheses import Test
@@ -348,7 +348,7 @@ class LinearFit(WaldFit, kind="ols"):
             (
                 "F statistic" if self.cov == "classical" else "Wald F statistic",
                 f"{number(self.fvalue)} on {self.df_model:,} and "
-                f"{round(self._overall.df_resid, 1):,} degrees of freedom, {numbers.p_equals(self.f_pvalue)}",
+                f"{printing.degrees(self._overall.df_resid)} degrees of freedom, {numbers.p_equals(self.f_pvalue)}",
             ),
             (
                 "Log-likelihood",
@@ -371,7 +371,9 @@ class LinearFit(WaldFit, kind="ols"):
             units = "periods" if self.cov == "DK" else "clusters"
             notes.append(f"There are too few {units} to test all coefficients at once.")
         table = self._summary_table(level, "t")
-        return self._without_controls(Summary(title, self._about(), self.names, table, facts, notes))
+        return self._without_controls(
+            Summary(title, self._about(), self.names, table, facts, notes)
+        )
 
     def _warnings(self) -> list[str]:
         solution, notes = self._solution, self._aliased_notes()

@@ -131,5 +131,3 @@ def ols(
         for message in fit._warnings():
             warn(message)
         return fit if choice.name == "classical" else fit._under(choice, reopen=False)
-
-

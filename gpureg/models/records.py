@@ -11,7 +11,6 @@ from gpureg.data.encoding.encoding import Columns, Encoding, Term
 from gpureg.formula.expression import Expression, Node, column_labels, parse_expression
 from gpureg.formula.terms import Formula
 from gpureg.formula.transforms import TRANSFORMS
-from gpureg.inference.coefficients import Covariance
 from gpureg.linalg.factor import Factor
 from gpureg.linalg.solve import Solution
 from gpureg.storage.archive import Record, array, count, field, items, optional_array
@@ -174,21 +173,4 @@ def read_solution(record: Record, columns: Columns) -> Solution:
         array(record, "coef", size),
         optional_array(record, "dependence", size, size),
         withheld,
-    )
-
-
-def covariance_record(covariance: Covariance) -> Record:
-    arrays = {"middle": host(covariance.middle), "unknown": host(covariance.unknown)}
-    return covariance._asdict() | arrays | {"notes": list(covariance.notes)}
-
-
-def read_covariance(record: Record, columns: Columns) -> Covariance:
-    size = len(columns.names)
-    return Covariance(
-        field(record, "name", str),
-        field(record, "description", str),
-        optional_array(record, "middle", size, size),
-        optional_array(record, "unknown", None, size),
-        None if record["df"] is None else count(record, "df", 1),
-        items(record, "notes", str),
     )

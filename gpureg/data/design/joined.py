@@ -41,7 +41,10 @@ def joined(columns: dict[str, Any]) -> Any:
     if all(hasattr(each, "divisions") for each in own.values()):
         first, *others = (each.to_frame(name) for name, each in own.items())
         return dd.map_partitions(_beside, first, *others, align_dataframes=False)
-    if any(hasattr(each, "divisions") for each in own.values()) or place_of(next(iter(own.values()))._meta).is_cupy:
+    if (
+        any(hasattr(each, "divisions") for each in own.values())
+        or place_of(next(iter(own.values()))._meta).is_cupy
+    ):
         return columns
     import dask.array as da
 
