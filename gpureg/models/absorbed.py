@@ -7,6 +7,8 @@ from functools import cached_property, partial
 from itertools import compress
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
+import numpy as np
+
 from gpureg.absorb import counting, prediction
 from gpureg.absorb.estimates import estimates_of
 from gpureg.absorb.expansion import trailing_signs, with_dummies
