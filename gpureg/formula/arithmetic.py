@@ -185,7 +185,13 @@ class Checker:
                 "the degree must be a constant. For two columns, write poly(x, 2) * poly(z, 2)."
             )
         given = self.bind(name, syntax, [*transform.defaults, *["Boundary_knots"] * is_spline])
-        options = {**transform.defaults, **{k: self.constant(v) for k, v in given.items()}}
+        options = dict(transform.defaults)
+        breaks = given.get("breaks")
+        if isinstance(breaks, ast.Call) and self.function(breaks) == "quantile":
+            shares = self.shares(breaks, syntax.args[0])
+            options |= {"breaks": len(shares) - 1, "shares": shares}
+            del given["breaks"]
+        options |= {key: self.constant(value) for key, value in given.items()}
         if "Boundary_knots" in options:
             bounds = options.pop("Boundary_knots")
             if not isinstance(bounds, tuple) or len(bounds) != 2:
@@ -199,6 +205,15 @@ class Checker:
         if transform.several and depth:
             raise self.refuse(f"{name}() makes several columns, so it must stand by itself.")
         return node
+
+    def shares(self, syntax: ast.Call, subject: ast.AST) -> tuple[float, ...]:
+        """Return the probabilities of the quantile() that gives cut() its breaks."""
+        given = self.bind("quantile", syntax, ["probs"])
+        shares = self.constants(given["probs"]) if given else (0, 0.25, 0.5, 0.75, 1)
+        valid = all(isinstance(each, int | float) and 0 <= each <= 1 + 1e-12 for each in shares)
+        if not (valid and syntax.args and ast.dump(syntax.args[0]) == ast.dump(subject)):
+            raise self.refuse("write cut(x, quantile(x, probs)), with probs from 0 to 1.")
+        return tuple(sorted(min(float(each), 1.0) for each in shares))
 
     def operand(self, syntax: ast.AST, depth: int) -> Node:
         node = self.node(syntax, depth + 1)

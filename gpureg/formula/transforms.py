@@ -245,6 +245,11 @@ def _learn_cut(options: Options, fold: Fold) -> State:
     if isinstance(options["breaks"], tuple):
         # Infinite ends become the largest numbers, which JSON can hold.
         return (tuple(np.nan_to_num(sorted(map(float, options["breaks"]))).tolist()),)
+    if "shares" in options:
+        ends = statistics.quantiles(fold, np.array(options["shares"]), -math.inf, math.inf)
+        if not (np.diff(ends) > 0).all():
+            raise DataError("some of the quantiles are equal. Take fewer, or give the breaks.")
+        return (tuple(ends.tolist()),)
     low, high = statistics.value_range(fold)
     if low == high:
         raise DataError("the values are all the same, so they cannot be cut.")

@@ -283,7 +283,7 @@ class MultinomialFit(Result, kind="multinomial"):
             nested = Nested(sample.rows(), own, found.codes, self._totals)
         rows, deviances = [], {tuple(range(len(self.names))): self.deviance}
         for _, directions, within in anova.comparisons(own, sample.columns, sample.encoding, type):
-            larger, df = anova.spanned(own, within), directions.shape[1] * found.count
+            larger, df = anova.spanned(own, within), directions.shape[1] * found.n_odds
             smaller, drop = anova.without(larger, directions), math.nan
             if nested and df:
                 if tuple(within) not in deviances:
@@ -344,7 +344,7 @@ class MultinomialFit(Result, kind="multinomial"):
         )
         with opened.active():
             finish = _finisher(opened, found, is_link=scale == "link")
-        vectors = prediction.predict(opened, checking, finish, found.count + (scale != "link"))
+        vectors = prediction.predict(opened, checking, finish, found.n_odds + (scale != "link"))
         if is_lazy(vectors[0]):
             import dask.array as da
 

@@ -43,7 +43,7 @@ class Estimates(NamedTuple):
     unbounded: Array
 
     @property
-    def count(self) -> int:
+    def n_odds(self) -> int:
         """The number of classes that have coefficients."""
         return len(self.codes) - 1
 
@@ -52,9 +52,9 @@ class Estimates(NamedTuple):
 
     def solution(self) -> Solution:
         """Return the solution of a design with all the columns for each class in turn."""
-        own, unit, size = self.design, np.eye(self.count), len(self.coef)
+        own, unit, size = self.design, np.eye(self.n_odds), len(self.coef)
         factor, inverse = own.factor, solve_triangular(self.upper, np.eye(size))
-        scale, roots = np.tile(factor.scale[:-1], self.count), np.kron(unit, own.root)
+        scale, roots = np.tile(factor.scale[:-1], self.n_odds), np.kron(unit, own.root)
         r = np.eye(size + 1)
         r[:-1, :-1] = self.upper @ np.kron(unit, factor.r[:-1, :-1])
         return Solution(
@@ -71,7 +71,7 @@ class Estimates(NamedTuple):
     def are_unbounded(self, matrix: Array) -> Array:
         """Say which rows' combinations of the coefficients have no finite estimate."""
         own = self.design
-        rows = matrix.reshape(len(matrix), self.count, -1) / own.factor.scale[:-1] @ own.root
+        rows = matrix.reshape(len(matrix), self.n_odds, -1) / own.factor.scale[:-1] @ own.root
         rows = rows.reshape(matrix.shape)
         along = np.linalg.norm(rows @ self.unbounded, axis=1)
         return along > _DETERMINED * np.linalg.norm(rows, axis=1)
@@ -191,7 +191,7 @@ class JointFit(WaldFit):
 
     def nested_test(self, larger: Array, smaller: Array) -> hypotheses.Test:
         """Make Wald's test of what whitened `larger` columns add to `smaller` ones among them."""
-        found, unit = self._found, np.eye(self._found.count)
+        found, unit = self._found, np.eye(self._found.n_odds)
         within = np.linalg.qr(found.upper @ np.kron(unit, larger))[0]
         others = within.T @ found.upper @ np.kron(unit, smaller)
         directions = within @ np.linalg.qr(others, mode="complete")[0][:, others.shape[1] :]

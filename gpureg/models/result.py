@@ -109,7 +109,9 @@ class EstimationSample(NamedTuple):
             weighted = field(record, "weights", str)
         sample = cls(*records.read_columns(record), *counts, weighted, offset)
         if "formula_text" not in record:
-            return sample._replace(formula=sample.encoding and sample.encoding.formula.spelled())
+            return sample._replace(
+                formula=sample.encoding.formula.spelled() if sample.encoding else None
+            )
         return sample._replace(
             formula=field(record, "formula_text", str, type(None)),
             added_offset=field(record, "added_offset", str),

@@ -5,10 +5,10 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+from helpers import on_backend
 from numpy.testing import assert_allclose
 
 import gpureg as gr
-from helpers import on_backend
 
 FORMULA = "y ~ scale(x) + poly(z, 2) + ns(u, 3) + cr(v, 4, constraints='center') + g"
 
@@ -60,7 +60,9 @@ def test_dask_arrays_frames_and_accumulators(rows):
     expected = gr.ols(long[["x", "z"]].to_numpy(), long.y)
     lazy = [da.from_array(each, 20) for each in (X, rows.y.to_numpy(), rows.f.to_numpy())]
     assert_same(gr.ols(*lazy[:2], frequencies=lazy[2]), expected)
-    assert_same(gr.ols(rows[["x", "z", "f"]], rows.y, frequencies="f", names=["x1", "x2"]), expected)
+    assert_same(
+        gr.ols(rows[["x", "z", "f"]], rows.y, frequencies="f", names=["x1", "x2"]), expected
+    )
     chunks = gr.Accumulator()
     for part in slice(0, 20), slice(20, 50):
         chunks.update(X[part], rows.y[part], frequencies=rows.f[part])

@@ -66,6 +66,7 @@ COLUMNS = {
     "I(z > median(z)) + I(x / max(x))": np.c_[z > np.median(z), x / x.max()],
     "standardize(x)": (x - x.mean()) / x.std(),
     "plogis(x) + qlogis(z / 10)": np.c_[1 / (1 + np.exp(-x)), np.log(z / (10 - z))],
+    "cut(z, quantile(z), include.lowest=TRUE)": dummies(pd.qcut(z, 4, labels=False), [1, 2, 3]),
     "stats::poly(x, 2, raw=T)": np.c_[x, x * x],
     "cut(k, seq(4, 8, by=2), include.lowest=TRUE, labels=c('lo', 'hi'))": k > 6,
 }
@@ -94,6 +95,12 @@ def test_names_keep_the_spelling():
         "ordered(g)[.Q]", "ordered(g)[.C]", "I(z %in% -1:3 | x > 1)",
     ]  # fmt: skip
     assert gr.ols("y ~ factor(k, labels=c('s', 'm', 'l'))", D).names[1].endswith("[T.m]")
+
+
+def test_marginal_effects_differentiate_them():
+    fit = gr.ols("y ~ ifelse(g == 'a', log(z, 3), plogis(z)) + I((z - mean(z))^2)", D)
+    up, down = (fit.predict(D.assign(z=z + step)) for step in (1e-5, -1e-5))
+    assert_allclose(fit.marginal_effects().loc["z"].iloc[0], np.mean(up - down) / 2e-5, 1e-6)
 
 
 def test_a_column_called_pi_is_the_column():
