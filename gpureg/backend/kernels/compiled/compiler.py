@@ -21,7 +21,10 @@ from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.extending import is_jitted
 
 # What a kernel may take code or constants from, beside its own file.
-SHARED_SOURCES = (Path(__file__).with_name("simd.py"), Path(__file__).parent.with_name("marks.py"))
+SHARED_SOURCES = (
+    *map(Path(__file__).with_name, ("simd.py", "tiled.py")),
+    Path(__file__).parent.with_name("marks.py"),
+)
 # Lets sums be reordered and fused with products, and keeps the meaning of NaN and infinity.
 REORDER = {"reassoc", "contract"}
 
