@@ -31,6 +31,7 @@ _STARS = {"*": 0.05, "**": 0.01, "***": 0.001}
 _COVARIANCES = {"classical": "Classical", "cluster": "Clustered", "DK": "Driscoll-Kraay"}
 # A factor of an interaction, in which brackets may hold colons of their own.
 _PART = re.compile(r"(?:\[[^\]]*\]|\([^)]*\)|[^:])+")
+_CLUSTERED_BY = re.compile(r"clusters by ([\w.]+)")
 
 Names = str | Sequence[str] | None
 Stars = bool | Sequence[float] | Mapping[str, float]
@@ -253,7 +254,7 @@ def _paper(
         label = _called(name, labels) if name in labels else f"{_called(name, labels)} effects"
         rows.append((label, ["Yes" if name in own else "No" for own in effects]))
     if has_errors:
-        kinds = [_COVARIANCES.get(column.covariance, column.covariance) for column in columns]
+        kinds = [_covariance(column, labels) for column in columns]
         rows.append((_called("Standard errors", labels), kinds))
     for name in _statistics(columns):
         cells_of = [_statistic(name, column.statistics.get(name, math.nan)) for column in columns]
@@ -262,8 +263,14 @@ def _paper(
     if len(table) < len(columns):
         raise DataError("Two of the fits have the same heading.")
     about = [f"{_called('Response', labels)}: {responses[0]}"] if len(set(responses)) == 1 else []
-    notes = [_note(columns, marks)] if has_errors else []
+    notes = _notes(columns, marks) if has_errors else []
     return Summary("", about, [label for label, _ in rows], table, (), notes, rules=tuple(rules))
+
+
+def _covariance(column: _Column, labels: Mapping[str, str]) -> str:
+    kind = _COVARIANCES.get(column.covariance, column.covariance)
+    ways = [_called(name, labels) for name in _CLUSTERED_BY.findall(column.about_errors)]
+    return f"{kind} by {', '.join(ways)}" if ways else kind
 
 
 def _effects(column: _Column, shown: set[str]) -> list[str]:
@@ -300,12 +307,12 @@ def _statistic(name: str, value: float) -> str:
     return numbers.fixed(value, 1) if name in ("AIC", "BIC") else numbers.number(value)
 
 
-def _note(columns: list[_Column], marks: dict[str, float]) -> str:
+def _notes(columns: list[_Column], marks: dict[str, float]) -> list[str]:
     users: dict[str, list[str]] = {}
     for column in columns:
         if column.about_errors:
             users.setdefault(column.about_errors, []).append(str(column.heading))
     kinds = [f"{about} for {', '.join(own)}" for about, own in users.items()]
-    note = f"In parentheses: {'; '.join(kinds if len(users) > 1 else users) or 'standard errors'}."
+    note = f"In parentheses are {'; '.join(kinds if len(users) > 1 else users) or 'standard errors'}."
     legend = ", ".join(f"{mark} p < {level:g}" for mark, level in marks.items())
-    return f"{note} {legend}." if legend else note
+    return [note, f"{legend}."] if legend else [note]

@@ -149,7 +149,7 @@ def effect(shown: Effect, ax: Any) -> Any:
         _bands(axes, x, curve, colour, n_curves, is_factor=shown.is_factor)
         # Matplotlib leaves out a label that starts with an underscore.
         label = f" {plain(curve.label)}" if curve.label else None
-        marks = {"marker": "o", "ls": "", "mec": "white"} if shown.is_factor else {}
+        marks = {"marker": "o", "ls": "", "ms": 7} if shown.is_factor else {}
         axes.plot(x, curve.fit, color=colour, label=label, **marks)
     if shown.is_factor:
         _level_ticks(axes, shown.grid)
@@ -169,11 +169,12 @@ def effect(shown: Effect, ax: Any) -> Any:
 
 def _bands(axes: Any, x: Array, curve: Curve, colour: str, count: int, *, is_factor: bool) -> None:
     shades = (0.45, 0.15) if count == 1 or is_factor else (0.2,)
-    for (name, band), alpha, width in zip(curve.bands.items(), shades, (7, 18), strict=False):
+    widths = (7, 18) if len(curve.bands) > 1 else (3,)
+    for (name, band), alpha, width in zip(curve.bands.items(), shades, widths, strict=False):
         style = {"color": colour, "label": name if count == 1 else None}
         if is_factor:
             width = min(width, 12 * width / (len(x) * count))
-            axes.vlines(x, *band, alpha=alpha + 0.1, lw=width, **style)
+            axes.vlines(x, *band, alpha=1.6 * alpha, lw=width, **style)
         else:
             axes.fill_between(x, *band, alpha=alpha, lw=0, **style)
 

@@ -90,9 +90,9 @@ def latex(summary: Summary) -> str:
         return rf"{found[1]}\rlap{{\textsuperscript{{{found[2]}}}}}" if found else text(cell)
 
     def across(line: str) -> str:
-        return (
-            rf"\multicolumn{{{len(summary.table) + 1}}}{{p{{0.85\linewidth}}}}{{{text(line)}}} \\"
-        )
+        # A star needs its braces only where it could follow the end of a row.
+        line = text(line).replace("{*}", "*")
+        return rf"\multicolumn{{{len(summary.table) + 1}}}{{p{{0.85\linewidth}}}}{{{line}}} \\"
 
     sides = "".join("r" if all(map(is_number, cells)) else "l" for cells in summary.table.values())
     sides = sides if summary.rules is None else r"@{\hspace{2em}}c" * len(sides) + r"@{\quad}"

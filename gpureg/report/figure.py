@@ -27,6 +27,8 @@ def label_ratios(axis: Any) -> None:
     least, most = sorted(axis.get_view_interval())
     if most < 4 * least:
         axis.set_major_locator(ticker.MaxNLocator(7, steps=[1, 2, 5, 10]))
+    elif most < 12 * least:
+        axis.set_major_locator(ticker.LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
     elif most < 1000 * least:
         axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
     axis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))

@@ -37,7 +37,7 @@ def _curve(axes: Any, x: Array, values: Array, se: Array | None, chosen: int) ->
         )
     axes.plot(x, values, "o-", color=BLUE, ms=3, lw=1)
     axes.plot(x[chosen], values[chosen], "o", color=RED, ms=8, label="Chosen")
-    axes.legend(frameon=False, fontsize=8)
+    axes.legend(edgecolor="none", framealpha=0.9, fontsize=8)
 
 
 def coefficient_path(
