@@ -15,7 +15,10 @@ EXTREME_ROWS = 40
 
 
 class Points(NamedTuple):
-    """Vectors on the host. `sampled` rows are a random sample, and the others are extremes."""
+    """Vectors on the host, for one of a row's `copies`.
+
+    So many of them as `sampled` says are in a random sample. Rows with none are extremes.
+    """
 
     row: Array
     sampled: Array
@@ -24,6 +27,7 @@ class Points(NamedTuple):
     standard: Array
     hat: Array
     cooks: Array
+    copies: Array
     # The input's index, if it had one.
     labels: Any = None
 
@@ -34,21 +38,26 @@ class Points(NamedTuple):
 
 
 def diagnostic_points(rows: FittedRows) -> Points:
-    measures, share = influence_measures(rows), SAMPLE_ROWS / rows.nobs
+    measures, share = influence_measures(rows), min(SAMPLE_ROWS / rows.nobs, 1.0)
 
     def work(part: Rows) -> Array:
         block = part.block
         hat, standard, _, cooks, _ = measures(part)
-        drawn = np.random.default_rng(block.start).random(block.n_rows) < share
+        rng, copies = np.random.default_rng(block.start), block.frequencies
+        if copies is None:
+            drawn, copies = rng.random(block.n_rows) < share, block.place.full(block.n_rows, 1.0)
+        else:
+            drawn = rng.binomial(to_host(copies).astype(np.int64), share)
         numbers, sampled = block.place.float64(block.row_numbers()), block.place.asarray(drawn)
         vectors = (
             numbers,
             sampled,
             part.linear,
-            part.standardised(part.residuals),
+            part.single().standardised(part.residuals),
             standard,
             hat,
             cooks,
+            block.place.float64(copies),
         )
         return _pruned([part.used(vector) for vector in vectors])
 

@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -11,19 +12,21 @@ import numpy as np
 
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.passes import Pass
-from gpureg.backend.place import Array, place_of, to_host
-from gpureg.data.design.chunk import Chunk
+from gpureg.backend.place import Array, to_host
 from gpureg.data.design.design import Design
 from gpureg.data.design.reshaping import with_table
 from gpureg.data.design.slopes import moving_columns, split_slopes, with_slopes
-from gpureg.data.encoding.scope import used_rows
-from gpureg.data.tables.levels import Seen, seen_in
-from gpureg.data.tables.table import Labels, Numbers, Table
+from gpureg.data.encoding.encoding import Columns
+from gpureg.data.encoding.scope import TableRows
+from gpureg.data.tables.table import OFFSET, Labels, Numbers, Table
 from gpureg.formula.derivatives import is_differentiable
+from gpureg.formula.evaluate import evaluate
+from gpureg.formula.expression import Expression, Node
 from gpureg.inference.coefficients import Covariance
-from gpureg.inference.prediction import Predictor, for_rows, linear_predictor, whitening
-from gpureg.inference.residuals import FittedRows, Rows
-from gpureg.likelihood.links import Link
+from gpureg.inference.combinations import Errors, errors_of
+from gpureg.inference.prediction import Predictor, for_rows, linear_predictor
+from gpureg.inference.settings import Inputs, Setting
+from gpureg.likelihood.links import Identity, Link
 from gpureg.linalg.solve import Solution
 
 
@@ -46,43 +49,66 @@ class Margin(NamedTuple):
     ends: tuple[End, ...] = ()
 
 
-def margins(rows: FittedRows, link: Link) -> Iterator[Margin]:
+def margins(
+    inputs: Inputs,
+    columns: Columns,
+    predictor: Predictor,
+    link: Link,
+    rows: Callable[[], Design],
+    at: Mapping[str, Setting],
+) -> Iterator[Margin]:
     """Yield the average slope for each number, and the average change for each level of a factor.
 
-    Changes are from the baseline. An input's interactions and powers move with it.
+    Changes are from the baseline. An input's interactions and powers move with it. Under the
+    identity link, an input that is a term by itself and in no other needs no `rows`.
     """
-    design, encoding = rows.design, rows.design.encoding
-    coef = to_host(rows.predictor.coef)
-    slope, curvatures = _average_slope(rows, link)
-
-    def of_column(j: int) -> Margin:
-        gradient = coef[j] * curvatures
-        gradient[j] += slope
-        return Margin(design.columns.names[j], coef[j] * slope, gradient)
-
-    if encoding is None:
-        yield from map(of_column, range(design.columns.intercept, len(coef)))
-        return
-    terms = encoding.formula.terms
+    average, encoding = _Average(inputs, predictor, link, rows, at), inputs.encoding
+    terms, is_linear = encoding.formula.terms, isinstance(link, Identity)
+    numbers = {term: number for number, term in enumerate(terms)}
     uses = Counter(name for term in terms for factor in term for name in factor.tree.variables)
-    labels, truths = _discrete_inputs(design, list(uses))
-    for name, count in uses.items():
-        factors = [factor for factor in encoding.formula.factors if name in factor.tree.variables]
+    for name, factors in inputs.users.items():
         plain: Any = next((factor for factor in factors if factor.tree.operation == "column"), None)
         shown = plain.text if plain else name
-        if name in labels or name in truths:
-            levels = encoding.levels.get(plain) or labels.get(name, (False, True))
-            has_baseline = plain in encoding.levels and plain.coding != "sum"
-            base = encoding.baselines[plain] if has_baseline else 0
-            mean_at = partial(_mean_at, design, rows.predictor, link, name)
-            titles = [f"{shown}[T.{level}]" if name in labels else shown for level in levels]
-            yield from _changes(titles, list(map(mean_at, levels)), base)
-        elif count == 1 and plain and not plain.coding and (plain,) in terms:
-            yield of_column(design.columns.terms[terms.index((plain,))].columns[0])
+        alone = numbers.get((plain,)) if uses[name] == 1 else None
+        if is_linear and alone is not None:
+            own = columns.terms[alone].columns
+            yield from _of_own_term(inputs, plain, alone, own, to_host(predictor.coef))
+        elif levels := inputs.levels(name) or average.levels(name):
+            is_truth = plain not in encoding.levels and list(map(type, levels)) == [bool, bool]
+            setting = Setting.of_levels(levels)
+            titles = [
+                shown if is_truth else f"{shown}[T.{x}]" for x in inputs.titles(name, setting)
+            ]
+            means = [average.mean_at(name, setting.one(i)) for i in range(len(levels))]
+            yield from _changes(titles, means, _base(inputs, plain))
+        elif alone is not None:
+            yield Margin(shown, *average.slope_of_column(columns.terms[alone].columns[0]))
         elif all(not f.coding and is_differentiable(f.tree, name) for f in factors):
-            yield Margin(shown, *_slope_in(design, rows.predictor, link, name))
+            yield Margin(shown, *average.slope_in(name))
         else:
-            yield Margin(shown, math.nan, coef * math.nan)
+            yield Margin(shown, math.nan, np.full(len(columns.names), math.nan))
+
+
+def _base(inputs: Inputs, factor: Expression) -> int:
+    has_baseline = factor in inputs.encoding.levels and factor.coding in (None, "treatment")
+    return inputs.encoding.baselines[factor] if has_baseline else 0
+
+
+def _of_own_term(
+    inputs: Inputs, factor: Expression, number: int, own: range, coef: Array
+) -> Iterator[Margin]:
+    (part,) = inputs.encoding.term_pieces[number][0]
+    if part.levels is None:
+        titles, steps = [factor.text], np.ones((1, 1))
+    else:
+        base, contrasts = _base(inputs, factor), part.contrasts().T
+        levels = factor.labels or part.levels
+        titles = [f"{factor.text}[T.{x}]" for i, x in enumerate(levels) if i != base]
+        steps = np.delete(contrasts - contrasts[base], base, axis=0)
+    for title, step in zip(titles, steps, strict=True):
+        gradient = np.zeros(len(coef))
+        gradient[own.start : own.stop] = step
+        yield Margin(title, float(gradient @ coef), gradient)
 
 
 def _changes(titles: list[str], means: list[tuple[float, Array]], base: int) -> Iterator[Margin]:
@@ -95,129 +121,161 @@ def _changes(titles: list[str], means: list[tuple[float, Array]], base: int) -> 
             yield Margin(titles[i], *change, (ends[i], ends[base]))
 
 
-def estimate(
-    margin: Margin, solution: Solution, covariance: Covariance, unbounded: Array | None
-) -> tuple[float, float]:
-    """Return an effect and its standard error, each NaN if the rows do not determine it."""
-    basis, scale = whitening(solution), to_host(solution.factor.scale)[:-1]
-    gradients = np.stack([margin.gradient, *(end.gradient for end in margin.ends)])
-    if not np.isfinite(gradients).all():
-        return math.nan, math.nan
-    if solution.dependence is not None:
-        # The effect must not move along a dependency among the columns.
-        broken, scaled = to_host(solution.dependence), margin.gradient / scale
-        noise = 1e-6 * np.linalg.norm(scaled) * np.linalg.norm(broken, axis=0)
-        if (np.abs(scaled @ broken) > noise).any():
-            return math.nan, math.nan
-    whitened = place_of(basis).put(gradients) @ basis
-    if unbounded is not None:
-        own, *of_ends = to_host(Covariance(unknown=unbounded).touches(whitened)).tolist()
-        running = list(compress(margin.ends, of_ends))
-        if running and all(end.at_bound for end in running):
+def settled(
+    found: list[Margin], solution: Solution, covariance: Covariance, unbounded: Array | None
+) -> tuple[Array, Array, Errors]:
+    """Return the effects, their gradients and their errors, with NaN for what is not determined."""
+    effects = np.array([margin.effect for margin in found])
+    gradients = np.array([m.gradient for m in found]).reshape(len(found), solution.coef.shape[0])
+    errors = errors_of(gradients, solution, covariance, unbounded)
+    known = errors.determined & ~errors.unbounded
+    for i, margin in enumerate(found):
+        if unbounded is None or not margin.ends or not errors.determined[i]:
+            continue
+        ends = errors_of(
+            np.stack([e.gradient for e in margin.ends]), solution, covariance, unbounded
+        )
+        if running := list(compress(margin.ends, ends.unbounded)):
             # A separated level's mean has a limit, but the delta method would take it for certain.
-            return margin.effect, math.nan
-        if own or running:
-            return math.nan, math.nan
-    return margin.effect, float(np.sqrt(to_host(covariance.variances(whitened))[0]))
+            known[i], errors.se[i] = all(end.at_bound for end in running), math.nan
+    return np.where(known, effects, np.nan), gradients, errors
 
 
-def _discrete_inputs(
-    design: Design, names: Sequence[str]
-) -> tuple[dict[str, tuple[Any, ...]], set[str]]:
-    """Return the levels in all used rows of each input that has labels, and the boolean inputs."""
+@dataclass(frozen=True)
+class _Average:
+    """Weighted averages over the fitted rows, in which each input of `at` has its one value."""
 
-    def of_chunk(chunk: Chunk) -> tuple[dict[str, Seen], set[str]]:
-        assert chunk.table is not None
-        table = chunk.table._replace(left_out=chunk.left_out)
-        every = {**table.labels, **table.columns}
-        columns = [(name, every[name]) for name in names]
-        with table.place.active():
-            used = used_rows(table, chunk.keys.weights, slice(0, table.n_rows))
-            seen = {name: seen_in(c, used) for name, c in columns if isinstance(c, Labels)}
-        return seen, {name for name, c in columns if isinstance(c, Numbers) and c.kind == "boolean"}
+    inputs: Inputs
+    predictor: Predictor
+    link: Link
+    rows: Callable[[], Design]
+    at: Mapping[str, Setting]
 
-    def merged(first: Any, second: Any) -> tuple[dict[str, Seen], set[str]]:
-        both = {
-            name: own.merged(second[0][name]) for name, own in first[0].items() if name in second[0]
-        }
-        return first[0] | second[0] | both, first[1] | second[1]
+    def levels(self, name: str) -> tuple[Any, ...] | None:
+        """Return the levels of truth values, or of text that the formula only compares."""
+        return None if self.rows().encoding is None else self.inputs.survey()[name].levels
 
-    seen, truths = design.chunks.fold(of_chunk, merged)
-    return {name: each.ordered() for name, each in seen.items() if each.levels}, truths
+    @cached_property
+    def _design(self) -> Design:
+        design = self.rows()
+        if not self.at or design.encoding is None:
+            return design
+        return with_table(
+            design, partial(_set, self.at, [*filter(None, self.inputs.offsets.values())])
+        )
+
+    @cached_property
+    def _fixed(self) -> dict[int, float]:
+        """For a matrix, which has no table to change: the centred value of each column of `at`."""
+        if self._design.encoding is not None:
+            return {}
+        centre, names = to_host(self.predictor.centre), self._design.columns.names
+        values = {names.index(name): each.numbers for name, each in self.at.items()}
+        return {j: float(value[0] - centre[j]) for j, value in values.items() if value is not None}
+
+    def _reader(self) -> Callable[[Block], tuple[Array, Array]]:
+        """Return the function that gives a block's weights and, in used rows, its predictor."""
+        place, kernels = self._design.place, self._design.kernels
+        coef, constant = np.array(to_host(self.predictor.coef)), self.predictor.constant
+        for j, value in self._fixed.items():
+            constant, coef[j] = constant + float(coef[j]) * value, 0.0
+        centre, matrix = place.put(self.predictor.centre), for_rows(coef[:, None], place)
+
+        def read(block: Block) -> tuple[Array, Array]:
+            prior = block.row_weights()
+            linear = linear_predictor(block, kernels.times(block, centre, matrix), constant)
+            # Every link is defined at 1.
+            return prior, place.xp.where(prior > 0, linear, 1.0)
+
+        return read
+
+    @cached_property
+    def _slope(self) -> tuple[float, Array]:
+        """The average derivative of the mean in the linear predictor, and its gradient."""
+        design, link, read = self._design, self.link, self._reader()
+        xp, kernels, centre = (
+            design.place.xp,
+            design.kernels,
+            design.place.put(self.predictor.centre),
+        )
+
+        def work(block: Block) -> tuple[Array, ...]:
+            prior, linear = read(block)
+            slopes = prior * link.slope(linear)
+            bends = slopes * link.curvature(linear)
+            sums = kernels.column_sums(block, centre, bends)[:-1]
+            return xp.sum(prior), xp.sum(slopes), xp.sum(bends), sums
+
+        weight, slope, bend, sums = map(to_host, design.reduce(Pass(work, streaming=True)))
+        gradient = sums / weight
+        for j, value in self._fixed.items():
+            gradient[j] = value * bend / weight
+        return float(slope / weight), gradient
+
+    def slope_of_column(self, j: int) -> tuple[float, Array]:
+        (slope, bends), coef = self._slope, self._coef[j]
+        gradient = coef * bends
+        gradient[j] += slope
+        return coef * slope, gradient
+
+    @cached_property
+    def _coef(self) -> Array:
+        return to_host(self.predictor.coef)
+
+    def slope_in(self, name: str) -> tuple[float, Array]:
+        """Return the average derivative of the mean in an input, and its gradient."""
+        design, link, read = self._design, self.link, self._reader()
+        place, xp, kernels = design.place, design.place.xp, design.kernels
+        columns = moving_columns(design, name)
+        centre, coef = place.put(self.predictor.centre), place.put(self._coef[columns])
+
+        def work(whole: Block) -> tuple[Array, ...]:
+            block, moves = split_slopes(whole)
+            prior, linear = read(block)
+            moves, slopes = xp.where((prior > 0)[:, None], moves, 0.0), prior * link.slope(linear)
+            bends = slopes * link.curvature(linear) * (moves @ coef)
+            return xp.sum(prior), slopes @ moves, kernels.column_sums(block, centre, bends)[:-1]
+
+        job = Pass(work, row_cells=design.columns.layout.n_dense + len(columns))
+        weight, direct, gradient = map(to_host, with_slopes(design, name).reduce(job))
+        gradient = gradient / weight
+        gradient[columns] += direct / weight
+        return float(direct @ self._coef[columns] / weight), gradient
+
+    def mean_at(self, name: str, level: Setting) -> tuple[float, Array]:
+        """Return the average prediction if all rows had one level of an input, and its gradient."""
+        changed = replace(self, at={**self.at, name: level})
+        design, link, read = changed._design, self.link, changed._reader()
+        xp, kernels, centre = (
+            design.place.xp,
+            design.kernels,
+            design.place.put(self.predictor.centre),
+        )
+
+        def work(block: Block) -> tuple[Array, ...]:
+            prior, linear = read(block)
+            gradient = kernels.column_sums(block, centre, prior * link.slope(linear))
+            return xp.sum(prior), prior @ link.mean(linear), gradient[:-1]
+
+        weight, mean, gradient = map(to_host, design.reduce(Pass(work, streaming=True)))
+        return float(mean / weight), gradient / weight
 
 
-def _average_slope(rows: FittedRows, link: Link) -> tuple[float, Array]:
-    """Return the average derivative of the mean in the linear predictor, and its gradient."""
-    place, kernels = rows.design.place, rows.design.kernels
-    centre, xp = place.put(rows.predictor.centre), place.xp
-
-    def work(part: Rows) -> tuple[Array, ...]:
-        prior = part.block.row_weights()
-        linear = xp.where(prior > 0, part.linear, 0.0)
-        slopes = prior * link.slope(linear)
-        curvatures = kernels.column_sums(part.block, centre, slopes * link.curvature(linear))
-        return xp.sum(prior), xp.sum(slopes), curvatures[:-1]
-
-    weight, slope, curvatures = map(to_host, rows.reduce(work))
-    return float(slope / weight), curvatures / weight
-
-
-def _linear_in(design: Design, predictor: Predictor) -> Callable[[Block], tuple[Array, Array]]:
-    """Return the function that gives a block's weights and, in used rows, its predictor."""
-    place, kernels = design.place, design.kernels
-    centre, matrix = place.put(predictor.centre), for_rows(predictor.matrix(), place)
-
-    def read(block: Block) -> tuple[Array, Array]:
-        prior = block.row_weights()
-        linear = linear_predictor(block, kernels.times(block, centre, matrix), 0.0)
-        return prior, place.xp.where(prior > 0, linear, 0.0)
-
-    return read
-
-
-def _slope_in(design: Design, predictor: Predictor, link: Link, name: str) -> tuple[float, Array]:
-    """Return the average derivative of the mean in an input, and its gradient."""
-    place, xp, read = design.place, design.place.xp, _linear_in(design, predictor)
-    columns, kernels = moving_columns(design, name), design.kernels
-    centre, coef = place.put(predictor.centre), place.put(to_host(predictor.coef)[columns])
-
-    def work(whole: Block) -> tuple[Array, ...]:
-        block, moves = split_slopes(whole)
-        prior, linear = read(block)
-        moves, slopes = xp.where((prior > 0)[:, None], moves, 0.0), prior * link.slope(linear)
-        curvatures = slopes * link.curvature(linear) * (moves @ coef)
-        return xp.sum(prior), slopes @ moves, kernels.column_sums(block, centre, curvatures)[:-1]
-
-    job = Pass(work, row_cells=design.columns.layout.n_dense + len(columns))
-    weight, direct, gradient = map(to_host, with_slopes(design, name).reduce(job))
-    gradient = gradient / weight
-    gradient[columns] += direct / weight
-    return float(direct @ to_host(coef) / weight), gradient
-
-
-def _mean_at(
-    design: Design, predictor: Predictor, link: Link, name: str, level: Any
-) -> tuple[float, Array]:
-    """Return the average prediction if all rows had one level of an input, and its gradient."""
-    xp, read = design.place.xp, _linear_in(design, predictor)
-    centre, kernels = design.place.put(predictor.centre), design.kernels
-
-    def work(block: Block) -> tuple[Array, ...]:
-        prior, linear = read(block)
-        gradient = kernels.column_sums(block, centre, prior * link.slope(linear))
-        return xp.sum(prior), prior @ link.mean(linear), gradient[:-1]
-
-    changed = with_table(design, partial(_set, name, level))
-    weight, mean, gradient = map(to_host, changed.reduce(Pass(work, streaming=True)))
-    return float(mean / weight), gradient / weight
-
-
-def _set(name: str, level: Any, table: Table) -> Table:
+def _set(at: Mapping[str, Setting], offsets: list[Node], table: Table) -> Table:
     place, columns, groups = table.place, dict(table.columns), dict(table.labels)
-    same = Labels(place.xp.zeros(table.n_rows, dtype=place.xp.int32, device=place.device), (level,))
-    if name in groups:
-        groups[name] = same
-    if name in columns:
-        is_text = isinstance(columns[name], Labels) or isinstance(level, str)
-        columns[name] = same if is_text else Numbers(place.full(table.n_rows, float(level)))
-    return table._replace(columns=columns, labels=groups)
+    codes = place.xp.zeros(table.n_rows, dtype=place.xp.int32, device=place.device)
+    for name, setting in at.items():
+        same, old = Labels(codes, setting.labels), columns.get(name)
+        if name in groups:
+            groups[name] = same
+        if isinstance(old, Numbers) and setting.numbers is not None:
+            values = place.full(table.n_rows, float(setting.numbers[0]))
+            columns[name] = Numbers(values, "days" if old.kind == "days" else "number")
+        elif old is not None:
+            columns[name] = same
+    changed = table._replace(columns=columns, labels=groups)
+    for tree in offsets:
+        if OFFSET in columns and at.keys() & set(tree.variables):
+            new, former = (evaluate(tree, TableRows(t, slice(None))) for t in (changed, table))
+            columns[OFFSET] = Numbers(columns[OFFSET].array - former + new)
+    return changed

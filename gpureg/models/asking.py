@@ -29,7 +29,7 @@ from gpureg.inference.reference_grid import (
 )
 from gpureg.inference.residuals import FittedRows
 from gpureg.inference.settings import Inputs, Setting
-from gpureg.likelihood.average_effects import Margin, margins, settled
+from gpureg.likelihood.margins import Margin, margins, settled
 from gpureg.likelihood.links import Identity, Link
 from gpureg.linalg.solve import Solution
 from gpureg.models.inputs import inputs_of

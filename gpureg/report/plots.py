@@ -107,10 +107,11 @@ def _trend(x: Array, y: Array) -> tuple[Array, Array]:
 def _quantile_panel(axes: Any, points: Points, nobs: int) -> None:
     """The sample gives the body, and the extremes, whose ranks are exact, give the tails."""
     known = np.isfinite(points.standard)
-    body = np.sort(points.standard[known & (points.sampled > 0)])
+    body = np.sort(np.repeat(points.standard[known], points.sampled[known].astype(int)))
     dots(axes, normal_quantiles((np.arange(len(body)) + 0.5) / max(len(body), 1)), body)
-    if nobs > SAMPLE_ROWS and known.sum() > EXTREME_ROWS:
-        every = np.sort(points.standard[known])
+    copies = np.minimum(points.copies[known], EXTREME_ROWS).astype(int)
+    if nobs > SAMPLE_ROWS and copies.sum() > EXTREME_ROWS:
+        every = np.sort(np.repeat(points.standard[known], copies))
         tail = normal_quantiles((np.arange(EXTREME_ROWS) + 0.5) / nobs)
         dots(
             axes,

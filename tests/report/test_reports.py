@@ -86,6 +86,13 @@ def test_compare(xp):
         gr.compare({"a": 1})
 
 
+def test_diagnostics_count_each_copy_of_a_row(xp):
+    counts = np.array([3, 1, 0, 2, 5, 1, 1, 4])
+    found = gr.ols(xp(x), xp(y + z), frequencies=xp(counts)).plot().axes[1]
+    expected = gr.ols(np.repeat(x, counts), np.repeat(y + z, counts)).plot().axes[1]
+    assert_close(drawn(found), drawn(expected), 1e-10)
+
+
 def drawn(axes):
     return np.concatenate([line.get_xydata() for line in axes.lines if line.get_marker() == "o"])
 
