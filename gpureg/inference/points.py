@@ -37,7 +37,8 @@ class Points(NamedTuple):
         return row if self.labels is None else self.labels[row]
 
 
-def diagnostic_points(rows: FittedRows) -> Points:
+def diagnostic_points(rows: FittedRows, direction: float = 1.0) -> Points:
+    """`direction` is -1 under a decreasing link, whose working residuals have the other sign."""
     measures, share = influence_measures(rows), min(SAMPLE_ROWS / rows.nobs, 1.0)
 
     def work(part: Rows) -> Array:
@@ -53,7 +54,7 @@ def diagnostic_points(rows: FittedRows) -> Points:
             numbers,
             sampled,
             part.linear,
-            part.single().standardised(part.residuals),
+            direction * part.single().standardised(part.residuals),
             standard,
             hat,
             cooks,

@@ -6,7 +6,7 @@ column depends on the inputs of its own term alone, and is averaged over just th
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -143,7 +143,7 @@ class _Grid:
                 self.settings[name] = self._inputs.typical(name)
         sizes = {name: len(self.settings[name].labels) for name in names}
         numbers = {name: len(piece) + i for i, name in enumerate(names)}
-        operands: list[object] = []
+        operands: list[Any] = []
         for i, part in enumerate(piece):
             own = self.axes(part)
             values = self._values(part).reshape(part.width, *(sizes[name] for name in own))

@@ -82,6 +82,11 @@ def _read(
     return names, matrix, np.broadcast_to(values, len(matrix))
 
 
+def bare_name(factor: str) -> str:
+    """Return the column in a factor such as C(g, ref="a"), or else the text without spaces."""
+    return _IN_C.sub(r"\1", factor.replace(" ", ""))
+
+
 def spellings(columns: Columns) -> tuple[dict[str, range], set[str]]:
     """Return the columns that each name of a column or a term stands for, and the terms' names."""
     names = {term.name: term.columns for term in columns.terms}
@@ -91,9 +96,10 @@ def spellings(columns: Columns) -> tuple[dict[str, range], set[str]]:
         # A name may be typed as it was in the formula: without spaces, or in another order.
         # A factor also goes by the name of its column.
         tight, parts = name.replace(" ", ""), name.split(":")
-        bare = [_IN_C.sub(r"\1", part.replace(" ", "")) for part in parts]
+        bare = [bare_name(part) for part in parts]
         orders = (":".join(each) for each in (parts[::-1], bare, bare[::-1]))
-        for spelling in (tight, tight.replace("**", "^"), *orders):
+        quoted = (each.replace("'", '"') for each in (name, tight))
+        for spelling in (tight, tight.replace("**", "^"), *orders, *quoted):
             if spelling not in names:
                 names[spelling] = names[name]
                 terms |= {spelling} if name in terms else set()

@@ -1,6 +1,7 @@
 """The inputs of a model, and the values at which a question sets them."""
 
 import datetime
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,10 +21,10 @@ from gpureg.formula.text import excerpt
 
 
 class Setting(NamedTuple):
-    """Values of one input as the data has them, and as numbers unless they are text."""
+    """Values of one input as the data has them, and as numbers, which for text are None."""
 
     labels: tuple[Any, ...]
-    numbers: Array | None
+    numbers: Array
     is_factor: bool = False
 
     @classmethod
@@ -89,7 +90,7 @@ class Inputs:
         if given in self.names:
             return given
         for factor in self.encoding.formula.factors:
-            if factor.text.replace(" ", "") == given.replace(" ", ""):
+            if _tight(factor.text) == _tight(given):
                 if factor.tree.operation == "column":
                     return factor.tree.value
                 if factor.text in self.computed:
@@ -141,7 +142,7 @@ class Inputs:
         if levels is None and any(isinstance(value, str) for value in values):
             levels = self.survey()[name].levels if name in self.users else None
         if levels is None:
-            if not all(isinstance(value, Real) and np.isfinite(value) for value in values):
+            if not all(isinstance(value, Real) and math.isfinite(value) for value in values):
                 raise DataError(f"at needs finite numbers for {name}; got {excerpt(repr(values))}.")
             return Setting(values, np.array(values, dtype=float))
         meant = {title: level for level, title in self._renamed(name).items()}
@@ -152,6 +153,10 @@ class Inputs:
                 f"{listed([excerpt(repr(level)) for level in levels])}."
             )
         return Setting.of_levels(tuple(levels[at] for at in dict.fromkeys(positions)))
+
+
+def _tight(text: str) -> str:
+    return text.replace(" ", "").replace('"', "'")
 
 
 def _each(name: str, values: Any) -> tuple[Any, ...]:
@@ -173,7 +178,7 @@ def _days(name: str, value: Any) -> float:
 
     if isinstance(value, datetime.timedelta | np.timedelta64):
         return pd.Timedelta(value) / pd.Timedelta(days=1)
-    if isinstance(value, Real) and np.isfinite(value):
+    if isinstance(value, Real) and math.isfinite(value):
         return float(value)
     try:
         moment = pd.Timestamp(value)

@@ -29,15 +29,14 @@ from gpureg.inference.reference_grid import (
 )
 from gpureg.inference.residuals import FittedRows
 from gpureg.inference.settings import Inputs, Setting
-from gpureg.likelihood.margins import Margin, margins, settled
 from gpureg.likelihood.links import Identity, Link
+from gpureg.likelihood.margins import Margin, margins, settled
 from gpureg.linalg.solve import Solution
 from gpureg.models.inputs import inputs_of
 from gpureg.models.parameters import documented
 from gpureg.models.profiles import profiles_record
 from gpureg.models.result import Result, on_device
-from gpureg.report.answers import Answers, index_of
-from gpureg.report.tables import frame
+from gpureg.report.answers import Answers, table_of
 from gpureg.storage.archive import Record
 
 if TYPE_CHECKING:
@@ -166,7 +165,7 @@ class Asking(Result):
         names, matrix, constants = restrictions.combinations(combinations, self._sample.columns)
         values = matrix @ to_host(self._solution.coef) + constants
         found = Combinations(values, centred(self._solution, matrix))
-        return self._determined(found).table(names, checked_level(level))
+        return table_of(self._determined(found).tests(checked_level(level)), {None: names})
 
     def _reference(
         self, name: str, by: Any, at: Any, offset: float | None, *, for_differences: bool = False
@@ -264,7 +263,7 @@ class Asking(Result):
         {'Adelie': 4147.0, 'Chinstrap': 3940.0, 'Gentoo': 4414.0}
         """
         reference = self._reference(name, by, at, offset)
-        return frame(self._mean_columns(reference, level), index_of(self._titles(reference.shown)))
+        return table_of(self._mean_columns(reference, level), self._titles(reference.shown))
 
     @on_device
     @documented
@@ -340,7 +339,7 @@ class Asking(Result):
             with np.errstate(over="ignore"):
                 columns |= {each: np.exp(columns[each]) for each in ("estimate", "lower", "upper")}
             columns["se"] = columns["se"] * columns["estimate"]
-        return frame(columns, index_of(labels | {name: pairs}))
+        return table_of(columns, labels | {name: pairs})
 
     def _on_response_scale(self, found: Combinations) -> Combinations:
         link, errors = self._mean_model.link, self._errors(found.gradients)
@@ -412,6 +411,6 @@ class Asking(Result):
         answers = self._answers(*settled(found, self._solution, self._covariance, model.unbounded))
         outer = {name: each for name, each in self._titles(given).items() if len(each) > 1}
         names = tuple(margin.name for margin in found[: len(found) // math.prod(sizes)])
-        table = answers.table(index_of({**outer, None: names}), level)
-        statistic = "t" if model.is_least_squares else "z"
-        return table.rename(columns={"estimate": "effect", "t": statistic})
+        headings = {"estimate": "effect", "t": "t" if model.is_least_squares else "z"}
+        columns = {headings.get(key, key): each for key, each in answers.tests(level).items()}
+        return table_of(columns, {**outer, None: names})

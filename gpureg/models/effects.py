@@ -30,12 +30,14 @@ def axis_of(inputs: Inputs, given: str, at: Mapping[str, Setting]) -> tuple[str,
         return name, own._replace(is_factor=True)
     if own is None and (typical := inputs.typical(name)).is_factor:
         return name, typical
-    profile = inputs.survey().get(name) if own is None or name in inputs.encoding.dated else None
-    if own is None and profile and profile.is_binary:
+    if own is not None:
+        ends = own.numbers.min(), own.numbers.max()
+        is_date = name in inputs.encoding.dated and inputs.survey()[name].is_date
+    elif (profile := inputs.survey()[name]).is_binary:
         return name, shown_settings(inputs, [name], at).popitem()[1]._replace(is_factor=True)
-    ends = (own.numbers.min(), own.numbers.max()) if own else (profile.least, profile.most)
-    grid = np.linspace(*ends, _GRID_POINTS)
-    return name, Setting.of_numbers(grid, as_dates=bool(profile and profile.is_date))
+    else:
+        ends, is_date = (profile.least, profile.most), profile.is_date
+    return name, Setting.of_numbers(np.linspace(*ends, _GRID_POINTS), as_dates=is_date)
 
 
 def groups_of(inputs: Inputs, given: str, at: Mapping[str, Setting]) -> tuple[str, Setting]:

@@ -73,7 +73,7 @@ class Questions(Asking):
         if model.event is not None:
             bins = probability_bins(rows, model.link.mean, rows.response.values)
             return binary.diagnostics(bins, self.nobs, f"{response} = {model.event}")
-        points = diagnostic_points(rows)
+        points = diagnostic_points(rows, model.link.direction)
         return plots.diagnostics(points, self.nobs, self.rank, response, self._axis_titles)
 
     @documented
@@ -127,8 +127,10 @@ class Questions(Asking):
         ]
         if len(events) == 1:
             term, along, levels, reference, _ = events[0]
-            own = (np.insert(each[term.columns], reference, 0.0, axis=0) for each in (coef, limits))
-            shown = estimates.Coefficients(levels, *own, level, ratio)
+            coef, limits = (
+                np.insert(x[term.columns], reference, 0, axis=0) for x in (coef, limits)
+            )
+            shown = estimates.Coefficients(levels, coef, limits, level, ratio)
             return estimates.event_study(shown, reference, term.name, along, ax)
         labels = [sample.columns.names[j] for j in chosen]
         shown = estimates.Coefficients(labels, coef[chosen], limits[chosen], level, ratio)

@@ -12,7 +12,7 @@ import numpy as np
 from gpureg.backend.place import to_host
 from gpureg.errors import DataError
 from gpureg.formula.terms import unknown_name
-from gpureg.inference.restrictions import spellings
+from gpureg.inference.restrictions import bare_name, spellings
 from gpureg.models import dummies
 from gpureg.models.result import EstimationSample
 from gpureg.report import numbers
@@ -31,6 +31,7 @@ _STARS = {"*": 0.05, "**": 0.01, "***": 0.001}
 _COVARIANCES = {"classical": "Classical", "cluster": "Clustered", "DK": "Driscoll-Kraay"}
 # A factor of an interaction, in which brackets may hold colons of their own.
 _PART = re.compile(r"(?:\[[^\]]*\]|\([^)]*\)|[^:])+")
+_LEVEL = re.compile(r"(.+\)|[^[]+)\[(?:T\.)?(.*)\]")
 _CLUSTERED_BY = re.compile(r"clusters by ([\w.]+)")
 
 Names = str | Sequence[str] | None
@@ -103,7 +104,7 @@ def compare(
     flipper_length_mm   49.7   40.7
     Rows               342.0  342.0
     """
-    from gpureg.report.side_by_side import SideBySide
+    from gpureg.report.frames import SideBySide
 
     if isinstance(fits, list | tuple):
         fits = {f"({number})": fit for number, fit in enumerate(fits, 1)}
@@ -142,7 +143,9 @@ def _columns(heading: Any, fit: Any) -> Iterator[_Column]:
     members = [m for m in _STATISTICS if hasattr(fit, m) and (absorbed or m != "rsquared_within")]
     statistics = {_STATISTICS[member]: float(getattr(fit, member)) for member in members}
     covariance = getattr(fit, "_covariance", None)
-    errors = ("", "") if covariance is None else (covariance.name, covariance.description)
+    errors: tuple[str, str] = (
+        ("", "") if covariance is None else (covariance.name, covariance.description)
+    )
     values = np.stack([coef, se, p], axis=-1).reshape(len(coef), len(headings), 3)
     for i, own in enumerate(headings):
         estimates = dict(zip(fit.names, map(tuple, values[:, i].tolist()), strict=True))
@@ -189,23 +192,29 @@ def _marks(stars: Any) -> dict[str, float]:
     if stars is None or isinstance(stars, bool | np.bool_):
         return _STARS if stars else {}
     levels = list(stars.values()) if isinstance(stars, Mapping) else np.ravel(stars).tolist()
-    if not all(isinstance(level, Real) and 0 < level < 1 for level in levels):
+    if not all(isinstance(level, Real) and 0 < float(level) < 1 for level in levels):
         raise DataError(f"stars takes True, False or p-values, as in (0.1, 0.05); got {stars!r}.")
     if isinstance(stars, Mapping):
         return {str(mark): stars[mark] for mark in sorted(stars, key=stars.__getitem__)[::-1]}
     return {"*" * count: level for count, level in enumerate(sorted(set(levels))[::-1], 1)}
 
 
+def _label(name: str, labels: Mapping[str, str]) -> str | None:
+    """A factor also goes by the name of its column, and in either kind of quotes."""
+    spelled = name, name.replace("'", '"'), bare_name(name)
+    return next((str(labels[each]) for each in spelled if each in labels), None)
+
+
 def _called(name: str, labels: Mapping[str, str]) -> str:
     """Return a name's label, or else label the factors of an interaction one by one."""
-    if name in labels:
-        return str(labels[name])
+    if (label := _label(name, labels)) is not None:
+        return label
     parts = _PART.findall(name)
-    if len(parts) > 1 and any(_called(part, labels) != part for part in parts):
-        return " x ".join(_called(part, labels) for part in parts)
-    factor, bracket, level = name.partition("[")
-    if bracket and factor in labels and level.endswith("]"):
-        return f"{labels[factor]}: {level[:-1].removeprefix('T.')}"
+    if len(parts) > 1:
+        called = [_called(part, labels) for part in parts]
+        return name if called == parts else " x ".join(called)
+    if (level := _LEVEL.fullmatch(name)) and (label := _label(level[1], labels)) is not None:
+        return f"{label}: {level[2]}"
     return name
 
 
@@ -251,7 +260,7 @@ def _paper(
     rules.append(len(rows))
     effects = [_effects(column, set(names)) for column in columns]
     for name in dict.fromkeys(name for own in effects for name in own):
-        label = _called(name, labels) if name in labels else f"{_called(name, labels)} effects"
+        label = _label(name, labels) or f"{_called(name, labels)} effects"
         rows.append((label, ["Yes" if name in own else "No" for own in effects]))
     if has_errors:
         kinds = [_covariance(column, labels) for column in columns]
@@ -277,7 +286,7 @@ def _effects(column: _Column, shown: set[str]) -> list[str]:
     """Return the absorbed effects, and the factors of which no dummy is shown."""
     names = column.sample.columns.names
     hidden = [
-        ":".join(re.sub(r"^C\((\w+)\)$", r"\1", part) for part in _PART.findall(term.name))
+        ":".join(bare_name(x) if x.endswith(")") else x for x in _PART.findall(term.name))
         for term in dummies.factor_terms(column.sample)
         if term.columns and shown.isdisjoint(names[j] for j in term.columns)
     ]
@@ -313,6 +322,7 @@ def _notes(columns: list[_Column], marks: dict[str, float]) -> list[str]:
         if column.about_errors:
             users.setdefault(column.about_errors, []).append(str(column.heading))
     kinds = [f"{about} for {', '.join(own)}" for about, own in users.items()]
-    note = f"In parentheses are {'; '.join(kinds if len(users) > 1 else users) or 'standard errors'}."
+    listed = "; ".join(kinds if len(users) > 1 else users) or "standard errors"
+    note = f"In parentheses are {listed}."
     legend = ", ".join(f"{mark} p < {level:g}" for mark, level in marks.items())
     return [note, f"{legend}."] if legend else [note]

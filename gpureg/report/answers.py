@@ -1,7 +1,7 @@
 """Estimates with their errors, as tables of tests and intervals."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,6 @@ import numpy as np
 from gpureg.backend import tails
 from gpureg.backend.place import Array
 from gpureg.inference.multiplicity import Adjustment, adjusted_pairs
-from gpureg.report.tables import frame
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -42,9 +41,8 @@ class Answers(NamedTuple):
         tests = {"estimate": estimate, "se": self.se, "t": self.t, "p": p}
         return tests | {"lower": estimate - margin, "upper": estimate + margin} | self.df_column()
 
-    def table(self, index: Any, level: float) -> "pd.DataFrame":
-        p = tails.t_two_sided(self.t, self.df)
-        return frame(self._columns(p, self._critical(level)), index)
+    def tests(self, level: float) -> dict[str, Array]:
+        return self._columns(tails.t_two_sided(self.t, self.df), self._critical(level))
 
     def pairs(self, n_means: int, level: float, adjustment: Adjustment) -> dict[str, Array]:
         """Take the rows for families, each of all differences among `n_means` means."""
@@ -55,11 +53,13 @@ class Answers(NamedTuple):
         return self._columns(*np.concatenate(found, axis=1))
 
 
-def index_of(labels: Mapping[Any, tuple[Any, ...]]) -> "pd.Index":
-    """Return the index of all combinations of the labels, of which the last vary fastest."""
+def table_of(columns: Mapping[str, Array], labels: Mapping[Any, Sequence[Any]]) -> "pd.DataFrame":
+    """Index the rows by all combinations of the labels, of which the last vary fastest."""
     import pandas as pd
 
+    from gpureg.report.frames import Estimates
+
+    each = list(map(list, labels.values()))
     if len(labels) > 1:
-        return pd.MultiIndex.from_product(list(map(list, labels.values())), names=list(labels))
-    ((name, own),) = labels.items()
-    return pd.Index(list(own), name=name)
+        return Estimates(columns, pd.MultiIndex.from_product(each, names=list(labels)))
+    return Estimates(columns, pd.Index(each[0], name=next(iter(labels))))

@@ -169,7 +169,7 @@ def effect(shown: Effect, ax: Any) -> Any:
 
 def _bands(axes: Any, x: Array, curve: Curve, colour: str, count: int, *, is_factor: bool) -> None:
     shades = (0.45, 0.15) if count == 1 or is_factor else (0.2,)
-    widths = (7, 18) if len(curve.bands) > 1 else (3,)
+    widths = (7.0, 18.0) if len(curve.bands) > 1 else (3.0,)
     for (name, band), alpha, width in zip(curve.bands.items(), shades, widths, strict=False):
         style = {"color": colour, "label": name if count == 1 else None}
         if is_factor:

@@ -41,7 +41,7 @@ def cell(value: Any, heading: str) -> str:
 
 
 def summary_of(table: "pd.DataFrame") -> Summary:
-    from gpureg.report.side_by_side import SideBySide
+    from gpureg.report.frames import SideBySide
 
     if isinstance(table, SideBySide) and (paper := table._for_reading()):
         return paper

@@ -132,6 +132,13 @@ def test_the_panels_of_a_binary_outcome(right, d, xp, small_blocks):
         assert_close(calibration.lines[-1].get_xydata(), np.c_[shares, shares], 1e-8)
 
 
+def test_residuals_keep_their_sign_under_a_decreasing_link(d):
+    fit = gr.glm("I(exp(y / 4)) ~ g", d, family="gamma")
+    assert_close(
+        np.sort(fit.plot().axes[0].lines[0].get_ydata()), np.sort(fit.pearson_residuals), 1e-9
+    )
+
+
 def test_the_bins_of_many_rows_count_them_all(rng):
     x = rng.normal(size=50_000)
     y = rng.random(50_000) < expit(x - 3)

@@ -1,15 +1,41 @@
-"""The table of `compare`: a DataFrame of numbers that prints, and exports, as in a paper."""
+"""DataFrames that print for reading. Whatever pandas makes from one is a plain DataFrame."""
 
 from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
+from gpureg.report import numbers
 from gpureg.report.summary import Summary
+
+_MOST_ROWS = 300
+
+
+class Estimates(pd.DataFrame):
+    """pandas would drop middle columns to fit a terminal, and let one tiny p rule its column."""
+
+    def _for_reading(self) -> pd.DataFrame | None:
+        if not 0 < len(self) <= _MOST_ROWS or any(dtype.kind != "f" for dtype in self.dtypes):
+            return None
+        cells = [
+            numbers.on_decimal_point(
+                list(map(numbers.probability if name == "p" else numbers.number, column))
+            )
+            for name, column in self.items()
+        ]
+        return pd.DataFrame(cells, self.columns, self.index).T
+
+    def __repr__(self) -> str:
+        cells = self._for_reading()
+        return super().__repr__() if cells is None else cells.to_string()
+
+    def _repr_html_(self) -> Any:
+        cells = self._for_reading()
+        return super()._repr_html_() if cells is None else cells.to_html(notebook=True)
 
 
 class SideBySide(pd.DataFrame):
-    """Whatever pandas makes from this is a plain DataFrame, and so is this once it is edited."""
+    """The numbers of `compare`, which print and export as in a paper until they are edited."""
 
     _metadata = ["_paper", "_figures"]  # noqa: RUF012
 
