@@ -1,14 +1,18 @@
 """The commands and their flags."""
 
 import argparse
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 import gpureg
 from gpureg.data.tables.levels import NUMBER
 from gpureg.errors import DataError
+from gpureg.likelihood.families import FamilyName, LinkName
+from gpureg.models.parameters import Cov
 from gpureg.report.export import FORMATS
 
-MODELS = ("ols", "logit", "poisson", "ridge", "lasso", "elastic-net", "pcr")
+MODELS = (
+    "ols", "iv", "logit", "poisson", "glm", "multinomial", "ridge", "lasso", "elastic-net", "pcr", "pls",
+)  # fmt: skip
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,32 +26,49 @@ def parser() -> argparse.ArgumentParser:
     commands = top.add_subparsers(dest="command", required=True)
 
     fit = _fitter(commands, "fit", "fit a model and print its summary")
-    fit.add_argument("--model", choices=MODELS, default="ols")
-    errors = fit.add_argument_group("standard errors")
-    errors.add_argument("--cov", choices=["classical", "HC0", "HC1", "HC2", "HC3", "HAC"])
-    errors.add_argument(
-        "--cluster", metavar="COL", action="append", help="give it twice for two ways"
+    fit.add_argument(
+        "--model", choices=MODELS, help="default: ols, or what the formula or --family implies"
     )
-    errors.add_argument("--lags", type=int, help="for --cov HAC")
+    fit.add_argument(
+        "--absorb", metavar="COL", action="append", help='the same as "| COL" in the formula'
+    )
+    fit.add_argument("--effects", metavar="FILE", help="write the absorbed effects, as CSV")
+    errors = fit.add_argument_group("standard errors")
+    errors.add_argument("--cov", choices=get_args(Cov))
+    errors.add_argument(
+        "--cluster", metavar="COL", action="append", help="give it once for each way"
+    )
+    errors.add_argument("--lags", type=int, help="for --cov HAC or DK")
+    errors.add_argument("--time", metavar="COL", help="each row's period, for --cov HAC or DK")
+    resampling = errors.add_mutually_exclusive_group()
+    resampling.add_argument(
+        "--wild", metavar="HYPOTHESIS", help='the wild cluster test of, say, "x = 0"'
+    )
+    resampling.add_argument(
+        "--bootstrap", action="store_true", help="resample the rows or the clusters"
+    )
+    errors.add_argument("--draws", type=int, metavar="N", help="for --wild or --bootstrap")
 
     fit.add_argument("--precision", choices=["double", "single"], help="for ols on a GPU")
     fit.add_argument("--by", metavar="COL", help="one least-squares fit for each group")
-    likelihood = fit.add_argument_group("logit and poisson")
-    likelihood.add_argument("--event", metavar="LABEL", help="the label to model")
+    likelihood = fit.add_argument_group("generalised models")
+    _family(likelihood)
     likelihood.add_argument("--firth", action="store_const", const=True)
-    shrinkage = fit.add_argument_group("ridge, lasso, elastic-net and pcr")
+    shrinkage = fit.add_argument_group("ridge, lasso, elastic-net, pcr and pls")
     shrinkage.add_argument("--penalty", type=float, help="default: chosen by cross-validation")
     shrinkage.add_argument("--l1-ratio", type=float)
+    shrinkage.add_argument("--positive", action="store_const", const=True, help="no negative slope")
     shrinkage.add_argument("--n-components", type=int, metavar="N")
     shrinkage.add_argument("--rule", choices=["min", "1se"])
     _folds(shrinkage)
 
-    select = _fitter(commands, "select", "choose among the terms of a linear model")
+    select = _fitter(commands, "select", "choose among the terms of a model")
     select.add_argument("--method", choices=["best", "forward", "backward", "mixed"])
     select.add_argument("--criterion", choices=["bic", "aic", "cp", "rsquared_adj", "cv"])
     select.add_argument("--max-terms", type=int, metavar="N")
     select.add_argument("--keep", metavar="TERM", action="append")
     select.add_argument("--start", choices=["null", "full"])
+    _family(select)
     _folds(select)
 
     predict = commands.add_parser("predict", help="predict from a saved model")
@@ -63,6 +84,12 @@ def parser() -> argparse.ArgumentParser:
     )
     predict.add_argument("--offset", metavar="COL", help="default: the column that was fitted")
     predict.add_argument(
+        "--unseen",
+        choices=["raise", "nan"],
+        default="raise",
+        help="for a level that the fit never saw",
+    )
+    predict.add_argument(
         "--output",
         metavar="FILE",
         help="such as .csv, .tsv, .csv.gz, .parquet or .arrow (default: CSV on standard output)",
@@ -70,6 +97,15 @@ def parser() -> argparse.ArgumentParser:
 
     compare = commands.add_parser("compare", help="show saved models side by side")
     compare.add_argument("models", metavar="MODEL", nargs="+")
+    compare.add_argument(
+        "--keep", metavar="NAME", action="append", help="a coefficient or a term to show"
+    )
+    compare.add_argument("--drop", metavar="NAME", action="append", help="one to leave out")
+    compare.add_argument(
+        "--label", nargs=2, metavar=("NAME", "TEXT"), action="append", help="show NAME as TEXT"
+    )
+    compare.add_argument("--no-stars", dest="stars", action="store_false")
+    compare.add_argument("--digits", type=int, metavar="N")
     compare.add_argument("--format", choices=FORMATS, default="text")
 
     commands.add_parser("info", help="show versions, threads and GPUs")
@@ -81,6 +117,7 @@ def _fitter(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
     _data(command)
     command.add_argument("formula", metavar="FORMULA", help='such as "sales ~ TV * radio"')
     command.add_argument("--weights", metavar="COL")
+    command.add_argument("--frequencies", metavar="COL")
     command.add_argument("--offset", metavar="COL")
     command.add_argument("--missing", choices=["drop", "raise"])
     command.add_argument("--device", help="cpu, cuda, cuda:N or auto")
@@ -90,6 +127,14 @@ def _fitter(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
     )
     command.add_argument("--save", metavar="FILE", help="write the model, for predict")
     return command
+
+
+def _family(command: Any) -> None:
+    command.add_argument("--family", choices=get_args(FamilyName))
+    command.add_argument("--link", choices=get_args(LinkName))
+    command.add_argument("--power", type=float, help="for --family tweedie")
+    command.add_argument("--theta", type=float, help="a known shape of the negative binomial")
+    command.add_argument("--event", metavar="LABEL", help="the label to model")
 
 
 def _weight(text: str) -> float | str:

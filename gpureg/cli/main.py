@@ -6,9 +6,10 @@ import os
 import sys
 import warnings
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib import metadata
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,14 @@ from gpureg.backend import devices, threads
 from gpureg.cli.arguments import parser
 from gpureg.cli.streams import pipe_as_file, write_tables
 from gpureg.data.tables.files.folders import matching_paths
+from gpureg.formula.parts import split_parts
 from gpureg.storage.files import replacing
 
 _LIBRARIES = ("numpy", "scipy", "numba", "pandas", "pyarrow", "matplotlib", "dask")
+_FAMILY_FLAGS = ("family", "link", "power", "theta", "event")
 _MODEL_FLAGS = (
-    "cov", "cluster", "lags", "precision", "by", "event", "firth", "penalty", "l1_ratio",
-    "n_components", "rule", "cv", "seed",
+    "absorb", "cov", "cluster", "lags", "time", "precision", "by", *_FAMILY_FLAGS, "firth", "penalty",
+    "l1_ratio", "positive", "n_components", "rule", "cv", "seed",
 )  # fmt: skip
 
 
@@ -92,23 +95,73 @@ def _fit(options: Namespace) -> None:
     fitters: dict[str, Any] = {
         "ols": gr.ols_by if options.by else gr.ols, "logit": gr.logit,
         "poisson": partial(gr.glm, family="poisson"), "ridge": gr.ridge, "lasso": gr.lasso,
-        "elastic-net": gr.elastic_net, "pcr": gr.pcr,
+        "elastic-net": gr.elastic_net, "pcr": gr.pcr, "pls": gr.pls, "iv": gr.iv, "glm": gr.glm,
+        "multinomial": gr.multinomial,
     }  # fmt: skip
+    if options.model is None:
+        has_instruments = split_parts(options.formula).instruments is not None
+        options.model = "iv" if has_instruments else "glm" if options.family else "ols"
+    if options.model == "poisson" and options.family:
+        raise gr.DataError("--family does not apply to --model poisson.")
     fitter = fitters[options.model]
-    own = _given(options, *_MODEL_FLAGS)
+    own, resample = _given(options, *_MODEL_FLAGS), _resampling(options)
+    if resample:
+        own.pop("seed", None)
     for name in sorted(own.keys() - inspect.signature(fitter).parameters.keys()):
         model = f"--model {options.model}" + (" with --by" if fitter is gr.ols_by else "")
         raise gr.DataError(f"--{name.replace('_', '-')} does not apply to {model}.")
-    _run_fitter(fitter, options, own)
+    _run_fitter(fitter, options, own, resample)
+
+
+def _resampling(options: Namespace) -> Callable[[Any], Any] | None:
+    """Return what makes the wild test or the bootstrap of a fit, if either is asked for."""
+    if options.wild is None and not options.bootstrap:
+        if options.draws is not None:
+            raise gr.DataError("--draws applies only with --wild or --bootstrap.")
+        return None
+    if options.model not in ("ols", "iv", "logit", "poisson", "glm") or options.by:
+        raise gr.DataError("--wild and --bootstrap apply to one fit by ols, iv or glm.")
+    own = _given(options, "draws", "seed")
+    if options.bootstrap:
+        return methodcaller("bootstrap", **own)
+    return methodcaller("wild_test", options.wild, **own)
+
+
+def _effects_table(fit: Any) -> Any:
+    import pandas as pd
+
+    if not getattr(fit, "absorbed", None):
+        raise gr.DataError("--effects needs absorbed effects, as in y ~ x | firm.")
+    parts = [
+        pd.DataFrame(
+            {
+                "level": [
+                    ":".join(map(str, key)) if isinstance(key, tuple) else key for key in own.index
+                ],
+                "estimate": own.to_numpy(),
+            },
+            index=pd.Index([name] * len(own), name="effect"),
+        )
+        for name, own in fit.fixed_effects().items()
+    ]
+    return pd.concat(parts)
 
 
 def _select(options: Namespace) -> None:
-    own = _given(options, "method", "criterion", "max_terms", "keep", "start", "cv", "seed")
+    own = _given(
+        options, "method", "criterion", "max_terms", "keep", "start", "cv", "seed", *_FAMILY_FLAGS
+    )
     _run_fitter(gr.select, options, own)
 
 
-def _run_fitter(fitter: Any, options: Namespace, own: dict[str, Any]) -> None:
-    _check_outputs([options.save, options.plot], matching_paths(options.data))
+def _run_fitter(
+    fitter: Any,
+    options: Namespace,
+    own: dict[str, Any],
+    resample: Callable[[Any], Any] | None = None,
+) -> None:
+    effects = getattr(options, "effects", None)
+    _check_outputs([options.save, options.plot, effects], matching_paths(options.data))
     picture = Path(options.plot or "").suffix[1:].lower()
     if options.plot and picture not in ("png", "pdf", "svg", "jpg", "jpeg", "eps"):
         raise gr.DataError(
@@ -116,9 +169,15 @@ def _run_fitter(fitter: Any, options: Namespace, own: dict[str, Any]) -> None:
         )
     if options.plot and fitter is gr.ols_by:
         raise gr.DataError("--plot does not apply with --by.")
-    shared = _given(options, "weights", "offset", "missing", "device")
+    shared = _given(options, "weights", "frequencies", "offset", "missing", "device")
     result = fitter(options.formula, _data(options), **shared, **own)
     text, figure = gr.export(result, options.format), options.plot and result.plot()
+    if resample:
+        # A CSV or JSON file holds one table.
+        before = "" if options.format in ("csv", "json") else f"{text}\n"
+        text = before + gr.export(resample(result).table(), options.format)
+    if effects:
+        gr.export(_effects_table(result), "csv", effects)
     if options.save:
         result.save(options.save)
     if options.plot:
@@ -147,22 +206,31 @@ def _predictions(model: Any, options: Namespace) -> Iterator[Any]:
     weights = (
         model._sample.new_weights(options.weights) if options.interval == "prediction" else None
     )
-    for piece in model._sample.new_design(_data(options), options.offset, weights).pieces():
+    data, unseen = _data(options), options.unseen
+    if getattr(model, "absorbed", None):
+        opened = model._new_design(data, options.offset, None, unseen)
+    else:
+        opened = model._sample.new_design(data, options.offset, weights, unseen=unseen)
+    for piece in opened.pieces():
         if options.interval:
             interval = model.predict_interval(piece, options.interval, options.level)
             yield pa.table(
                 {name: getattr(interval, name) for name in ("fit", "se", "lower", "upper")}
             )
+        elif (found := model.predict(piece, unseen=unseen)).ndim == 2:
+            yield pa.table(
+                {f"p[{label}]": own for label, own in zip(model.classes, found.T, strict=True)}
+            )
         else:
-            yield pa.table({"fit": model.predict(piece)})
+            yield pa.table({"fit": found})
 
 
 def _compare(options: Namespace) -> None:
     stems = [Path(path).stem for path in options.models]
     names = stems if len(set(stems)) == len(stems) else options.models
-    table = gr.compare(
-        {name: gr.load(path) for name, path in zip(names, options.models, strict=True)}
-    )
+    fits = {name: gr.load(path) for name, path in zip(names, options.models, strict=True)}
+    labels = options.label and dict(options.label)
+    table = gr.compare(fits, labels=labels, **_given(options, "keep", "drop", "stars", "digits"))
     print(gr.export(table, options.format), end="")
 
 

@@ -17,7 +17,7 @@ from gpureg.absorb.opening import OPTION, Model, given_effects
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.levels import of_rows
 from gpureg.backend.place import Array, to_host
-from gpureg.data.design.design import Design
+from gpureg.data.design.design import Design, Opened
 from gpureg.data.design.reshaping import with_terms
 from gpureg.errors import DataError, listed
 from gpureg.inference.coefficients import CLUSTERED, Covariance, CovarianceChoice
@@ -143,7 +143,12 @@ class Absorbing(WaldFit):
     def _linear_predictor(
         self, new: Any, offset: Any, absorb: Any, unseen: str, finish: Callable[[Array], Array]
     ) -> Array:
-        estimates, (columns, encoding, slopes) = self._absorbed.estimates, self._absorbed.new_rows
+        opened, coef = self._new_design(new, offset, absorb, unseen), to_host(self._solution.coef)
+        estimates, slopes = self._absorbed.estimates, self._absorbed.new_rows.slopes
+        return prediction.predict(opened, estimates, coef, slopes, unseen, finish)
+
+    def _new_design(self, new: Any, offset: Any, absorb: Any, unseen: str) -> Opened:
+        estimates, (columns, encoding, _) = self._absorbed.estimates, self._absorbed.new_rows
         fitted = [name for levels in estimates.levels for name in levels.columns]
         given = [factor for effect in given_effects(absorb) for factor in effect.factors]
         if len(given) not in (len(fitted), fitted.count(None)):
@@ -155,11 +160,8 @@ class Absorbing(WaldFit):
             arrays = iter(given)
             given = [next(arrays) if name is None else name for name in fitted]
         sample = self._sample._replace(columns=columns, encoding=encoding)
-        opened = sample.new_design(
+        return sample.new_design(
             new, offset, unseen=unseen, groups=tuple((OPTION, each) for each in given)
-        )
-        return prediction.predict(
-            opened, estimates, to_host(self._solution.coef), slopes, unseen, finish
         )
 
     def predict_interval(self, *arguments: Any, **options: Any) -> NoReturn:

@@ -68,8 +68,17 @@ def frame_input(frame: Any) -> TableInput:
     index = frame.index if hasattr(type(frame), "iloc") else None
     place = HOST if index is None or is_pandas(frame) else current_gpu()
 
+    # The named levels of an index count as columns, unless a column has the same name.
+    levels = [
+        name
+        for name in (() if index is None else index.names)
+        if isinstance(name, str) and name not in keys
+    ]
+
     def read(name: str, as_labels: bool) -> Column:
         try:
+            if name in levels:
+                return from_series(frame.index.get_level_values(name).to_series(), name, as_labels)
             return from_series(frame[keys[name]], name, as_labels, declared=name in declared)
         except _UNREADABLE as error:
             raise _unreadable(name, error) from None
@@ -80,7 +89,7 @@ def frame_input(frame: Any) -> TableInput:
             raise _changed(f"it had {n_rows:,} rows and now has {len(frame):,}")
         counts = Counter(column_names(frame))
         for name in request.names:
-            if counts[keys[name]] != 1:
+            if (list(frame.index.names).count(name) if name in levels else counts[keys[name]]) != 1:
                 raise _changed(f"it no longer has one column named {name!r}")
 
     def open_table(request: Request) -> Source[Table]:
@@ -90,8 +99,8 @@ def frame_input(frame: Any) -> TableInput:
         was_read = True
         return InMemory(read_table(aligned(request, n_rows, index, place), read, n_rows, place))
 
-    indexes = index_names(frame, keys)
-    return TableInput(tuple(keys), open_table, n_rows, place, index, index_names=indexes)
+    indexes = (*index_names(frame, keys), *levels)
+    return TableInput((*keys, *levels), open_table, n_rows, place, index, index_names=indexes)
 
 
 def _changed(how: str) -> DataError:

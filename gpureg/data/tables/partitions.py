@@ -151,14 +151,14 @@ def frame_input(frame: Any) -> TableInput:
     """Describe a Dask data frame."""
     frame = frame.to_frame() if frame.ndim == 1 else frame
     outline = frames.frame_input(frame._meta)
-    keys = dict(zip(outline.names, frame.columns, strict=True))
+    keys = dict(zip(outline.names, frame.columns, strict=False))
     if any(frame[key].cat.known for key, kind in frame.dtypes.items() if kind == "category"):
         # Dask's optimiser fails when it pushes a choice of columns through categorize().
         frame = frame.map_partitions(lambda part: part, meta=frame._meta)
 
     def open_tables(request: Request) -> Partitions:
         names = request.names or outline.names[:1]
-        own = frame if graphs.is_computed(frame) else frame[[keys[name] for name in names]]
+        own = frame if graphs.is_computed(frame) else frame[[keys[n] for n in names if n in keys]]
         # A lazy prediction must compute nothing.
         arguments, lengths = partition_arguments(
             *paired_with(own, request.extras), counted=not request.every_row
