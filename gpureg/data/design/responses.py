@@ -14,7 +14,7 @@ from gpureg.data.design.options import RowOptions
 from gpureg.data.design.tabular import fitted_design
 from gpureg.data.encoding.scope import TableRows, first_row
 from gpureg.data.tables.arrays import as_matrix, result_place
-from gpureg.data.tables.containers import is_lazy, is_pandas, is_series, native
+from gpureg.data.tables.containers import is_pandas, is_series
 from gpureg.data.tables.frames import shared_index
 from gpureg.data.tables.integers import IntegerRange, check_integers
 from gpureg.data.tables.opening import one_input
@@ -32,10 +32,6 @@ def open_responses(
     """Return a design whose response is 0, the matrix of responses, and their keys."""
     if not isinstance(first, str):
         first, second, options = _in_memory(first, second, options)
-    if is_lazy(first) or is_lazy(native(second)):
-        raise DataError(
-            "ols_many needs its responses in memory. Call it on each block of Y's columns."
-        )
     if isinstance(first, str):
         options.check_for_formula()
         data = table_input(second)
