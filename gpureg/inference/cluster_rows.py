@@ -11,7 +11,7 @@ import numpy as np
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.kernels.portable import split_rows
-from gpureg.backend.place import Array, to_host
+from gpureg.backend.place import HOST, Array, to_host
 from gpureg.inference.residuals import FittedRows, Rows
 from gpureg.inference.satterthwaite import gram_roots
 
@@ -20,6 +20,7 @@ _LEAST_HELD, _MOST_HELD, _PASSES = 1 << 23, 1 << 27, 8
 _BATCH_CELLS = 1 << 18
 # From this width, a product for each cluster is faster than sums by code.
 _WIDE = 40
+_LONG_RUN = 64
 
 Columns = Callable[[Rows], Array]
 
@@ -73,8 +74,10 @@ def cluster_grams(
     slots = place.put(_slots(chosen, count))
 
     def work(part: Rows) -> Array:
-        block = Block.of_matrix(columns(part))
-        codes = place.xp.take(slots, part.block.groups[0])
+        matrix, codes = columns(part), place.xp.take(slots, part.block.groups[0])
+        if place is HOST and (found := _of_runs(matrix, codes, n_chosen)) is not None:
+            return found
+        block = Block.of_matrix(matrix)
         if width < _WIDE:
             return kernels.grams_by(block, place.zeros(width), codes, n_chosen + 1).grams[:-1, ...]
         grams = place.zeros((n_chosen, width, width))
@@ -85,6 +88,18 @@ def cluster_grams(
 
     cells = n_chosen * width**2
     return to_host(rows.whitened().reduce(work, row_cells=width, result_cells=cells))
+
+
+def _of_runs(matrix: Array, codes: Array, count: int) -> Array | None:
+    """Return the cross-products by code if the codes come in long runs, as in sorted data."""
+    changes = codes[1:] != codes[:-1]
+    if _LONG_RUN * (np.count_nonzero(changes) + 1) > len(codes):
+        return None
+    grams = np.zeros((count, matrix.shape[1], matrix.shape[1]))
+    for start, stop in pairwise([0, *(np.flatnonzero(changes) + 1).tolist(), len(codes)]):
+        if codes[start] < count:
+            grams[codes[start]] += matrix[start:stop].T @ matrix[start:stop]
+    return grams
 
 
 def _gathered(

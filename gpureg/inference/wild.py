@@ -2,7 +2,7 @@
 
 A draw multiplies each cluster's restricted residuals by one random number. Its statistic is
 linear algebra on sums of scores, and for one restriction a ratio of polynomials in the distance
-from the null. So the rows are read twice, whatever the number of draws and of nulls.
+from the null. So the work on the rows does not grow with the draws or the nulls.
 """
 
 import math
@@ -16,7 +16,8 @@ import numpy as np
 from gpureg.backend.place import Array, to_host
 from gpureg.errors import DataError, check_choice, check_count
 from gpureg.inference import hypotheses, printing
-from gpureg.inference.cluster_rows import appearance_order
+from gpureg.inference.cluster_rows import appearance_order, cluster_grams
+from gpureg.inference.adjusted import standardised_columns
 from gpureg.inference.clusters import codes_of_way, numbered, score_sums
 from gpureg.inference.coefficients import checked_level
 from gpureg.inference.residuals import FittedRows
@@ -29,7 +30,10 @@ _POINTS = {
 }
 _MOST_DRAWS = 10_000_000
 _MOST_CELLS = 1 << 28
-_CHUNK_CELLS, _FEWEST_AT_ONCE = 1 << 15, 8
+_CHUNK_CELLS, _FEWEST_AT_ONCE = 1 << 16, 8
+_FEW_CLUSTERS = 32
+# Up to this width and this many cells, the clusters' cross-products are the cheapest sums.
+_NARROW, _GRAM_CELLS = 24, 1 << 16
 # A draw that treats all clusters alike gives the statistic itself, and must count despite rounding.
 _TIE = 1e-9
 
@@ -144,10 +148,7 @@ def wild_test(
             f"A wild test of {size:,} restriction(s) on {len(directions):,} columns in {count:,} "
             f"clusters needs more than {_MOST_CELLS:,} sums. With so many clusters, use test()."
         )
-    order, sums = appearance_order(rows, count), partial(codes_of_way, 0)
-    scores, *pulls = (
-        to_host(score_sums(rows, sums, count, along))[order] for along in (None, *directions.T)
-    )
+    scores, *pulls = _cluster_sums(rows, count, directions)
     distances, along = distances / rows.sigma, scores @ directions
     variances = np.linalg.eigvalsh(along.T @ along)
     if not variances[0] > max(1e-10 * variances[-1], 1e-16):
@@ -173,6 +174,16 @@ def wild_test(
     )
 
 
+def _cluster_sums(rows: FittedRows, count: int, directions: Array) -> list[Array]:
+    """Return each cluster's scores, and how they change as the fit moves in each direction."""
+    order, width = appearance_order(rows, count), len(directions) + 1
+    if width <= _NARROW and count * width**2 <= _GRAM_CELLS:
+        grams = cluster_grams(rows, count, order, partial(standardised_columns, rows.sigma), width)
+        return [grams[:, -1, :-1], *(grams[:, :-1, :-1] @ along for along in directions.T)]
+    sums = partial(score_sums, rows, partial(codes_of_way, 0), count)
+    return [to_host(sums(along))[order] for along in (None, *directions.T)]
+
+
 def _joint_beyond(
     plan: _Draws, scores: Array, pulls: list[Array], directions: Array, wald: float
 ) -> int:
@@ -195,22 +206,28 @@ def _polynomials(plan: _Draws, scores: Array, pull: Array, direction: Array) -> 
 
     At the null that is t from the estimate, the restricted scores are `scores` + t `pull`.
     """
-    both = np.stack([scores, pull])
-    along, across = both @ direction, np.ascontiguousarray(pull.T)
-    # With few clusters, one square matrix takes the multipliers to the draw's scores.
-    direct = None
-    if len(pull) <= max(2 * len(direction), 64):
-        direct = along[:, :, None] * np.eye(len(pull)) - both @ across
-    terms, start = np.empty((5, plan.size)), 0
+    (count, size), both = pull.shape, np.stack([scores, pull])
+    along, terms, start = both @ direction, np.empty((5, plan.size)), 0
+    # A draw's scores are (diag(along) - pull both') times its multipliers. With many clusters,
+    # their products are expanded into ones of the model's width. With few, that would round ties.
+    is_direct = count <= max(2 * size, _FEW_CLUSTERS)
+    if is_direct:
+        maps = along[:, :, None] * np.eye(count) - pull @ both.mT
+    else:
+        halves = both @ (pull.T @ pull / 2) - along[:, :, None] * pull
+        maps = np.concatenate([both.mT, halves.mT])
+    maps = np.concatenate([along, maps.reshape(-1, count)])
+    squares = along[[0, 0, 1]] * along[[0, 1, 1]]
     for multipliers in plan.chunks():
-        if direct is None:
-            fixed, moving = multipliers * along[:, None, :] - (multipliers @ both) @ across
-        else:
-            fixed, moving = multipliers @ direct
-        own = terms[:, start : (start := start + len(multipliers))]
-        own[:2] = along @ multipliers.T
-        for at, pair in enumerate([(fixed, fixed), (fixed, moving), (moving, moving)], 2):
-            own[at] = np.vecdot(*pair)
+        own, product = terms[:, start : (start := start + len(multipliers))], maps @ multipliers.T
+        own[:2] = product[:2]
+        parts = product[2:].reshape(-1, count if is_direct else size, len(multipliers))
+        dots = np.einsum("ajd,bjd->abd", parts[:2], parts[-2:])
+        own[2:] = dots[0, 0], (dots[0, 1] + dots[1, 0]) / 2, dots[1, 1]
+        if not is_direct:
+            own[2:] *= 2
+            is_signs = len(plan.points) == 2
+            own[2:] += squares.sum(axis=1)[:, None] if is_signs else squares @ multipliers.T**2
     terms[3] *= 2
     return terms
 
