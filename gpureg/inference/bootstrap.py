@@ -6,6 +6,7 @@ counts with the rows' outer products, in the whitened design, where all draws ar
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -127,7 +128,7 @@ def _counts(part: Rows, group: Resamples, chosen: Array) -> Array:
     return counts if group.table is not None else part.per_copy(counts)
 
 
-def _sizes(rows: FittedRows, n_draws: int) -> dict[str, int]:
+def _sizes(rows: FittedRows, n_draws: int) -> dict[str, Any]:
     width = rows.solution.factor.n_columns + 1
     outer = width**2 // 2 if width < _WIDE else width
     return {"row_cells": max(n_draws, outer), "result_cells": n_draws * width**2}

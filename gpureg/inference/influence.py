@@ -18,11 +18,11 @@ def influence_measures(rows: FittedRows) -> Callable[[Rows], tuple[Array, ...]]:
     df, deletion = rows.df_resid, rows.deletion()
 
     def measures(part: Rows) -> tuple[Array, ...]:
-        part = part.single()
-        xp, hat = part.block.place.xp, part.leverage()
+        xp, single = part.block.place.xp, part.single()
+        hat = single.leverage()
         remainder = xp.where(hat < full, 1 - hat, xp.nan)
         odds = hat / remainder
-        pearson = part.standardised(part.residuals) / (sigma * xp.sqrt(remainder))
+        pearson = single.standardised(part.residuals) / (sigma * xp.sqrt(remainder))
         if deletion is not None:
             standard, student, dffits = deletion(part, pearson, remainder, odds)
         else:

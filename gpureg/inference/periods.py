@@ -63,7 +63,7 @@ def newey_west_in_time(rows: FittedRows, lags: int | None) -> Covariance:
     description = f"Newey-West (HAC) standard errors with {reach:,} lag(s)"
     if span > len(labels):
         description += f", in {span:,} periods of which {span - len(labels):,} have no row"
-    notes = ()
+    notes: tuple[str, ...] = ()
     if reach and np.median(np.diff(steps)) > reach:
         notes = (
             f"Most neighbouring times are more than {reach:,} lag(s) apart, where a lag is the "

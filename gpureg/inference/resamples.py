@@ -86,7 +86,7 @@ class Resamples(NamedTuple):
             return self.table[np.ix_(chosen, units.positions[to_host(block.groups[0])])]
         if not block.n_rows:
             return np.zeros((len(chosen), 0))
-        ranks = to_host(block.row_numbers())
+        ranks: Array = to_host(block.row_numbers())
         ranks = ranks if units.numbers is None else np.searchsorted(units.numbers, ranks)
         is_run = units.numbers is None and ranks[-1] < units.size
         ranks = np.minimum(ranks, units.size - 1)

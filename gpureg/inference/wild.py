@@ -29,8 +29,8 @@ _POINTS = {
     "webb": np.sqrt([0.5, 1.0, 1.5, 1.5, 1.0, 0.5]) * [1, 1, 1, -1, -1, -1],
 }
 _MOST_DRAWS = 10_000_000
-_MOST_CELLS = 1 << 28
-_CHUNK_CELLS, _FEWEST_AT_ONCE = 1 << 16, 8
+_MOST_CELLS = 1 << 27
+_CHUNK_CELLS, _FEWEST_AT_ONCE = 1 << 16, 16
 _FEW_CLUSTERS = 32
 # Up to this width and this many cells, the clusters' cross-products are the cheapest sums.
 _NARROW, _GRAM_CELLS = 24, 1 << 16
@@ -112,7 +112,7 @@ class _Draws(NamedTuple):
             else:
                 yield self.points[rng.integers(base, size=shape)]
 
-    def pvalue(self, n_beyond: int) -> float:
+    def pvalue(self, n_beyond: Array) -> float:
         own = not self.enumerated
         return (int(n_beyond) + own) / (self.size + own)
 
@@ -160,7 +160,8 @@ def wild_test(
         pvalue = plan.pvalue(_joint_beyond(plan, restricted, pulls, directions, wald))
         return replace(undefined, statistic=statistic, pvalue=pvalue)
     spread = math.sqrt(variances[0])
-    terms = _polynomials(plan, scores / spread, pulls[0], directions[:, 0])
+    scores /= spread
+    terms = _polynomials(plan, scores, pulls[0], directions[:, 0])
     # The combination moves by `unit` for each unit of the unadjusted t.
     whitened = to_host(hypotheses.whitened_combinations(rows.solution, matrix))
     unit = float(whitened[:, 0] @ directions[:, 0]) * rows.sigma * spread
@@ -206,22 +207,25 @@ def _polynomials(plan: _Draws, scores: Array, pull: Array, direction: Array) -> 
 
     At the null that is t from the estimate, the restricted scores are `scores` + t `pull`.
     """
-    (count, size), both = pull.shape, np.stack([scores, pull])
-    along, terms, start = both @ direction, np.empty((5, plan.size)), 0
+    (count, size), both = pull.shape, (scores, pull)
+    along, terms, start = np.stack([each @ direction for each in both]), np.empty((5, plan.size)), 0
     # A draw's scores are (diag(along) - pull both') times its multipliers. With many clusters,
     # their products are expanded into ones of the model's width. With few, that would round ties.
     is_direct = count <= max(2 * size, _FEW_CLUSTERS)
-    if is_direct:
-        maps = along[:, :, None] * np.eye(count) - pull @ both.mT
-    else:
-        halves = both @ (pull.T @ pull / 2) - along[:, :, None] * pull
-        maps = np.concatenate([both.mT, halves.mT])
-    maps = np.concatenate([along, maps.reshape(-1, count)])
+    maps = np.empty((2 + (2 * count if is_direct else 4 * size), count))
+    maps[:2], blocks = along, maps[2:].reshape(-1, count if is_direct else size, count)
+    for at, each in enumerate(both):
+        if is_direct:
+            blocks[at] = np.diag(along[at]) - pull @ each.T
+        else:
+            blocks[at] = each.T
+            np.matmul(pull.T @ pull / 2, each.T, out=blocks[at + 2])
+            blocks[at + 2] -= along[at] * pull.T
     squares = along[[0, 0, 1]] * along[[0, 1, 1]]
     for multipliers in plan.chunks():
         own, product = terms[:, start : (start := start + len(multipliers))], maps @ multipliers.T
         own[:2] = product[:2]
-        parts = product[2:].reshape(-1, count if is_direct else size, len(multipliers))
+        parts = product[2:].reshape(*blocks.shape[:2], -1)
         dots = np.einsum("ajd,bjd->abd", parts[:2], parts[-2:])
         own[2:] = dots[0, 0], (dots[0, 1] + dots[1, 0]) / 2, dots[1, 1]
         if not is_direct:
@@ -243,7 +247,7 @@ def _is_beyond(terms: Array, t: float) -> Array:
 def _limit(plan: _Draws, terms: Array, side: float, alpha: float) -> float:
     """Return the t, of the sign of `side`, at which the p-value falls to `alpha`."""
 
-    def rejects(n_beyond: int) -> bool:
+    def rejects(n_beyond: Array) -> bool:
         return plan.pvalue(n_beyond) <= alpha * (1 + 1e-12)
 
     inner, outer, at_inner = 0.0, 2 * side, np.ones(plan.size, dtype=bool)
@@ -251,7 +255,7 @@ def _limit(plan: _Draws, terms: Array, side: float, alpha: float) -> float:
         if abs(outer) > 1e6:
             return side * math.inf
         inner, outer, at_inner = outer, 2 * outer, at_outer
-    n_settled = 0
+    n_settled: Array = 0
     for halving in range(50):
         if halving == 6:
             # Within so narrow a bracket, only the draws that differ at its ends are in doubt.

@@ -287,13 +287,21 @@ class WaldFit(Resampling, Freedom, Questions):
         if choice.name == "classical":
             return self._with(coefficients.CLASSICAL)
         rows = self._rows_with(choice.groups if reopen else ())
-        covariance = estimate_covariance(rows, choice)
+        covariance = self._covariance_of(rows, choice)
         if reopen and covariance.n_ways:
             covariance = covariance._replace(labels=choice.groups)
         fit = self._with(covariance)
         for note in fit._covariance.notes:
             warn(note)
         return fit
+
+    def _covariance_of(self, rows: FittedRows, choice: CovarianceChoice) -> Covariance:
+        rows = self._with_leverage(rows) if choice.name in ("HC2", "HC3") else rows
+        return estimate_covariance(rows, choice)
+
+    def _with_leverage(self, rows: FittedRows) -> FittedRows:
+        """Return the rows with whatever else adds to their leverages."""
+        return rows
 
     def _rows_with(self, groups: tuple[tuple[str, Any], ...]) -> FittedRows:
         """Return the fitted rows with labels beside them, given as in `RowOptions`."""
@@ -442,7 +450,7 @@ class WaldFit(Resampling, Freedom, Questions):
         >>> fit.influence().hat.round(3)
         array([0.7, 0.3, 0.3, 0.7])
         """
-        rows = self._rows()
+        rows = self._with_leverage(self._rows())
         vectors = rows.whitened().map_rows(influence_measures(rows), len(MEASURES))
         return Influence(*vectors, _index=rows.design.row_labels())
 

@@ -9,7 +9,7 @@ import pytest
 from helpers import assert_close, on_backend
 
 import gpureg as gr
-from gpureg.inference import bootstrap, clusters, resamples
+from gpureg.inference import bootstrap, clusters, resamples, wild
 
 FILE = Path(__file__).parent / "data" / "clustered.csv"
 PANEL = pd.read_csv(FILE).assign(few=lambda d: d.g % 7)
@@ -84,6 +84,26 @@ def test_random_draws_approach_the_enumeration_and_the_t_test(rng, monkeypatch):
     assert_close([found.lower, found.upper], fit.conf_int()[1], 0, 0.1 * fit.se[1])
     monkeypatch.setattr(clusters, "_SHARED_ABOVE", 10)
     assert_close(fit.wild_test("x1").upper, found.upper, 1e-9)
+
+
+@pytest.mark.parametrize("distribution", ["rademacher", "webb"])
+def test_the_route_for_many_clusters_agrees(monkeypatch, distribution):
+    fit = gr.ols(FORMULA, PANEL, weights="w", cluster="m")
+    expected = fit.wild_test("x = 0.4", 999, distribution=distribution)
+    monkeypatch.setattr(wild, "_FEW_CLUSTERS", 0)
+    monkeypatch.setattr(wild, "_NARROW", 0)
+    found = fit.wild_test("x = 0.4", 999, distribution=distribution)
+    assert found.pvalue == expected.pvalue
+    assert_close([found.lower, found.upper], [expected.lower, expected.upper], 1e-9)
+    assert "Wild p" in str(found)
+
+
+def test_sorted_rows_give_the_same(rng):
+    X, y, labels = rng.normal(size=(2000, 3)), rng.normal(size=2000), np.arange(2000) // 250
+    order = rng.permutation(2000)
+    fits = [gr.ols(X[o], y[o], cov="CR2", cluster=labels[o]) for o in (slice(None), order)]
+    assert_close(fits[0].table(), fits[1].table(), 1e-9)
+    assert_close(*(fit.wild_test("x1").upper for fit in fits), 1e-9)
 
 
 def test_too_few_clusters_reject_nothing():
