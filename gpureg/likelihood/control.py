@@ -37,6 +37,8 @@ class StepControl:
         """Return the point to try next, and whether the step to it had to be kept within reach."""
         design, point, first = stage.optimum.design, stage.optimum.point, self.first.working
         step, is_limited = stage.step * self.length, self.reach < math.inf
+        if self.response.family.has_edge:
+            return point.moved(step), self.length < 1
         if self.is_slowed and not stage.is_expected and not stage.one_sided:
             exact = _exact_step(stage, self.response)
             step = exact if reach_of(exact, point.centre, first) <= self.reach else step
@@ -51,6 +53,9 @@ class StepControl:
         return point, False
 
     def accept(self, stage: Stage, before: Stage) -> None:
+        if self.response.family.has_edge:
+            self.length = min(4 * self.length, 1.0)
+            return
         is_near = not before.is_expected and stage.size < 0.03 * stage.unit
         self.is_slowed |= is_near and stage.size > before.size * max(0.05, 3 * stage.move)
         self.reach *= 3
@@ -58,7 +63,13 @@ class StepControl:
         self.length = min(2 * self.length, 4.0) if stage.one_sided else 1.0
 
     def reject(self, point: Point, stage: Stage, *, lost_rank: bool) -> None:
-        """Go back to Newton's own step or, if that was what failed, limit the reach."""
+        """Go back to Newton's own step or, if that was what failed, limit the reach.
+
+        Near an edge, only Newton's own direction knows how little room some rows have.
+        """
+        if self.response.family.has_edge:
+            self.length /= 3
+            return
         if self.length == 1 or lost_rank:
             step = point.coef - stage.optimum.point.coef
             tried = reach_of(step, point.centre, self.first.working)

@@ -24,7 +24,7 @@ from gpureg.likelihood.working import Point, deviance_at, totals_at
 Search = Callable[..., Optimum]
 
 _STIFFNESSES = (0.0, 1e2, 1e4, 1e6, 1e8, 1e10, 1e12)
-_BARRIERS = tuple(10.0**-power for power in range(1, 11))
+_BARRIERS = tuple(10.0**-power for power in range(1, 10))
 # Nearer to the edge than this share of the typical distance, a search may have been held back.
 _CLEAR = 1e-6
 

@@ -15,7 +15,7 @@ from gpureg.errors import NO_USABLE_ROWS, DataError
 from gpureg.inference.prediction import for_rows, linear_predictor, whitening
 from gpureg.likelihood.approach import approach, pays
 from gpureg.likelihood.control import TOLERANCE
-from gpureg.likelihood.edges import start_in_range
+from gpureg.likelihood.edges import OutOfRangeError, start_in_range
 from gpureg.likelihood.extremes import check_far_values
 from gpureg.likelihood.families.base import Family, Response, Totals
 from gpureg.likelihood.families.negative_binomial import NegativeBinomial
@@ -238,11 +238,13 @@ def deviance_within(
     )
     small = working_place(within)
     point = Point(small.zeros(size + 1), small.put(start))
-    if held is not None:
-        point = start_in_range(within, response, point, maximise)
     # The projection leaves rounding noise where a separated column is 0, so no rank can be judged.
     goal: Goal = "deviance" if n_unbounded else "maximum"
-    return maximise(within, response, point, goal=goal).deviance
+    try:
+        point = point if held is None else start_in_range(within, response, point, maximise)
+        return maximise(within, response, point, goal=goal).deviance
+    except OutOfRangeError:
+        return math.inf
 
 
 def _with_offset(design: Design, point: Point) -> Design:

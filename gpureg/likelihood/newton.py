@@ -1,5 +1,6 @@
 """The loop of Newton's method, and when it stops."""
 
+import math
 from contextlib import suppress
 from functools import partial
 from typing import Literal
@@ -105,7 +106,7 @@ def _search(
     patience = 0 if goal == "deviance" else _MOST_STALLS
     for passes in range(first.optimum.passes + 1, most + 1):
         point, damped = control.propose(stage)
-        information = _information(stage, before) if n_steps else "observed"
+        information = "observed" if family.has_edge else _information(stage, before)
         found = next_stage(design, response, point, stage, firth, passes, information)
         lost_rank = found is not None and found.rank < stage.rank
         found = None if lost_rank and goal != "deviance" else found
@@ -131,7 +132,16 @@ def _search(
                 null = fallback.point if fallback else start
                 best = stage.optimum._replace(passes=passes)
                 return at_limit(best, response, separation, null, partial(maximise, goal="maximum"))
+    if family.bounds != (-math.inf, math.inf):
+        raise _no_maximum(response)
     raise not_converged()
+
+
+def _no_maximum(response: Response) -> DataError:
+    return DataError(
+        f"The fit found no maximum under the {response.family.link.name} link: the mean of some "
+        "rows runs off to the end of its range. Use another link or family."
+    )
 
 
 def _is_there(first: Stage, tolerance: float) -> bool:
@@ -156,14 +166,12 @@ def _informed(response: Response, stage: Stage) -> Optimum:
     optimum = stage.finished()
     if stage.is_expected:
         return optimum
-    point = optimum.point._replace(step=None)
+    # Near an edge, even the last small step could leave the range.
+    point = (stage.optimum if response.family.has_edge else optimum).point._replace(step=None)
     last = stage_at(optimum.design, response, point, False, optimum.passes + 1, "expected")
     # Where a mean has run off towards the end of its range, only the observed step has vanished.
     if last is None or last.rank < stage.rank or last.size > 1e-4 * last.unit:
-        raise DataError(
-            f"The likelihood has no maximum under the {response.family.link.name} link: the mean "
-            "of some rows runs off to the end of its range. Use another link or family."
-        )
+        raise _no_maximum(response)
     return last.optimum
 
 

@@ -6,6 +6,7 @@ separation, or where those steps fail, each trial value of the coefficient gets 
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -15,7 +16,6 @@ from gpureg.backend.place import Array, place_of, to_host
 from gpureg.data.design.design import Design
 from gpureg.errors import DataError
 from gpureg.inference.prediction import whitening
-from gpureg.likelihood.edges import OutOfRangeError
 from gpureg.likelihood.families.base import Response
 from gpureg.likelihood.fitting import deviance_within
 from gpureg.likelihood.stages import Stage, first_stage, stage_at
@@ -48,18 +48,23 @@ class Profile:
     at_edge: bool
 
     def limits(self, column: int, *, is_separated: bool) -> tuple[float, float]:
+        """An end is NaN if the fits on the way to it do not converge."""
         if is_separated:
-            return self._open_limits(column)
+            with suppress(DataError):
+                return self._open_limits(column)
+            return math.nan, math.nan
         return self._end(column, -1), self._end(column, 1)
 
     def _end(self, column: int, side: int) -> float:
         is_regular = not (self.n_unbounded or self.at_edge)
         if is_regular and (end := self._by_newton(column, side)) is not None:
             return end
-        if self.firth:
-            raise DataError("The profile of Firth's penalised likelihood did not converge.")
         margin = math.sqrt(self.rise) * _norm(self._whitened_row(column))
-        return _crossing(self._excess(column), float(self.solution.coef[column]), side * margin)
+        if not self.firth:
+            with suppress(DataError):
+                excess, estimate = self._excess(column), float(self.solution.coef[column])
+                return _crossing(excess, estimate, side * margin, is_inside=True)
+        return math.nan
 
     def _open_limits(self, column: int) -> tuple[float, float]:
         """The end towards which the coefficient runs is infinite. So is the other, if the same rows
@@ -68,7 +73,10 @@ class Profile:
         excess, reached = self._excess(column), float(self.solution.coef[column])
         if excess(0.0) + self.rise <= 1e-7 * self.rise:
             return -math.inf, math.inf
-        end = _crossing(excess, 0.0, math.copysign(1, excess(0.0)) * reached / _PERFECT)
+        is_inside = excess(0.0) <= 0
+        end = _crossing(
+            excess, 0.0, (-1 if is_inside else 1) * reached / _PERFECT, is_inside=is_inside
+        )
         return (end, math.inf) if reached > 0 else (-math.inf, end)
 
     def _row(self, column: int, centre: Array) -> Array:
@@ -120,17 +128,16 @@ class Profile:
         solution, place = self.solution, place_of(self.solution.coef)
         row, kept = to_host(self._whitened_row(column)), ~to_host(solution.aliased)
         free = np.eye(len(row))[:, kept] @ np.linalg.qr(row[kept, None], "complete")[0][:, 1:]
-        shift = place.put(row / (row @ row))
+        shift, estimate = place.put(row / (row @ row)), float(solution.coef[column])
 
         @cache
         def excess(value: float) -> float:
-            try:
-                least = deviance_within(
-                    self.design, self.response, solution, place.put(free), self.n_unbounded,
-                    held=value * shift,
-                )  # fmt: skip
-            except OutOfRangeError:
-                least = math.inf
+            if value == estimate:
+                return -self.rise
+            least = deviance_within(
+                self.design, self.response, solution, place.put(free), self.n_unbounded,
+                held=value * shift,
+            )  # fmt: skip
             return min(least - self.deviance, 1e6 * self.rise) - self.rise
 
         return excess
@@ -140,13 +147,14 @@ def _norm(vector: Array) -> float:
     return math.sqrt(float(vector @ vector))
 
 
-def _crossing(excess: Callable[[float], float], start: float, step: float) -> float:
+def _crossing(
+    excess: Callable[[float], float], start: float, step: float, *, is_inside: bool
+) -> float:
     """Return where `excess` changes its sign, which is sought from `start` in doubling steps."""
     from scipy.optimize import brentq
 
-    is_above = excess(start) > 0
     for _ in range(_MOST_DOUBLINGS):
-        if (excess(start + step) > 0) != is_above:
+        if (excess(start + step) > 0) == is_inside:
             return float(brentq(excess, start, start + step, xtol=_TOLERANCE * abs(step) / 10))
         start, step = start + step, 2 * step
     return math.copysign(math.inf, step)

@@ -9,7 +9,7 @@ import numpy as np
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, place_of, to_host
 from gpureg.data.design.design import Design
 from gpureg.data.design.fingerprint import Fingerprint
-from gpureg.errors import DataError
+from gpureg.errors import DataError, NoRowsError
 from gpureg.likelihood.families.base import Response
 from gpureg.likelihood.firth import correction, log_determinant
 from gpureg.likelihood.steps import (
@@ -126,12 +126,12 @@ def first_stage(
     # The working residuals have the centre 0.
     point = Point(place.xp.concat([start.centre[:-1], place.zeros(1)]), start.coef)
     trial = _trial(design, response, point)
-    usable = math.isfinite(trial.deviance) and not (fallback and trial.deviance > fallback.deviance)
-    stage = _stage(design, response, point, trial, firth, 1) if usable else None
+    trial = None if trial and fallback and trial.deviance > fallback.deviance else trial
+    stage = _stage(design, response, point, trial, firth, 1) if trial else None
     if fallback and (stage is None or stage.rank < fallback.rank):
         # No column may be aliased for the weights that a start happens to give.
         return first_stage(design, response, fallback.point, None, firth)
-    if stage is None:
+    if trial is None or stage is None:
         raise BadStartError(*not_converged().args)
     if stage.optimum.solution.dependence is None:
         # Nor may shrinking weights reopen the question.
@@ -162,7 +162,7 @@ def next_stage(
     """Return the stage at a point unless it is worse than the last."""
     trial = _trial(design, response, point, information=information)
     allowed = last.objective + last.rounding
-    if not (math.isfinite(trial.deviance) if firth else trial.deviance <= allowed):
+    if trial is None or not (firth or trial.deviance <= allowed):
         return None
     stage = _stage(design, response, point, trial, firth, passes)
     # Firth's penalty has a rounding error of its own.
@@ -175,9 +175,7 @@ def stage_at(
 ) -> Stage | None:  # fmt: skip
     """Return the stage at a point unless some mean is out of range there."""
     trial = _trial(design, response, point, information=information)
-    if not math.isfinite(trial.deviance):
-        return None
-    return _stage(design, response, point, trial, firth, passes)
+    return _stage(design, response, point, trial, firth, passes) if trial else None
 
 
 def _stage(
@@ -190,6 +188,7 @@ def _stage(
         corrected = _trial(
             design, response, point, correction(response.family, solution, point.centre)
         )
+        assert corrected is not None
         working = solved(corrected.working, corrected.moments).solution
     centre = next_centre(design, moments)
     point = Point(centre, recentred(point.coef, point.centre, centre))
@@ -212,10 +211,19 @@ def _stage(
 def _trial(
     design: Design, response: Response, point: Point, change: Correction | None = None,
     information: Information = "expected",
-) -> _Trial:  # fmt: skip
+) -> _Trial | None:  # fmt: skip
+    """Make a pass, and return None if some mean is out of range."""
     working = working_design(design, response, point, change, information)
-    working, moments = first_pass(working, centre=point.centre)
+    try:
+        working, moments = first_pass(working, centre=point.centre)
+    except NoRowsError:
+        if response.family.is_canonical and not response.family.link.has_units:
+            raise
+        # Every weight is NaN, since no mean is in range.
+        return None
     deviance, *rest = moments.totals
+    if not math.isfinite(deviance):
+        return None
     squares = rest.pop(0) if response.family.link.has_units else None
     towards, away, least = (0.0, 0.0, -rest[0]) if point.step is None else (*rest, 0.0)
     return _Trial(working, moments, deviance, towards, away, least, squares, information)

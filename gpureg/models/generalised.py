@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
@@ -13,7 +14,7 @@ from gpureg.backend.kernels.block import Block
 from gpureg.backend.place import Array, place_of, to_host
 from gpureg.data.design.options import RowOptions
 from gpureg.data.design.splits import FoldChoice
-from gpureg.errors import DataError, check_choice, warn
+from gpureg.errors import DataError, check_choice, listed, warn
 from gpureg.inference import anova, hypotheses, prediction
 from gpureg.inference.coefficients import CLASSICAL, Covariance, CovarianceChoice, checked_level
 from gpureg.inference.goodness import information_criteria
@@ -437,6 +438,9 @@ class GeneralisedFit(WaldFit, kind="glm"):
                 if name not in aliased:
                     limits[j] = profile.limits(j, is_separated=name in separated)
                 stage.advance(1)
+        lost = compress(self.names, np.isnan(limits).any(axis=1))
+        if names := [name for name in lost if name not in aliased]:
+            warn(f"The profile of {listed(names)} did not converge, so an end is NaN.")
         return self._sample.deliver(place_of(self._solution.coef).put(limits))
 
     def _profile(self, level: float) -> Profile:

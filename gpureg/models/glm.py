@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
+from gpureg.absorb.opening import open_model
 from gpureg.data.design.design import Opened
 from gpureg.data.design.inputs import open_design
 from gpureg.data.design.options import RowOptions
 from gpureg.errors import check_choice
+from gpureg.formula.parts import absorbs
 from gpureg.inference.coefficients import CovarianceChoice, choose_covariance
 from gpureg.likelihood.families import FamilyName, LinkName, family_of
 from gpureg.likelihood.families.base import Family
 from gpureg.likelihood.fitting import fit_likelihood
+from gpureg.models.absorbed_glm import absorbed_glm
 from gpureg.models.generalised import GeneralisedFit
 from gpureg.models.parameters import Cov, Missing, fitter
 
@@ -31,6 +34,7 @@ def glm(
     weights: Any = None,
     frequencies: Any = None,
     offset: Any = None,
+    absorb: Any = None,
     intercept: bool = True,
     names: Sequence[str] | None = None,
     missing: Missing | None = None,
@@ -71,7 +75,8 @@ def glm(
     weights : array_like, shape (n,), or str, optional
         What multiplies each row's log-likelihood, or the name of that column. For proportions
         these are the numbers of trials. A row of weight 0 is left out.
-    {frequencies, offset, intercept, names, missing, device, progress, cov, cluster, lags, time}
+    {frequencies, offset, absorb, intercept, names, missing, device, progress}
+    {cov, cluster, lags, time}
 
     Returns
     -------
@@ -113,7 +118,12 @@ def glm(
         frequencies=frequencies,
         labelled=chosen.has_trials,
     )
-    return fit_opened(open_design(X, y, options), chosen, event, options, bool(firth), choice)
+    if not absorbs(X, absorb):
+        return fit_opened(open_design(X, y, options), chosen, event, options, bool(firth), choice)
+    model = open_model(X, y, options, absorb)
+    if model.effects:
+        return absorbed_glm(model, chosen, event, choice, firth=firth)
+    return fit_opened(model.opened, chosen, event, model.options, bool(firth), choice)
 
 
 def fit_opened(
@@ -136,6 +146,7 @@ def logit(
     weights: Any = None,
     frequencies: Any = None,
     offset: Any = None,
+    absorb: Any = None,
     intercept: bool = True,
     names: Sequence[str] | None = None,
     missing: Missing | None = None,
@@ -162,7 +173,8 @@ def logit(
     weights : array_like, shape (n,), or str, optional
         What multiplies each row's log-likelihood, or the name of that column. For proportions
         these are the numbers of trials. A row of weight 0 is left out.
-    {frequencies, offset, intercept, names, missing, device, progress, cov, cluster, lags, time}
+    {frequencies, offset, absorb, intercept, names, missing, device, progress}
+    {cov, cluster, lags, time}
 
     Returns
     -------
@@ -192,6 +204,7 @@ def logit(
         weights=weights,
         frequencies=frequencies,
         offset=offset,
+        absorb=absorb,
         intercept=intercept,
         names=names,
         missing=missing,

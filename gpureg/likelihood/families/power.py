@@ -17,7 +17,7 @@ from gpureg.likelihood.families.base import (
 )
 from gpureg.likelihood.families.poisson import log_or_zero, stirling_rest
 from gpureg.likelihood.links import FAR, Log
-from gpureg.likelihood.survey import Survey, Terms, Vectors, reduce_terms
+from gpureg.likelihood.survey import Survey, Terms, Vectors, reduce_terms, refuse_outside
 
 _UNDERFLOW = -700.0
 
@@ -78,13 +78,16 @@ class PowerFamily(Family):
 class Tweedie(PowerFamily):
     name, label, links = "tweedie", "Tweedie", ("log", "identity", "inverse", "sqrt")
 
+    @property
+    def has_edge(self) -> bool:
+        return False
+
     def check(self, design: Design, survey: Survey) -> None:
         super().check(design, survey)
-        if self.link.name == "inverse" and not survey.lowest:
-            raise DataError(
-                f"{design.columns.response} holds 0, which the inverse link cannot reach. Use the "
-                "log link."
-            )
+        if self.link.has_units and not survey.lowest:
+            # The likelihood would have a peak wherever the mean of such a row reaches 0.
+            rule = "With zeros, the tweedie family needs the log link."
+            refuse_outside(design, lambda y: y == 0, "holds", rule)
 
 
 @dataclass(frozen=True)

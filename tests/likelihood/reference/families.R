@@ -93,8 +93,8 @@ cases <- c(
   each("count", "negative_binomial", rates),
   each("size", "gaussian", c(rates, "inverse")), each("size", "gamma", c(rates, "inverse")),
   each("size", "inverse_gaussian", c(rates, "inverse", "inverse_squared")),
-  each("claim", "tweedie", rates, 1.5), each("claim", "tweedie", "log", 1),
-  each("size", "tweedie", c("log", "inverse"), 2.6)
+  each("claim", "tweedie", "log", 1.5), each("claim", "tweedie", "log", 1),
+  each("size", "tweedie", c(rates, "inverse"), 2.6)
 )
 lines <- sapply(cases, toJSON, digits = I(12), auto_unbox = TRUE, na = "null")
 writeLines(c("[", paste(lines, collapse = ",\n"), "]"), "families.json")
