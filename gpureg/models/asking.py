@@ -85,7 +85,10 @@ class Asking(Result):
         return design
 
     def _predictions_at(self, reference: ReferenceRows) -> Combinations:
-        """Return the linear predictor in rows of the design that stand for adjusted means."""
+        """Return the linear predictor in rows of the design that stand for adjusted means.
+
+        Differences on the scale of the link do without this, since any constant cancels in them.
+        """
         return predictions(self._predictor, reference.rows, reference.offset)
 
     @property
@@ -328,9 +331,10 @@ class Asking(Result):
         starts = np.arange(0, len(reference.rows), n_means)[:, None]
         check_size(len(starts) * math.comb(n_means, 2), reference.rows.shape[1])
         first, second = (np.ravel(starts + each) for each in np.triu_indices(n_means, 1))
-        found = self._predictions_at(reference)
-        if not on_link:
-            found = self._on_response_scale(found)
+        if on_link:
+            found = predictions(self._predictor, reference.rows, reference.offset)
+        else:
+            found = self._on_response_scale(self._predictions_at(reference))
         answers = self._determined(found.differences(first, second))
         sign = "/" if scale == "ratio" else "-"
         pairs = tuple(f"{a} {sign} {b}" for a, b in pairs_of(labels[name], 2))

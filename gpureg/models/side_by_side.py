@@ -142,7 +142,8 @@ def _columns(heading: Any, fit: Any) -> Iterator[_Column]:
     absorbed = dict(getattr(fit, "absorbed", {}))
     members = [m for m in _STATISTICS if hasattr(fit, m) and (absorbed or m != "rsquared_within")]
     statistics = {_STATISTICS[member]: float(getattr(fit, member)) for member in members}
-    covariance = getattr(fit, "_covariance", None)
+    # A multinomial fit keeps the covariance with the coefficients of all its classes.
+    covariance = getattr(getattr(fit, "_joint", fit), "_covariance", None)
     errors: tuple[str, str] = (
         ("", "") if covariance is None else (covariance.name, covariance.description)
     )
@@ -254,7 +255,7 @@ def _paper(
     rows = [(_called("Response", labels), responses)] if len(set(responses)) > 1 else []
     rules = [len(rows)] if rows else []
     for name in names:
-        cells = [_cells(column.estimates.get(name), marks, digits) for column in columns]
+        cells = [_cells(column, name, marks, digits) for column in columns]
         rows.append((_called(name, labels), [estimate for estimate, _ in cells]))
         rows += [("", [error for _, error in cells])] * has_errors
     rules.append(len(rows))
@@ -293,13 +294,13 @@ def _effects(column: _Column, shown: set[str]) -> list[str]:
     return [*column.absorbed, *hidden]
 
 
-def _cells(found: Any, marks: dict[str, float], digits: int) -> tuple[str, str]:
-    if found is None:
+def _cells(column: _Column, name: str, marks: dict[str, float], digits: int) -> tuple[str, str]:
+    if name not in column.estimates:
         return "", ""
-    coef, se, p = found
+    coef, se, p = column.estimates[name]
     mark = next((mark for mark, level in reversed(marks.items()) if p < level), "")
     if not (math.isfinite(coef) and 0 < se < math.inf):
-        return numbers.number(coef, digits + 1), "" if math.isnan(se) else f"({se:g})"
+        return numbers.number(coef, digits + 1), f"({numbers.number(se)})" * column.has_errors
     decimals = max(digits - 1 - math.floor(math.log10(se)), 0)
     if decimals > digits + 5 or max(abs(coef), se) >= 1e9:
         return f"{coef:.{digits}e}{mark}", f"({se:.{digits - 1}e})"

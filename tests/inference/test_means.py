@@ -152,6 +152,12 @@ def test_other_kinds_of_factor(d):
     )
 
 
+def test_differences_beside_absorbed_effects(d):
+    found, expected = (gr.ols(f"y ~ arm * age {each}", d) for each in ("| ward", "+ C(ward)"))
+    assert_close(found.pairwise("arm"), expected.pairwise("arm"), 1e-8)
+    assert_close(found.marginal_effects(), expected.marginal_effects()[:4], 1e-8)
+
+
 def test_a_matrix(d, xp):
     d = d.assign(treated=1.0 * (d.arm == "high"), w=d.w - 1)
     X, options = d[["treated", "age"]].to_numpy(), {"weights": xp(d.w), "offset": xp(d.t)}

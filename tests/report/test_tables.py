@@ -50,6 +50,18 @@ def test_a_table_for_a_paper(fits):
     assert r"\rlap{\textsuperscript{***}}" in gr.export(table, "latex")
 
 
+def test_absorbed_effects_and_classes(d, fits):
+    within, classes = gr.ols("y ~ x + x2 | firm", d), gr.multinomial("g ~ x", d, cov="HC0")
+    table = gr.compare([fits[1], within, classes], keep="x")
+    rows = {row[0]: row[1:] for row in rows_of(table)}
+    assert list(table) == ["(1)", "(2)", "(3): b", "(3): c"]
+    assert rows["firm effects"] == ["Yes", "Yes", "No", "No"]
+    assert rows["Standard errors"][1:] == ["Classical", "HC0", "HC0"]
+    assert rows["Within R-squared"] == ["", f"{within.rsquared_within:.3f}", "", ""]
+    assert_close(table.loc["firm (absorbed levels)"], [None, 50, None, None], 0)
+    assert_close(table.loc["x (se)"].iloc[2:], classes.se[1], 0)
+
+
 def test_the_frame_keeps_every_number(fits):
     table = gr.compare(fits)
     assert table.loc["C(firm)[T.7] (se)", "(2)"] == fits[1].table().se["C(firm)[T.7]"]
