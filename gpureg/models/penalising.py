@@ -22,7 +22,7 @@ from gpureg.likelihood.families.base import Family
 from gpureg.likelihood.fitting import read_response
 from gpureg.models.penalties import checked_penalty_factors
 from gpureg.search.condensed import Condensed, condense, is_wide, sufficient_statistics
-from gpureg.search.crossvalidation import Curve, cross_validate
+from gpureg.search.crossvalidation import Curve, beside_folds
 from gpureg.search.penalised import grids, spectral
 from gpureg.search.penalised.lasso import polished, sparse_path
 from gpureg.search.penalised.objective import CanonicalMean, Expanded, Loss, Shrinkage
@@ -116,10 +116,10 @@ def _least_squares(opened: Opened, request: Request) -> Found:
             own = standardised(training)
             return own.models(path(own, stop))
 
-        solutions = path(problem)
+        whole = partial(path, problem)
+        solutions, curve = beside_folds(stats, whole, models_of) if folds else (whole(), None)
         if (l1_ratio or positive) and stats.estimate and stats.estimate.solver != "cholesky":
             solutions = polished(problem, penalties, l1_ratio, solutions)
-        curve = cross_validate(stats, models_of) if folds else None
         if request.one_out and not folds:
             curve = spectral.leave_one_out(stats.design, problem, penalties)
         elif request.one_out and curve:

@@ -9,7 +9,7 @@ from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.place import Array, to_host
 from gpureg.data.design.design import Design
-from gpureg.data.design.splits import FoldChoice, check_folds
+from gpureg.data.design.splits import FoldChoice, tested_weights
 from gpureg.inference.prediction import for_rows, linear_predictor
 from gpureg.inference.residuals import FittedRows, Rows
 from gpureg.likelihood.families.base import Response
@@ -50,11 +50,7 @@ def likelihood_errors(
     misclassified.
     """
     design, split = folds.apply(design)
-    weighing = Pass(lambda block: block.place.xp.sum(block.row_weights()), streaming=True)
-    tested = design.reduce(split.each(weighing))
-    trained = tested if split.is_partition else design.reduce(split.each(weighing, held_out=False))
-    present = [n for n in range(split.n_folds) if float(tested[n]) and float(trained[n])]
-    check_folds(split, len(present))
+    present = tested_weights(design, split)
     place, kernels, family = design.place, design.kernels, response.family
     xp = place.xp
 

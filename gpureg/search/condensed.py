@@ -96,6 +96,15 @@ class SufficientStatistics(NamedTuple):
     estimate: Estimate | None = None
 
 
+def host_norms(matrix: Array) -> Array:
+    """Return `column_norms` in one read, but for columns whose squares may be out of range."""
+    with np.errstate(over="ignore", under="ignore"):
+        norms = np.sqrt(np.einsum("ij,ij->j", matrix, matrix))
+    if (is_extreme := ~((norms > 1e-140) & (norms < 1e140))).any():
+        norms[is_extreme] = column_norms(matrix[:, is_extreme])
+    return norms
+
+
 def is_wide(design: Design) -> bool:
     width = design.columns.layout.n_columns
     return width > MOST_COLUMNS if design.n_rows is None else width > design.n_rows
@@ -276,7 +285,7 @@ def _from_rows(design: Design, choice: FoldChoice | None) -> SufficientStatistic
         values -= remainders
         means += remainders
         values *= np.sqrt(own)[:, None]
-        spreads, offsets = column_norms(values), math.sqrt(own.sum()) * means
+        spreads, offsets = host_norms(values), math.sqrt(own.sum()) * means
         (doubtful,) = np.nonzero(spreads <= 2 * LAST_DIGIT * np.abs(offsets))
         ranges, levels = np.ptp(rows[np.ix_(chosen, doubtful + 1)], axis=0), roundoff.copy()
         levels[doubtful[ranges > CONSTANT_RANGE * np.abs(means[doubtful])]] = CONFIRMED
@@ -286,7 +295,9 @@ def _from_rows(design: Design, choice: FoldChoice | None) -> SufficientStatistic
 
     def squares(weights: Array, models: Array) -> Array:
         chosen = weights > 0
-        return (rows[chosen, -1] - models @ rows[chosen, :-1].T) ** 2 @ weights[chosen]
+        (own,) = np.nonzero(models.any(axis=0))
+        own = own if 4 * len(own) < width else slice(0, width)
+        return (rows[chosen, -1] - models[:, own] @ rows[chosen][:, own].T) ** 2 @ weights[chosen]
 
     folds = [
         Fold(partial(condensed, training), partial(squares, test), test.sum(), number)

@@ -37,20 +37,31 @@ def cross_validate(
     stats: SufficientStatistics, models_of: Callable[[Condensed, threading.Event], Array]
 ) -> Curve:
     """`models_of` gives a row of intercept and slopes for each model. It may stop when told to."""
+    return beside_folds(stats, lambda _: None, models_of)[1]
 
-    def errors(fold: Fold, stop: threading.Event) -> Array:
+
+def beside_folds(
+    stats: SufficientStatistics, whole: Callable[[threading.Event], Any],
+    models_of: Callable[[Condensed, threading.Event], Array],
+) -> tuple[Any, Curve]:  # fmt: skip
+    """Cross-validate, and meanwhile run `whole`, the search on all rows. Return both results."""
+
+    def errors(fold: Fold | None, stop: threading.Event) -> Array:
+        if fold is None:
+            return whole(stop)
         return fold.squares(models_of(fold.training(), stop)) / fold.weight
 
     cells, results = stats.whole.rows.size, []
     scratch = min(32 * cells, SCRATCH_BYTES // 4)
     with (
         stats.design.progress.stage(len(stats.folds), " folds") as stage,
-        in_order(errors, stats.folds, scratch, threaded=cells > _THREADED_CELLS) as each,
+        in_order(errors, [None, *stats.folds], scratch, threaded=cells > _THREADED_CELLS) as each,
     ):
+        found = next(each)
         for result in each:
             results.append(result)
             stage.advance(1)
-    return curve_over(np.array(results), np.array([fold.weight for fold in stats.folds]))
+    return found, curve_over(np.array(results), np.array([fold.weight for fold in stats.folds]))
 
 
 def curve_over(errors: Array, weights: Array) -> Curve:

@@ -49,7 +49,8 @@ class Standardised:
         """Return a row of intercept and slopes, in the data's units, for each row of solutions."""
         models = np.zeros((len(solutions), len(self.data.means)))
         slopes = models[:, 1:]
-        slopes[:, self.penalised] = solutions / self.units
+        (used,) = np.nonzero(solutions.any(axis=0))
+        slopes[:, self.penalised[used]] = solutions[:, used] / self.units[used]
         on_a, on_b = self.unpenalised_coef[:, :-1], self.unpenalised_coef[:, -1]
         slopes[:, self.unpenalised] = on_b - solutions @ on_a.T
         if self.intercept:

@@ -167,6 +167,17 @@ def check_folds(split: Split, n_with_rows: int) -> None:
         raise DataError("No split in cv has both training rows and test rows that can be used.")
 
 
+def tested_weights(design: Design, split: Split) -> dict[int, float]:
+    """Return the weight of the test rows of each fold that can be used, or raise if too few can."""
+    weighing = Pass(lambda block: block.place.xp.sum(block.row_weights()), streaming=True)
+    tested = design.reduce(split.each(weighing))
+    trained = tested if split.is_partition else design.reduce(split.each(weighing, held_out=False))
+    pairs = enumerate(zip(map(float, tested), map(float, trained), strict=True))
+    weights = {fold: test for fold, (test, training) in pairs if test and training}
+    check_folds(split, len(weights))
+    return weights
+
+
 def is_one_out(cv: Any) -> bool:
     return isinstance(cv, str) and cv == "loo"
 

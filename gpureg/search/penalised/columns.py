@@ -30,6 +30,13 @@ class DenseColumns:
         self._chosen = self._part = np.zeros(0)
         self._stored: SparseColumns | None = None
 
+    def copy(self) -> "DenseColumns":
+        """Return the same columns with scratch memory of their own, for another thread."""
+        return DenseColumns(self.matrix, self.intercept)
+
+    def absolute_sums(self) -> Array:
+        return np.abs(self.matrix).sum(axis=0)
+
     def _of(self, chosen: Array) -> Array:
         if chosen is not self._chosen:
             self._chosen, self._part = chosen, self.matrix[:, chosen]
@@ -41,7 +48,7 @@ class DenseColumns:
     def transposed_times(self, chosen: Array, vector: Array) -> Array:
         if 4 * len(chosen) > self.matrix.shape[1]:
             return (vector @ self.matrix)[chosen]
-        return vector @ self._of(chosen)
+        return vector @ (self._part if chosen is self._chosen else self.matrix[:, chosen])
 
     def step(
         self, chosen: Array, gradient: Array, weights: Array, penalty: Penalty, v: Array,
@@ -64,6 +71,12 @@ class SparseColumns:
         self._weighted = np.empty(len(rows))
         # Once descent has been slow, it will be so for the smaller penalties too.
         self._is_slow = False
+
+    def copy(self) -> "SparseColumns":
+        return SparseColumns(self.matrix, self.intercept)
+
+    def absolute_sums(self) -> Array:
+        return np.ones(self.matrix.shape[0]) @ abs(self.matrix)
 
     def times(self, chosen: Array, v: Array) -> Array:
         out = np.zeros(self.matrix.shape[0])
@@ -174,10 +187,9 @@ def scaled(matrix: Any, weights: Array, intercept: bool) -> Scaled:
     is_sparse, (n_rows, width) = sparse.issparse(matrix), matrix.shape
     means = weights @ matrix
     if is_sparse:
-        # A column that is mostly filled may lie far from 0. Centring it at most doubles its size.
-        is_filled = 2 * (weights @ matrix.astype(bool)) > 1
-        is_filled &= 4 * np.diff(matrix.indptr) > n_rows
+        # A column that is mostly filled may lie far from 0. Centring it adds few entries.
         variances = weights @ matrix.power(2) - means**2
+        is_filled = (variances < means**2) & (4 * np.diff(matrix.indptr) > n_rows)
         variances[is_filled] = _variances(matrix[:, is_filled].toarray(), means[is_filled], weights)
     else:
         is_filled, variances = np.ones(width, bool), _variances(matrix, means, weights)

@@ -36,6 +36,25 @@ def transposed_times(matrix: Columns, chosen: Array, vector: Array) -> Array:
     return out
 
 
+@kernel()
+def doubtful(
+    gradient: Array, slack: Array, sums: Array, change: float, bounds: Array, is_chosen: Array
+) -> Array:
+    """Return the other columns whose gradient may be beyond its bound, and reset their `slack`.
+
+    That is how far the gradient can have moved since it was computed: no further than the sum of
+    the column's absolute values, times the largest `change` in a row's score.
+    """
+    found, count = np.empty(len(gradient), np.int64), 0
+    for j in range(len(gradient)):
+        grown = slack[j] + sums[j] * change
+        is_doubtful = not is_chosen[j] and abs(gradient[j]) + grown > bounds[j]
+        slack[j] = 0.0 if is_doubtful or is_chosen[j] else grown
+        found[count] = j
+        count += is_doubtful
+    return found[:count]
+
+
 @kernel(fastmath=REORDER)
 def weigh(matrix: Columns, chosen: Array, weights: Array, weighted: Array) -> tuple[Array, Array]:
     """Write the columns times the weights, and return their weighted sums and sums of squares."""

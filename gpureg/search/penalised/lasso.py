@@ -8,7 +8,7 @@ from scipy.linalg import solve_triangular
 
 from gpureg.backend.place import Array
 from gpureg.errors import DataError
-from gpureg.linalg.factor import column_norms
+from gpureg.search.condensed import host_norms
 from gpureg.search.penalised.spectral import ridge_path
 from gpureg.search.standardised import Standardised
 
@@ -63,7 +63,7 @@ class _WorkingSet:
 
     def __init__(self, problem: Standardised, l1_ratio: float) -> None:
         self.problem, self.l1_ratio = problem, l1_ratio
-        norms = column_norms(problem.a)
+        norms = host_norms(problem.a)
         self.norms = np.where(norms > 0, norms, 1.0)
         self.solution = np.zeros(len(norms))
         self.per_weight = 1 / np.maximum(problem.l1_weights, 1e-100)

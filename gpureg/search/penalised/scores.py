@@ -43,15 +43,18 @@ def score_sums(
     Column k counts the rows as often as row `which[k]` of `uses` says.
     """
     width, n_models = matrix.shape
-    factors = np.zeros((width, n_models + -n_models % SHORT))
-    factors[:, :n_models] = matrix
-    factors = np.ascontiguousarray(factors.reshape(width, -1, SHORT).transpose(1, 0, 2))
+    support, n_groups = np.flatnonzero(matrix.any(axis=1)), -(-n_models // SHORT)
+    # With few zeros, multiplying by them is quicker than moving the other columns together.
+    support = support if 4 * len(support) < 3 * width else np.arange(width - 1)
+    factors = np.zeros((len(support), n_groups * SHORT))
+    factors[:, :n_models] = matrix[support]
+    factors = factors.reshape(len(support), n_groups, SHORT).transpose(1, 0, 2).copy()
     weights = uses if block.weights is None else uses * block.weights
     offset = _NONE if block.offset is None else _plain(block.offset)
     block.check_lengths(weights[0])
     _pieces, arguments = _describe(block._replace(offset=None), centre)
-    sums = np.zeros((len(factors) * SHORT, width + LONG))
-    _score_sums(*arguments, factors, offset, _plain(weights), which, _MEANS.index(mean), sums)
+    sums, kind = np.zeros((n_groups * SHORT, width + LONG)), _MEANS.index(mean)
+    _score_sums(*arguments, support, factors, offset, _plain(weights), which, kind, sums)
     return sums[:n_models, :width]
 
 
@@ -91,25 +94,39 @@ def _to_scores(linear: Array, y: Array, offset: Array, weights: Array, mean: int
         linear[row] = 0.0
 
 
+@kernel(_nrt=False)
+def _move(tile: Array, columns: Array, first: int, n_rows: int) -> None:
+    for k in range(len(columns)):
+        source, target = tile[columns[k]], tile[first + k]
+        for row in range(n_rows):
+            target[row] = source[row]
+
+
 @kernel()
 def _score_sums(
-    table: Array, pick: Array, n_rows: int, intercept: bool, centre: Array, factors: Array,
-    offset: Array, weights: Array, which: Array, mean: int, sums: Array,
+    table: Array, pick: Array, n_rows: int, intercept: bool, centre: Array, support: Array,
+    factors: Array, offset: Array, weights: Array, which: Array, mean: int, sums: Array,
 ) -> None:  # fmt: skip
     width, n_groups = len(centre), len(factors)
-    tile, height = _new_tile(width + n_groups * SHORT)
+    n_moved, spare = (
+        len(support) if len(support) < width - 1 else 0,
+        width + LONG + n_groups * SHORT,
+    )
+    tile, height = _new_tile(spare + n_moved)
     scores, lines, unweighted = tile[width + LONG :], _cache_lines(table, height), np.empty(0)
     base, stride = np.int64(tile.ctypes.data), tile.strides[0]
     top, out = base + (width + LONG) * stride, np.int64(sums.ctypes.data)
+    source = base + spare * stride if n_moved else base
     per_call = len(lines) // (n_groups * (width // LONG + 1)) + 1
     for first in range(0, n_rows, height):
         count = min(height, n_rows - first)
         _fill(tile, table, pick, first, count, intercept, centre, unweighted)
+        _move(tile, support[:n_moved], spare, count)
         for strip in range(0, count, _STRIP):
             for group in range(n_groups):
                 own = np.int64(factors.ctypes.data) + group * factors.strides[0]
                 cell = top + group * SHORT * stride + 8 * strip
-                combine_columns(base + 8 * strip, stride, width - 1, own, cell, stride)
+                combine_columns(source + 8 * strip, stride, len(support), own, cell, stride)
         last, padded = first + count, count + -count % LANES
         for model in range(len(which)):
             own_weights = weights[which[model]][first:last]

@@ -1,6 +1,6 @@
-"""Follows the paths of all rows and of every fold together, in about one pass for each penalty.
+"""Follows the paths of all rows and of every fold together, in fewer passes than penalties.
 
-A Hessian costs as much as p / 4 gradients. So each model keeps one over several penalties, and
+A Hessian costs as much as p / 2 gradients. So each model keeps one over several penalties, and
 corrects its steps with exact gradients. A penalty starts from an extrapolation of the last few,
 before those have converged, and one pass advances them all. Whatever does not converge quickly in
 this way is handed to Newton's method.
@@ -28,8 +28,8 @@ _BEST_RATE = 0.02
 _SLOW, _STALLED = 0.2, 0.8
 _MOST_GRADIENTS = 14
 _MOST_OPEN = 6
-# Where a pass has to read files or run a graph, each starts so many penalties.
-_STREAMED_STRIDE = 4
+# Each pass starts so many penalties, and more where it has to read files or run a graph.
+_STRIDE, _STREAMED_STRIDE = 2, 4
 
 
 class TallSolver:
@@ -86,10 +86,10 @@ class _Tracker:
         self.done, self.counts = np.zeros(shape, bool), np.zeros(shape, int)
         self.errors, self.is_unbounded = np.zeros(shape), np.zeros(n_models, bool)
         self.tolerances = np.append(TOLERANCE, np.full(n_models - 1, _FOLD_TOLERANCE)) * self.scale
-        self.stride = 1 if isinstance(rows.design.chunks, InMemory) else _STREAMED_STRIDE
-        # The models whose Hessians are too far from the shared ones, and the gradients that
-        # fresh ones might have saved.
-        self.is_apart, self.wasted = np.zeros(n_models, bool), 0
+        self.stride = _STRIDE if isinstance(rows.design.chunks, InMemory) else _STREAMED_STRIDE
+        # The models whose Hessians are too far from the shared ones, the gradients that fresh ones
+        # might have saved, and the passes since they were fresh.
+        self.is_apart, self.wasted, self.age = np.zeros(n_models, bool), 0, 0
         first, penalty = null, self._penalty(0, 0)
         if violation(null.expansion.gradient, *penalty, null.point) > self.tolerances[0]:
             first = solver.minimum(0, penalty, [null.point], self.scale)
@@ -170,13 +170,15 @@ class _Tracker:
     def _refresh(self, slow: Array) -> None:
         """Form new Hessians once the old ones have cost as many gradients as new ones would."""
         latest = np.maximum((self.counts > 0).sum(axis=1) - 1, 0)
-        if self.wasted > len(self.rows.units) / 4 and not self.done.all():
-            self.wasted = 0
+        self.age += 1
+        is_stale = self.age > 2 and not self.is_apart[slow].all()
+        if (is_stale or self.wasted > len(self.rows.units) / 2) and not self.done.all():
+            self.wasted = self.age = 0
             if not self.is_apart[1:].all():
                 shared = self.rows.shared_hessians(self.targets[0, latest[0]])
                 if np.isfinite(shared).all():
                     self.hessians[~self.is_apart] = shared[~self.is_apart]
-                slow = np.union1d(slow, np.flatnonzero(self.is_apart))
+                slow = np.flatnonzero(self.is_apart)
             else:
                 slow = np.arange(len(latest))
         if len(slow):
