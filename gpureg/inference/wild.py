@@ -149,6 +149,11 @@ def wild_test(
             f"clusters needs more than {_MOST_CELLS:,} sums. With so many clusters, use test()."
         )
     scores, *pulls = _cluster_sums(rows, count, directions)
+    # The sums miss their known totals by what convergence left, which would break the ties.
+    shares = sum(pull @ along for pull, along in zip(pulls, directions.T, strict=True))
+    shares = shares[:, None] / (shares.sum() or 1.0)
+    for sums, total in zip([scores, *pulls], [0.0, *directions.T], strict=True):
+        sums -= shares * (sums.sum(axis=0) - total)
     distances, along = distances / rows.sigma, scores @ directions
     variances = np.linalg.eigvalsh(along.T @ along)
     if not variances[0] > max(1e-10 * variances[-1], 1e-16):

@@ -9,6 +9,7 @@ from gpureg.backend.place import Array, to_host
 from gpureg.errors import DataError, listed, warn
 from gpureg.inference.bootstrap import bootstrap
 from gpureg.inference.coefficients import CLUSTERED, Covariance, checked_level
+from gpureg.inference.hypotheses import whitened_combinations
 from gpureg.inference.residuals import FittedRows
 from gpureg.inference.restrictions import restrictions
 from gpureg.inference.wild import Distribution, WildTest, wild_test
@@ -114,6 +115,13 @@ class Resampling(Result):
         self._check_one_way("wild_test")
         aliased = to_host(self._solution.aliased)
         matrix, values = restrictions(hypothesis, values, self._sample.columns, aliased)
+        if self._covariance.unknown is not None:
+            along = whitened_combinations(self._solution, matrix).mT
+            if to_host(self._covariance.touches(along)).any():
+                raise DataError(
+                    "The hypothesis involves a coefficient that has no standard error, so it has "
+                    "no wild test either. The summary says why."
+                )
         rows = self._wild_rows()
         # Columns that the rows have beyond the fit's own come first, and are not restricted.
         matrix = np.pad(matrix, [(0, 0), (rows.solution.factor.n_columns - matrix.shape[1], 0)])
@@ -210,7 +218,11 @@ class Bootstrap(Result, kind="bootstrap"):
     @property
     def se(self) -> Array:
         """The standard deviation of each coefficient over the draws that have it."""
-        spreads = [own.std(ddof=1) if len(own) > 1 else np.nan for own in self._columns()]
+        # The squares of very large or small coefficients would leave the range of float64.
+        spreads = [
+            np.hypot.reduce(own - own.mean()) / (len(own) - 1) ** 0.5 if len(own) > 1 else np.nan
+            for own in self._columns()
+        ]
         return self._sample.deliver(np.array(spreads))
 
     @documented

@@ -115,6 +115,17 @@ def test_too_few_clusters_reject_nothing():
         assert np.isnan(fit.wild_test(np.eye(4)).pvalue)
 
 
+def test_ties_count_however_far_the_null_and_separation_is_refused():
+    data = PANEL.assign(s=1.0 * (PANEL.b == 1) * (PANEL.h == 1))
+    with pytest.warns(gr.FitWarning):
+        fit = gr.glm("b ~ x + s", data, link="probit", cluster=PANEL.g % 5)
+    with pytest.warns(gr.FitWarning, match="unbounded"):
+        found = fit.wild_test("x = 50")
+    assert (found.pvalue >= 2 / 32, found.lower, found.upper) == (True, -np.inf, np.inf)
+    with pytest.raises(gr.DataError, match="no standard error"):
+        fit.wild_test("s")
+
+
 def counts_of_rows(n_draws, seed, labels=None):
     codes = np.arange(200) if labels is None else pd.factorize(labels)[0]
     group = next(resamples.resamples(resamples.Units(codes.max() + 1), n_draws, seed))
