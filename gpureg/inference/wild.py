@@ -16,8 +16,8 @@ import numpy as np
 from gpureg.backend.place import Array, to_host
 from gpureg.errors import DataError, check_choice, check_count
 from gpureg.inference import hypotheses, printing
-from gpureg.inference.cluster_rows import appearance_order, cluster_grams
 from gpureg.inference.adjusted import standardised_columns
+from gpureg.inference.cluster_rows import appearance_order, cluster_grams
 from gpureg.inference.clusters import codes_of_way, numbered, score_sums
 from gpureg.inference.coefficients import checked_level
 from gpureg.inference.residuals import FittedRows
@@ -150,7 +150,7 @@ def wild_test(
         )
     scores, *pulls = _cluster_sums(rows, count, directions)
     # The sums miss their known totals by what convergence left, which would break the ties.
-    shares = sum(pull @ along for pull, along in zip(pulls, directions.T, strict=True))
+    shares: Array = sum(pull @ along for pull, along in zip(pulls, directions.T, strict=True))
     shares = shares[:, None] / (shares.sum() or 1.0)
     for sums, total in zip([scores, *pulls], [0.0, *directions.T], strict=True):
         sums -= shares * (sums.sum(axis=0) - total)
