@@ -76,13 +76,14 @@ class Asking(Result):
         return MeanModel()
 
     def _input_rows(self) -> Design:
-        """Return the fitted rows with their inputs as they were given, which must not have changed.
-
-        Marginal effects are averages over these, of `_predictor` plus their offset.
-        """
+        """Return the fitted rows with their inputs as they were given, unless they have changed."""
         design = self._sample.rows()
         design.check_unchanged()
         return design
+
+    def _averaged_rows(self) -> Design:
+        """Return the rows over which marginal effects average `_predictor` plus the offset."""
+        return self._input_rows()
 
     def _predictions_at(self, reference: ReferenceRows) -> Combinations:
         """Return the linear predictor in rows of the design that stand for adjusted means.
@@ -403,7 +404,7 @@ class Asking(Result):
         {'x1': 0.308}
         """
         inputs, model, level = self._inputs, self._mean_model, checked_level(level)
-        given, rows = inputs.read(at), cache(self._input_rows)
+        given, rows = inputs.read(at), cache(self._averaged_rows)
         for name in given.keys() & inputs.computed.keys():
             raise DataError(f"at takes the columns from which {name} is computed.")
         sizes = [len(each.labels) for each in given.values()]

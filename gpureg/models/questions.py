@@ -13,6 +13,7 @@ from gpureg.errors import DataError, check_choice
 from gpureg.inference.calibration import probability_bins
 from gpureg.inference.points import diagnostic_points
 from gpureg.inference.reference_grid import ReferenceRows
+from gpureg.inference.residuals import FittedRows
 from gpureg.inference.restrictions import columns_named
 from gpureg.models import dummies, effects
 from gpureg.models.asking import Asking
@@ -36,6 +37,7 @@ class Questions(Asking):
         def coef(self) -> Array: ...
         def conf_int(self, level: float = 0.95) -> Array: ...
         def _critical(self, level: float) -> float: ...
+        def _with_leverage(self, rows: FittedRows) -> FittedRows: ...
 
     def _without_controls(self, summary: Summary) -> Summary:
         """Replace the rows of each large factor, in a summary with one for each name, by a note."""
@@ -73,7 +75,7 @@ class Questions(Asking):
         if model.event is not None:
             bins = probability_bins(rows, model.link.mean, rows.response.values)
             return binary.diagnostics(bins, self.nobs, f"{response} = {model.event}")
-        points = diagnostic_points(rows, model.link.direction)
+        points = diagnostic_points(self._with_leverage(rows), model.link.direction)
         return plots.diagnostics(points, self.nobs, self.rank, response, self._axis_titles)
 
     @documented

@@ -252,13 +252,12 @@ def _paper(
 ) -> Summary:
     has_errors = any(column.has_errors for column in columns)
     responses = [_called(column.sample.columns.response, labels) for column in columns]
-    rows = [(_called("Response", labels), responses)] if len(set(responses)) > 1 else []
-    rules = [len(rows)] if rows else []
+    rows = [(_called("Response", labels), responses)]
     for name in names:
         cells = [_cells(column, name, marks, digits) for column in columns]
         rows.append((_called(name, labels), [estimate for estimate, _ in cells]))
         rows += [("", [error for _, error in cells])] * has_errors
-    rules.append(len(rows))
+    rules = (1, len(rows))
     effects = [_effects(column, set(names)) for column in columns]
     for name in dict.fromkeys(name for own in effects for name in own):
         label = _label(name, labels) or f"{_called(name, labels)} effects"
@@ -272,9 +271,8 @@ def _paper(
     table = {str(c.heading): [own[i] for _, own in rows] for i, c in enumerate(columns)}
     if len(table) < len(columns):
         raise DataError("Two of the fits have the same heading.")
-    about = [f"{_called('Response', labels)}: {responses[0]}"] if len(set(responses)) == 1 else []
     notes = _notes(columns, marks) if has_errors else []
-    return Summary("", about, [label for label, _ in rows], table, (), notes, rules=tuple(rules))
+    return Summary("", (), [label for label, _ in rows], table, (), notes, rules=rules)
 
 
 def _covariance(column: _Column, labels: Mapping[str, str]) -> str:

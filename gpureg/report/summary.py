@@ -83,7 +83,7 @@ class Summary:
         table = ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]
         if self.rules is not None:
             line = "-" * (sum(len(column[0]) + 2 for column in columns) - 2)
-            table = [line, table[0], *self._ruled(table[1:], line)]
+            table = [table[0], *self._ruled(table[1:], line)]
         fact_width = max((len(label) for label, _ in self.facts), default=0)
         facts = [f"{label.ljust(fact_width)}  {one_line(value)}" for label, value in self.facts]
         notes = [textwrap.fill(f"Note: {note}", _NOTE_WIDTH) for note in self._all_notes(shown)]

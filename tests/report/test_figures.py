@@ -139,6 +139,12 @@ def test_residuals_keep_their_sign_under_a_decreasing_link(d):
     )
 
 
+def test_leverage_counts_absorbed_effects(d):
+    fits = gr.ols("y ~ x | firm", d), gr.ols("y ~ x + C(firm)", d)
+    found, expected = (np.sort(fit.plot().axes[3].lines[0].get_xdata()) for fit in fits)
+    assert_close(found, expected, 1e-8)
+
+
 def test_the_bins_of_many_rows_count_them_all(rng):
     x = rng.normal(size=50_000)
     y = rng.random(50_000) < expit(x - 3)

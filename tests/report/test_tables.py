@@ -26,9 +26,10 @@ def fits(d):
 
 
 def rows_of(table):
-    """Return the printed cells of each row, by way of Markdown."""
+    """Return the printed cells of each row below that of the responses, by way of Markdown."""
     lines = gr.export(table, "markdown").replace("\\", "").splitlines()
-    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if "|" in line][2:]
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if "|" in line][2:]
+    return [row for row in rows if row[0] != "Response"]
 
 
 def test_a_table_for_a_paper(fits):
@@ -75,7 +76,7 @@ def test_the_frame_keeps_every_number(fits):
 def test_an_edited_table_shows_its_edits(fits):
     table = gr.compare(fits, keep="x")
     table.columns = ["Pooled", "Within"]
-    assert re.search(r"Pooled +Within\n-+\nx ", str(table))
+    assert re.search(r"Pooled +Within\n-+\nResponse +y +y\n-+\nx ", str(table))
     table.loc["x", "Pooled"] = 123.5
     assert rows_of(table)[0][:2] == ["x", "123.5"]
 
