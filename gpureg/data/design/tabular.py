@@ -140,7 +140,9 @@ def _read(
         if plain and not any(isinstance(column, Labels) for column in first.columns.values()):
             return _Tables(tables, first, keys)
     missing = options.missing or "drop"
-    return _Tables(tables.map(lambda table: beside.finished(table, missing)), first, keys)
+    # This goes to every worker, which must not be sent whole vectors.
+    finished = beside._replace(extras={}).finished
+    return _Tables(tables.map(lambda table: finished(table, missing)), first, keys)
 
 
 def _probed(tables: Source) -> Table:
