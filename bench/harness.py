@@ -3,11 +3,13 @@
 import gc
 import importlib
 import os
+import sys
 import threading
 import time
 import tracemalloc
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -41,6 +43,12 @@ def optional(module):
         return importlib.import_module(module)
     except ImportError:
         return None
+
+
+def shared_problems():
+    """Return the module of the seeded problems on which the speed targets are stated."""
+    sys.path.append(str(Path(__file__).resolve().parents[2] / "shared"))
+    return optional("problems") or sys.exit("This suite needs ../shared/problems.py.")
 
 
 def median_time(run, synchronise, budget=_SECONDS_PER_ENTRY):
@@ -105,6 +113,8 @@ class Bench:
         self.agreed, self.cells = True, set(cells)
         # The fastest peer's time over gpureg's, for each cell of the grid.
         self.ratios = {}
+        # That of the last comparison's first entry, for a peer that is timed by its own clock.
+        self.first_time = None
 
     def wants(self, name, among):
         """Say whether to time one of the grid's features or interfaces."""
@@ -130,7 +140,7 @@ class Bench:
             # Threads that a library leaves spinning would be charged to the next one.
             time.sleep(0.2)
             seconds, answer = median_time(entry.run, self.synchronise)
-            first_time = first_time or seconds
+            self.first_time = first_time = first_time or seconds
             note = ""
             if answer is not None:
                 answer = to_host(answer)

@@ -10,6 +10,7 @@ import batches
 import inference
 import least_squares
 import likelihood
+import panels
 import searches
 import streams
 import tables
@@ -26,6 +27,7 @@ SUITES = {
     **inference.SUITES,
     **searches.SUITES,
     **likelihood.SUITES,
+    **panels.SUITES,
     **batches.SUITES,
     **streams.SUITES,
 }

@@ -11,7 +11,8 @@ from gpureg.models.parameters import Cov
 from gpureg.report.export import FORMATS
 
 MODELS = (
-    "ols", "iv", "logit", "poisson", "glm", "multinomial", "ridge", "lasso", "elastic-net", "pcr", "pls",
+    "ols", "iv", "logit", "poisson", "glm", "multinomial", "ridge", "lasso", "elastic-net",
+    "pcr", "pls",
 )  # fmt: skip
 
 

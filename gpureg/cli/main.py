@@ -7,9 +7,9 @@ import sys
 import warnings
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
 from functools import partial
 from importlib import metadata
-from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +24,8 @@ from gpureg.storage.files import replacing
 _LIBRARIES = ("numpy", "scipy", "numba", "pandas", "pyarrow", "matplotlib", "dask")
 _FAMILY_FLAGS = ("family", "link", "power", "theta", "event")
 _MODEL_FLAGS = (
-    "absorb", "cov", "cluster", "lags", "time", "precision", "by", *_FAMILY_FLAGS, "firth", "penalty",
-    "l1_ratio", "positive", "n_components", "rule", "cv", "seed",
+    "absorb", "cov", "cluster", "lags", "time", "precision", "by", *_FAMILY_FLAGS, "firth",
+    "penalty", "l1_ratio", "positive", "n_components", "rule", "cv", "seed",
 )  # fmt: skip
 
 
@@ -114,7 +114,7 @@ def _fit(options: Namespace) -> None:
 
 
 def _resampling(options: Namespace) -> Callable[[Any], Any] | None:
-    """Return what makes the wild test or the bootstrap of a fit, if either is asked for."""
+    """Return what makes the table of a wild test or a bootstrap, if either is asked for."""
     if options.wild is None and not options.bootstrap:
         if options.draws is not None:
             raise gr.DataError("--draws applies only with --wild or --bootstrap.")
@@ -122,9 +122,15 @@ def _resampling(options: Namespace) -> Callable[[Any], Any] | None:
     if options.model not in ("ols", "iv", "logit", "poisson", "glm") or options.by:
         raise gr.DataError("--wild and --bootstrap apply to one fit by ols, iv or glm.")
     own = _given(options, "draws", "seed")
-    if options.bootstrap:
-        return methodcaller("bootstrap", **own)
-    return methodcaller("wild_test", options.wild, **own)
+
+    def table(fit: Any) -> Any:
+        import pandas as pd
+
+        if options.bootstrap:
+            return fit.bootstrap(**own).table()
+        return pd.DataFrame([asdict(fit.wild_test(options.wild, **own))], index=[options.wild])
+
+    return table
 
 
 def _effects_table(fit: Any) -> Any:
@@ -175,7 +181,7 @@ def _run_fitter(
     if resample:
         # A CSV or JSON file holds one table.
         before = "" if options.format in ("csv", "json") else f"{text}\n"
-        text = before + gr.export(resample(result).table(), options.format)
+        text = before + gr.export(resample(result), options.format)
     if effects:
         gr.export(_effects_table(result), "csv", effects)
     if options.save:

@@ -1,0 +1,111 @@
+"""Generalised models with absorbed effects, and their separation."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import assert_close
+from panels import assert_same, panel, quietly
+
+import gpureg as gr
+
+
+@pytest.mark.parametrize(
+    ("left", "options"),
+    [
+        ("k", {"family": "poisson", "offset": "u"}),
+        ("k", {"family": "quasipoisson", "weights": "w"}),
+        ("k", {"family": "negative_binomial"}),
+        ("k", {"family": "tweedie", "power": 1.5}),
+        ("I(k + 9)", {"family": "poisson", "link": "sqrt"}),
+        ("I(k + 9)", {"family": "poisson", "link": "identity"}),
+        ("I(k + 9)", {"family": "gamma"}),
+        ("I(k + 9)", {"family": "inverse_gaussian", "link": "log"}),
+        ("y", {"family": "gaussian"}),
+        ("cbind(k, 4)", {"family": "binomial"}),
+        ("cbind(k, 4)", {"family": "quasibinomial", "link": "cloglog"}),
+    ],
+)
+def test_equals_dummies(left, options):
+    d = panel(1, graph="islands")
+    fit = gr.glm(f"{left} ~ x + g | a + b[t]", d, **options)
+    written = quietly(gr.glm, f"{left} ~ x + g + C(a) + C(b) + C(b):t", d, **options)
+    assert_same(fit, written)
+    for name in ("deviance", "null_deviance", "loglik", "aic", "bic", "dispersion", "df_resid"):
+        assert_close(getattr(fit, name), getattr(written, name), 1e-8)
+    assert_close(fit.predict(d), written.fitted, 1e-7)
+    assert_same(fit.with_cov("HC3"), written.with_cov("HC3"))
+
+
+@pytest.mark.parametrize("cov", ["CR2", "CR3"])
+def test_few_clusters(cov):
+    d, options = panel(2), {"family": "poisson", "cov": cov, "cluster": "state"}
+    written = quietly(gr.glm, "k ~ x + u + C(a) + C(c)", d, **options)
+    assert_same(gr.glm("k ~ x + u | a + c", d, **options), written)
+
+
+@pytest.mark.parametrize("scale", [1e-9, 1e12])
+def test_any_scale_of_counts(scale):
+    d, options = panel(3, graph="chain"), {"family": "poisson", "cluster": "a"}
+    fit = gr.glm("k ~ x | a + b", d.assign(k=d.k * scale), **options)
+    assert_same(fit, gr.glm("k ~ x | a + b", d, **options))
+
+
+def test_separation_by_an_effect():
+    d = panel(4)
+    d.loc[d.b == 3, "k"] = 0
+    with pytest.warns(gr.FitWarning, match=rf"{(d.b == 3).sum()} rows left out.*1 level of b"):
+        fit = gr.glm("k ~ x | a + b", d, family="poisson")
+    expected = gr.glm("k ~ x | a + b", d[d.b != 3], family="poisson")
+    assert_same(fit, expected)
+    assert_close([fit.loglik, fit.null_deviance], [expected.loglik, expected.null_deviance], 1e-10)
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1, 1e9])
+@pytest.mark.parametrize("how", ["alone", "with the effects", "with another", "graded"])
+def test_separation_by_a_regressor(how, scale):
+    d = panel(5)
+    chosen = d.index < 9
+    d["k"] = np.where(chosen, 0, d.k * scale)
+    d["s"] = chosen * (1 + 30 * d.w * d.index if how == "graded" else 1.0)
+    d["s"] += {"with the effects": np.sin(d.a) + d.b, "with another": 2 * d.x}.get(how, 0)
+    with pytest.warns(gr.FitWarning, match="9 rows left out, being predicted perfectly by s"):
+        fit = gr.glm("k ~ x + s | a + b", d, family="poisson", cov="HC1")
+    assert fit.separated == ["s"] and np.isnan(fit.coef[1])
+    assert_same(gr.glm("k ~ x | a + b", d[~chosen], family="poisson", cov="HC1"), fit)
+
+
+def test_separation_by_two_effects():
+    """Two islands are joined only by zeros, so one of them can sink for ever."""
+    d = panel(6, graph="islands")
+    bridge = d[d.b < 3][:2].assign(b=4, k=0)
+    with pytest.warns(gr.FitWarning, match="2 rows left out.*combination of the effects"):
+        fit = gr.glm("k ~ x | a + b", pd.concat([d, bridge]), family="poisson")
+    assert_same(fit, gr.glm("k ~ x | a + b", d, family="poisson"))
+
+
+def test_complete_separation_and_firth():
+    d = panel(7)
+    with pytest.raises(gr.DataError, match="predict every row perfectly"):
+        gr.logit("I(x > 0) ~ x | c", d)
+    with pytest.raises(gr.DataError, match="Firth"):
+        gr.logit("I(y > 0) ~ x | c", d, firth=True)
+
+
+def test_explained_and_collinear_regressors():
+    d = panel(8).assign(school=lambda d: np.sqrt(d.a + 21.0))
+    with pytest.warns(gr.FitWarning, match="school: explained"):
+        fit = gr.glm("k ~ school + x | a + b", d, family="poisson")
+    assert_same(gr.glm("k ~ x | a + b", d, family="poisson"), fit)
+    powers = "I(t + 300) + I((t + 300)**2) + I((t + 300)**3) + x"
+    hard = gr.glm(f"k ~ {powers} | a + b", d, family="poisson")
+    easy = gr.glm("k ~ poly(t, 3) + x | a + b", d, family="poisson")
+    assert_close([hard.coef[-1], hard.se[-1]], [easy.coef[-1], easy.se[-1]], 1e-7)
+
+
+def test_what_would_hold_the_effects_fixed_is_refused():
+    d = panel(9)
+    fit = gr.glm("k ~ x + g | a", d, family="poisson")
+    assert_close(fit.anova().loc["g", "p"], fit.test("g").pvalue, 1e-10)
+    for call in (fit.marginal_effects, lambda: fit.conf_int(method="profile"), fit.cross_validate):
+        with pytest.raises(gr.DataError, match="absorbed effects"):
+            call()
