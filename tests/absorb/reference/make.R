@@ -28,7 +28,7 @@ if (requireNamespace("fixest", quietly = TRUE)) {
       feols(f, d, weights = w, fixef.tol = 1e-11, fixef.iter = 1e5, notes = FALSE)
     } else {
       r_family <- get(if (family == "gamma") "Gamma" else family)(link)
-      feglm(f, d, r_family, weights = w, fixef.tol = 1e-11, glm.tol = 1e-15, glm.iter = 200, notes = FALSE)
+      feglm(f, d, r_family, weights = w, fixef.tol = 1e-11, glm.tol = 3e-13, glm.iter = 200, notes = FALSE)
     }
     ways <- if (is.null(cluster)) "iid" else reformulate(cluster)
     adjust <- ssc(G.df = "conventional", K.adj = fitter != "glm" || !is.null(cluster) || family == "gamma")
