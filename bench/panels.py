@@ -22,7 +22,9 @@ d <- list2DF(sapply(dir(given[1]), simplify = FALSE, function(name) {
 fixest::setFixest_nthreads(parallel::detectCores())
 fixest::setFixest_notes(FALSE)
 run <- function() getExportedValue("fixest", given[2])(as.formula(given[3]), d, cluster = ~f1)
-status <- function(key) as.numeric(gsub("[^0-9]", "", grep(key, readLines("/proc/self/status"), value = TRUE)))
+status <- function(key) {
+  as.numeric(gsub("[^0-9]", "", grep(key, readLines("/proc/self/status"), value = TRUE)))
+}
 before <- status("VmRSS")
 first <- system.time(fit <- run())[["elapsed"]]
 peak <- (status("VmHWM") - before) / 1e3
@@ -45,14 +47,15 @@ def regressors(table):
 def fixest(bench, table, function, formula, answer):
     program = shutil.which(os.environ.get("GPUREG_RSCRIPT", "Rscript"))
     if bench.only_gpureg or not program:
-        return None
+        return
     with tempfile.TemporaryDirectory() as folder:
         for name, column in table.items():
             column.to_numpy(np.int32 if name.startswith("f") else float).tofile(f"{folder}/{name}")
         command = [program, "-e", _FIXEST, folder, function, formula, str(len(table))]
         done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
-        return print(f"  fixest did not run: {done.stderr.strip()[-200:]}")
+        print(f"  fixest did not run: {done.stderr.strip()[-200:]}")
+        return
     seconds, peak, *found = map(float, done.stdout.split())
     gap = np.abs(answer / found - 1).max()
     # By default fixest stops early on the hard panels.

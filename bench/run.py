@@ -11,6 +11,7 @@ import inference
 import least_squares
 import likelihood
 import panels
+import resampling
 import searches
 import streams
 import tables
@@ -28,6 +29,7 @@ SUITES = {
     **searches.SUITES,
     **likelihood.SUITES,
     **panels.SUITES,
+    **resampling.SUITES,
     **batches.SUITES,
     **streams.SUITES,
 }

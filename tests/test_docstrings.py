@@ -88,7 +88,9 @@ def test_each_parameter_is_described_in_order(thing):
 @each_of({name: cls for name, cls in CLASSES.items() if dataclasses.is_dataclass(cls)})
 def test_each_field_is_described(thing):
     fields = {field.name for field in dataclasses.fields(thing) if not field.name.startswith("_")}
-    attributes = set(described(thing, "Attributes"))
+    # A public base class describes the fields that are its own.
+    bases = [each for each in thing.__mro__ if getattr(gr, each.__name__, None) is each]
+    attributes = {name for each in (thing, *bases) for name in described(each, "Attributes")}
     assert fields <= attributes
     assert all(hasattr(thing, name) for name in attributes - fields)
 

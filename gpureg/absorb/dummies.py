@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpureg.backend.kernels.levels import LevelKernels, Term, product
-from gpureg.backend.place import Array, Place
+from gpureg.backend.kernels import jit
+from gpureg.backend.kernels.levels import PORTABLE, LevelKernels, Term, product
+from gpureg.backend.place import HOST, Array, Place
 
 # Within a level, a slope that the earlier ones explain to this share of its squares is redundant.
 _REDUNDANT = 1e-13
+# Absorbing a cell takes about as long as the cross-products of so many.
+_CELL_WORK = 30
 
 
 class Codes(NamedTuple):
@@ -124,3 +127,12 @@ class Dummies:
             cells[k, k] = pivot
         flat = xp.stack([cells[i, j] for i in range(count) for j in range(count)])
         return xp.reshape(flat, (count, count, effect.size))
+
+
+def choose_level_kernels(place: Place, cells: int) -> LevelKernels:
+    """`cells` is the rows times the columns times the effects."""
+    if place is not HOST or jit.for_job(cells * _CELL_WORK) is None:
+        return PORTABLE
+    from gpureg.backend.kernels.levels_on_numba import NUMBA
+
+    return NUMBA

@@ -38,7 +38,8 @@ _MOST_HALVINGS = 40
 _CONVERGED = 2e-6
 _ROUGH, _FIRST = 1e-2, 1e-6
 # A step shows separation if it moves rows towards their responses, and others by only this share.
-_UNMOVED = 1e-6
+# If the regressors make the step, the share is smaller, or one far value would pass for separation.
+_UNMOVED, _UNMOVED_BY_COLUMNS = 1e-6, 1e-9
 
 
 class Point(NamedTuple):
@@ -227,7 +228,7 @@ class Search:
             before = at.linear
             del at
             point, at, share = self._descend(base, step, effects, best)
-            best, (move, separated) = at.deviance, self._judge(before, at.linear)
+            best, (move, separated) = at.deviance, self._judge(before, at.linear, step)
             if separated is not None and not is_start:
                 return Maximum(point, self.solver, self.roundoff, self.steps, separated)
             if move <= _CONVERGED and share == 1 and tolerance < _ROUGH and not is_start:
@@ -256,7 +257,7 @@ class Search:
             "default link."
         )
 
-    def _judge(self, before: Array, after: Array) -> tuple[float, Array | None]:
+    def _judge(self, before: Array, after: Array, step: Array) -> tuple[float, Array | None]:
         """Return how far a step moved the linear predictor, and the rows that it shows separated."""
         family, xp, moves = self.response.family, self.raw.place.xp, after - before
         sizes = xp.abs(moves)
@@ -266,10 +267,13 @@ class Search:
         move = float(xp.max(sizes))
         if move < _ROUGH:
             return move, None
+        spread = self.spread
+        reach = np.abs(step) @ spread.norms[:-1] * (moves.shape[0] / spread.weight) ** 0.5
+        share = _UNMOVED_BY_COLUMNS if reach > _ROUGH * move else _UNMOVED
         # The rows nearest to the start are enough to refute separation, nearly always.
         for rows in (slice(0, min(4096, moves.shape[0])), slice(None)):
             towards = xp.astype(self.signs[rows], xp.float64) * moves[rows]
-            if float(xp.max(sizes[rows] - towards)) > _UNMOVED * move:
+            if float(xp.max(sizes[rows] - towards)) > share * move:
                 return move, None
         return move, to_host(towards > 1e-3 * move)
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpureg.absorb.dummies import Codes, Dummies
+from gpureg.absorb.dummies import Codes, Dummies, choose_level_kernels
 from gpureg.absorb.pruning import pruned
 from gpureg.backend.kernels.block import Block
-from gpureg.backend.kernels.levels import LevelKernels, choose_level_kernels
+from gpureg.backend.kernels.levels import LevelKernels
 from gpureg.backend.place import HOST, Array, to_host
 from gpureg.data.design.chunk import Chunk
 from gpureg.data.design.design import Design
@@ -111,7 +111,9 @@ def with_shared_codes(
     design = design._replace(chunks=design.chunks.map(only))
     if isinstance(design.chunks, InMemory):
         labels = design.chunks.part.group_labels()
-        return design, [each.levels for each in labels], [each.declared for each in labels]
+        # The text of a CSV file may stand for numbers.
+        if not any(each.csv_path for each in labels):
+            return design, [each.levels for each in labels], [each.declared for each in labels]
     design, levels = grouped(design)
     return design, list(levels), [True] * len(levels)
 

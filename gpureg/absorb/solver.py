@@ -139,10 +139,13 @@ class Solver:
             # Where progress is slow the error is larger than the residual shows.
             target = xp.maximum(goal / (1 + step / 10) ** 2, FLOOR**2)
             gaps = _dots(residual, self._by_levels(residual)) / target
+            gaps = gaps if last is None else xp.where(last > 0, gaps, 0.0)
             # This is the one wait for a device in a step.
-            history.append(
-                float(xp.max(xp.where(gaps > 1, gaps, 0.0) if last is None else gaps * (last > 0)))
-            )
+            history.append(float(xp.max(gaps)))
+            if not math.isfinite(history[-1]):
+                raise DataError(
+                    "The values are too large for float64: their sums overflow. Rescale them."
+                )
             if history[-1] <= 1:
                 return Search(table, step, 0)
             needed = _steps_needed(history)

@@ -65,16 +65,20 @@ class Stages(NamedTuple):
             centre[own] - constants,
         )
 
-    def design(self, coef: Array | None = None, *, with_residuals: bool = False) -> Design:
+    def design(
+        self, coef: Array | None = None, *, with_residuals: bool = False, own: bool = False
+    ) -> Design:
         """Return the design in which the first stages' fitted values replace the endogenous columns.
 
         Their residuals times `coef` join its offset, so that its own residuals are the model's. Or
-        else they follow `with_residuals`, as further columns.
+        else they follow `with_residuals`, as further columns. It may keep its `own` columns then.
         """
         whole, count = self.whole, len(self.constants)
         place, kernels, old = whole.place, whole.kernels, self.regressors.columns
         layout, cut = selection(whole.columns.layout, list(range(self.n_exogenous)))
         matrix, added = self.fitted, self.constants
+        if own:
+            matrix, added = matrix + self.residuals, added + self.shifts
         if with_residuals or coef is not None:
             mixture = np.eye(count) if coef is None else coef[:, None]
             matrix = np.hstack([matrix, self.residuals @ mixture])

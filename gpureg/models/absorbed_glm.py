@@ -67,14 +67,18 @@ class AbsorbedGeneralisedFit(Absorbing, GeneralisedFit, kind="absorbed glm"):
         """The degrees of freedom of `null_deviance`, `nobs - 1`."""
         return self.nobs - 1
 
-    def _input_rows(self) -> NoReturn:
+    def _averaged_rows(self) -> NoReturn:
         raise refusal(
             "An effect on the scale of the response",
             "It depends on the effects, whose errors are not known. Use the coefficients or their ratios.",
         )
 
-    def _profiles_record(self) -> Record:
-        return {}
+    def _warnings(self) -> list[str]:
+        return (
+            self._aliased_notes()
+            if self._separated and self._unbounded is None
+            else super()._warnings()
+        )
 
     @documented
     def predict(

@@ -136,7 +136,7 @@ class InstrumentedFit(LinearFit, kind="iv"):
         if known.tests is not None:
             return known.tests
         self._rows().check()
-        augmented = self._like_first_stage(self._stages.design(with_residuals=True))
+        augmented = self._like_first_stage(self._stages.design(with_residuals=True, own=True))
         hausman = _test_from(augmented._under(known.choice, reopen=known.reopen), len(self.names))
         return np.array([(hausman.statistic, hausman.df_num, hausman.pvalue), self._sargan()])
 

@@ -19,7 +19,7 @@ def panel(seed=0, n=400, graph="random"):
     b = {
         "random": rng.integers(12, size=n),
         "islands": a // 10 * 3 + rng.integers(3, size=n),
-        "chain": a // 2 + rng.integers(2, size=n) * (a % 2),
+        "chain": np.minimum(a // 2 + rng.integers(2, size=n) * (a % 2), 19),
     }[graph]
     d = pd.DataFrame({"a": a * 7 - 20, "b": b, "c": rng.integers(2000, 2004, n), "state": a // 5})
     for name in ("x", "t", "z1", "z2", "u"):

@@ -68,7 +68,7 @@ def test_large_means_and_many_dummies():
 
 
 def test_bootstrap_fits_both_stages_again():
-    """The reduced form and the first stage get the same draws, and one over the other is the estimate."""
+    """In each draw, the estimate is the reduced form over the first stage."""
     d = panel(5)
     for cluster in (None, "a"):
         reduced, first = (

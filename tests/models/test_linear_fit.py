@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 import types
+from functools import partial
 
 import numpy as np
 import pytest
@@ -183,7 +184,7 @@ def test_a_prediction_interval_takes_the_new_rows_weights(xp, rng, tmp_path):
     assert_close(named.predict_interval({"x": [3, 9]}).se, plain.se, 1e-12)
 
 
-@pytest.mark.parametrize("fitter", [gr.ols, gr.logit])
+@pytest.mark.parametrize("fitter", [gr.ols, partial(gr.glm, family="poisson")])
 def test_plots_label_rows_by_the_index(fitter, rng):
     import pandas as pd
 

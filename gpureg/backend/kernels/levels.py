@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpureg.backend.kernels import jit
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.groups import add_group_sums, group_sums
 from gpureg.backend.kernels.tile import make_tile
@@ -16,8 +15,6 @@ from gpureg.backend.place import HOST, Array, Place, place_of
 
 _BLOCK_ROWS = 1 << 16
 _DEVICE_ROWS = 1 << 21
-# Absorbing a cell takes about as long as the cross-products of so many.
-_CELL_WORK = 30
 _SPAN_ROWS = 100_000
 _MOST_SPANS = 16
 
@@ -109,7 +106,9 @@ class LevelKernels:
                         if own is not None:
                             parts += [_gathered(term.of_rows(rows), own) for term in first]
                         chosen = [term.of_rows(rows) for term in terms]
-                        self.add_sums(total, chosen, sum(parts[1:], parts[0]), of_rows(weights, rows))
+                        self.add_sums(
+                            total, chosen, sum(parts[1:], parts[0]), of_rows(weights, rows)
+                        )
                     return total
 
                 known = add(place.zeros((size, width)), first, None)
@@ -159,12 +158,3 @@ def _gathered(term: Term, table: Array) -> Array:
 
 
 PORTABLE = LevelKernels()
-
-
-def choose_level_kernels(place: Place, cells: int) -> LevelKernels:
-    """`cells` is the rows times the columns times the effects."""
-    if place is not HOST or jit.for_job(cells * _CELL_WORK) is None:
-        return PORTABLE
-    from gpureg.backend.kernels.levels_on_numba import NUMBA
-
-    return NUMBA
