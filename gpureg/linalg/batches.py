@@ -1,6 +1,5 @@
 """Factors for many small fits at once: by Cholesky or, where needed, by Householder QR."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -8,19 +7,25 @@ import numpy as np
 from gpureg.backend.decompose import cholesky_each, invert_upper, qr_upper
 from gpureg.backend.kernels.block import Block, Layout
 from gpureg.backend.kernels.passes import Pass
-from gpureg.backend.kernels.tile import make_tile
+from gpureg.backend.kernels.portable import GroupGrams
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, place_of, row_dots, to_host, to_host_together
 from gpureg.data.design.design import Design
 from gpureg.data.design.fingerprint import Fingerprint
+from gpureg.data.design.frequencies import tallies_by
+from gpureg.data.encoding.encoding import Columns
 from gpureg.linalg.climb import TOLERANCE
 from gpureg.linalg.factor import SMALLEST_SCALE, Factor, stacked_qr
 from gpureg.linalg.moments import check_size, rough_centre
+from gpureg.linalg.panels import Panel, Panels, among, of_groups
+from gpureg.linalg.rank import MOST_GROWTH, NORM_NOISE
+from gpureg.linalg.solve import centre_norms
+from gpureg.linalg.verdicts import Members, settled
 
 
 class FactorBatch(NamedTuple):
     """A factor for each fit, and which of them came from a QR. Counts are on the host."""
 
-    factor: Factor
+    members: Members
     by_qr: Array
     n_kept: Array
     nobs: Array
@@ -28,32 +33,33 @@ class FactorBatch(NamedTuple):
 
 
 def factor_each(
-    grams: Array, centre: Array, layout: Layout, accurate: Callable[[Array, Array], Array]
-) -> tuple[Factor, Array]:
-    """Factor a batch of cross-products.
+    grams: Array, centre: Array, columns: Columns, nobs: Array, panels: Panels
+) -> tuple[Members, Array]:
+    """Factor a batch of cross-products, and flag the fits that were read again.
 
-    For those that would lose accuracy, `accurate(numbers, centres)` gives R about their own means.
+    Those are the ones that would lose accuracy, or in which the rounding of the data may matter.
     """
-    place, intercept = place_of(grams), layout.intercept
+    place, intercept = place_of(grams), columns.intercept
     xp, (count, size, _) = place.xp, grams.shape
     scale = xp.sqrt(xp.maximum(xp.linalg.diagonal(grams), SMALLEST_SCALE**2))
     r = cholesky_each(grams / scale[:, None, :] / scale[:, :, None])
-    inverse = xp.reshape(invert_upper(r), (count, -1))
-    doubtful = ~to_host(UNIT_ROUNDOFF * size * row_dots(inverse, inverse) <= TOLERANCE)
-    centre = xp.broadcast_to(centre, (count, size))
-    if doubtful.any():
-        chosen = np.flatnonzero(doubtful)
-        sums, shared = (
-            xp.take(each, place.put(chosen), axis=0) for each in (grams[:, 0, :], centre)
-        )
-        own = _own_centres(sums, shared, layout)
-        redone = Factor.normalised(accurate(chosen, own), own, intercept)
-        sources = place.put(np.where(doubtful, count + np.cumsum(doubtful) - 1, np.arange(count)))
-        r, scale, centre = (
-            xp.take(xp.concat(pair), sources, axis=0)
-            for pair in ([r, redone.r], [scale, redone.scale], [centre, own])
-        )
-    return Factor(r, scale, centre, intercept), doubtful
+    factor = Factor(r, scale, xp.broadcast_to(centre, (count, size)), intercept)
+    inverse, offsets = xp.reshape(invert_upper(r), (count, -1)), centre_norms(factor)
+    squared = row_dots(inverse, inverse)
+    noise = (2 * MOST_GROWTH * max(*columns.roundoff, NORM_NOISE)) ** 2 * row_dots(offsets, offsets)
+    doubtful = ~to_host((UNIT_ROUNDOFF * size * squared <= TOLERANCE) & (noise * squared < 1))
+    if not len(chosen := np.flatnonzero(doubtful)):
+        return Members(factor), doubtful
+    sums, shared = (xp.take(a, place.put(chosen), axis=0) for a in (grams[:, 0, :], factor.centre))
+    own = _own_centres(sums, shared, columns.layout)
+
+    def upper(panel: Panel) -> tuple[Array]:
+        return (qr_upper(panel.about(own) * xp.sqrt(panel.weights)[..., None]),)
+
+    (r,) = panels(chosen, upper, lambda a, b: (stacked_qr(a[0], b[0]),))
+    redone = Members(Factor.normalised(r, own, intercept))
+    redone, _ = settled(redone, columns.roundoff, nobs[chosen], among(panels, chosen))
+    return Members(factor).with_some(chosen, redone), doubtful
 
 
 def _own_centres(sums: Array, shared: Array, layout: Layout) -> Array:
@@ -78,11 +84,16 @@ def group_factors(design: Design, count: int) -> tuple[Design, FactorBatch]:
     check_size(size - 1, count)
     centre = rough_centre(design)
     centre = xp.where(xp.isfinite(centre), centre, 0.0)
+
+    def work(block: Block) -> GroupGrams:
+        sums = kernels.grams_by(block, centre, block.groups[-1], count)
+        if block.frequencies is None:
+            return sums
+        nobs, log_weights = tallies_by(kernels, block, block.groups[-1], count)
+        return sums._replace(nobs=nobs, log_weights=log_weights)
+
     job = Pass(
-        lambda block: kernels.grams_by(block, centre, block.groups[-1], count),
-        row_cells=size if layout.coded else 0,
-        result_cells=count * size**2,
-        streaming=True,
+        work, row_cells=size if layout.coded else 0, result_cells=count * size**2, streaming=True
     )
     design, sums = design.counted(job)
     design.confirm(is_finite=bool(xp.all(xp.isfinite(sums.grams))))
@@ -93,41 +104,5 @@ def group_factors(design: Design, count: int) -> tuple[Design, FactorBatch]:
         is_screened=True,
         fingerprint=Fingerprint(centre, sums.marks, squares),
     )
-
-    def accurate(chosen: Array, centres: Array) -> Array:
-        slots = np.full(count + 1, len(chosen), dtype=np.int32)
-        slots[chosen] = np.arange(len(chosen))
-        slots = place.put(slots)
-
-        def of_block(block: Block) -> Array:
-            own = xp.take(slots, block.groups[-1])
-            (kept,) = xp.nonzero(own < len(chosen))
-            block, own = block.take(kept), xp.take(own, kept)
-            rows = make_tile(block._replace(weights=None), None).expanded()
-            rows = (rows - xp.take(centres, own, axis=0)) * xp.sqrt(block.row_weights())[:, None]
-            return _qr_by(rows, to_host(own), len(chosen))
-
-        return design.reduce(
-            Pass(of_block, stacked_qr, row_cells=2 * size, result_cells=2 * len(chosen) * size**2)
-        )
-
-    factor, by_qr = factor_each(sums.grams, centre, layout, accurate)
-    return design, FactorBatch(factor, by_qr, n_kept, nobs, log_weights)
-
-
-def _qr_by(rows: Array, codes: Array, count: int) -> Array:
-    """Return the R of the rows with each code. Groups of like size are padded and done together."""
-    place = place_of(rows)
-    xp, (n_rows, size) = place.xp, rows.shape
-    order, lengths = np.argsort(codes, kind="stable"), np.bincount(codes, minlength=count)
-    starts = np.cumsum(lengths) - lengths
-    heights = 2 ** np.ceil(np.log2(np.maximum(lengths, size))).astype(int)
-    padded, order = xp.concat([rows, place.zeros((1, size))]), np.append(order, n_rows)
-    uppers, members = [], []
-    for height in np.unique(heights).tolist():
-        own, steps = np.flatnonzero(heights == height), np.arange(height)
-        sources = order[np.where(steps < lengths[own, None], starts[own, None] + steps, n_rows)]
-        stacked = xp.take(padded, place.put(sources.ravel()), axis=0)
-        uppers.append(qr_upper(xp.reshape(stacked, (len(own), height, size))))
-        members.append(own)
-    return xp.take(xp.concat(uppers), place.put(np.argsort(np.concatenate(members))), axis=0)
+    found = factor_each(sums.grams, centre, design.columns, nobs, of_groups(design, count))
+    return design, FactorBatch(*found, n_kept, nobs, log_weights)

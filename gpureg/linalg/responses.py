@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpureg.backend.decompose import qr_upper
 from gpureg.backend.kernels.block import Block, side_by_side
 from gpureg.backend.kernels.marks import row_marks
 from gpureg.backend.kernels.passes import Pass
@@ -21,8 +20,9 @@ from gpureg.errors import DataError
 from gpureg.linalg.batches import FactorBatch, factor_each
 from gpureg.linalg.climb import TOLERANCE
 from gpureg.linalg.condition import kept_conditions
-from gpureg.linalg.factor import SMALLEST_SCALE, stacked_qr
+from gpureg.linalg.factor import SMALLEST_SCALE
 from gpureg.linalg.moments import check_size
+from gpureg.linalg.panels import Arrays, Panel, among, plain_rows
 from gpureg.linalg.solve import Solution
 
 _HOST_SLAB_CELLS = 1 << 18
@@ -55,6 +55,7 @@ class Responses(NamedTuple):
         chosen: Array | None = None,
         cells_each: int = 1,
         combine: Any = None,
+        row_cells: int = 0,
     ) -> tuple[Array, ...]:
         """Run `work(prepared, values, positions)` on each block, a slab of responses at a time.
 
@@ -95,9 +96,34 @@ class Responses(NamedTuple):
 
         size = self.design.columns.layout.n_columns
         job = Pass(
-            of_block, row_cells=max(size, 64), result_cells=min(count * size, 1 << 19), serial=True
+            of_block, row_cells=max(size, 64, row_cells), result_cells=min(count * size, 1 << 19), serial=True
         )
         return self.design.reduce(job._replace(combine=combine) if combine else job)
+
+    def panels(
+        self, chosen: Array, work: Callable[[Panel], Arrays], combine: Callable[..., Arrays]
+    ) -> Arrays:
+        """The `Panels` of the responses. Where one is missing, its row has the weight 0."""
+        place, size = self.design.place, self.design.columns.layout.n_columns
+        xp = place.xp
+
+        def prepare(block: Block) -> tuple[Any, ...]:
+            rows, copies = plain_rows(block)[:, :-1], block.frequencies
+            vectors = [block.row_weights(), *([] if copies is None else [place.float64(copies)])]
+            # A panel has at least one row.
+            rows = xp.concat([rows, place.zeros((1, size))])
+            return rows, *(xp.concat([each, place.zeros(1)]) for each in vectors)
+
+        def of_slab(prepared: Any, values: Array, positions: slice) -> Arrays:
+            rows, weights, *copies = prepared
+            values = xp.concat([values, place.zeros((1, values.shape[1]))]).mT
+            absent = xp.isnan(values)
+            rows = xp.broadcast_to(rows, (values.shape[0], *rows.shape))
+            rows = xp.concat([rows, xp.where(absent, 0.0, values)[..., None]], axis=2)
+            slots = xp.arange(positions.start, positions.stop, device=place.device)
+            return work(Panel(slots, rows, xp.where(absent, 0.0, weights), *copies))
+
+        return self.reduce(prepare, of_slab, chosen, 3 * size + 1, combine)
 
     def rough_centres(self) -> Array:
         """Return the mean of each response in a few rows, or 0 where that is no help."""
@@ -224,8 +250,10 @@ def own_factors(
 
     def prepare(block: Block) -> tuple[Array, ...]:
         weights = block.row_weights()
-        counted = place.float64(weights > 0)
-        tallies = [xp.ones_like(weights), counted, xp.log(xp.where(weights > 0, weights, 1.0))]
+        copies = 1.0 if block.frequencies is None else place.float64(block.frequencies)
+        counted = place.float64(weights > 0) * copies
+        logs = counted * xp.log(xp.where(weights > 0, weights / copies, 1.0))
+        tallies = [xp.ones_like(weights), counted, logs]
         rows = make_tile(block, centre).expanded()[:, :-1]
         return rows, roots_of(block), row_marks(block)[:, None], xp.stack(tallies, axis=1)
 
@@ -241,26 +269,6 @@ def own_factors(
         infinite = place.float64(xp.any(xp.isinf(values.mT), axis=1))
         return grams, marked, present.mT @ tallies, infinite
 
-    def accurate(doubtful: Array, middles: Array) -> Array:
-        def uncentred(block: Block) -> tuple[Array, Array]:
-            return make_tile(block._replace(weights=None), None).expanded()[:, :-1], roots_of(block)
-
-        def uppers(prepared: Any, values: Array, positions: slice) -> tuple[Array]:
-            (rows, roots), values = prepared, values.mT[:, :, None]
-            rows = xp.concat(
-                [xp.broadcast_to(rows, (values.shape[0], *rows.shape)), values], axis=2
-            )
-            rows = xp.where(xp.isnan(values), 0.0, rows - middles[positions, :][:, None, :])
-            return (qr_upper(rows * roots),)
-
-        return responses.reduce(
-            uncentred,
-            uppers,
-            chosen[doubtful],
-            3 * size + 1,
-            lambda a, b: (stacked_qr(a[0], b[0]),),
-        )[0]
-
     grams, marked, tallies, infinite = responses.reduce(prepare, cross_products, chosen)
     if bool(xp.any(infinite > 0)):
         raise DataError(
@@ -268,5 +276,8 @@ def own_factors(
             "(counting from 0)."
         )
     whole = xp.concat([xp.broadcast_to(centre[:-1], (len(chosen), size)), own[:, None]], axis=1)
-    batch = FactorBatch(*factor_each(grams, whole, layout, accurate), *to_host(tallies).T)
+    n_kept, nobs, log_weights = to_host(tallies).T
+    panels = among(responses.panels, chosen)
+    found = factor_each(grams, whole, responses.design.columns, nobs, panels)
+    batch = FactorBatch(*found, n_kept, nobs, log_weights)
     return batch, Fingerprint(whole, marked, xp.linalg.diagonal(grams) * 1.0)
