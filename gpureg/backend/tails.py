@@ -24,6 +24,12 @@ def t_critical(level: float, df: float) -> float:
     return -float(special.stdtrit(df, (1 - level) / 2))
 
 
+def t_criticals(level: float, df: Array) -> Array:
+    """Do as `t_critical` for each of many degrees of freedom, few of which are distinct."""
+    distinct, which = np.unique(to_host(df), return_inverse=True)
+    return place_of(df).put(-special.stdtrit(distinct, (1 - level) / 2)[which])
+
+
 def f_upper(f: float | Array, df_num: float | Array, df_den: float | Array) -> Array:
     """Return P(F > f)."""
     if isinstance(df_den, float) and df_den == np.inf:

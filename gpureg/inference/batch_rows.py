@@ -9,10 +9,11 @@ from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, Place, namespace, place_of, row_dots, to_host
 from gpureg.data.design.design import Design
 from gpureg.data.tables.containers import is_lazy
+from gpureg.data.tables.screening import rows_of
 from gpureg.errors import warn
 from gpureg.linalg.panels import plain_rows
 from gpureg.linalg.solve import Solution
-from gpureg.linalg.verdicts import picked
+from gpureg.linalg.verdicts import centred_coef, picked
 
 
 class Lines(NamedTuple):
@@ -29,9 +30,9 @@ class Lines(NamedTuple):
     slack: Array
 
     @classmethod
-    def of(cls, solution: Solution, centred_coef: Array, nobs: Array, aliased: Array) -> "Lines":
+    def of(cls, solution: Solution, nobs: Array, aliased: Array) -> "Lines":
         """`aliased` has the numbers of the columns that are so in some fit of the batch."""
-        place, factor, (count, size) = place_of(centred_coef), solution.factor, centred_coef.shape
+        place, factor, (count, size) = place_of(solution.coef), solution.factor, solution.coef.shape
         xp, counts = place.xp, place.asarray(nobs)
         dependence = place.zeros((count, size, len(aliased)))
         if solution.dependence is not None:
@@ -41,7 +42,7 @@ class Lines(NamedTuple):
         per_row = 10 / (factor.scale[:, 0] if factor.intercept else xp.sqrt(counts))
         slack = per_row[:, None] * (solution.noise[:, None, :-1] @ xp.abs(dependence))[:, 0, :]
         rank = xp.sum(place.float64(~solution.aliased), axis=-1)
-        coef = xp.where((counts > rank)[:, None], centred_coef, xp.nan)
+        coef = xp.where((counts > rank)[:, None], centred_coef(solution), xp.nan)
         exact = place.float64(solution.exact)
         return cls(factor.centre, coef, exact, dependence / factor.scale[:, :-1, None], slack)
 
@@ -60,7 +61,9 @@ class Lines(NamedTuple):
         place = place_of(self.coef)
         xp, stored = place.xp, place.asarray(roundoff[:-1])
         sizes = xp.abs(self.dependence)
-        fixed = self.slack + 4 * ((stored * xp.abs(self.centre[:, :-1]))[:, None, :] @ sizes)[:, 0, :]
+        fixed = (
+            self.slack + 4 * ((stored * xp.abs(self.centre[:, :-1]))[:, None, :] @ sizes)[:, 0, :]
+        )
         return 4 * (stored[:, None] + 1e6 * UNIT_ROUNDOFF) * sizes, fixed
 
 
@@ -86,7 +89,9 @@ def of_own_fits(design: Design, lines: Lines, what: str) -> Array:
             n_broken = n_broken + xp.sum(place.float64(broken & ~xp.isnan(product)))
             product = xp.where(broken, xp.nan, product)
         product = product + centre[:, -1]
-        return (product if block.offset is None else product + place.float64(block.offset),), n_broken
+        return (
+            product if block.offset is None else product + place.float64(block.offset),
+        ), n_broken
 
     job = Pass(work, row_cells=lines.centre.shape[1])
     (values,), n_broken = design.map_rows(job, 1, guarded=what != "predictions")
@@ -136,13 +141,20 @@ def of_all_fits(
     """Return "fitted", "residuals" or "predictions", with a column for each fit."""
     with rows.place.active():
         xp, lines = namespace(rows.design), lines.moved(rows.place)
+        if is_lazy(responses):
+            xp = namespace(responses)
+        elif responses is not None:
+            responses = rows.place.put(rows_of(responses, slice(0, responses.shape[0])))
         # The fits' centres are close, so the first serves for all.
-        centred, shifts = rows.design - lines.centre[0, :-1], lines.centre[0, :-1] - lines.centre[:, :-1]
+        centred, shifts = (
+            rows.design - lines.centre[0, :-1],
+            lines.centre[0, :-1] - lines.centre[:, :-1],
+        )
         product = centred @ lines.coef.mT + row_dots(shifts, lines.coef)
         if what == "residuals":
             noiseless = xp.where(rows.weights[:, None] > 0, lines.exact, 0.0)
             targets = responses - rows.offset[:, None] - lines.centre[:, -1]
-            return (targets - product) * (1 - noiseless)
+            return xp.subtract(targets, product) * (1 - noiseless)
         if what == "predictions" and lines.slack.shape[1]:
             (noise, slack), was_known = lines.allowance(roundoff), ~xp.isnan(product)
             for j in range(lines.slack.shape[1]):

@@ -14,6 +14,7 @@ from gpureg.linalg.elimination import pairs, taken
 from gpureg.linalg.panels import Arrays, Panel, Panels, plain_rows
 from gpureg.linalg.responses import Responses
 from gpureg.linalg.solve import Solution
+from gpureg.linalg.verdicts import centred_coef
 
 NAMES = ("classical", "HC0", "HC1", "HC2", "HC3", "HAC")
 _LEVERAGE_POWERS = {"HC2": 1, "HC3": 2}
@@ -33,7 +34,9 @@ class Middles(NamedTuple):
         return Covariance(middle=self.middle, unknown=self.unknown)
 
 
-def choose_batch_covariance(cov: Any, lags: int | None, *, has_frequencies: bool) -> CovarianceChoice:
+def choose_batch_covariance(
+    cov: Any, lags: int | None, *, has_frequencies: bool
+) -> CovarianceChoice:
     if cov is not None and not (isinstance(cov, str) and cov in NAMES):
         raise DataError(
             f"For many fits at once, cov must be one of {', '.join(map(repr, NAMES))}; got "
@@ -61,14 +64,12 @@ def check_lags(choice: CovarianceChoice, nobs: Array) -> None:
         )
 
 
-def middles(
-    solution: Solution, centred_coef: Array, nobs: Array, choice: CovarianceChoice, panels: Panels
-) -> Middles:
+def middles(solution: Solution, nobs: Array, choice: CovarianceChoice, panels: Panels) -> Middles:
     """Estimate the covariances, in one reading of the rows. Fits may share their design."""
-    place, factor, count = place_of(centred_coef), solution.factor, len(nobs)
-    xp, size, centres = place.xp, factor.n_columns, factor.centre
+    place, factor, count = place_of(solution.coef), solution.factor, len(nobs)
+    xp, centres = place.xp, factor.centre
     whitening = solution.inverse / factor.scale[:, :-1, None]
-    vectors = xp.concat([-centred_coef, place.full((count, 1), 1.0)], axis=1)
+    vectors = xp.concat([-centred_coef(solution), place.full((count, 1), 1.0)], axis=1)
     vectors = vectors / _sigmas(solution, nobs)[:, None]
     full = xp.broadcast_to(_full_leverage(solution), (count,))
     lags = np.minimum(lags_of(choice, nobs), nobs)
@@ -86,11 +87,7 @@ def middles(
         weightings = (errors * errors * factors, *lone)
         return tuple(whitened.mT @ (whitened * each[..., None]) for each in weightings)
 
-    def across(first: Arrays, second: Arrays) -> Arrays:
-        return _joined(first, second, lags)
-
-    found = panels(np.arange(count), work, across if reach else add)
-    assert found[0].shape == (count, size, size)
+    found = panels(np.arange(count), work, _joined if reach else add)
     return _finished(Middles(*found[: 2 if power else 1]), solution, nobs, choice)
 
 
@@ -187,7 +184,7 @@ def _rows_at(scores: Array, positions: Array) -> Array:
 
 
 def _lagged(scores: Array, used: Array, lags: Array, reach: int) -> Arrays:
-    """Return the sum within some rows, their first and last `reach` scores, and their number."""
+    """Return the sum within some rows, their first and last `reach` scores, their number and `lags`."""
     place = place_of(scores)
     xp = place.xp
     # Rows without weight leave no gap.
@@ -199,12 +196,12 @@ def _lagged(scores: Array, used: Array, lags: Array, reach: int) -> Arrays:
     half, steps = scores.mT @ earlier, xp.arange(reach, device=place.device)
     counts = xp.sum(xp.astype(used, xp.int64), axis=1)[:, None]
     ends = _rows_at(scores, steps + 0 * counts), _rows_at(scores, counts - reach + steps)
-    return half + half.mT, *ends, counts
+    return half + half.mT, *ends, counts, lags
 
 
-def _joined(first: Arrays, second: Arrays, lags: Array) -> Arrays:
+def _joined(first: Arrays, second: Arrays) -> Arrays:
     """Combine what `_lagged` gives for consecutive rows."""
-    (total, head, tail, count), (more, next_head, next_tail, next_count) = first, second
+    (total, head, tail, count, lags), (more, next_head, next_tail, next_count, _) = first, second
     place = place_of(total)
     steps = place.xp.arange(head.shape[1], device=place.device)
     distances = place.float64(head.shape[1] - steps[:, None] + steps)
@@ -214,6 +211,7 @@ def _joined(first: Arrays, second: Arrays, lags: Array) -> Arrays:
         head + _rows_at(next_head, steps - count),
         next_tail + _rows_at(tail, steps + next_count),
         count + next_count,
+        lags,
     )
 
 

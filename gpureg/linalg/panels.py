@@ -123,7 +123,9 @@ def of_windows(series: Series, first: Array, stop: Array, copies: Array | None) 
         inside, shape = place.put(positions < stop[numbers, None]), positions.shape
         positions = np.minimum(positions, stop[numbers, None] - 1).ravel()
         rows = series.taken(positions)
-        weights = place.full(shape, 1.0) if rows.weights is None else xp.reshape(rows.weights, shape)
+        weights = (
+            place.full(shape, 1.0) if rows.weights is None else xp.reshape(rows.weights, shape)
+        )
         return Panel(
             place.put(slots),
             xp.reshape(rows.columns().mT, (*shape, series.size)),

@@ -1,20 +1,23 @@
 """Many responses on one design, which is factored once."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpureg.backend.kernels.block import Block, side_by_side
 from gpureg.backend.kernels.marks import row_marks
-from gpureg.backend.kernels.passes import Pass
+from gpureg.backend.kernels.passes import Pass, add
 from gpureg.backend.kernels.portable import assemble
 from gpureg.backend.kernels.tile import make_tile
 from gpureg.backend.place import HOST, UNIT_ROUNDOFF, Array, place_of, row_dots, to_host
 from gpureg.backend.threads import in_order
 from gpureg.data.design.design import Design
 from gpureg.data.design.fingerprint import Fingerprint
+from gpureg.data.design.lazy_responses import bands, computed_part, outline, read_here
 from gpureg.data.design.reshaping import with_columns
+from gpureg.data.tables.containers import is_lazy
 from gpureg.data.tables.screening import rows_of
 from gpureg.errors import DataError
 from gpureg.linalg.batches import FactorBatch, factor_each
@@ -42,6 +45,39 @@ class Projections(NamedTuple):
     centre: Array
 
 
+class _Slabs(NamedTuple):
+    """The `chosen` columns, or all, of those that `read` gives. They have these `positions`."""
+
+    read: Callable[[slice], Array]
+    chosen: Array | None
+    positions: range
+    cells_each: int
+
+    def of_block(self, prepare: Any, work: Any, block: Block) -> Arrays:
+        place, chosen, prepared = block.place, self.chosen, prepare(block)
+        span = block.n_rows if block.pick is None else block.n_stored
+        stored = self.read(slice(block.start, block.start + span))
+        home, cells = place_of(stored), _HOST_SLAB_CELLS if place is HOST else _DEVICE_SLAB_CELLS
+        width = max(cells // max(block.n_rows * self.cells_each, 1), 32 // self.cells_each, 1)
+
+        def of_slab(start: int, _: object) -> Arrays:
+            own = slice(start, min(start + width, len(self.positions)))
+            if chosen is None or home is HOST:
+                values = rows_of(stored[:, own if chosen is None else chosen[own]], slice(0, span))
+            else:
+                values = home.xp.take(stored, home.put(chosen[own]), axis=1)
+            values = place.float64(place.put(values))
+            values = values if block.pick is None else place.xp.take(values, block.pick, axis=0)
+            if block.offset is not None:
+                values = values - place.float64(block.offset)[:, None]
+            positions = self.positions[own]
+            return work(prepared, values, slice(positions.start, positions.stop))
+
+        starts = range(0, len(self.positions), width)
+        with in_order(of_slab, starts, 32 * cells, threaded=place is HOST) as slabs:
+            return tuple(map(place.xp.concat, zip(*slabs, strict=True)))
+
+
 class Responses(NamedTuple):
     """A matrix with a column for each response, beside a design's rows."""
 
@@ -62,43 +98,25 @@ class Responses(NamedTuple):
         `positions` is the slab's slice of the `chosen` responses, and the results, which have a
         leading axis over the slab, are joined.
         """
-        matrix, place, home = self.matrix, self.design.place, place_of(self.matrix)
-        count = matrix.shape[1] if chosen is None else len(chosen)
-
-        def of_block(block: Block) -> tuple[Array, ...]:
-            prepared = prepare(block)
-            span = block.n_rows if block.pick is None else block.n_stored
-            cells = _HOST_SLAB_CELLS if place is HOST else _DEVICE_SLAB_CELLS
-            width = max(cells // max(block.n_rows * cells_each, 1), 1 if cells_each > 1 else 32)
-
-            def of_slab(start: int, _: object) -> tuple[Array, ...]:
-                positions = slice(start, min(start + width, count))
-                rows = slice(block.start, block.start + span)
-                if chosen is None:
-                    values = rows_of(matrix[:, positions], rows)
-                elif home is HOST:
-                    values = rows_of(matrix[rows, chosen[positions]], slice(None))
-                else:
-                    values = home.xp.take(matrix[rows, :], home.put(chosen[positions]), axis=1)
-                values = place.float64(place.put(values))
-                values = values if block.pick is None else place.xp.take(values, block.pick, axis=0)
-                values = (
-                    values
-                    if block.offset is None
-                    else values - place.float64(block.offset)[:, None]
+        design, results, done = read_here(self.design), [], 0
+        size = design.columns.layout.n_columns
+        for columns, read in bands(self.matrix):
+            own = None
+            if chosen is not None:
+                own = chosen[(chosen >= columns.start) & (chosen < columns.stop)] - columns.start
+            if count := len(columns if own is None else own):
+                slabs = _Slabs(read, own, range(done, done := done + count), cells_each)
+                job = Pass(
+                    partial(slabs.of_block, prepare, work),
+                    combine or add,
+                    row_cells=max(size, 64, row_cells),
+                    result_cells=min(count * size, 1 << 19),
+                    serial=True,
                 )
-                return work(prepared, values, positions)
-
-            with in_order(
-                of_slab, range(0, count, width), 32 * cells, threaded=place is HOST
-            ) as slabs:
-                return tuple(map(place.xp.concat, zip(*slabs, strict=True)))
-
-        size = self.design.columns.layout.n_columns
-        job = Pass(
-            of_block, row_cells=max(size, 64, row_cells), result_cells=min(count * size, 1 << 19), serial=True
-        )
-        return self.design.reduce(job._replace(combine=combine) if combine else job)
+                results.append(design.reduce(job))
+        if len(results) == 1:
+            return results[0]
+        return tuple(map(design.place.xp.concat, zip(*results, strict=True)))
 
     def panels(
         self, chosen: Array, work: Callable[[Panel], Arrays], combine: Callable[..., Arrays]
@@ -130,9 +148,10 @@ class Responses(NamedTuple):
         (n_rows, count), place = self.matrix.shape, self.design.place
         if not self.design.columns.intercept:
             return place.zeros(count)
-        with place_of(self.matrix).active():
-            sample = rows_of(self.matrix, slice(0, n_rows, max(n_rows // _SAMPLE_ROWS, 1)))
-            sample = place.float64(place.put(sample))
+        with place_of(outline(self.matrix)).active():
+            rows = slice(0, n_rows, max(n_rows // _SAMPLE_ROWS, 1))
+            sample = computed_part(self.matrix, rows, slice(None))
+            sample = place.float64(place.put(rows_of(sample, slice(0, sample.shape[0]))))
         present = place.xp.isfinite(sample)
         sums = place.xp.sum(place.xp.where(present, sample, 0.0), axis=0)
         return sums / place.xp.maximum(place.xp.sum(place.float64(present), axis=0), 1.0)
@@ -148,7 +167,7 @@ class _Sums(NamedTuple):
 
 def _joined_sums(responses: Responses, centre: Array, basis: Array, centres: Array) -> _Sums:
     """Whitening last costs no accuracy, since the sums are linear in the design's rows."""
-    design, size = with_columns(*responses), basis.shape[1]
+    design, size = with_columns(read_here(responses.design), responses.matrix), basis.shape[1]
     place, kernels, layout = design.place, design.kernels, design.columns.layout
     centre = place.xp.concat([centre[:-1], centres, centre[-1:]])
     job = Pass(
@@ -202,7 +221,8 @@ def project(
     basis = xp.concat(
         [place.put(solution.inverse / factor.scale[:-1, None]), place.zeros((1, factor.n_columns))]
     )
-    first_sums = _joined_sums if responses.matrix.shape[1] <= _FEW else _slab_sums
+    is_joined = responses.matrix.shape[1] <= _FEW and not is_lazy(responses.matrix)
+    first_sums = _joined_sums if is_joined else _slab_sums
     effects, totals, marks = first_sums(responses, centre, basis, centres)
     for _ in range(_MOST_CENTRES * factor.intercept):
         # A sample may be far from the rows that count, whose digits its mean would then cost.
@@ -231,6 +251,17 @@ def project(
     scale = xp.maximum(xp.sqrt(totals), SMALLEST_SCALE)
     residual = xp.sqrt(xp.maximum(squares, 0.0)) / scale
     return Projections(effects / scale[:, None], residual, scale, centres), marks
+
+
+def marked_sums(responses: Responses, centres: Array) -> Array:
+    """Return each response's entry in a fingerprint, over the rows in which it is present."""
+    place = responses.design.place
+    xp, centres = place.xp, place.put(centres)
+
+    def work(factors: Array, values: Array, positions: slice) -> tuple[Array]:
+        return (factors @ xp.where(xp.isnan(values), 0.0, values - centres[positions]),)
+
+    return responses.reduce(lambda block: row_marks(block) * xp.sqrt(block.row_weights()), work)[0]
 
 
 def own_factors(

@@ -14,14 +14,7 @@ from gpureg.backend.kernels import jit, windows
 from gpureg.backend.kernels.windows import TILE_ROWS, Figures, Runs, Series, Trust, Wanted
 from gpureg.backend.place import HOST, UNIT_ROUNDOFF, Array, place_of
 from gpureg.linalg.climb import TOLERANCE
-from gpureg.linalg.elimination import (
-    Precise,
-    pairs,
-    precise_fits,
-    quick_figures,
-    taken,
-    units_for,
-)
+from gpureg.linalg.elimination import Precise, pairs, precise_fits, quick_figures, taken, units_for
 from gpureg.linalg.rank import MOST_GROWTH, NORM_NOISE
 from gpureg.linalg.twofold import Twofold, each
 
@@ -72,7 +65,9 @@ def precise_windows(series: Series, first: Array, stop: Array) -> Iterator[tuple
         return xp.maximum(xp.max(own, axis=0), -xp.min(own, axis=0))
 
     largest = xp.concat([sizes(series.predictors), sizes(series.response[:, None])])
-    units = xp.concat([place.full(int(series.intercept), 1.0), units_for(largest, _LARGEST_EXPONENT)])
+    units = xp.concat(
+        [place.full(int(series.intercept), 1.0), units_for(largest, _LARGEST_EXPONENT)]
+    )
     root = 1.0 if series.weights is None else units_for(xp.sqrt(sizes(series.weights[:, None])))
     for part, gram, anchors in _Summing(series, units[:, None], root).windows(first, stop):
         yield part, precise_fits(gram, anchors, units[:, None], root, series.intercept)

@@ -59,7 +59,9 @@ class Members(NamedTuple):
         if some.coef is not None:
             coef = place.full((count, size - 1), np.nan) if coef is None else coef
             coef = picked(sources, coef, some.coef)
-        arrays = (picked(sources, *pair) for pair in zip(self.factor[:3], some.factor, strict=False))
+        arrays = (
+            picked(sources, *pair) for pair in zip(self.factor[:3], some.factor, strict=False)
+        )
         return Members(Factor(*arrays, self.factor.intercept), confirmed, coef)
 
 
@@ -74,6 +76,14 @@ def picked(sources: Array, *arrays: Array) -> Array:
     """Return the rows `sources`, which are on the host, of the arrays end to end."""
     place = place_of(arrays[0])
     return place.xp.take(place.xp.concat(arrays), place.put(sources), axis=0)
+
+
+def centred_coef(solution: Solution) -> Array:
+    """Do as `Solution.centred_coef`, also for responses that share their design's matrices."""
+    if solution.inverse.ndim == 3:
+        return solution.centred_coef
+    scale = solution.factor.scale
+    return solution.effects @ solution.inverse.mT * (scale[:, -1:] / scale[:, :-1])
 
 
 def confirmed_roundoff(roundoff: tuple[float, ...], flags: Array) -> tuple[float, ...]:
@@ -144,11 +154,11 @@ def settled(
         confirmed[:, :-1] = _false_constants(members.factor, looking)
     members = members._replace(confirmed=confirmed)
     solution = _unjudged(members, roundoff)
-    if members.coef is None and len(weak := np.flatnonzero(_is_weak(solution, nobs))):
+    if members.coef is None and len(weak := np.flatnonzero(is_weak(solution, nobs))):
         precise = _precise(members.taken(weak).factor, weak, panels)
         members = members.with_some(weak, Members(precise.factor, None, precise.coef))
         solution = _unjudged(members, roundoff)
-    inexact = false_exact_fits(solution, solution.centred_coef, nobs, looking)
+    inexact = false_exact_fits(solution, nobs, looking)
     confirmed = np.column_stack([confirmed[:, :-1], inexact])
     members = members._replace(confirmed=confirmed if confirmed.any() else None)
     return members, judged(solution, inexact)
@@ -196,7 +206,7 @@ def _false_constants(factor: Factor, panels: Panels) -> Array:
     return flags
 
 
-def false_exact_fits(solution: Solution, centred_coef: Array, nobs: Array, panels: Panels) -> Array:
+def false_exact_fits(solution: Solution, nobs: Array, panels: Panels) -> Array:
     """Flag, on the host, the fits that would be judged exact, although `ols` would find them not.
 
     `solution` is not yet judged.
@@ -209,7 +219,9 @@ def false_exact_fits(solution: Solution, centred_coef: Array, nobs: Array, panel
     may_show = solution.residual * place.asarray(np.sqrt(nobs)) > _ONE_ROW * REFINED_ROUNDING
     flags, doubtful = np.array(to_host(xp.stack([seems_exact & ~is_exact, is_exact & may_show])))
     if len(chosen := np.flatnonzero(doubtful)):
-        centres, coef = (taken(a, place.put(chosen)) for a in (solution.factor.centre, centred_coef))
+        centres, coef = (
+            taken(a, place.put(chosen)) for a in (solution.factor.centre, centred_coef(solution))
+        )
         vectors = xp.concat([-coef, place.full((len(chosen), 1), 1.0)], axis=1)
         offsets = row_dots(xp.abs(centres), xp.abs(vectors))
 
@@ -225,14 +237,14 @@ def false_exact_fits(solution: Solution, centred_coef: Array, nobs: Array, panel
     return flags
 
 
-def _is_weak(solution: Solution, nobs: Array) -> Array:
+def is_weak(solution: Solution, nobs: Array) -> Array:
     """Flag, on the host, the fits whose condition is too much for a QR in float64."""
     place = place_of(solution.coef)
     xp, scaled = place.xp, (solution.inverse @ solution.effects[..., None])[..., 0]
     of_response = (1 + row_dots(scaled, scaled)) / solution.residual**2
     of_response = xp.where(judged_exact(solution, REFINED_ROUNDING).exact, 0.0, of_response)
-    squared = xp.sum(solution.inverse**2, axis=(1, 2)) + of_response
-    has_rows = place.asarray(nobs) > place.float64(solution.rank)
+    squared = xp.sum(solution.inverse**2, axis=(-2, -1)) + of_response
+    has_rows = place.asarray(nobs) > xp.sum(place.float64(~solution.aliased), axis=-1)
     return to_host((squared > _MOST_CONDITION**2) & has_rows)
 
 

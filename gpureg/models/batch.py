@@ -1,59 +1,37 @@
 """The result of many least-squares fits."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 import numpy as np
 
 from gpureg.backend import tails
 from gpureg.backend.place import Array, place_of, to_host
-from gpureg.data.design.design import Design
+from gpureg.data.design.design import Design, Opened
+from gpureg.data.design.keys import label_sets, under_keys
+from gpureg.data.tables.containers import is_lazy
 from gpureg.data.tables.frames import as_column
-from gpureg.errors import DataError, listed
-from gpureg.inference import coefficients, multiplicity
-from gpureg.inference.coefficients import residual_error
-from gpureg.inference.goodness import variance_ratios, variation
-from gpureg.linalg.climb import Estimate
-from gpureg.linalg.factor import Factor
-from gpureg.linalg.moments import check_enough_rows
-from gpureg.linalg.responses import Projections
-from gpureg.linalg.solve import Solution, for_responses, solve
+from gpureg.errors import DataError, check_choice, listed, warn
+from gpureg.inference import batch_rows, coefficients, multiplicity
+from gpureg.inference.batch_rows import InputRows
+from gpureg.inference.goodness import variance_ratios
 from gpureg.models import records
 from gpureg.models.linear import LinearFit
+from gpureg.models.members import REASONS, Factored, Fits
+from gpureg.models.parameters import Unseen, documented
 from gpureg.models.result import EstimationSample, Result, on_device
-from gpureg.report import numbers
+from gpureg.report import batches
 from gpureg.report.summary import Summary
-from gpureg.storage.archive import Record, array, field, items
+from gpureg.storage.archive import Record, items
 
 if TYPE_CHECKING:
     import pandas as pd
 
-
-class Counts(NamedTuple):
-    """For each fit, on the host. `position` is its place in the batch of own factors, or -1."""
-
-    n_rows: Array
-    n_kept: Array
-    nobs: Array
-    log_weights: Array
-    by_qr: Array
-    position: Array
-
-
-class Shared(NamedTuple):
-    """The design's solution, how it was found, and every response's projection on it."""
-
-    solution: Solution
-    solver: str
-    projections: Projections
-
-
-class _Tests(NamedTuple):
-    t: Array
-    p: Array
+# Up to so many fits are printed one by one.
+_FEW = 10
 
 
 class _Ratios(NamedTuple):
@@ -62,33 +40,44 @@ class _Ratios(NamedTuple):
     fvalue: Array
 
 
-class _Figures(NamedTuple):
-    coef: Array
-    se: Array
-    df_resid: Array
-    rank: Array
-    rse: Array
-    explained: Array
-    unexplained: Array
+def as_label(key: Any) -> Any:
+    """Return a key as a batch holds it."""
+    if isinstance(key, tuple):
+        return tuple(map(as_label, key))
+    if getattr(key, "shape", None) == () and not isinstance(key, np.generic):
+        # An entry of an array on a device is itself an array.
+        key = to_host(key)[()]
+    if isinstance(key, date | np.datetime64):
+        # Dates are kept as the text that labels them.
+        labels: Any = as_column([key], "key", as_labels=True)
+        return labels.levels[0]
+    return key
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FitBatch(Result, kind="batch"):
-    """Many least-squares fits, from `ols_many` or `ols_by`, with classical errors.
+    """Many least-squares fits, from `ols_many`, `ols_by` or `ols_rolling`.
 
-    Arrays have a leading axis over the r `keys`. `batch[key]` is one of the fits as a `LinearFit`,
-    which takes no labels for clusters or folds. `len(batch)` is r, and iteration gives the keys.
+    Arrays have a leading axis over the r `keys`, but for those with an entry for each row.
+    `batch[key]` is one of the fits as a `LinearFit`, which takes no labels for clusters or folds.
+    `len(batch)` is r, and iteration gives the keys.
     """
 
-    _keys: tuple[Any, ...]
-    _counts: Counts
-    _own: Factor | None
-    _shared: Shared | None = None
-    _design_of: Callable[[int], Design] | None = None
+    _keys: Sequence[Any]
+    _fits: Fits
+    # For each set of labels in `by`, the name of its column if it has one.
+    _by: tuple[str | None, ...] = ()
+    # The matrix of responses, for as long as the rows are kept.
+    _responses: Array = None
+
+    _statistics = ("cov",)
 
     @property
     def keys(self) -> list[Any]:
-        """The responses' positions or names, or the sorted group labels."""
+        """The responses' positions or names, the sorted group labels, or the rows' positions.
+
+        With several `by` columns, they are the tuples of labels that occur.
+        """
         return list(self._keys)
 
     def __len__(self) -> int:
@@ -102,13 +91,7 @@ class FitBatch(Result, kind="batch"):
         return {key: number for number, key in enumerate(self._keys)}
 
     def _number(self, key: Any) -> int:
-        if getattr(key, "shape", None) == () and not isinstance(key, np.generic):
-            # An entry of an array on a device is itself an array.
-            key = to_host(key)[()]
-        if isinstance(key, date | np.datetime64):
-            # Dates are kept as the text that labels them.
-            labels: Any = as_column([key], "key", as_labels=True)
-            key = labels.levels[0]
+        key = as_label(key)
         if not isinstance(key, Hashable) or key not in self._numbers:
             known = listed([repr(each) for each in self._keys[:100]], 5)
             raise KeyError(f"There is no fit for {key!r}. The keys begin {known}.")
@@ -117,158 +100,259 @@ class FitBatch(Result, kind="batch"):
     @on_device
     def __getitem__(self, key: Any) -> LinearFit:
         """Return one fit, with all that a `LinearFit` has."""
-        number, columns = self._number(key), self._sample.columns
-        counts = Counts(*(each[number].item() for each in self._counts))
-        if counts.position >= 0 and self._own:
-            every = self._own.r, self._own.scale, self._own.centre
-            r, scale, centre = (each[int(counts.position), ...] for each in every)
-            factor = Factor(r, scale, centre, columns.intercept)
-            estimate = Estimate(self._solved(factor), "qr" if counts.by_qr else "cholesky")
-        elif self._shared:
-            own = (each[number, ...] for each in self._shared.projections)
-            estimate = Estimate(for_responses(self._shared.solution, *own), self._shared.solver)
-        check_enough_rows(int(counts.nobs), estimate.solution.rank)
-        design = self._design_of(number) if self._design_of else None
-        columns = replace(columns, response=str(key)) if self._shared else columns
-        sample = self._sample._replace(
-            columns=columns,
-            design=design,
-            n_rows=int(counts.n_rows),
-            n_dropped=int(counts.n_rows - counts.n_kept),
-            n_kept=int(counts.n_kept),
-        )
-        return LinearFit._of(sample, estimate, int(counts.nobs), counts.log_weights)
+        fit = self._fits.member(self._number(key))
+        if not self._is_of_responses:
+            return fit
+        columns = replace(fit._sample.columns, response=str(key))
+        return replace(fit, _sample=fit._sample._replace(columns=columns))
 
-    def _solved(self, factor: Factor) -> Solution:
-        """Solve one of the fits that have their own factors, or all of them."""
-        encoding = self._sample.encoding
-        solution = solve(factor, self._sample.columns.roundoff)
-        if solution.dependence is None or not (encoding and encoding.levels):
-            return solution
-        # Without its baseline level, a fit's dummies would be contrasts with another level.
-        of_dummies = solution.dependence * place_of(factor.r).asarray(encoding.is_dummy)
-        return solution._replace(withheld=solution._replace(dependence=of_dummies).involved)
+    @property
+    def _is_of_responses(self) -> bool:
+        return isinstance(self._fits, Factored) and self._fits.shared is not None
 
     @cached_property
     @on_device
-    def _figures(self) -> _Figures:
-        counts, own, parts = self._counts, self._counts.position >= 0, []
-        if self._shared:
-            parts.append(
-                _figures_of(
-                    for_responses(self._shared.solution, *self._shared.projections), counts.nobs
-                )
-            )
-        if self._own:
-            parts.append(_figures_of(self._solved(self._own), counts.nobs[own]))
-        if len(parts) == 1:
-            return parts[0]
-        place = place_of(parts[0].coef)
-        sources = place.put(
-            np.where(own, len(self) + counts.position, np.arange(len(self))).astype(np.int64)
-        )
-        return _Figures(
-            *(
-                place.xp.take(place.xp.concat(pair), sources, axis=0)
-                for pair in zip(*parts, strict=True)
-            )
-        )
+    def _df_resid(self) -> Array:
+        place = place_of(self._fits.coef)
+        left = place.asarray(self._fits.nobs) - self._fits.rank
+        return place.xp.where(left > 0, left, np.nan)
+
+    @property
+    def _df_model(self) -> Array:
+        return self._fits.rank - float(self._sample.columns.intercept)
 
     @cached_property
     @on_device
-    def _tests(self) -> _Tests:
-        t = coefficients.t_statistics(self._figures.coef, self._figures.se)
-        return _Tests(t, tails.t_two_sided(t, self._figures.df_resid[:, None]))
+    def _t(self) -> Array:
+        return coefficients.t_statistics(self._fits.coef, self._fits.se)
+
+    @cached_property
+    @on_device
+    def _p(self) -> Array:
+        return tails.t_two_sided(self._t, self._df_resid[:, None])
 
     @cached_property
     @on_device
     def _ratios(self) -> _Ratios:
-        figures = self._figures
-        df_model = figures.rank - float(self._sample.columns.intercept)
-        return _Ratios(
-            *variance_ratios(figures.explained, figures.unexplained, df_model, figures.df_resid)
-        )
+        _, explained, unexplained = self._fits.sums
+        return _Ratios(*variance_ratios(explained, unexplained, self._df_model, self._df_resid))
+
+    @cached_property
+    @on_device
+    def _f(self) -> Array:
+        if (wald := self._fits.wald) is None:
+            return self._ratios.fvalue
+        return place_of(wald).xp.where(self._df_model > 0, wald / self._df_model, np.nan)
+
+    def _deliver(self, values: Array) -> Array:
+        return values if is_lazy(values) else self._sample.deliver(values)
 
     @property
+    def cov(self) -> str:
+        """The covariance in use: "classical", "HC0" to "HC3", or "HAC"."""
+        return self._fits.choice.name
+
+    @property
+    @on_device
     def coef(self) -> Array:
-        """The coefficients, with shape (r, k). `table` gives the reason for any NaN."""
-        return self._sample.deliver(self._figures.coef)
+        """The coefficients, with shape (r, k). `reasons` explains any NaN."""
+        return self._deliver(self._fits.coef)
 
     @property
+    @on_device
     def se(self) -> Array:
-        """The standard errors of `coef`, with shape (r, k)."""
-        return self._sample.deliver(self._figures.se)
+        """The standard errors of `coef` under the batch's covariance, with shape (r, k)."""
+        return self._deliver(self._fits.se)
 
     @property
     def tvalues(self) -> Array:
         """`coef / se`, with shape (r, k)."""
-        return self._sample.deliver(self._tests.t)
+        return self._deliver(self._t)
 
     @property
     def pvalues(self) -> Array:
         """Two-sided p-values, with shape (r, k). `table` also has them adjusted across the fits."""
-        return self._sample.deliver(self._tests.p)
+        return self._deliver(self._p)
 
     @property
     @on_device
     def log10_pvalues(self) -> Array:
         """The base-10 logarithms of `pvalues`, which stay finite where those underflow."""
-        return self._sample.deliver(
-            tails.log10_t_two_sided(self._tests.t, self._figures.df_resid[:, None])
-        )
+        return self._deliver(tails.log10_t_two_sided(self._t, self._df_resid[:, None]))
 
     @property
     def rsquared(self) -> Array:
         """Each fit's R-squared, with shape (r,). It is uncentred if there is no intercept."""
-        return self._sample.deliver(self._ratios.rsquared)
+        return self._deliver(self._ratios.rsquared)
 
     @property
     def rsquared_adj(self) -> Array:
         """Each fit's adjusted R-squared, with shape (r,)."""
-        return self._sample.deliver(self._ratios.rsquared_adj)
+        return self._deliver(self._ratios.rsquared_adj)
 
     @property
+    @on_device
     def rse(self) -> Array:
         """Each fit's residual standard error, with shape (r,)."""
-        return self._sample.deliver(self._figures.rse)
+        return self._deliver(self._fits.sums.rse)
 
     @property
     def fvalue(self) -> Array:
-        """Each fit's F statistic for all coefficients but the intercept, with shape (r,)."""
-        return self._sample.deliver(self._ratios.fvalue)
+        """Each fit's F statistic for all coefficients but the intercept, with shape (r,).
+
+        Under a robust covariance it is the Wald statistic, divided by their number.
+        """
+        return self._deliver(self._f)
 
     @property
     @on_device
     def f_pvalue(self) -> Array:
         """The p-values of `fvalue`, with shape (r,)."""
-        figures = self._figures
-        df_model = figures.rank - float(self._sample.columns.intercept)
-        return self._sample.deliver(tails.f_upper(self._ratios.fvalue, df_model, figures.df_resid))
+        return self._deliver(tails.f_upper(self._f, self._df_model, self._df_resid))
 
     @property
     def nobs(self) -> Array:
         """The number of rows in each fit, as float64 with shape (r,)."""
-        return self._sample.deliver(self._counts.nobs)
+        return self._deliver(np.asarray(self._fits.nobs, dtype=np.float64))
 
-    def _reasons(self) -> Array:
-        """Say, for each fit, why some of its figures are NaN."""
-        figures, xp = self._figures, place_of(self._figures.coef).xp
+    @property
+    @on_device
+    def reasons(self) -> Array:
+        """Why some of each fit's figures are NaN, as in `table`, or "". A NumPy array of text."""
+        return np.array(REASONS, dtype=object)[self._fits.reasons]
+
+    @on_device
+    @documented
+    def conf_int(self, level: float = 0.95) -> Array:
+        """Return the confidence interval of each coefficient of each fit.
+
+        Parameters
+        ----------
+        {level}
+
+        Returns
+        -------
+        array, shape (r, k, 2)
+            The lower and the upper limits.
+
+        Examples
+        --------
+        >>> import gpureg as gr
+        >>> fits = gr.ols_many([0, 1, 2, 3], {"up": [1.1, 2.9, 4.9, 7.1], "down": [5, 3, 2, 2]})
+        >>> fits.conf_int(0.9)[0, 1].round(3)
+        array([1.815, 2.185])
+        """
+        coef, level = self._fits.coef, coefficients.checked_level(level)
+        margin = tails.t_criticals(level, self._df_resid)[:, None] * self._fits.se
+        return self._deliver(place_of(coef).xp.stack([coef - margin, coef + margin], axis=2))
+
+    @property
+    @on_device
+    def fitted(self) -> Array:
+        """Each row's `offset + X b` under its own fit. Each access reads the rows again.
+
+        The shape is (n,), or that of Y for `ols_many`. A row that was dropped has NaN.
+        """
+        return self._on_own_rows("fitted")
+
+    @property
+    @on_device
+    def residuals(self) -> Array:
+        """`y - fitted`, unweighted. Each access reads the rows again."""
+        return self._on_own_rows("residuals")
+
+    def _on_own_rows(self, what: str) -> Array:
+        design, fits = self._sample.rows(), cast(Factored, self._fits)
+        design.check_unchanged()
+        if fits.shared is None:
+            return batch_rows.of_own_fits(design, fits.lines, what)
+        fits.check_responses(self._responses)
+        rows = InputRows.of(design, guarded=True)
+        return batch_rows.of_all_fits(rows, fits.lines, (), what, self._responses)
+
+    @documented
+    def predict(
+        self, new: Any, *, by: Any = None, offset: Any = None, unseen: Unseen = "raise"
+    ) -> Array:
+        """Predict the mean response of new rows.
+
+        After `ols_many`, every fit predicts every row. After `ols_by`, the fit of its group does.
+        After `ols_rolling`, row i is predicted by the window that ends at row i, so `new` must have
+        a row for each window, or one for all. For the latest window, use `fits[-1].predict(new)`.
+
+        Parameters
+        ----------
+        {new}
+        by : array_like, shape (m,), or str, or a list of these, optional
+            For `ols_by`, the new rows' groups. By default they are the columns that were fitted by.
+        {new_offset}
+        unseen : {"raise", "nan"}, default "raise"
+            What a row gives whose group, or whose level of a factor, was never seen.
+
+        Returns
+        -------
+        array, shape (m,), or (m, r) for `ols_many`
+            NaN for a row that has a missing value, or that the rows of its fit do not determine.
+
+        Examples
+        --------
+        >>> import gpureg as gr
+        >>> fits = gr.ols_by("body_mass_g ~ flipper_length_mm", gr.datasets.PENGUINS, by="species")
+        >>> fits.predict({"species": ["Adelie", "Gentoo"], "flipper_length_mm": [200, 200]}).round()
+        array([4031., 4137.])
+        """
+        opened = self._open_new(new, by, offset, unseen)
+        with opened.active():
+            return self._predict(opened._screened(), unseen)
+
+    def _open_new(self, new: Any, by: Any, offset: Any, unseen: str) -> Opened:
+        check_choice("unseen", unseen, ("raise", "nan"))
+        if isinstance(new, Opened):
+            return new
+        if by is not None and not self._by:
+            raise DataError("by is for the predictions of ols_by.")
+        if by is None and None in self._by:
+            raise DataError("The groups were not a column of the data. Pass the new rows' as by=.")
+        ways = self._by if by is None else label_sets(by, "", new)
+        if len(ways) != len(self._by):
+            raise DataError(
+                f"by has {len(ways)} set(s) of labels, but the fits have {len(self._by)}."
+            )
+        groups = tuple(("by", way) for way in ways)
+        return self._sample.new_design(new, offset, unseen=unseen, groups=groups)
+
+    def _predict(self, design: Design, unseen: str) -> Array:
         with self._sample.active():
-            deficient = xp.any(xp.isnan(figures.coef), axis=1)
-            flags = to_host(xp.stack([xp.isnan(figures.df_resid), deficient, figures.rse == 0]))
-        return np.select(list(flags), ["too few rows", "rank deficient", "exact fit"], "")
+            lines = cast(Factored, self._fits).lines
+        if self._by:
+            return batch_rows.of_own_fits(
+                under_keys(design, self._keys, unseen), lines, "predictions"
+            )
+        rows = InputRows.of(design, guarded=False)
+        return batch_rows.of_all_fits(rows, lines, design.columns.roundoff, "predictions")
 
-    def _warnings(self) -> list[str]:
-        reasons = self._reasons()
-        return [
-            f"{reason.capitalize()} in {(reasons == reason).sum():,} of {len(self):,} fits, which "
-            "leaves NaN in "
-            f"{listed([str(self._keys[i]) for i in np.flatnonzero(reasons == reason)[:100]], 5)}."
-            for reason in np.unique(reasons[reasons != ""]).tolist()
-        ]
+    @on_device
+    def _warnings(self, quiet: str = "") -> list[str]:
+        """Say which fits have NaN, for each reason but the one to keep `quiet` about."""
+        reasons, messages = self._fits.reasons, []
+        for reason in sorted(set(REASONS) - {"", quiet}):
+            if len(numbers := np.flatnonzero(reasons == REASONS.index(reason))):
+                keys = [str(self._keys[i]) for i in numbers[:5]] + [""] * (len(numbers) - 5)
+                messages.append(
+                    f"{reason.capitalize()} in {len(numbers):,} of {len(self):,} fits, which "
+                    f"leaves NaN in {listed(keys, 5)}."
+                )
+        return messages
+
+    def _warned(self) -> Self:
+        if messages := self._warnings():
+            warn(" ".join(messages))
+        return self
 
     def table(self) -> "pd.DataFrame":
         """Return a row for each fit and coefficient, indexed by key and name.
+
+        With several `by` columns, the index has a level for each.
 
         Returns
         -------
@@ -281,7 +365,8 @@ class FitBatch(Result, kind="batch"):
         reason explains NaN. With "too few rows" the whole fit is NaN, with "exact fit" its tests
         are, and with "rank deficient" its aliased columns are. In a model with factors, so is every
         column that those depend on: a fit without the baseline level has no intercept and no
-        contrasts with it.
+        contrasts with it. Errors are NaN with "too many lags", where `lags` is not below the number
+        of rows, and under HC2 and HC3 where they depend on a "row of leverage 1".
 
         References
         ----------
@@ -293,7 +378,8 @@ class FitBatch(Result, kind="batch"):
         """
         import pandas as pd
 
-        coef, se, t, p = map(to_host, (self._figures.coef, self._figures.se, *self._tests))
+        with self._sample.active():
+            coef, se, t, p = map(to_host, (self._fits.coef, self._fits.se, self._t, self._p))
         each = {
             "coef": coef,
             "se": se,
@@ -303,117 +389,67 @@ class FitBatch(Result, kind="batch"):
             "p_bh": multiplicity.benjamini_hochberg(p),
         }
         per_fit = {
-            "nobs": self._counts.nobs.astype(int),
+            "nobs": self._fits.nobs.astype(int),
             "rsquared": to_host(self._ratios.rsquared),
-            "reason": self._reasons(),
+            "reason": self.reasons,
         }
         columns = {name: values.ravel() for name, values in each.items()}
         columns |= {name: values.repeat(coef.shape[1]) for name, values in per_fit.items()}
-        return pd.DataFrame(
-            columns, pd.MultiIndex.from_product([self.keys, self.names], names=["key", "name"])
-        )
+        if len(self._by) < 2:
+            index = pd.MultiIndex.from_product([self._keys, self.names], names=["key", "name"])
+        else:
+            titles = [name or f"key{way + 1}" for way, name in enumerate(self._by)]
+            labels = [(*key, name) for key in self._keys for name in self.names]
+            index = pd.MultiIndex.from_tuples(labels, names=[*titles, "name"])
+        return pd.DataFrame(columns, index)
 
+    @on_device
     def summary(self) -> Summary:
-        """Return each coefficient's quartiles over the fits, and in how many it is significant."""
-        coef = to_host(self._figures.coef)
-        adjusted = multiplicity.benjamini_hochberg(to_host(self._tests.p))
-        known = [each[~np.isnan(each)] for each in coef.T]
-        table = {
-            label: [
-                numbers.number(np.quantile(each, share)) if len(each) else "NaN" for each in known
-            ]
-            for label, share in {
-                "Lower quartile": 0.25,
-                "Median": 0.5,
-                "Upper quartile": 0.75,
-            }.items()
-        }
-        table["Fits with p_bh < 0.05"] = [str(count) for count in (adjusted < 0.05).sum(axis=0)]
-        what = (
-            "one for each response"
-            if self._shared
-            else f"of {self._sample.columns.response}, one for each group"
+        """Return a report of each fit or, if there are over 10, of the coefficients' quartiles."""
+        fits, sample = self._fits, self._sample
+        what = f"of {sample.columns.response}, one for each group"
+        what = "one for each response" if self._is_of_responses else what
+        title = f"{len(self):,} linear regression{'s' * (len(self) > 1)}, {what}"
+        counted = int(fits.nobs.max() if self._is_of_responses else fits.nobs.sum())
+        notes = self._row_notes(
+            counted if sample.has_frequencies else sample.n_rows - sample.n_dropped
         )
-        about = [
-            f"{self._counts.nobs.min():,.0f} to {self._counts.nobs.max():,.0f} rows each. "
-            "table() has every fit."
-        ]
-        notes = self._row_notes(self._sample.n_rows - self._sample.n_dropped)
-        encoding = self._sample.encoding
-        factors = encoding.formula.factors if encoding else ()
+        factors = sample.encoding.formula.factors if sample.encoding else ()
         if learned := [factor.text for factor in factors if factor.tree.states()]:
             notes.append(
                 f"All the fits' rows together set {listed(learned)}, so that every fit has "
                 "the same columns."
             )
-        return Summary(
-            f"{len(self):,} linear regressions, {what}",
-            about,
-            self.names,
-            table,
-            (),
-            notes + self._warnings(),
-        )
+        notes += self._warnings()
+        errors = batches.errors_line(fits.choice.name, fits.choice.lags)
+        coef, p = to_host(fits.coef), to_host(self._p)
+        if len(self) > _FEW:
+            rows = f"{fits.nobs.min():,.0f} to {fits.nobs.max():,.0f} rows each."
+            about = [f"{rows} table() has every fit.", *errors]
+            significant = (multiplicity.benjamini_hochberg(p) < 0.05).sum(axis=0)
+            table = batches.quartiles(coef) | {"Fits with p_bh < 0.05": list(map(str, significant))}
+            return Summary(title, about, self.names, table, (), notes)
+        figures = fits.se, self._t, fits.sums.rse, self._ratios.rsquared
+        se, t, rse, rsquared = map(to_host, figures)
+        headings = [batches.heading(key, self._by) for key in self._keys]
+        each = zip(headings, fits.nobs, coef, se, t, p, rse, rsquared, strict=True)
+        return batches.one_by_one(title, errors, self.names, [batches.Fit(*a) for a in each], notes)
 
     def _record(self) -> Record:
-        shared = self._shared and {
-            "solution": records.solution_record(self._shared.solution),
-            "solver": self._shared.solver,
-            **{
-                name: records.host(each)
-                for name, each in self._shared.projections._asdict().items()
-            },
-        }
-        return {
-            "design": self._sample.record(),
-            "keys": self.keys,
-            "counts": {name: records.host(each) for name, each in self._counts._asdict().items()},
-            "own": self._own and records.factor_record(self._own),
-            "shared": shared,
-        }
+        keys = [list(key) if isinstance(key, tuple) else key for key in self._keys]
+        shared = {"design": self._sample.record(), "keys": keys, "by": list(self._by)}
+        return shared | self._fits.record()
 
     @classmethod
     def _read(cls, record: Record) -> Self:
-        sample, keys = (
-            EstimationSample.read(record["design"]),
-            items(record, "keys", *records.LEVEL_TYPES),
-        )
-        columns, count, shared = sample.columns, len(keys), record["shared"]
-        counts = Counts(*(array(record["counts"], name, count) for name in Counts._fields))
-        positions = counts.position[counts.position >= 0]
-        complete = bool(shared) or len(positions) == count
-        if not (
-            keys
-            and complete
-            and np.array_equal(positions, np.arange(len(positions)))
-            and np.isfinite(counts).all()
-        ):
-            raise DataError("its fits do not match its keys.")
-        own = (
-            records.read_factor(record["own"], columns, len(positions)) if len(positions) else None
-        )
-        if shared:
-            vectors = {name: array(shared, name, count) for name in ("residual", "scale", "centre")}
-            effects = array(shared, "effects", count, len(columns.names))
-            projections = Projections(effects, **vectors)
-            shared = Shared(
-                records.read_solution(shared["solution"], columns),
-                field(shared, "solver", str),
-                projections,
-            )
-        return cls(sample, keys, counts, own, shared or None)
-
-
-def _figures_of(solution: Solution, counts: Array) -> _Figures:
-    place = place_of(solution.coef)
-    nobs = place.put(counts)
-    rank = place.full(nobs.shape, solution.factor.n_columns)
-    if solution.dependence is not None:
-        rank = rank - place.xp.sum(place.float64(solution.aliased), axis=-1)
-    df_resid = place.xp.where(nobs > rank, nobs - rank, np.nan)
-    # Adding this blanks every figure of a fit that has too few rows.
-    blank = 0 * df_resid
-    sigma, (explained, unexplained) = residual_error(solution, df_resid), variation(solution)
-    coef = coefficients.blank_aliased(solution, solution.coef) + blank[:, None]
-    se = coefficients.standard_errors(solution, sigma)
-    return _Figures(coef, se, df_resid, rank, sigma, explained + blank, unexplained)
+        sample = EstimationSample.read(record["design"])
+        by = (None,) * (not record["shared"])
+        by = items(record, "by", str, records.NONE) if "by" in record else by
+        if len(by) < 2:
+            keys = items(record, "keys", *records.LEVEL_TYPES)
+        else:
+            saved = items(record, "keys", list)
+            keys = tuple(items({"keys": key}, "keys", *records.LEVEL_TYPES) for key in saved)
+        if bool(by) == bool(record["shared"]) or (by[1:] and {*map(len, keys)} != {len(by)}):
+            raise DataError("its keys do not match its groups.")
+        return cls(sample, keys, Factored.read(record, sample, len(keys)), by)

@@ -2,47 +2,61 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from gpureg.backend.place import Array, place_of, roundoff, to_host
 from gpureg.data.design.design import Design
 from gpureg.data.design.fingerprint import Fingerprint
-from gpureg.data.design.grouping import group_sizes, grouped, of_group
-from gpureg.data.design.inputs import open_design, table_input
+from gpureg.data.design.grouping import group_sizes, of_group
+from gpureg.data.design.inputs import open_design
+from gpureg.data.design.keys import keyed, label_sets
+from gpureg.data.design.lazy_responses import computed_part, open_any_responses, outline
 from gpureg.data.design.options import RowOptions
-from gpureg.data.design.responses import open_responses, with_response
+from gpureg.data.design.responses import with_response
 from gpureg.data.tables.screening import Input, rows_of, screen
-from gpureg.errors import DataError, listed, warn
+from gpureg.errors import DataError
+from gpureg.inference.batch_sandwich import choose_batch_covariance
 from gpureg.linalg.batches import FactorBatch, group_factors
 from gpureg.linalg.climb import factorise
 from gpureg.linalg.factor import Factor
-from gpureg.linalg.moments import check_enough_rows, first_pass
+from gpureg.linalg.moments import check_enough_rows, check_size, first_pass
+from gpureg.linalg.panels import of_groups
 from gpureg.linalg.responses import Responses, own_factors, project
 from gpureg.linalg.solve import Solution
-from gpureg.models.batch import Counts, FitBatch, Shared
-from gpureg.models.parameters import Missing, documented
+from gpureg.linalg.verdicts import false_exact_fits, is_weak
+from gpureg.models.batch import FitBatch
+from gpureg.models.members import Counts, Factored, Shared
+from gpureg.models.parameters import Missing, fitter
 from gpureg.models.result import EstimationSample
 
+BatchCov = Literal["classical", "HC0", "HC1", "HC2", "HC3", "HAC"]
 
-@documented
+# Responses that need more than float64 get factors of their own, if that takes no more products.
+_MOST_PRODUCTS = 1 << 27
+
+
+@fitter
 def ols_many(
     X: Any,
     Y: Any,
     *,
     weights: Any = None,
+    frequencies: Any = None,
     offset: Any = None,
     intercept: bool = True,
     names: Sequence[str] | None = None,
     missing: Missing | None = None,
     device: str | None = None,
     progress: bool | None = None,
+    cov: BatchCov = "classical",
+    lags: int | None = None,
 ) -> FitBatch:
     """Fit many responses to one design by least squares, which is factored only once.
 
-    With `missing="drop"`, each response keeps all the rows in which it is present. Dask input is
-    not taken.
+    With `missing="drop"`, each response keeps all the rows in which it is present. A Dask array of
+    responses is read a chunk at a time.
 
     Parameters
     ----------
@@ -51,7 +65,12 @@ def ols_many(
         left, such as "y1 + y2 ~ x".
     Y : array_like or table, shape (n, r)
         A column for each response. After a formula it is the data, as for `ols`.
-    {weights, offset, intercept, names, missing, device, progress}
+    {weights, frequencies, offset, intercept, names, missing, device, progress}
+    cov : {"classical", "HC0", "HC1", "HC2", "HC3", "HAC"}, default "classical"
+        The covariance of each fit's coefficients, as `ols` gives it on that fit's rows.
+    lags : int, optional
+        For "HAC", the longest lag with a weight. The default is floor(4 (n / 100)^(2/9)) for a
+        fit of n rows.
 
     Returns
     -------
@@ -69,71 +88,87 @@ def ols_many(
     >>> fits.keys, fits.coef[:, 1].round(3)
     (['up', 'down'], array([ 2., -1.]))
     """
-    options = RowOptions(weights, offset, intercept, names, missing, device, progress)
-    opened, matrix, keys = open_responses(X, Y, options)
+    choice = choose_batch_covariance(cov, lags, has_frequencies=frequencies is not None)
+    options = RowOptions(
+        weights, offset, intercept, names, missing, device, progress, frequencies=frequencies
+    )
+    opened, matrix, keys = open_any_responses(X, Y, options)
     with opened.active():
         design, moments = opened.first(first_pass)
         if design.n_rows != matrix.shape[0]:
             raise DataError(
                 f"Y has {matrix.shape[0]:,} rows, but the predictors have {design.n_rows:,}."
             )
+        if choice.name != "classical":
+            check_size(design.columns.layout.n_columns, len(keys))
         if not moments.gram[-1, -1]:
             # A response of zeros would pass for a dependency, and cost another pass.
             moments.gram[-1, -1] = 1.0
         solution, solver, _ = factorise(design, moments, "auto")
         check_enough_rows(moments.nobs, solution.rank)
-        columns = replace(
-            design.columns, roundoff=(*design.columns.roundoff[:-1], roundoff(matrix))
-        )
-        design, solution = (
-            design._replace(columns=columns),
-            _beside_rows(solution, design)._replace(roundoff=columns.roundoff),
-        )
+        own_roundoff = roundoff(outline(matrix))
+        columns = replace(design.columns, roundoff=(*design.columns.roundoff[:-1], own_roundoff))
+        design = design._replace(columns=columns)
+        solution = _beside_rows(solution, design)
+        solution = solution._replace(roundoff=(*solution.roundoff[:-1], own_roundoff))
         responses = Responses(design, matrix)
         projections, marks = project(responses, solution, solver == "cholesky")
-        shared = Counts(
+        shared = Shared(solution, solver, projections)
+        alike = Counts(
             design.n_rows, moments.n_kept, moments.nobs, moments.log_weights, by_qr=0, position=-1
         )
-        counts, own = Counts(*np.tile(np.array(shared, dtype=float)[:, None], len(keys))), None
+        counts, own = Counts(*np.tile(np.array(alike, dtype=float)[:, None], len(keys))), None
+        prints = Fingerprint(projections.centre, marks, projections.scale**2).on_host()
         # Squares that are not finite come from a missing value, and those at the floor may have
         # underflowed. Both get a factor of their own.
-        scale = to_host(projections.scale)
-        if len(irregular := np.flatnonzero(~np.isfinite(scale) | (scale < 1e-130))):
-            if (missing or ("drop" if isinstance(X, str) else "raise")) == "raise":
-                labels = [str(key) for key in keys]
-                screen(
-                    lambda rows: [Input("Y", rows_of(matrix, rows), labels)],
-                    matrix.shape[0],
-                    place_of(matrix),
-                    0,
-                    "raise",
-                )
+        irregular = ~np.isfinite(prints.squares) | (prints.squares < 1e-260)
+        if irregular.any() and (missing or ("drop" if isinstance(X, str) else "raise")) == "raise":
+            _refuse_gaps(matrix, keys)
+        unjudged = shared.unjudged()
+        weak = is_weak(unjudged, counts.nobs) & ~irregular
+        if weak.sum() * moments.n_kept * (len(columns.names) + 1) ** 2 <= _MOST_PRODUCTS:
+            irregular |= weak
+        inexact = false_exact_fits(unjudged, counts.nobs, responses.panels)
+        shared = shared._replace(inexact=inexact if inexact.any() else None)
+        if len(chosen := np.flatnonzero(irregular)):
             apart, own_prints = own_factors(
-                responses, irregular, solution.factor.centre, projections.centre
+                responses, chosen, solution.factor.centre, projections.centre
             )
-            own = apart.factor
-            counts.n_kept[irregular], counts.nobs[irregular] = apart.n_kept, apart.nobs
-            counts.log_weights[irregular], counts.by_qr[irregular] = apart.log_weights, apart.by_qr
-            counts.position[irregular] = np.arange(len(irregular))
+            own, own_prints = apart.members, own_prints.on_host()
+            counts.n_kept[chosen], counts.nobs[chosen] = apart.n_kept, apart.nobs
+            counts.log_weights[chosen], counts.by_qr[chosen] = apart.log_weights, apart.by_qr
+            counts.position[chosen] = np.arange(len(chosen))
+            prints.sums[chosen], prints.squares[chosen] = (
+                a[:, -1] for a in _vectors(own_prints)[1:]
+            )
 
-    def fingerprint_of(number: int) -> Fingerprint:
-        if (position := int(counts.position[number])) >= 0:
-            return Fingerprint(*(each[position, :] for each in _vectors(own_prints)))
-        assert design.fingerprint is not None
-        last = projections.centre[number], marks[number], projections.scale[number] ** 2
-        pairs = zip(_vectors(design.fingerprint.on_host()), map(float, last), strict=True)
-        centre, sums, squares = (np.append(shared[:-1], value) for shared, value in pairs)
-        return Fingerprint(centre, sums, squares)
+        def fingerprint_of(number: int) -> Fingerprint:
+            if (position := int(counts.position[number])) >= 0:
+                return Fingerprint(*(each[position, :] for each in _vectors(own_prints)))
+            assert design.fingerprint is not None
+            pairs = zip(_vectors(design.fingerprint.on_host()), _vectors(prints), strict=True)
+            centre, sums, squares = (np.append(common[:-1], last[number]) for common, last in pairs)
+            return Fingerprint(centre, sums, squares)
 
-    def design_of(number: int) -> Design:
-        has_gaps = counts.n_kept[number] < moments.n_kept
-        member = with_response(design, matrix[:, number], has_gaps=has_gaps)
-        return member._replace(fingerprint=fingerprint_of(number))
+        def design_of(number: int) -> Design:
+            vector = computed_part(matrix, slice(None), number)
+            member = with_response(design, vector, has_gaps=counts.n_kept[number] < moments.n_kept)
+            return member._replace(fingerprint=fingerprint_of(number))
 
-    sample = EstimationSample.of(design, options, moments.n_kept)
-    return _warned(
-        FitBatch(sample, keys, counts, own, Shared(solution, solver, projections), design_of)
-    )
+        sample = EstimationSample.of(design, options, moments.n_kept)
+        fits = Factored(sample, counts, own, shared, design_of, prints=prints)
+        fits = fits.under(choice, responses.panels, responses)
+    return FitBatch(sample, keys, fits, (), matrix)._warned()
+
+
+def _refuse_gaps(matrix: Array, keys: tuple[Any, ...]) -> None:
+    labels = [str(key) for key in keys]
+
+    def inputs(rows: slice) -> list[Input]:
+        own = computed_part(matrix, rows, slice(None))
+        return [Input("Y", rows_of(own, slice(0, own.shape[0])), labels)]
+
+    screen(inputs, matrix.shape[0], place_of(outline(matrix)), 0, "raise")
 
 
 def _vectors(fingerprint: Fingerprint) -> tuple[Array, Array, Array]:
@@ -164,19 +199,22 @@ def _beside_rows(solution: Solution, design: Design) -> Solution:
     )
 
 
-@documented
+@fitter
 def ols_by(
     X: Any,
     y: Any,
     *,
     by: Any,
     weights: Any = None,
+    frequencies: Any = None,
     offset: Any = None,
     intercept: bool = True,
     names: Sequence[str] | None = None,
     missing: Missing | None = None,
     device: str | None = None,
     progress: bool | None = None,
+    cov: BatchCov = "classical",
+    lags: int | None = None,
 ) -> FitBatch:
     """Fit the same linear model by least squares within each group of rows.
 
@@ -186,9 +224,15 @@ def ols_by(
     Parameters
     ----------
     {X, y}
-    by : array_like, shape (n,), or str
-        Each row's group, or the name of that column.
-    {weights, offset, intercept, names, missing, device, progress}
+    by : array_like, shape (n,), or str, or a list of these
+        Each row's group, or the name of that column. With several, each combination that occurs
+        is a group, whose key is a tuple.
+    {weights, frequencies, offset, intercept, names, missing, device, progress}
+    cov : {"classical", "HC0", "HC1", "HC2", "HC3", "HAC"}, default "classical"
+        The covariance of each fit's coefficients, as `ols` gives it on that fit's rows.
+    lags : int, optional
+        For "HAC", the longest lag with a weight. The default is floor(4 (n / 100)^(2/9)) for a
+        fit of n rows.
 
     Returns
     -------
@@ -210,47 +254,38 @@ def ols_by(
     """
     if by is None:
         raise DataError("by must be a column name, or a label for each row.")
-    if isinstance(X, str) and isinstance(by, list | tuple) and 0 < len(by) < 10:
-        columns = table_input(y).names
-        if all(isinstance(name, str) and name in columns for name in by):
-            if len(by) > 1:
-                raise DataError(f"by takes one column. Join {listed(by)} into one label first.")
-            (by,) = by
+    choice = choose_batch_covariance(cov, lags, has_frequencies=frequencies is not None)
+    ways = label_sets(by, X, y)
+    groups = tuple(("by", way) for way in ways)
     options = RowOptions(
-        weights, offset, intercept, names, missing, device, progress, (("by", by),)
+        weights,
+        offset,
+        intercept,
+        names,
+        missing,
+        device,
+        progress,
+        groups,
+        frequencies=frequencies,
     )
     opened = open_design(X, y, options)
     with opened.active():
-        design, (keys, (factor, by_qr, n_kept, nobs, log_weights)) = opened.first(_factors_by_label)
+        design, (keys, (own, by_qr, n_kept, nobs, log_weights)) = opened.first(_factors_by_label)
         n_rows = n_kept if design.n_rows == design.n_kept else group_sizes(design, len(keys))
-    counts = Counts(
-        n_rows, n_kept, nobs, log_weights, by_qr * 1.0, np.arange(len(keys), dtype=float)
-    )
+        positions = np.arange(len(keys), dtype=float)
+        counts = Counts(n_rows, n_kept, nobs, log_weights, by_qr * 1.0, positions)
 
-    def design_of(number: int) -> Design:
-        return of_group(design, number, int(n_rows[number]))
+        def design_of(number: int) -> Design:
+            return of_group(design, number, int(n_rows[number]))
 
-    return _warned(
-        FitBatch(
-            EstimationSample.of(design, options, int(n_kept.sum())),
-            keys,
-            counts,
-            factor,
-            None,
-            design_of,
-        )
-    )
+        sample = EstimationSample.of(design, options, int(n_kept.sum()))
+        fits = Factored(sample, counts, own, None, design_of)
+        fits = fits.under(choice, of_groups(design, len(keys)), None)
+    titles = tuple(way if isinstance(way, str) else None for way in ways)
+    return FitBatch(sample, keys, fits, titles)._warned()
 
 
 def _factors_by_label(design: Design) -> tuple[Design, tuple[tuple[Any, ...], FactorBatch]]:
-    design, (keys,) = grouped(design, used_only=False)
-    if not keys:
-        raise DataError("There are no rows to fit: by is missing in every row.")
+    design, keys = keyed(design)
     design, factors = group_factors(design, len(keys))
     return design, (keys, factors)
-
-
-def _warned(batch: FitBatch) -> FitBatch:
-    if messages := batch._warnings():
-        warn(" ".join(messages))
-    return batch

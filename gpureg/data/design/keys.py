@@ -96,7 +96,9 @@ def keyed(design: Design) -> tuple[Design, tuple[Any, ...]]:
             return _distinct([own[complete] for own in codes], sizes)
 
         cells = design.chunks.fold(occurring, lambda a, b: _distinct(np.hstack([a, b]), sizes))
-        labels = ([own[code] for code in codes.tolist()] for own, codes in zip(levels, cells, strict=True))
+        labels = (
+            [own[code] for code in codes.tolist()] for own, codes in zip(levels, cells, strict=True)
+        )
         keys = tuple(zip(*labels, strict=True))
         if keys:
             design = with_codes(design, lambda c: _matched(host_codes(c), cells, sizes), len(keys))

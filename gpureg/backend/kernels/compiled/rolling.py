@@ -136,7 +136,10 @@ def _factor(grams: Array, starts: Array, anchors: Array, r: Array, checks: Array
         while j + 4 <= size:
             # Four columns at once keep the multipliers busy.
             p, q, s, t = _column(j), _column(j + 1), _column(j + 2), _column(j + 3)
-            a, b = load_strided(grams, source + j, length), load_strided(grams, source + j + 1, length)
+            a, b = (
+                load_strided(grams, source + j, length),
+                load_strided(grams, source + j + 1, length),
+            )
             c = load_strided(grams, source + j + 2, length)
             d = load_strided(grams, source + j + 3, length)
             for at in range(0, down, LANES):
@@ -259,8 +262,8 @@ def _fit(
             _blank(se, number)
             _blank(sums, number)
         else:
-            if (own := _pivot(first, stop)) != pivot:
-                pivot, tile_behind, tile_ahead = own, -1, 0
+            if _pivot(first, stop) != pivot:
+                pivot, tile_behind, tile_ahead = _pivot(first, stop), -1, 0
                 for j in range(x.shape[1] if intercept else 0):
                     anchor[j + 1] = x[pivot, j]
                 anchor[n_coef] = y[pivot] if intercept else 0.0
@@ -271,17 +274,40 @@ def _fit(
                     _add_tile(behind, tile * length, (tile + 1) * length, lost, backward)
                 _fill(lost, length, 0.0)
                 _fill(ahead, length, 0.0)
-                _scan(x, y, weights, pivot, 1, min(height, len(y) - pivot), anchor, cells, rows, forward)
+                _scan(
+                    x,
+                    y,
+                    weights,
+                    pivot,
+                    1,
+                    min(height, len(y) - pivot),
+                    anchor,
+                    cells,
+                    rows,
+                    forward,
+                )
             n_behind = (pivot - first) % TILE_ROWS
             if (pivot - first) // TILE_ROWS != tile_behind:
                 tile_behind = (pivot - first) // TILE_ROWS
                 start = pivot - 1 - tile_behind * TILE_ROWS
                 _scan(x, y, weights, start, -1, n_behind, anchor, cells, rows, backward)
-            while (n_ahead := stop - pivot - tile_ahead * TILE_ROWS) > TILE_ROWS:
+            while stop - pivot > (tile_ahead + 1) * TILE_ROWS:
                 _add_tile(ahead, 0, 0, lost, forward)
                 tile_ahead += 1
                 start = pivot + tile_ahead * TILE_ROWS
-                _scan(x, y, weights, start, 1, min(height, len(y) - start), anchor, cells, rows, forward)
+                _scan(
+                    x,
+                    y,
+                    weights,
+                    start,
+                    1,
+                    min(height, len(y) - start),
+                    anchor,
+                    cells,
+                    rows,
+                    forward,
+                )
+            n_ahead = stop - pivot - tile_ahead * TILE_ROWS
             p, q, s = n_behind * length, n_ahead * length, tile_behind * length
             for at in range(0, length, LANES):
                 total = load(backward, p + at) + load(forward, q + at)
@@ -298,7 +324,9 @@ def _fit(
             own = numbers[lane]
             sound = checks[lane] <= most_condition and checks[LANES + lane] <= most_offset
             for j in range(np.uint64(size)):
-                sound &= checks[(j + np.uint64(2)) * np.uint64(LANES) + np.uint64(lane)] > LEAST_SQUARE
+                sound &= (
+                    checks[(j + np.uint64(2)) * np.uint64(LANES) + np.uint64(lane)] > LEAST_SQUARE
+                )
             doubtful[own] = not sound
             variance[lane] = checks[(size + 1) * LANES + lane] / (stops[own] - firsts[own] - n_coef)
         if len(coef) or len(sums):
