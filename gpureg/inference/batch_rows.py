@@ -100,7 +100,7 @@ def of_own_fits(design: Design, lines: Lines, what: str) -> Array:
 
 
 class InputRows(NamedTuple):
-    """A row for each of the input's, with NaN for those that are left out. They are lazy for Dask."""
+    """A row for each of the input's, with NaN for those left out. They are lazy for Dask."""
 
     design: Array
     target: Array

@@ -184,7 +184,7 @@ def _rows_at(scores: Array, positions: Array) -> Array:
 
 
 def _lagged(scores: Array, used: Array, lags: Array, reach: int) -> Arrays:
-    """Return the sum within some rows, their first and last `reach` scores, their number and `lags`."""
+    """Return the sum within some rows, the `reach` scores at each end, their number and `lags`."""
     place = place_of(scores)
     xp = place.xp
     # Rows without weight leave no gap.

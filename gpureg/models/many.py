@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gpureg.backend.place import Array, place_of, roundoff, to_host
+from gpureg.backend.place import Array, place_of, roundoff
 from gpureg.data.design.design import Design
 from gpureg.data.design.fingerprint import Fingerprint
 from gpureg.data.design.grouping import group_sizes, of_group

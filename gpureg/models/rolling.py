@@ -219,7 +219,7 @@ def _groups(design: Design) -> tuple[Array, tuple[Any, ...]]:
 
 
 class _Order(NamedTuple):
-    """How the windows were laid, on the host. `labels` has a heading for each of the groups' `keys`."""
+    """How the windows were laid, on the host. `labels` has a heading for each group's key."""
 
     window: str
     along: str
@@ -250,8 +250,9 @@ class _Order(NamedTuple):
 class RollingFit(FitBatch, kind="rolling"):
     """The `FitBatch` of `ols_rolling`, with a fit for each row of the data.
 
-    Its keys are the rows' positions, and `fits[-1]` is the fit of the last. `fitted` and `residuals`
-    are those of each row in its own window. A saved one keeps every statistic, but no `fits[i]`.
+    Its keys are the rows' positions, and `fits[-1]` is the fit of the last. `fitted` and
+    `residuals` are those of each row in its own window. A saved one keeps every statistic of every
+    window, but has no `fits[i]`.
     """
 
     _order: _Order = _Order("", "", None, None, (), ())  # noqa: RUF009

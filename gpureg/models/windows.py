@@ -39,7 +39,7 @@ from gpureg.storage.archive import Record, array, optional_array
 
 
 class _Found(NamedTuple):
-    """What one reading of the rows gave, in the windows' order. `rank` and `reasons` are on the host."""
+    """What one reading of the rows gave. `rank` and `reasons` are on the host."""
 
     figures: Figures
     rank: Array

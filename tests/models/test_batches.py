@@ -227,8 +227,8 @@ def test_keys_as_people_write_them():
     assert "together set scale(x)" in str(batch.summary())
     with pytest.raises(KeyError, match="no fit for 'other'"):
         batch["other"]
-    with pytest.raises(gr.DataError, match="by takes one column"):
-        gr.ols_by("y ~ x", data, by=["s", "g"])
+    both = gr.ols_by("y ~ x", data, by=["s", "t"])
+    assert_close(both["q", day].coef, both.coef[3], 1e-12)
 
 
 def test_a_member_names_its_rows_as_the_whole_frame_does():

@@ -40,7 +40,7 @@ _PART = r"(\d{1,18}(?:\.\d{1,18})?) *([A-Za-z]+) *"
 
 
 class Window(NamedTuple):
-    """How far back a window goes: in rows, in nanoseconds, in the units of `time`, or all the way."""
+    """How far back a window goes: in rows, nanoseconds or the units of `time`, or all the way."""
 
     rows: int | None = None
     nanoseconds: int | None = None
