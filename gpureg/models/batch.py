@@ -11,6 +11,7 @@ import numpy as np
 from gpureg.backend import tails
 from gpureg.backend.place import Array, place_of, to_host
 from gpureg.data.design.design import Design, Opened
+from gpureg.data.design.inputs import has_columns
 from gpureg.data.design.keys import label_sets, under_keys
 from gpureg.data.tables.containers import is_lazy
 from gpureg.data.tables.frames import as_column
@@ -313,7 +314,9 @@ class FitBatch(Result, kind="batch"):
             raise DataError("by is for the predictions of ols_by.")
         if by is None and None in self._by:
             raise DataError("The groups were not a column of the data. Pass the new rows' as by=.")
-        ways = self._by if by is None else label_sets(by, "", new)
+        ways = self._by if by is None else by
+        if by is not None and not (self._by[1:] and isinstance(by, list | tuple)):
+            ways = label_sets(by, new if has_columns(new) else None, None)
         if len(ways) != len(self._by):
             raise DataError(
                 f"by has {len(ways)} set(s) of labels, but the fits have {len(self._by)}."

@@ -142,6 +142,8 @@ def ols_rolling(
         spans = spans_of(rows, n_rows, codes, times, reach, min_rows)
         _check_robust(choice, spans, rows.series.size)
         sample = EstimationSample.of(design, options, design.n_kept)
+        timeless = rows.series.response.shape[0] - int(spans.stop[-1])
+        sample = sample._replace(n_dropped=sample.n_dropped + timeless)
         kept = None if isinstance(design.chunks, InMemory) else rows
         fits = Windows(sample, spans, choice, kept).started(rows)
     titles = tuple(way if isinstance(way, str) else None for way in ways)

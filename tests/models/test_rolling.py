@@ -34,7 +34,9 @@ def check_windows(fits, alone, rows, host=np.asarray):
             least = {"coef": fit.se, "tvalues": 1, "rsquared_adj": 1}.get(name, 0)
             size = np.fmax(np.fmax(np.abs(expected), least), 1e-300)
             tolerance = 1e-6 if name == "pvalues" else 1e-9
-            np.testing.assert_allclose(values[row] / size, expected / size, 0, tolerance, True, name)
+            np.testing.assert_allclose(
+                values[row] / size, expected / size, 0, tolerance, True, name
+            )
 
 
 def ending(row, window):
@@ -48,7 +50,9 @@ def test_each_window_equals_its_own_fit(window, intercept, xp, rng, monkeypatch)
     (X, y), weights, offset = series(rng, 1200), rng.uniform(size=1200), rng.normal(size=1200)
     X[150, 1], y[700], weights[[200, 1199]] = np.nan, np.nan, 0
     options = {"intercept": intercept, "missing": "drop"}
-    fits = ols_rolling(xp(X), xp(y), window=window, weights=xp(weights), offset=xp(offset), **options)
+    fits = ols_rolling(
+        xp(X), xp(y), window=window, weights=xp(weights), offset=xp(offset), **options
+    )
 
     def alone(row):
         own = ending(row, window)
@@ -345,7 +349,10 @@ def test_saving_and_plotting(cov, panel, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        *(({"window": bad}, "window must be a positive") for bad in (0, True, "3m", "1M", "", np.nan)),
+        *(
+            ({"window": bad}, "window must be a positive")
+            for bad in (0, True, "3m", "1M", "", np.nan)
+        ),
         ({"window": 2}, "more than the 2 coefficients"),
         ({"window": 9, "min_rows": 10}, "cannot exceed"),
         ({"window": 9, "min_rows": 0}, "min_rows must be"),

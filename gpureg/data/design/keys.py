@@ -37,9 +37,8 @@ def label_sets(by: Any, first: Any, second: Any) -> tuple[Any, ...]:
     if any(np.ndim(way) if isinstance(way, list | tuple) else _has_length(way) for way in by):
         return tuple(by)
     data = second if isinstance(first, str) else first
-    if (data is second or (has_columns(data) and not is_series(data))) and all(
-        isinstance(name, str) for name in by
-    ):
+    is_table = isinstance(first, str) or (has_columns(data) and not is_series(data))
+    if is_table and all(isinstance(name, str) for name in by):
         table = table_input(data)
         if any(name in table.names for name in by) and len(set(by)) == len(by):
             return tuple(by)
