@@ -28,8 +28,9 @@ class Fit(NamedTuple):
 
 
 def heading(key: Any, by: Sequence[str | None]) -> str:
-    labels = key if len(by) > 1 else (key,)
-    pairs = zip(by or (None,), labels, strict=True)
+    if len(by) < 2:
+        return f"Group {key}" if by else str(key)
+    pairs = zip(by, key, strict=True)
     return ", ".join(f"{name} = {label}" if name else str(label) for name, label in pairs)
 
 

@@ -112,7 +112,7 @@ def test_predictions_that_no_fit_determines(table):
     new = pd.DataFrame({"x": 1.0, "z": [2.0, 3, 3, 3, 3], "g": [1, 1, 0, 7, None]})
     with pytest.raises(gr.DataError, match="no fit for the group 7"):
         fits.predict(new)
-    with pytest.warns(gr.FitWarning, match="1 new row.* break"):
+    with pytest.warns(gr.FitWarning, match=r"1 new row.* break"):
         assert np.isnan(fits.predict(new, unseen="nan")).tolist() == [
             False,
             True,
@@ -152,7 +152,7 @@ def test_dask_responses(lazy, cov, rng, small_blocks):
     for name in ("coef", "se", "fitted", "residuals"):
         assert_close(np.asarray(getattr(fits, name)), getattr(expected, name), 0, 1e-12)
     assert_close(np.asarray(fits[5].residuals), expected.residuals[:, 5], 0, 1e-12)
-    with pytest.raises(gr.DataError, match="Y has a missing .* column 5, row 40"):
+    with pytest.raises(gr.DataError, match=r"Y has a missing .* column 5, row 40"):
         gr.ols_many(given[0][10:51], given[1][10:51])
 
 
@@ -178,7 +178,7 @@ def test_a_few_fits_are_printed_and_many_summarised(table):
     text, alone = str(fits), gr.ols("y ~ x", table[table.s == "q"], cov="HC1").summary().table
     assert "Median" not in text and "HC1 robust" in text
     assert f"{alone['Estimate'][1]} {alone['Std. error'][1]}" in " ".join(
-        text.split("s = q")[-1].split()
+        text.split("Group q")[-1].split()
     )
     assert "Median" in str(gr.ols_by("y ~ x", table, by=table.index % 11))
 

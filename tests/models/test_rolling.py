@@ -198,7 +198,7 @@ def test_every_spelling_of_a_duration_and_of_times(panel):
         (np.timedelta64(3, "D"), panel.day.to_numpy().astype("M8[h]")),
         (72.0, hours),
         (71.5, hours * 1.0),
-        (timedelta(microseconds=72), hours.to_numpy() * np.timedelta64(1000, "ns") + np.datetime64("2024", "ns")),
+        ("72ns", hours.to_numpy() + np.datetime64("2024", "ns")),
     ]:  # fmt: skip
         assert_close(ols_rolling("y ~ x", panel, window=window, time=time).coef, expected.coef, 0)
     for time in (None, "day"):
