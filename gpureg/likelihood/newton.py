@@ -95,7 +95,7 @@ def _search(
     """
     first = stage = first_stage(design, response, start, fallback, firth)
     design, family = first.optimum.design, response.family
-    if not firth and not family.link.has_units and _is_there(first, tolerance):
+    if not firth and not (family.link.has_units or family.has_edge) and _is_there(first, tolerance):
         return first.finished()
     untested = goal == "estimates" and not firth and family.may_separate
     finish = Stage.finished if goal in ("start", "deviance") else partial(_informed, response)
@@ -164,7 +164,7 @@ def _information(stage: Stage, before: Stage) -> Information:
 def _informed(response: Response, stage: Stage) -> Optimum:
     """Return the optimum with the expected information, from which its errors come."""
     optimum = stage.finished()
-    if stage.is_expected:
+    if stage.is_expected and not response.family.has_edge:
         return optimum
     # Near an edge, even the last small step could leave the range.
     point = (stage.optimum if response.family.has_edge else optimum).point._replace(step=None)

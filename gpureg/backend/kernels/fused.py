@@ -42,6 +42,14 @@ class FusedKernels(Kernels):
         gram = self._dense_gram(dense, centre, single=single, marked=marked)
         if not layout.coded:
             return gram._replace(totals=block.totals)
+        rest = self._coded_gram(block, centre, marked=marked)
+        return rest._replace(
+            dense=gram.dense, marks=(*gram.marks, *rest.marks), totals=block.totals
+        )
+
+    def _coded_gram(self, block: Block, centre: Array, *, marked: bool) -> Gram:
+        """Return all that involves a coded column. `centre` is that of the dense ones."""
+        layout, dense = block.layout, block.dense_part()
 
         def sum_by(function: RowFunction, codes: Array, size: int, values: Array) -> Array:
             return self.sum_by(block._replace(response=values, offset=None), function, codes, size)
@@ -64,7 +72,7 @@ class FusedKernels(Kernels):
             for ((a, u), n_a), ((b, v), n_b) in combinations(parts, 2)
         )
         marks = (sum_by(_marked_value, codes, n, v) for (codes, v), n in parts if marked)
-        return Gram(gram.dense, cross, squares, pairs, (*gram.marks, *marks), block.totals)
+        return Gram(None, cross, squares, pairs, (*marks,))
 
     def times(self, block: Block, centre: Array | None, matrix: Array) -> Array:
         if matrix.shape[1] > self.most_outputs or not self._takes(block):
@@ -73,6 +81,9 @@ class FusedKernels(Kernels):
             return self._dense_times(block, centre, matrix)
         centre, own = (dense_rows(block.layout, each, block.place) for each in (centre, matrix))
         product = self._dense_times(block.dense_part(), centre, own)
+        return self._add_coded(product, block, matrix)
+
+    def _add_coded(self, product: Array, block: Block, matrix: Array) -> Array:
         return coded.add_times(product, block.layout, block.coded, matrix)
 
     def transposed_times(self, block: Block, centre: Array, matrix: Array) -> Array:

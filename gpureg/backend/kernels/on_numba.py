@@ -2,7 +2,7 @@
 
 from gpureg.backend.kernels import sizes
 from gpureg.backend.kernels.block import Block, Layout
-from gpureg.backend.kernels.compiled import tiled
+from gpureg.backend.kernels.compiled import by_level, tiled
 from gpureg.backend.kernels.compiled.simd import LANES
 from gpureg.backend.kernels.fused import FusedKernels
 from gpureg.backend.kernels.passes import Pass
@@ -38,6 +38,14 @@ class NumbaKernels(FusedKernels):
     def _dense_gram(self, block: Block, centre: Array, *, single: bool, marked: bool) -> Gram:
         product, marks = tiled.gram(block, centre, marked=marked)
         return Gram(product, marks=(marks,) if marked else ())
+
+    def _coded_gram(self, block: Block, centre: Array, *, marked: bool) -> Gram:
+        return by_level.gram(block, centre, marked=marked)
+
+    def _add_coded(self, product: Array, block: Block, matrix: Array) -> Array:
+        if matrix.shape[1] > 2:
+            return super()._add_coded(product, block, matrix)
+        return by_level.add_times(product, block, matrix)
 
     def _dense_times(self, block: Block, centre: Array, matrix: Array) -> Array:
         return tiled.times(block, centre, matrix)

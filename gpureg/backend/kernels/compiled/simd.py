@@ -59,8 +59,7 @@ def _vectors(builder: Any, base: Any, stride: Any, index: Any, count: int) -> li
 def _add_outer(builder: Any, grid: list[list[Any]], short: list[Any], long: list[Any]) -> None:
     for row, a in zip(grid, short, strict=True):
         for cell, b in zip(row, long, strict=True):
-            product = builder.fmul(a, b, flags=["contract"])
-            builder.store(builder.fadd(builder.load(cell), product, flags=["contract"]), cell)
+            builder.store(_add_product(builder, builder.load(cell), a, b), cell)
 
 
 def _shuffle(builder: Any, a: Any, b: Any, lanes: Any) -> Any:
@@ -144,8 +143,7 @@ def combine_columns(
                 factor = builder.load(
                     _at(builder, _DOUBLE, factors, (loop.index, 8 * SHORT), (i, 8))
                 )
-                first = builder.insert_element(_VECTOR(ir.Undefined), factor, _INT(0))
-                spread.append(_shuffle(builder, first, first, [0] * LANES))
+                spread.append(_spread(builder, factor))
             sources = (
                 _at(builder, _VECTOR, columns, (loop.index, stride), (j, _VECTOR_BYTES))
                 for j in range(LONG)
@@ -157,6 +155,81 @@ def combine_columns(
                 builder.store(builder.load(cell), target, align=8)
 
     return _on_integers(6, generate)
+
+
+def _spread(builder: Any, value: Any) -> Any:
+    first = builder.insert_element(_VECTOR(ir.Undefined), value, _INT(0))
+    return _shuffle(builder, first, first, [0] * LANES)
+
+
+def _add_product(builder: Any, total: Any, a: Any, b: Any) -> Any:
+    return builder.fadd(total, builder.fmul(a, b, flags=["contract"]), flags=["contract"])
+
+
+@intrinsic
+def add_scaled(_context: Any, target: Any, source: Any, length: Any, factor: Any) -> Any:
+    """Add `factor` times some numbers to others. `length` is a multiple of LANES."""
+
+    def codegen(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        target, source, length, factor = arguments
+        factors = _spread(builder, factor)
+        with cgutils.for_range(builder, builder.udiv(length, length.type(LANES))) as loop:
+            cell = _at(builder, _VECTOR, target, (loop.index, _VECTOR_BYTES))
+            (values,) = _vectors(builder, source, 0, loop.index, 1)
+            total = _add_product(builder, builder.load(cell, align=8), values, factors)
+            builder.store(total, cell, align=8)
+        return context.get_dummy_value()
+
+    return types.void(*[types.int64] * 3, types.float64), codegen
+
+
+def _on_lines(*, shares_centre: bool, adds_lines: bool) -> Any:
+    """Make an intrinsic on LONG runs of float64, `step` bytes apart and `length` vectors long.
+
+    Each run is centred by the one vector at `centre` if it `shares_centre`, and otherwise by its
+    own number there. With `adds_lines`, the runs times their numbers at `each` are added to the
+    vector at `along`. Without, their dot products with that vector are added to those numbers.
+    """
+
+    def generate(
+        builder: Any, first: Any, step: Any, length: Any, centre: Any, along: Any, each: Any
+    ) -> None:
+        def numbers(base: Any) -> list[Any]:
+            cells = (_at(builder, _DOUBLE, base, (i, 8)) for i in range(LONG))
+            return [_spread(builder, builder.load(cell)) for cell in cells]
+
+        centres = [] if shares_centre else numbers(centre)
+        factors, totals = (numbers(each), []) if adds_lines else ([], _grid(builder)[0])
+        with cgutils.for_range(builder, length) as loop:
+            centres = centres or _vectors(builder, centre, 0, loop.index, 1) * LONG
+            runs = _vectors(builder, first, step, loop.index, LONG)
+            runs = [builder.fsub(*pair) for pair in zip(runs, centres, strict=True)]
+            cell = _at(builder, _VECTOR, along, (loop.index, _VECTOR_BYTES))
+            vector = builder.load(cell, align=8)
+            if adds_lines:
+                for run, factor in zip(runs, factors, strict=True):
+                    vector = _add_product(builder, vector, run, factor)
+                builder.store(vector, cell, align=8)
+            else:
+                _add_outer(builder, [totals], [vector], runs)
+        if not adds_lines:
+            sums = _lane_sums(builder, [builder.load(total) for total in totals])
+            target = _at(builder, sums.type, each)
+            builder.store(builder.fadd(builder.load(target, align=8), sums), target, align=8)
+
+    @intrinsic
+    def on_lines(
+        _context: Any, first: Any, step: Any, length: Any, centre: Any, along: Any, each: Any
+    ) -> Any:
+        return _on_integers(6, generate)
+
+    return on_lines
+
+
+dot_rows = _on_lines(shares_centre=True, adds_lines=False)
+add_rows = _on_lines(shares_centre=True, adds_lines=True)
+dot_columns = _on_lines(shares_centre=False, adds_lines=False)
+add_columns = _on_lines(shares_centre=False, adds_lines=True)
 
 
 @intrinsic

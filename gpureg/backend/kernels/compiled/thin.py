@@ -6,10 +6,19 @@ take the table of addresses that `tiled` makes.
 
 from typing import Any
 
-from numba import float32
+from numba import float32, int64
 
 from gpureg.backend.kernels.compiled.compiler import REORDER, inlined, kernel
-from gpureg.backend.kernels.compiled.simd import centred, prefetch
+from gpureg.backend.kernels.compiled.simd import (
+    LANES,
+    LONG,
+    add_columns,
+    add_rows,
+    centred,
+    dot_columns,
+    dot_rows,
+    prefetch,
+)
 from gpureg.backend.place import Array
 
 # So many cells stay in cache from one vector to the next.
@@ -58,20 +67,7 @@ def _of_piece(
     if across == size and len(centre) > 3:
         _along_rows(address, down, like, size, pick, centre, by_column, by_row, transposed)
         return
-    done = 0
-    while down == size and not len(pick) and not transposed and done + 4 <= len(centre):
-        # Several columns at once keep more of memory's lines on their way.
-        (m0, m1, m2, m3), (f0, f1, f2, f3) = centre[done : done + 4], by_column[done : done + 4]
-        for row in range(len(by_row)):
-            cell = address + done * across + row * size
-            by_row[row] += (
-                centred(cell, like, m0) * f0
-                + centred(cell + across, like, m1) * f1
-                + centred(cell + 2 * across, like, m2) * f2
-                + centred(cell + 3 * across, like, m3) * f3
-            )
-        done += 4
-    for j in range(done, len(centre)):
+    for j in range(len(centre)):
         top, middle, factor = address + j * across, centre[j], by_column[j]
         if len(pick):
             own = slice(j, j + 1)
@@ -83,6 +79,55 @@ def _of_piece(
             by_column[j] += _down_column(top, size, like, middle, factor, by_row, transposed)
         else:
             by_column[j] += _down_column(top, down, like, middle, factor, by_row, transposed)
+
+
+@inlined
+def _by_rows(
+    address: int, down: int, centre: Array, by_column: Array, by_row: Array, transposed: bool
+) -> int:
+    """Multiply float64 that lie row by row. Return how many rows that has dealt with."""
+    width, done = len(centre), len(by_row) - len(by_row) % LONG
+    middles, along = int64(centre.ctypes.data), int64(by_column.ctypes.data)
+    for row in range(0, done, LONG):
+        left, each = address + row * down, int64(by_row.ctypes.data) + 8 * row
+        if transposed:
+            add_rows(left, down, width // LANES, middles, along, each)
+        else:
+            for own in range(LONG):
+                for byte in range(0, 8 * width, 64):
+                    prefetch(left + own * down + byte + _BYTES_AHEAD)
+            dot_rows(left, down, width // LANES, middles, along, each)
+        for j in range(width - width % LANES, width):
+            cell, middle = left + 8 * j, centre[j]
+            if transposed:
+                total = 0.0
+                for own in range(LONG):
+                    total += centred(cell + own * down, 0.0, middle) * by_row[row + own]
+                by_column[j] += total
+            else:
+                for own in range(LONG):
+                    by_row[row + own] += centred(cell + own * down, 0.0, middle) * by_column[j]
+    return done
+
+
+@inlined
+def _by_columns(
+    address: int, across: int, centre: Array, by_column: Array, by_row: Array, transposed: bool
+) -> int:
+    """Do the same for float64 that lie column by column."""
+    width, done = len(centre), len(by_row) - len(by_row) % LANES
+    middles, each = int64(centre.ctypes.data), int64(by_column.ctypes.data)
+    along = int64(by_row.ctypes.data)
+    for j in range(0, width - width % LONG, LONG):
+        top = address + j * across
+        if transposed:
+            dot_columns(top, across, done // LANES, middles + 8 * j, along, each + 8 * j)
+        else:
+            add_columns(top, across, done // LANES, middles + 8 * j, along, each + 8 * j)
+    for j in range(width - width % LONG, width):
+        top, rows = address + j * across, by_row[:done]
+        by_column[j] += _down_column(top, 8, 0.0, centre[j], by_column[j], rows, transposed)
+    return done
 
 
 @kernel(
@@ -98,7 +143,10 @@ def multiply(
 
     If `transposed`, add the block's transpose times each vector of `by_row` to `by_column`.
     """
-    height = min(max(_CELLS // len(centre), 256), 2048)
+    height = min(max(_CELLS // len(centre) // 64 * 64, 256), 2048)
+    if len(by_row) == 1 and table[0, 2] == table[0, 4]:
+        # Nothing is read twice, and longer runs down each column come faster from memory.
+        height = 2048
     for first in range(0, n_rows, height):
         for vector in range(len(by_row)):
             rows = by_row[vector, first : min(first + height, n_rows)]
@@ -113,8 +161,14 @@ def multiply(
                 address += 0 if len(own) else first * down
                 middles, columns = centre[start : start + width], by_column[vector, start:]
                 if size == 8:
+                    done = 0
+                    if not len(own) and across == 8 and width >= LANES:
+                        done = _by_rows(address, down, middles, columns, rows, transposed)
+                    elif not len(own) and down == 8:
+                        done = _by_columns(address, across, middles, columns, rows, transposed)
+                    address, rest = address + done * down, rows[done:]
                     _of_piece(
-                        address, down, across, 0.0, 8, own, middles, columns, rows, transposed
+                        address, down, across, 0.0, 8, own, middles, columns, rest, transposed
                     )
                 else:
                     like = float32(0)

@@ -135,15 +135,19 @@ def _describe(
 
 
 @kernel()
+def _aligned_zeros(cells: int) -> Array:
+    memory = np.zeros(cells + 8)
+    skip = (-np.int64(memory.ctypes.data) % _LINE) // 8
+    return memory[skip : skip + cells]
+
+
+@kernel()
 def _new_tile(width: int) -> tuple[Array, int]:
     """Return a zeroed, aligned tile with spare columns, and the rows that it takes at a time."""
     height = 128 if width <= 32 else 256
     # A stride of an odd number of lines spreads the columns over the cache's sets.
     stride = height + 8
-    cells = (width + LONG + 1) * stride
-    memory = np.zeros(cells + 8)
-    skip = (-np.int64(memory.ctypes.data) % _LINE) // 8
-    return memory[skip : skip + cells].reshape((-1, stride)), height
+    return _aligned_zeros((width + LONG + 1) * stride).reshape((-1, stride)), height
 
 
 @kernel()
