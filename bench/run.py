@@ -10,6 +10,7 @@ import batches
 import inference
 import least_squares
 import likelihood
+import multinomial
 import panels
 import resampling
 import searches
@@ -30,6 +31,7 @@ SUITES = {
     **likelihood.SUITES,
     **panels.SUITES,
     **resampling.SUITES,
+    **multinomial.SUITES,
     **batches.SUITES,
     **streams.SUITES,
 }

@@ -23,6 +23,7 @@ from gpureg.models.multinomial_fit import MultinomialFit
 from gpureg.models.ols import ols
 from gpureg.models.resampling import Bootstrap
 from gpureg.models.result import load
+from gpureg.models.rolling import RollingFit, ols_rolling
 from gpureg.models.selection import Selection, select
 from gpureg.models.shrinkage import PenalisedFit, elastic_net, lasso, ridge
 from gpureg.models.side_by_side import compare
@@ -52,6 +53,7 @@ __all__ = [
     "LinearFit",
     "MultinomialFit",
     "PenalisedFit",
+    "RollingFit",
     "Selection",
     "Summary",
     "Test",
@@ -71,6 +73,7 @@ __all__ = [
     "ols",
     "ols_by",
     "ols_many",
+    "ols_rolling",
     "pcr",
     "pls",
     "ridge",

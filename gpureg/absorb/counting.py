@@ -9,7 +9,7 @@ from gpureg.absorb.panel import Panel, chunk_codes, gathered, with_shared_codes
 from gpureg.backend.place import HOST, Array
 from gpureg.data.design.design import Design
 
-# With varying slopes, the redundancy of two effects is found from a dense matrix of up to this size.
+# With varying slopes, the redundancy of two effects is found from a matrix of up to this size.
 _MOST_DENSE = 4000
 _FIRST_ROWS = 4096
 
@@ -58,7 +58,7 @@ def nested_in(panel: Panel, design: Design, n_ways: int) -> list[bool]:
 
     `design` has the clusters' labels first.
     """
-    clusters = gathered(with_shared_codes(design, slice(n_ways))[0], chunk_codes)
+    clusters: list[Array] = gathered(with_shared_codes(design, slice(n_ways))[0], chunk_codes)
     names = set(next(design.chunks.each(lambda chunk: chunk.keys.groups[:n_ways])))
     return [
         bool(names & set(levels.columns))

@@ -101,6 +101,15 @@ class Dummies:
         for term in self.terms:
             table[term.span.stop - 1, :] = 0.0
 
+    def squares(self, weights: Array | None) -> Array:
+        """Return the diagonal of D2' W D2, which is that of the effects that are not eliminated."""
+        factors = (product(product(term.values, term.values), weights) for term in self.others)
+        pairs = zip(self.others, factors, strict=True)
+        each = [self.kernels.totals(term.codes, term.size, own) for term, own in pairs]
+        for own in each:
+            own[-1] = 0.0
+        return self.place.xp.concat(each)
+
     def level_inverses(self, weights: Array | None) -> list[Array]:
         """Return the inverse of each level's cross-products, as (q, q, levels) for each effect."""
         return [self._inverses(effect, weights) for effect in self.effects]

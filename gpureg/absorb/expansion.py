@@ -36,7 +36,8 @@ def with_dummies(
     """Return the rows whose first columns are the dummies of the effects that are not `nested`."""
     if all(nested):
         return rows
-    dummies, weights = projection.panel.dummies, projection.solver.weights
+    dummies = projection.panel.dummies
+    weights: Array = projection.solver.weights
     written = [e for e, flag in enumerate(nested) if not flag]
     terms = [term for e in written for term in dummies.effects[e].terms()]
     stops = np.cumsum([0, *(term.size - 1 for term in terms)]).tolist()

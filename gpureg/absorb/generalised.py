@@ -1,4 +1,4 @@
-"""A whole generalised fit with absorbed effects: its separated rows, its shape and its null model."""
+"""A generalised fit with absorbed effects: its separated rows, its shape and its null model."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ _MOST_SHAPES = 50
 
 
 class Found(NamedTuple):
-    """`separating` are the columns that separated `n_separated` observations, and so have no estimate."""
+    """The columns `separating` separated `n_separated` observations, and so have no estimate."""
 
     projection: Projection
     fitted: Fitted
@@ -103,7 +103,7 @@ def _start(panel: Panel, raw: Design, response: Response, constant: float) -> tu
 
 
 def _with_shape(search: Search, found: Maximum, totals: Totals) -> tuple[Maximum, Fitted]:
-    """Take the information at the maximum. A negative binomial's shape is found in turns with it."""
+    """Take the information at the maximum. Any shape is found in turns with it."""
     for _ in range(_MOST_SHAPES):
         design, point = found.point.design(search.raw, found.roundoff), found.point
         place, before = working_place(design), search.response.family

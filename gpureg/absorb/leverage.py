@@ -20,13 +20,13 @@ def effect_spreads(solver: Solver) -> Array:
     inverse, codes = to_host(solver.inverses[dummies.order[0]]), first[0].codes
     own = [1.0 if term.values is None else term.values for term in first]
     pairs = [(k, m) for k in range(len(first)) for m in range(len(first))]
-    spreads = sum(own[k] * own[m] * inverse[k, m][codes] for k, m in pairs)
+    spreads: Array = sum(own[k] * own[m] * inverse[k, m][codes] for k, m in pairs)
     if not others:
         return spreads
     if (count := sum(term.size - 1 for term in others)) > MOST_LEVELS:
         raise DataError(
-            f"Leverages, which HC2, HC3 and influence() need, are limited to {MOST_LEVELS:,} levels "
-            f"beside the largest effect's, and there are {count:,}. Use HC1 or clusters."
+            f"Leverages, which HC2, HC3 and influence() need, are limited to {MOST_LEVELS:,} "
+            f"levels beside the largest effect's, and there are {count:,}. Use HC1 or clusters."
         )
     parts, size = Parts.of(dummies, solver.weights, inverse), first[0].size
     whole = _generalised_inverse(parts)
@@ -37,10 +37,11 @@ def effect_spreads(solver: Solver) -> Array:
         for b, v in zip(at, values, strict=True):
             spreads += u * v * whole[a, b]
     order = np.argsort(codes, kind="stable")
+    bounds = np.append(0, np.cumsum(np.bincount(codes, minlength=size)))
     step = max(_CELLS // len(whole), 1)
     for start in range(0, size, step):
         stop = min(start + step, size)
-        rows = order[slice(*np.searchsorted(codes, np.int32([start, stop]), sorter=order))]
+        rows = order[bounds[start] : bounds[stop]]
         local = codes[rows] - start
         means = [parts.means[k * size + start : k * size + stop] for k in range(len(first))]
         for k, mean in enumerate(means):

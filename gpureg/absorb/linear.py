@@ -11,7 +11,7 @@ from gpureg.data.design.selecting import column_numbers, of_terms
 
 
 class Projection(NamedTuple):
-    """`raw` has the regressors, and `within` the same less the effects, under `solver`'s weights."""
+    """`raw` has the regressors, and `within` them less the effects, under `solver`'s weights."""
 
     panel: Panel
     solver: Solver

@@ -36,7 +36,8 @@ _MOST_STEPS = 200
 _MOST_HALVINGS = 40
 # After a step that moves no linear predictor by more than this, the next would be its square.
 _CONVERGED = 2e-6
-_ROUGH, _FIRST = 1e-2, 1e-6
+# The shares of its residual that the solver may leave: at most, at least, and in the first step.
+_ROUGH, _FINE, _FIRST = 1e-2, 1e-3, 1e-6
 # A step shows separation if it moves rows towards their responses, and others by only this share.
 # If the regressors make the step, the share is smaller, or one far value would pass for separation.
 _UNMOVED, _UNMOVED_BY_COLUMNS = 1e-6, 1e-9
@@ -152,7 +153,7 @@ class Search:
         )
 
     def step(self, point: Point, at: Reading, tolerance: float) -> tuple[Point, Array, Array]:
-        """Return the same point with new columns X~, and the steps of its `coef` and its effects."""
+        """Return the same point with new columns X~, and the steps of `coef` and the effects."""
         within, size = point.within, len(point.coef)
         dummies, place = within.dummies, within.dummies.place
         self.solver, self.steps = Solver.of(dummies, at.weights, self.solver), self.steps + 1
@@ -203,7 +204,7 @@ class Search:
         return demeaned(working, self.solver, spread_pass(working)[1], start)
 
     def starts(self, point: Point) -> Array:
-        """Return the mean response in each level of the largest effect, if the link is a logarithm."""
+        """For a log link, return the mean response in each level of the largest effect."""
         dummies, response = point.within.dummies, self.response
         place, family = dummies.place, response.family
         if family.link.name != "log" or family.bounds[1] < math.inf:
@@ -233,7 +234,7 @@ class Search:
                 return Maximum(point, self.solver, self.roundoff, self.steps, separated)
             if move <= _CONVERGED and share == 1 and tolerance < _ROUGH and not is_start:
                 return self._finished(point, at)
-            is_start, tolerance = False, min(max(move, _FIRST), _ROUGH)
+            is_start, tolerance = False, min(max(move, _FINE), _ROUGH)
         raise DataError(
             f"The fit did not converge in {_MOST_STEPS} steps. Some fitted means may be at the end "
             "of their range: try the family's default link."
@@ -258,7 +259,7 @@ class Search:
         )
 
     def _judge(self, before: Array, after: Array, step: Array) -> tuple[float, Array | None]:
-        """Return how far a step moved the linear predictor, and the rows that it shows separated."""
+        """Return how far a step moved the linear predictor, and any rows that it separates."""
         family, xp, moves = self.response.family, self.raw.place.xp, after - before
         sizes = xp.abs(moves)
         if family.link.has_units:

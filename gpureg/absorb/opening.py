@@ -166,9 +166,9 @@ def _whole_formula(
     if twice := [
         t for t in endogenous.terms if frozenset(t) in known | {*map(frozenset, instruments.terms)}
     ]:
+        names = [":".join(factor.text for factor in term) for term in twice]
         raise FormulaError(
-            f"{listed([':'.join(factor.text for factor in term) for term in twice])} is endogenous, "
-            "so it cannot also be exogenous or an instrument."
+            f"{listed(names)} is endogenous, so it cannot also be exogenous or an instrument."
         )
     # The exogenous terms are instruments anyway.
     excluded = [term for term in instruments.terms if frozenset(term) not in known]

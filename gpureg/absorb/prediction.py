@@ -31,7 +31,7 @@ def predict(
     unseen: str,
     finish: Callable[[Array], Array],
 ) -> Array:
-    """`new` has the regressors first, the effects' labels beside it, and `slopes` among its columns."""
+    """`new` has the regressors first, `slopes` among its columns, and the labels beside it."""
     known = [
         each._replace(labels=(*map(labelling.Levels, each.labels),)) for each in estimates.levels
     ]
@@ -49,7 +49,7 @@ def predict(
     if n_open:
         warn(
             f"The fitted rows do not determine {n_open:,} new row(s), which are NaN. Such a row "
-            "joins levels that no fitted rows connect, or differs in a regressor without an estimate."
+            "joins levels that no fitted rows connect, or differs in an aliased regressor."
         )
     return predictions
 
@@ -91,8 +91,8 @@ def _positions(levels: Levels, columns: list[Labels], absent: Array | None, unse
             repr(c.levels[own[is_new.argmax()]]) for c, own in zip(columns, codes, strict=True)
         )
         raise DataError(
-            f"{levels.name} has the level {excerpt(label)}, which the model does not. The fit never "
-            'saw it, or removed all of its rows. Pass unseen="nan" to predict NaN for such rows.'
+            f"{levels.name} has the level {excerpt(label)}, which the model does not. The fit "
+            'never saw it, or removed its rows. Pass unseen="nan" to predict NaN for such rows.'
         )
     return found
 

@@ -10,7 +10,7 @@ from gpureg.backend.place import Array
 
 
 class Pruned(NamedTuple):
-    """`n_separated` has, for each effect, its levels and rows whose responses are all at one end."""
+    """`n_separated` has, for each effect, the levels and rows with only extreme responses."""
 
     used: Array | None
     n_singletons: int

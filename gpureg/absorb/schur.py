@@ -4,6 +4,8 @@ They are S = D2' W D2 - C' G^-1 C, where C = D1' W D2 and G = D1' W D1. All of t
 """
 
 from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import add
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +20,7 @@ from gpureg.backend.place import Array, to_host
 # S is singular, so this share of each level's weight is added before it is factored.
 _SHIFT = 1e-10
 _SAMPLED_ROWS = 64
+_FEW_LEVELS = 48
 
 
 def on_host(terms: Sequence[Term]) -> list[Term]:
@@ -46,6 +49,20 @@ def _crossed(first: Term, second: Term, weights: Array | None) -> Any:
     return matrix
 
 
+def _joined(blocks: list[list[Any]]) -> Any:
+    return (
+        blocks[0][0]
+        if len(blocks) == len(blocks[0]) == 1
+        else sparse.block_array(blocks, format="csr")
+    )
+
+
+def _scaled(factors: Array, matrix: Any) -> Any:
+    """Multiply each row by its factor."""
+    data = matrix.data * np.repeat(factors, np.diff(matrix.indptr))
+    return sparse.csr_array((data, matrix.indices, matrix.indptr), matrix.shape)
+
+
 class Parts(NamedTuple):
     """`own` is D2' W D2, `cross` is C, and `means` is G^-1 C."""
 
@@ -64,10 +81,9 @@ class Parts(NamedTuple):
         }
         steps = range(len(others))
         own = [[lower[i, j] if j <= i else lower[j, i].T for j in steps] for i in steps]
-        cross = sparse.block_array([[_crossed(a, b, weights) for b in others] for a in first])
-        inverses = sparse.block_array([list(map(sparse.diags_array, row)) for row in inverse])
-        cross = cross.tocsr()
-        return cls(sparse.block_array(own, format="csr"), cross, inverses.tocsr() @ cross)
+        cross = [_joined([[_crossed(a, b, weights) for b in others]]) for a in first]
+        means = [reduce(add, map(_scaled, row, cross)) for row in inverse]
+        return cls(_joined(own), *(_joined([[part] for part in each]) for each in (cross, means)))
 
     @property
     def operations(self) -> float:
@@ -82,6 +98,34 @@ class Parts(NamedTuple):
             if sample.nnz / sample.shape[0] * size > most_entries:
                 return None
         return self.own - by_level @ self.means
+
+
+def formed(
+    dummies: Dummies, weights: Array | None, inverse: Array, times: Callable[[Array], Array],
+    most_operations: float,
+) -> Any:  # fmt: skip
+    """Return S, or None if it would take too many operations or entries.
+
+    A few levels that meet nearly all others, as years do, would take most of the operations. Their
+    columns come from `times`, which is the product with S.
+    """
+    others, n_few = dummies.order[1:], 0
+    while len(others) > 1 and n_few + dummies.effects[others[-1]].n_dummies <= _FEW_LEVELS:
+        n_few += dummies.effects[others.pop()].n_dummies
+    parts = Parts.of(dummies.only([dummies.order[0], *others]), weights, inverse)
+    if parts.operations > most_operations:
+        return None
+    matrix = parts.matrix(4 * dummies.n_rows + 1e6)
+    if matrix is None or not n_few:
+        return matrix
+    size = matrix.shape[0]
+    steps = np.eye(size + n_few, dummies.kernels.width(n_few), -size)
+    for term in dummies.others:
+        steps[term.span.stop - 1] = 0.0
+    columns = to_host(times(dummies.place.put(steps)))[:, :n_few]
+    side = sparse.csr_array(columns[:size])
+    blocks = [[matrix, side], [side.T.tocsr(), sparse.csr_array(columns[size:])]]
+    return sparse.block_array(blocks, format="csr")
 
 
 def factored(

@@ -17,7 +17,7 @@ from gpureg.backend.kernels.levels import Sweep, by_level
 from gpureg.backend.place import HOST, Array, namespace, to_host
 from gpureg.errors import DataError
 
-# The share of the first residual that may remain, and the share of a column's norm that is rounding.
+# The share of the first residual that may remain, and that of a column's norm which is rounding.
 TOLERANCE = 1e-10
 FLOOR = 1e-13
 MOST_STEPS = 20_000
@@ -42,7 +42,7 @@ class Search(NamedTuple):
 
 @dataclass(eq=False)
 class Solver:
-    """The equations under some weights. It keeps what it learns of a hard graph for the next call."""
+    """The equations under some weights. What it learns of a hard graph serves the next call."""
 
     dummies: Dummies
     weights: Array | None
@@ -58,10 +58,10 @@ class Solver:
         inverses, sweep = dummies.level_inverses(weights), None
         if len(dummies.effects) > 1:
             sweep = dummies.sweeper(weights, inverses[dummies.order[0]])
-        return cls(dummies, weights, inverses, sweep, better=last and last.better)
+        return cls(dummies, weights, inverses, sweep, better=last.better if last else None)
 
     def solve(self, sums: Array, norms: Array, tolerance: float = TOLERANCE) -> Array:
-        """Return the table of coefficients for `sums` = D' W Z, where Z has the weighted `norms`."""
+        """Return the coefficients for `sums` = D' W Z, where Z has the weighted `norms`."""
         dummies, place = self.dummies, self.dummies.place
         if self.sweep is None:
             return by_level(self.inverses[0], sums)
@@ -104,16 +104,16 @@ class Solver:
         return table
 
     def _improve(self, needed: float, patience: float) -> float:
-        """Form S, and factor it, as far as that costs less than `needed` steps. Return a patience."""
-        from gpureg.absorb.schur import Parts, factored
+        """Form and factor S, as far as that costs less than `needed` steps. Return a patience."""
+        from gpureg.absorb.schur import factored, formed
 
         dummies, place = self.dummies, self.dummies.place
         budget = needed * dummies.n_rows * _ROW_OPERATIONS + 1e7
-        parts = Parts.of(dummies, self.weights, self.inverses[dummies.order[0]])
-        matrix = parts.matrix(4 * dummies.n_rows + 1e6) if parts.operations <= budget else None
+        inverse = self.inverses[dummies.order[0]]
+        matrix = formed(dummies, self.weights, inverse, self._times, budget)
         if matrix is None:
             return 8 * patience
-        weights, solve = parts.own.diagonal(), None
+        weights, solve = to_host(dummies.squares(self.weights)), None
         budget = min(10 * needed * matrix.nnz + 1e7, _MOST_FACTOR_OPERATIONS)
         # Rounding may leave a pivot of exactly 0.
         with suppress(RuntimeError):
@@ -130,7 +130,7 @@ class Solver:
         return 16 * max(patience, needed)
 
     def _search(self, right: Array, goal: Array, patience: float) -> Search:
-        """Iterate until the residuals reach `goal`, or are set to need more than `patience` steps."""
+        """Iterate until the residuals reach `goal`, or are set to need over `patience` steps."""
         xp, precondition = self.dummies.place.xp, self.better or self._by_levels
         table, residual, smooth = xp.zeros_like(right), right, precondition(right)
         direction = image = table

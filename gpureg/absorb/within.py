@@ -23,7 +23,7 @@ from gpureg.data.tables.table import InMemory, Stream
 from gpureg.linalg.moments import Moments, first_pass
 from gpureg.linalg.rank import LAST_DIGIT, MOST_OF_SPREAD, NORM_NOISE
 
-# The first solution will do if no combination of the columns has lost more of its squares than this.
+# The first solution will do if every combination of the columns keeps this share of its squares.
 _PLAIN_SHARE = 1e-3
 _MOST_ROUNDS = 4
 # What the iterations may leave of a combination of columns that the effects explain.
@@ -71,7 +71,8 @@ class Within:
 
     dummies: Dummies
     centre: Array
-    table: Array | None = None
+    # None stands for zeros.
+    table: Array = None
     explained: tuple[int, ...] = ()
 
     def tile(self, block: Block, rows: slice) -> Array:

@@ -40,7 +40,7 @@ def parser() -> argparse.ArgumentParser:
         "--cluster", metavar="COL", action="append", help="give it once for each way"
     )
     errors.add_argument("--lags", type=int, help="for --cov HAC or DK")
-    errors.add_argument("--time", metavar="COL", help="each row's period, for --cov HAC or DK")
+    errors.add_argument("--time", metavar="COL", help="each row's period, for HAC, DK or --window")
     resampling = errors.add_mutually_exclusive_group()
     resampling.add_argument(
         "--wild", metavar="HYPOTHESIS", help='the wild cluster test of, say, "x = 0"'
@@ -51,7 +51,14 @@ def parser() -> argparse.ArgumentParser:
     errors.add_argument("--draws", type=int, metavar="N", help="for --wild or --bootstrap")
 
     fit.add_argument("--precision", choices=["double", "single"], help="for ols on a GPU")
-    fit.add_argument("--by", metavar="COL", help="one least-squares fit for each group")
+    fit.add_argument(
+        "--by", metavar="COL", action="append", help="one least-squares fit for each group"
+    )
+    rolling = fit.add_argument_group("a fit for each row's window")
+    rolling.add_argument(
+        "--window", type=_window, help="a number of rows, a duration such as 90D, or expanding"
+    )
+    rolling.add_argument("--min-rows", type=int, metavar="N")
     likelihood = fit.add_argument_group("generalised models")
     _family(likelihood)
     likelihood.add_argument("--firth", action="store_const", const=True)
@@ -136,6 +143,10 @@ def _family(command: Any) -> None:
     command.add_argument("--power", type=float, help="for --family tweedie")
     command.add_argument("--theta", type=float, help="a known shape of the negative binomial")
     command.add_argument("--event", metavar="LABEL", help="the label to model")
+
+
+def _window(text: str) -> int | float | str:
+    return int(text) if text.isdecimal() else _weight(text)
 
 
 def _weight(text: str) -> float | str:

@@ -25,7 +25,7 @@ _LIBRARIES = ("numpy", "scipy", "numba", "pandas", "pyarrow", "matplotlib", "das
 _FAMILY_FLAGS = ("family", "link", "power", "theta", "event")
 _MODEL_FLAGS = (
     "absorb", "cov", "cluster", "lags", "time", "precision", "by", *_FAMILY_FLAGS, "firth",
-    "penalty", "l1_ratio", "positive", "n_components", "rule", "cv", "seed",
+    "penalty", "l1_ratio", "positive", "n_components", "rule", "cv", "seed", "window", "min_rows",
 )  # fmt: skip
 
 
@@ -92,8 +92,11 @@ def _given(options: Namespace, *names: str) -> dict[str, Any]:
 
 
 def _fit(options: Namespace) -> None:
+    least_squares: Any = gr.ols_by if options.by else gr.ols
+    if options.window is not None:
+        least_squares = gr.ols_rolling
     fitters: dict[str, Any] = {
-        "ols": gr.ols_by if options.by else gr.ols, "logit": gr.logit,
+        "ols": least_squares, "logit": gr.logit,
         "poisson": partial(gr.glm, family="poisson"), "ridge": gr.ridge, "lasso": gr.lasso,
         "elastic-net": gr.elastic_net, "pcr": gr.pcr, "pls": gr.pls, "iv": gr.iv, "glm": gr.glm,
         "multinomial": gr.multinomial,
@@ -105,6 +108,8 @@ def _fit(options: Namespace) -> None:
         raise gr.DataError("--family does not apply to --model poisson.")
     fitter = fitters[options.model]
     own, resample = _given(options, *_MODEL_FLAGS), _resampling(options)
+    if options.window == "expanding":
+        own["window"] = None
     if resample:
         own.pop("seed", None)
     for name in sorted(own.keys() - inspect.signature(fitter).parameters.keys()):
@@ -119,7 +124,11 @@ def _resampling(options: Namespace) -> Callable[[Any], Any] | None:
         if options.draws is not None:
             raise gr.DataError("--draws applies only with --wild or --bootstrap.")
         return None
-    if options.model not in ("ols", "iv", "logit", "poisson", "glm") or options.by:
+    if (
+        options.model not in ("ols", "iv", "logit", "poisson", "glm")
+        or options.by
+        or options.window
+    ):
         raise gr.DataError("--wild and --bootstrap apply to one fit by ols, iv or glm.")
     own = _given(options, "draws", "seed")
 
@@ -213,7 +222,13 @@ def _predictions(model: Any, options: Namespace) -> Iterator[Any]:
         model._sample.new_weights(options.weights) if options.interval == "prediction" else None
     )
     data, unseen = _data(options), options.unseen
-    if getattr(model, "absorbed", None):
+    if isinstance(model, gr.RollingFit):
+        raise gr.DataError(
+            f"{options.model} holds a fit for each window. Predict from it in Python."
+        )
+    if isinstance(model, gr.FitBatch):
+        opened = model._open_new(data, None, options.offset, unseen)
+    elif getattr(model, "absorbed", None):
         opened = model._new_design(data, options.offset, None, unseen)
     else:
         opened = model._sample.new_design(data, options.offset, weights, unseen=unseen)
@@ -224,9 +239,9 @@ def _predictions(model: Any, options: Namespace) -> Iterator[Any]:
                 {name: getattr(interval, name) for name in ("fit", "se", "lower", "upper")}
             )
         elif (found := model.predict(piece, unseen=unseen)).ndim == 2:
-            yield pa.table(
-                {f"p[{label}]": own for label, own in zip(model.classes, found.T, strict=True)}
-            )
+            is_batch = isinstance(model, gr.FitBatch)
+            names = [f"fit[{key}]" for key in (model.keys if is_batch else model.classes)]
+            yield pa.table(dict(zip(names, found.T, strict=True)))
         else:
             yield pa.table({"fit": found})
 

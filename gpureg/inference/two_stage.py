@@ -1,4 +1,4 @@
-"""Two-stage least squares, as the least-squares fit of a design that is made from the first stages."""
+"""Two-stage least squares, as the plain fit of a design that is made from the first stages."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -68,7 +68,7 @@ class Stages(NamedTuple):
     def design(
         self, coef: Array | None = None, *, with_residuals: bool = False, own: bool = False
     ) -> Design:
-        """Return the design in which the first stages' fitted values replace the endogenous columns.
+        """Return the design with the first stages' fitted values for the endogenous columns.
 
         Their residuals times `coef` join its offset, so that its own residuals are the model's. Or
         else they follow `with_residuals`, as further columns. It may keep its `own` columns then.
@@ -127,7 +127,7 @@ class Stages(NamedTuple):
         return rewritten(whole, Columns(("",) * len(kept), layout, roundoff), rewrite, 1)
 
     def extra_spreads(self, solution: Solution) -> Array:
-        """Return v' (F' W F)^-1 f for every input row, with f its fitted regressors and v the rest."""
+        """Return v' (F' W F)^-1 f for every row, with f its fitted regressors and v the rest."""
         design, count = self.design(with_residuals=True), len(self.constants)
         place, kernels, own = design.place, design.kernels, to_host(whitening(solution))
         centre = place.put(np.pad(to_host(solution.factor.centre)[:-1], (0, count + 1)))

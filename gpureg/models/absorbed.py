@@ -85,7 +85,7 @@ _AS_DUMMIES = "Write the effects as factors, such as C(a), before the bar."
 class Absorbing(WaldFit):
     """The design is that of the regressors less the effects, which are in its offset."""
 
-    _absorbed: Absorbed = dataclasses.field(default=None, kw_only=True)  # type: ignore[arg-type]
+    _absorbed: Absorbed = dataclasses.field(default=None, kw_only=True)  # type: ignore[assignment]
 
     @property
     def absorbed(self) -> dict[str, int]:
@@ -127,7 +127,7 @@ class Absorbing(WaldFit):
         """
         import pandas as pd
 
-        estimates, found = self._absorbed.estimates, {}
+        estimates, found = self._absorbed.estimates, dict[str, "pd.Series"]()
         in_units = estimates.in_raw_units(to_host(self._solution.coef))
         for levels, values in zip(estimates.levels, in_units, strict=True):
             index = pd.MultiIndex(levels.labels, levels.cells, names=levels.columns)

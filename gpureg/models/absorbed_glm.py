@@ -32,7 +32,8 @@ def absorbed_glm(
                 if names
                 else "a combination of the effects"
             )
-            warning = f"Separation: {numbers.count(n_separated, 'row')} left out, being predicted perfectly by {cause}."
+            rows = numbers.count(n_separated, "row")
+            warning = f"Separation: {rows} left out, being predicted perfectly by {cause}."
             absorbed = replace(absorbed, warnings=(*absorbed.warnings, warning))
         return replace(fit, _absorbed=absorbed, _separated=names)._finished(fitted, choice)
 
@@ -47,7 +48,7 @@ class AbsorbedGeneralisedFit(Absorbing, GeneralisedFit, kind="absorbed glm"):
 
     _separated: tuple[str, ...] = field(default=(), kw_only=True)
 
-    _statistics = (*GeneralisedFit._statistics, "absorbed", "n_singletons")
+    _statistics = (*GeneralisedFit._statistics, "absorbed", "n_singletons")  # type: ignore[assignment]
 
     @property
     def _can_refit(self) -> bool:
@@ -70,7 +71,7 @@ class AbsorbedGeneralisedFit(Absorbing, GeneralisedFit, kind="absorbed glm"):
     def _averaged_rows(self) -> NoReturn:
         raise refusal(
             "An effect on the scale of the response",
-            "It depends on the effects, whose errors are not known. Use the coefficients or their ratios.",
+            "It depends on the effects, whose errors are not known. Use the coefficients.",
         )
 
     def _warnings(self) -> list[str]:

@@ -63,7 +63,7 @@ class InstrumentedFit(LinearFit, kind="iv"):
     `rsquared` may be negative, `fvalue` is a Wald statistic, and there is no likelihood.
     """
 
-    _instruments: Instruments = field(default=None, kw_only=True)  # type: ignore[arg-type]
+    _instruments: Instruments = field(default=None, kw_only=True)  # type: ignore[assignment]
     # The weighted norm of the response, about its mean if there is an intercept.
     _total: float = field(default=math.nan, kw_only=True)
 
@@ -214,8 +214,8 @@ class InstrumentedFit(LinearFit, kind="iv"):
             if test.statistic < _WEAK:
                 notes.append(
                     f"The instruments for {name} are weak: the first stage's F is "
-                    f"{numbers.number(test.statistic)}, which is below {_WEAK}. The estimates may be "
-                    "biased towards those of least squares, and the intervals too short."
+                    f"{numbers.number(test.statistic)}, which is below {_WEAK}. The estimates "
+                    "may be biased towards those of least squares, and the intervals too short."
                 )
         return notes
 
@@ -267,7 +267,8 @@ class InstrumentedFit(LinearFit, kind="iv"):
             raise ValueError("its first stages do not fit its columns.")
         known = Instruments(
             dict(zip(fit.names[size:], first, strict=True)), size,
-            archive.count(record, "n_excluded", len(first)), None, tests=archive.array(record, "iv_tests", 2, 3),
+            archive.count(record, "n_excluded", len(first)), None,
+            tests=archive.array(record, "iv_tests", 2, 3),
         )  # fmt: skip
         return replace(fit, _instruments=known, _total=archive.field(record, "total", float))
 

@@ -129,8 +129,8 @@ def _two_stages(model: Model) -> InstrumentedFit:
     if n_excluded < len(names):
         idle = [name for name in some.names[size:] if name in some.aliased]
         raise DataError(
-            f"The model is not identified: it has {len(names)} endogenous column(s), {listed(names)}, "
-            f"and only {n_excluded} instrument(s) beside the exogenous regressors."
+            f"The model is not identified: it has {len(names)} endogenous column(s), "
+            f"{listed(names)}, and only {n_excluded} instrument(s) beside the exogenous regressors."
             + f" These add nothing to the regressors and the effects: {listed(idle)}."
             * bool(idle)
         )
@@ -139,8 +139,8 @@ def _two_stages(model: Model) -> InstrumentedFit:
     aliased = to_host(estimate.solution.aliased)[size:]
     if lost := [name for name, flag in zip(names, aliased, strict=True) if flag]:
         raise DataError(
-            f"The model is not identified: the instruments predict nothing of {listed(lost)} beyond "
-            "the other regressors and any effects."
+            f"The model is not identified: the instruments predict nothing of {listed(lost)} "
+            "beyond the other regressors and any effects."
         )
     gram, intercept = to_host(moments.gram), whole.columns.intercept
     total = float(np.sqrt(max(gram[-1, -1] - intercept * gram[0, -1] ** 2 / gram[0, 0], 0.0)))

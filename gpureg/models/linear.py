@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.place import Array, place_of, to_host
@@ -54,7 +54,7 @@ class LinearFit(WaldFit, kind="ols"):
     refined: bool
     _remarks: tuple[str, ...] = ()
 
-    _statistics = (
+    _statistics: ClassVar[tuple[str, ...]] = (
         "nobs", "n_dropped", "rank", "df_model", "df_resid", "cov", "rse", "rss", "rsquared",
         "rsquared_adj", "fvalue", "f_pvalue", "loglik", "aic", "bic", "aliased",
     )  # fmt: skip
@@ -63,7 +63,7 @@ class LinearFit(WaldFit, kind="ols"):
     @classmethod
     def _of(
         cls, sample: EstimationSample, estimate: Estimate, nobs: int, log_weights: float
-    ) -> "LinearFit":
+    ) -> Self:
         return cls(
             sample,
             estimate.solution,
@@ -348,7 +348,8 @@ class LinearFit(WaldFit, kind="ols"):
             (
                 "F statistic" if self.cov == "classical" else "Wald F statistic",
                 f"{number(self.fvalue)} on {self.df_model:,} and "
-                f"{printing.degrees(self._overall.df_resid)} degrees of freedom, {numbers.p_equals(self.f_pvalue)}",
+                f"{printing.degrees(self._overall.df_resid)} degrees of freedom, "
+                f"{numbers.p_equals(self.f_pvalue)}",
             ),
             (
                 "Log-likelihood",

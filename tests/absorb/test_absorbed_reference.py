@@ -60,4 +60,12 @@ def test_aer(case, xp):
     assert list(tests.index) == ["first_stage[e1]", "first_stage[e2]", "wu_hausman", "sargan"]
     assert_close(tests.to_numpy(float), case["tests"], 1e-7)
     assert_close(fit.with_cov("HC1").iv_tests()["statistic"], case["robust_tests"], 1e-7)
-    assert_close(xp.host(fit.with_cov("HC3").se), case["HC3"], 1e-8)
+    # AER's leverages ignore the weights.
+    if not weights:
+        assert_close(xp.host(fit.with_cov("HC3").se), case["HC3"], 1e-8)
+
+
+def test_weighted_leverages_are_those_of_scaled_rows():
+    scaled = DATA[["y", "x", "e1", "z1", "z2"]].assign(one=1).mul(DATA.w**0.5, axis=0)
+    expected = gr.iv("y ~ 0 + one + x | e1 ~ z1 + z2", scaled, cov="HC3")
+    assert_close(gr.iv("y ~ x | e1 ~ z1 + z2", DATA, weights="w", cov="HC3").se, expected.se, 1e-10)

@@ -102,10 +102,6 @@ def test_grid(model, kind, awkward, tmp_path):
     (response, fitter), table = MODELS[model], make_table(awkward)
     formula, options = f"{response} ~ x + log(z) + g", {"weights": "w"} if awkward else {}
     data = INPUTS[kind](table, tmp_path)
-    if (model, kind) == ("many", "dask"):
-        with pytest.raises(gr.DataError, match="in memory"):
-            fitter(formula, data, **options)
-        return
     check(fitter, formula, data, table, options, tmp_path)
 
 

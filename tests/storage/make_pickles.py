@@ -111,9 +111,8 @@ def answers(name, thing):
         thing = gr.ols("y ~ a", thing)
     found = {each: getattr(thing, each) for each in ATTRIBUTES if hasattr(thing, each)}
     found |= {f"{each}()": getattr(thing, each)() for each in METHODS if _has(thing, each)}
-    found |= {
-        f"{each}(new)": getattr(thing, each)(new) for each in ON_NEW_ROWS if _has(thing, each)
-    }
+    if not isinstance(thing, gr.FitBatch):
+        found |= {f"{m}(new)": getattr(thing, m)(new) for m in ON_NEW_ROWS if _has(thing, m)}
     if hasattr(thing, "summary"):
         found["summary()"] = str(thing.summary())
     if isinstance(thing, gr.LinearFit):

@@ -20,7 +20,7 @@ _MOST_SPANS = 16
 
 
 class Term(NamedTuple):
-    """The `size` dummies from row `start` of a table. Row i has `values[i]`, or 1, at `codes[i]`."""
+    """The `size` dummies from a table's row `start`. Row i has `values[i]`, or 1, at `codes[i]`."""
 
     codes: Array
     values: Array | None

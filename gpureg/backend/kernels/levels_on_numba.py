@@ -19,7 +19,7 @@ def _plain(vector: Array | None, dtype: type = np.float64) -> Array:
     """Give every vector one type for Numba, which would compile each of its kinds apart."""
     if vector is None:
         return None
-    view = np.ascontiguousarray(vector, dtype).view()
+    view: Array = np.ascontiguousarray(vector, dtype).view()
     view.flags.writeable = False
     return view
 

@@ -12,7 +12,7 @@ from gpureg.errors import DataError
 
 
 def named_columns(value: Any, label: str, stem: str) -> dict[str, Any]:
-    """Return views of a matrix's or a table's columns. Those of a matrix are numbered after `stem`."""
+    """Return views of a table's columns, or of a matrix's, which are numbered after `stem`."""
     value = unwrapped({label: value})[label]
     if is_query(value):
         raise DataError(f"{label} is a query. Pass it as the data of a formula.")
