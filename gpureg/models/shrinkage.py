@@ -398,12 +398,16 @@ class PenalisedFit(PathFit, kind="penalised"):
         own = {name: getattr(self, name) for name in names} | {"penalties": self._penalties}
         shape = {name: getattr(self._family, name, None) for name in ("power", "theta")}
         shape["power"] = shape["power"] if self.family == "tweedie" else None
-        return super()._record() | own | shape
+        record = super()._record() | own | shape
+        if not is_least_squares(self._family):
+            # A release that knows no families then refuses the file, and cannot misread it.
+            record["link_path"] = record.pop("path")
+        return record
 
     @classmethod
     def _read(cls, record: Record) -> Self:
+        record = _BEFORE_FAMILIES | {"path": record.get("link_path")} | record
         penalties = array(record, "penalties", len(array(record, "path", None, None)))
-        record = _BEFORE_FAMILIES | record
         if field(record, "family", str) not in FAMILIES:
             raise DataError("its family is not known.")
         return cls._read_path(

@@ -295,8 +295,8 @@ def _from_rows(design: Design, choice: FoldChoice | None) -> SufficientStatistic
 
     def squares(weights: Array, models: Array) -> Array:
         chosen = weights > 0
-        (own,) = np.nonzero(models.any(axis=0))
-        own = own if 4 * len(own) < width else slice(0, width)
+        (support,) = np.nonzero(models.any(axis=0))
+        own = support if 4 * len(support) < width else slice(0, width)
         return (rows[chosen, -1] - models[:, own] @ rows[chosen][:, own].T) ** 2 @ weights[chosen]
 
     folds = [

@@ -11,7 +11,7 @@ from sklearn.model_selection import ShuffleSplit, TimeSeriesSplit
 
 import gpureg as gr
 from gpureg.backend.kernels import jit
-from gpureg.search.penalised import columns
+from gpureg.search.penalised import columns, least_norm
 
 pytestmark = pytest.mark.filterwarnings("ignore:The best penalty")
 
@@ -284,12 +284,25 @@ def test_positive_paths_of_very_wide_designs(name, l1_ratio, rng):
 @pytest.mark.parametrize("l1_ratio", [0.0, 1.0])
 def test_collinear_dummies_need_no_hessian(name, l1_ratio, monkeypatch, rng):
     monkeypatch.setattr(columns, "MOST_HESSIAN", 0)
+    # Ridge then has to finish by descent too.
+    monkeypatch.setattr(least_norm, "_MOST_STEPS", 5)
     codes = [np.minimum(rng.geometric(2 / size, 300), size) - 1 for size in (3, 20, 300)]
     X = np.hstack([np.eye(size)[each] for size, each in zip((3, 20, 300), codes, strict=True)])
     y = FAMILIES[name][1](rng, X @ rng.normal(0, 0.4, 323))
     options = {"l1_ratio": l1_ratio, "standardize": False, **FAMILIES[name][0]}
     fit = gr.elastic_net(sparse.coo_array(X), y, penalty=1e-4, **options)
     assert worst_violation(name, X, y, fit, standardize=False) < 1e-9
+
+
+@pytest.mark.parametrize("penalty", [1e-4, 1e-8, 1e-12, 0])
+@pytest.mark.parametrize("options", [{}, {"standardize": False}, {"intercept": False}])
+def test_tiny_penalties_on_sparse_rows_reach_the_least_norm(penalty, options, rng):
+    X, y = problem(rng, "gaussian", 50, 100, 0.5)
+    X[1], factors = X[0], np.append([0, 0], rng.uniform(0.5, 2, 98))
+    options = options | {"penalty": penalty, "penalty_factor": factors}
+    for fitter in (gr.ridge,) if penalty else (gr.ridge, gr.lasso):
+        found = fitter(sparse.csr_array(X), y, **options).coef
+        np.testing.assert_allclose(found, fitter(X, y, **options).coef, atol=1e-11)
 
 
 @pytest.mark.parametrize("name", ["gaussian", "binomial"])

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpureg.backend.place import Array
-from gpureg.search.penalised.columns import DenseColumns, scaled
+from gpureg.search.penalised.columns import MOST_HESSIAN, DenseColumns, SparseColumns, scaled
 from gpureg.search.penalised.descent import doubtful
+from gpureg.search.penalised.least_norm import ridge_step
 from gpureg.search.penalised.newton import Expansion, Minimum, minimise
 from gpureg.search.penalised.objective import Loss, Penalty, Shrinkage, Weights
 from gpureg.search.penalised.paths import extrapolation
@@ -55,7 +56,7 @@ class ColumnPath:
             rows.predictors, rows.weights, self.intercept
         )
         self.weights = shrinkage.weights(self.spreads, is_present, self.units)
-        self.positive = shrinkage.positive
+        self.positive, self.is_smooth = shrinkage.positive, False
         self.rotation: Array | None = None
         self.is_unbounded, self.scores = False, np.zeros(0)
         self._fit_null()
@@ -106,8 +107,24 @@ class ColumnPath:
         found = self.loss.expand(rows.y, self.columns.times(chosen, v) + rows.offset)
         self.scores, weights = rows.weights * found.score, rows.weights * found.curvature
         gradient, self.latest = self.columns.transposed_times(chosen, self.scores), v
-        step = partial(self.columns.step, chosen, gradient, weights)
+        step = partial(self._step, chosen, gradient, weights)
         return Expansion(float(rows.weights @ found.deviance) / 2, gradient, weights.sum(), step)
+
+    def _step(
+        self, chosen: Array, gradient: Array, weights: Array, penalty: Penalty, v: Array,
+        tolerance: float,
+    ) -> None:  # fmt: skip
+        if not (self.is_smooth and isinstance(self.columns, SparseColumns)):
+            self.columns.step(chosen, gradient, weights, penalty, v, tolerance)
+            return
+        if self.loss.mean == "identity":
+            # The model is exact, and conjugate gradients lose time when they start again.
+            tolerance = min(tolerance, max(self.tolerance * self.scale / 100, 1e-13 * tolerance))
+        metric = self.weights.l2[chosen]
+        # Columns on very different scales can make this too slow. Descent then finishes.
+        self.is_smooth = ridge_step(
+            self.columns, chosen, metric, gradient, weights, penalty.l2, v, tolerance
+        )
 
     def _minimum(
         self, chosen: Array, penalty: Penalty, starts: list[Array], tolerance: float,
@@ -135,7 +152,8 @@ class ColumnPath:
 
     def path(self, penalties: Array, stop: threading.Event) -> Iterator[Array]:
         """Yield the coefficients for each penalty, in the data's units."""
-        recent, solved = [self.null], []
+        recent = [self.null]
+        solved: list[float] = []
         last = self.largest_pull / self.l1_ratio if self.l1_ratio else np.inf
         is_free = ~self.weights.is_absent & (self.weights.l1 == 0)
         for strength, is_wanted in self._waypoints(penalties):
@@ -145,6 +163,9 @@ class ColumnPath:
             share = max(2 - last / strength, _LEAST_SHARE) if strength else 1.0
             is_chosen = is_free | (point != 0) | (self._pulls(self.gradient) > share * penalty.l1)
             starts = [self._guess(recent, solved, strength, penalty), point]
+            if not (self.positive or strength * self.l1_ratio) and is_free.sum() <= MOST_HESSIAN:
+                self.is_smooth, is_chosen = True, ~self.weights.is_absent
+                starts = [self.null] if self.l1_ratio else starts
             tolerance = self.tolerance if is_wanted else _ROUGH_TOLERANCE
             point = self._solve(penalty, is_chosen, starts, tolerance)
             recent, solved, last = [*recent[-3:], point], [*solved[-3:], strength], strength

@@ -99,8 +99,12 @@ class SparseColumns:
                 v[:] = point
                 return
         self._is_slow = True
-        rows = sparse.diags_array(np.sqrt(weights)) @ self.matrix[:, chosen]
-        newton_step((rows.T @ rows).toarray(order="C"), gradient, *penalty, v, tolerance)
+        newton_step(self.hessian(chosen, weights), gradient, *penalty, v, tolerance)
+
+    def hessian(self, chosen: Array, weights: Array) -> Array:
+        rows = self.matrix[:, chosen]
+        rows.data = rows.data * np.sqrt(weights[rows.indices])
+        return (rows.T @ rows).toarray(order="C")
 
     def _descend(
         self, chosen: Array, gradient: Array, weights: Array, penalty: Penalty, point: Array,

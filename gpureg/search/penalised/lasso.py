@@ -47,7 +47,8 @@ def sparse_path(
         return path
     # Each solution starts from the last, so a way down from the largest penalty comes first.
     top = largest_penalty(problem, l1_ratio)
-    approach = np.geomspace(top, penalties[0], 20)[1:-1] if 0 < penalties[0] < top / 2 else []
+    first = penalties[0]
+    approach = np.geomspace(top, first, 20)[1:-1] if 0 < first < top / 2 else penalties[:0]
     solver, every = _WorkingSet(problem, l1_ratio), np.concatenate([approach, penalties])
     done = 0
     while done < len(every) and not (stop and stop.is_set()):

@@ -66,9 +66,7 @@ class TallSolver:
         curve = rows.curve(tracker.targets[1:]) if rows.folds else None
         unbounded = tracker.is_unbounded
         is_unbounded = self.null.is_unbounded or bool(unbounded[0])
-        return Paths(
-            rows.coefficients(tracker.targets[0]), curve, is_unbounded, unbounded[1:].any()
-        )
+        return Paths(rows.coefficients(tracker.targets[0]), curve, is_unbounded, any(unbounded[1:]))
 
 
 class _Tracker:
@@ -104,7 +102,8 @@ class _Tracker:
         return int(np.append(self.done.all(axis=0), False).argmin())
 
     def _penalty(self, models: Array, places: Array) -> Penalty:
-        own = Weights(*(each[models] for each in self.weights[:3]), self.weights.positive[0])
+        l1, l2, is_absent, positive = self.weights
+        own = Weights(l1[models], l2[models], is_absent[models], positive[0])
         return own.at(self.penalties[places, None], self.solver.l1_ratio)
 
     def advance(self) -> None:
@@ -132,7 +131,7 @@ class _Tracker:
         for model, place in zip(models[is_lost], places[is_lost], strict=True):
             self._rescue(model, place)
         is_slow = ~done & ~is_lost & (rates > _SLOW)
-        self.wasted += np.count_nonzero(~done & (counts >= 2 + (models == 0)))
+        self.wasted += int(np.count_nonzero(~done & (counts >= 2 + (models == 0))))
         self._refresh(np.unique(models[is_slow]))
 
     def _open(self, known: int) -> None:
