@@ -146,6 +146,11 @@ class Kernels:
         """Return the sum of the rows of Z - centre, each times its entry of `factors`."""
         return self.transposed_times(block, centre, factors[:, None])[:, 0]
 
+    def squares(self, block: Block, centre: Array) -> Array:
+        """Return the diagonal of `gram`."""
+        tile, ones = make_tile(block, centre), block.place.full((block.n_rows, 1), 1.0)
+        return tile.holding([each * each for each in tile.arrays()]).transposed_times(ones)[:, 0]
+
     def mark_sums(self, block: Block, centre: Array) -> Array:
         """Return the sum of the rows of sqrt(W) (Z - centre), each times its mark."""
         return self.column_sums(block, centre, Row(block).standardised(row_marks(block)))

@@ -106,6 +106,22 @@ class SparseKernels(Kernels):
             total = total + parts.merged(sparse, dense, centre, block.layout.n_columns + 1)
         return total
 
+    def squares(self, block: Block, centre: Array) -> Array:
+        if not is_sparse(block):
+            return self.dense.squares(block, centre)
+        total = 0.0
+        for _, parts in self._parts(block, centre):
+            dense = self.dense.squares(parts.dense, parts.dense_rows(centre))[:, None]
+            # The square of x - c is x (x - 2 c) + c^2, of which the first part is sparse.
+            values, own = parts.rows.values, centre[parts.span][parts.rows.columns]
+            rows, weights = (
+                parts.rows.holding(values * (values - 2 * own)),
+                parts.dense.row_weights(),
+            )
+            sparse = self.entries.transposed_times(rows, weights[:, None])
+            total = total + parts.merged(sparse, dense, -centre * centre, len(centre))[:, 0]
+        return total
+
     def _dense_sums(self, block: Block, centre: Array, codes: Array, n_groups: int) -> Array:
         if not is_sparse(block):
             return self.dense._dense_sums(block, centre, codes, n_groups)

@@ -1,0 +1,168 @@
+"""Logistic regression under the penalty that cross-validation chooses."""
+
+from copy import copy
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from sklearn import linear_model
+
+from gpureg.backend.place import Array
+from gpureg.errors import DataError, check_choice
+from gpureg.models.parameters import documented
+from gpureg.sklearn.base import constraints_of
+from gpureg.sklearn.classifier import Classifier, penalised_path
+from gpureg.sklearn.folds import Metadata, Validated
+from gpureg.sklearn.logistic import PENALTIES, LogisticRegression
+from gpureg.sklearn.rows import Rows, on_host, scorable
+
+
+@documented
+class LogisticRegressionCV(Validated, Classifier):
+    """Penalised logistic regression whose `C` and `l1_ratio` have the best mean score over folds.
+
+    Parameters
+    ----------
+    Cs : int or array_like, default 10
+        The values of `C` to try, or how many from 1e-4 to 1e4 in equal ratios.
+    l1_ratios : array_like, optional
+        The lasso's shares of the penalty to try. By default there is only 0.
+    penalty : {"auto", "l2", "l1", "elasticnet"}, default "auto"
+        The kind of penalty. By default `l1_ratios` say it.
+    {splitter}
+    scoring : str or callable, optional
+        What to maximise, and what `score` returns. By default it is the accuracy.
+    refit : bool, default True
+        Whether to fit all the rows. Otherwise the folds' own best models are averaged.
+    {fit_intercept, class_weight}
+    use_legacy_attributes : bool, default True
+        Whether the attributes have the shapes of scikit-learn up to 1.9, with an entry for each
+        modelled class, or the shapes below.
+    {device}
+    dual, solver, tol, max_iter, n_jobs, verbose, intercept_scaling, random_state
+        {no_effect}
+
+    Attributes
+    ----------
+    {class_attributes}
+    C_, l1_ratio_ : float
+        The chosen penalty.
+    Cs_, l1_ratios_ : array
+        All that were tried.
+    scores_, n_iter_ : array, shape (folds, ratios, Cs)
+        Each fit's score, and its steps as in `LogisticRegression`.
+    coefs_paths_ : array, shape (folds, ratios, Cs, modelled classes, p + 1)
+        Each fit's slopes, and then its intercept if there is one.
+    result_ : gpureg.PenalisedFit
+        The fit to all the rows. It is None for more than two classes, or without `refit`.
+
+    Examples
+    --------
+    >>> X, y = [[0], [1], [2], [3], [4], [5], [6], [7]], [0, 0, 0, 1, 0, 1, 1, 1]
+    >>> LogisticRegressionCV(Cs=[0.1, 1], cv=2).fit(X, y).predict([[1], [6]])
+    array([0, 1])
+    """
+
+    _parameter_constraints = constraints_of(
+        linear_model.LogisticRegressionCV, penalty="no_validation"
+    )
+    _default_scoring, _fewest_rows = "accuracy", 2
+    Cs: Any
+    l1_ratios: Any
+    penalty: str
+    refit: bool
+    use_legacy_attributes: bool
+
+    def __init__(
+        self, *, Cs: Any = 10, l1_ratios: Any = None, penalty: str = "auto", cv: Any = None,
+        scoring: Any = None, refit: bool = True, fit_intercept: bool = True,
+        class_weight: Any = None, use_legacy_attributes: bool = True, device: str | None = None,
+        dual: bool = False, solver: str = "lbfgs", tol: float = 1e-4, max_iter: int = 100,
+        n_jobs: int | None = None, verbose: int = 0, intercept_scaling: float = 1.0,
+        random_state: Any = None,
+    ) -> None:  # fmt: skip
+        self._keep(locals())
+
+    def _grid(self) -> tuple[Array, Array, bool]:
+        """Return the values of C, the lasso's shares, and whether those were given."""
+        check_choice("penalty", self.penalty, tuple(filter(None, PENALTIES)))
+        Cs = np.logspace(-4, 4, self.Cs) if isinstance(self.Cs, Integral) else np.ravel(self.Cs)
+        if not (len(Cs) and (Cs > 0).all()):
+            raise DataError("Cs must hold at least one value, and only positive ones.")
+        if self.l1_ratios is None or isinstance(self.l1_ratios, str):
+            if self.penalty == "elasticnet":
+                raise DataError('penalty="elasticnet" needs l1_ratios.')
+            return Cs, np.array([1.0 * (self.penalty == "l1")]), False
+        ratios = np.ravel(self.l1_ratios).astype(float)
+        if not (len(ratios) and ((ratios >= 0) & (ratios <= 1)).all()):
+            raise DataError("l1_ratios must hold at least one number, and only such from 0 to 1.")
+        fixed = {"l1": np.ones(1), "l2": np.zeros(1)}
+        return Cs, fixed.get(self.penalty, ratios), True
+
+    def _validate(self, rows: Rows, metadata: Metadata) -> None:
+        self.Cs_, self.l1_ratios_, has_ratios = self._grid()
+        coded, paths, scores = self._coded(rows), [], []
+        n_classes, model = self.classes_.shape[0], LogisticRegression()
+        model.classes_ = on_host(self.classes_)
+
+        def scored(models: Array, score: Any) -> float:
+            model._set_models(models, models)
+            return score(model)
+
+        for train, test in self._splits(rows, metadata):
+            own, score = coded.training(train), self._fold_scorer(rows, test, metadata)
+            paths.append([penalised_path(own, n_classes, self.Cs_, r) for r in self.l1_ratios_])
+            scores.append([[scored(each, score) for each in path.models] for path in paths[-1]])
+        models = np.array([[path.models for path in fold] for fold in paths])
+        self.n_iter_ = np.array([[path.steps for path in fold] for fold in paths])
+        self.scores_ = np.array(scores)
+        self.coefs_paths_ = np.roll(models, -1, axis=-1) if rows.intercept else models[..., 1:]
+
+        # Among equal scores the first C wins, and then the first ratio.
+        table = self.scores_.sum(axis=0, keepdims=True) if self.refit else self.scores_
+        best = np.argmax(table.mT.reshape(len(table), -1), axis=1)
+        at_C, at_ratio = np.divmod(best, len(self.l1_ratios_))
+        self.C_, self.l1_ratio_ = (
+            float(self.Cs_[at_C].mean()),
+            float(self.l1_ratios_[at_ratio].mean()),
+        )
+        if self.refit:
+            path = penalised_path(coded, n_classes, np.array([self.C_]), self.l1_ratio_)
+            self.result_, chosen = path.result, path.models[0]
+        else:
+            self.result_, chosen = None, models[np.arange(len(best)), at_ratio, at_C].mean(axis=0)
+        self._set_models(chosen, rows.X)
+        if self.use_legacy_attributes:
+            self._repeat_for_classes(has_ratios)
+
+    def _repeat_for_classes(self, has_ratios: bool) -> None:
+        def arranged(values: Array) -> Array:
+            return values.swapaxes(1, 2) if has_ratios else values[:, 0]
+
+        classes = on_host(self.classes_)[-self.coef_.shape[0] :]
+        self.C_, self.l1_ratio_ = (np.full(len(classes), v) for v in (self.C_, self.l1_ratio_))
+        self.n_iter_ = arranged(self.n_iter_)[None]
+        self.scores_ = {label: arranged(self.scores_).copy() for label in classes}
+        self.coefs_paths_ = {
+            label: arranged(self.coefs_paths_[..., k, :]) for k, label in enumerate(classes)
+        }
+
+    @documented
+    def score(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> float:
+        """Return the `scoring` of the predictions for these rows.
+
+        Parameters
+        ----------
+        {new_X, scored}
+        **params
+            Metadata for the scorer, if scikit-learn's routing is enabled.
+        """
+        metadata = self._metadata("score", on_host(sample_weight), params)
+        if not self._has_scoring():
+            return super().score(X, y, sample_weight)
+        return float(self._scorer()(self._on_host(), scorable(X), on_host(y), **metadata.score))
+
+    def _on_host(self) -> "LogisticRegressionCV":
+        own = copy(self)
+        own.classes_ = on_host(self.classes_)
+        return own
