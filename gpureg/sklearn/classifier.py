@@ -41,9 +41,10 @@ def penalised_path(rows: Rows, n_classes: int, Cs: Array, l1_ratio: float) -> Pa
     penalties = 1 / (Cs * rows.total_weight)
     falling, places = np.unique(-penalties, return_inverse=True)
     if n_classes == 2 and np.bincount(rows.y, rows.host_weights(), 2).all():
+        penalty = -falling if len(falling) > 1 else -falling[0]
         fit = gr.elastic_net(
-            rows.X, rows.y, family="binomial", penalty=-falling if len(falling) > 1 else -falling[0],
-            l1_ratio=l1_ratio, standardize=False, cv=None, **rows.options,
+            rows.X, rows.y, family="binomial", penalty=penalty, l1_ratio=l1_ratio,
+            standardize=False, cv=None, **rows.options,
         )  # fmt: skip
         models = with_intercepts(to_host(fit.coef_path), rows.intercept)[places, None, :]
         return Path(models, np.ones(len(Cs), dtype=int), fit)

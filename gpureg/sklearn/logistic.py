@@ -92,9 +92,9 @@ class LogisticRegression(Classifier):
     def _fit(self, rows: Rows) -> None:
         (C, l1_ratio), rows = self._strength(), self._coded(rows)
         n_classes = self.classes_.shape[0]
-        if self.firth and (n_classes > 2 or C < np.inf):
+        if self.firth and (n_classes > 2 or np.isfinite(C)):
             raise DataError("firth is for two classes and no penalty.")
-        if C < np.inf:
+        if np.isfinite(C):
             path = penalised_path(rows, n_classes, np.array([C], dtype=float), l1_ratio)
         else:
             path = self._binary(rows) if n_classes == 2 else self._multinomial(rows, n_classes)

@@ -28,7 +28,7 @@ _FEWEST_ROWS = 2048
 _WIDE_ROWS_EACH = 16
 _WIDE_CELLS = 1 << 25
 # A sparse block's pairs of entries outnumber the cells of its result by this much, if they can.
-_PAIRS_EACH = 12
+_PAIRS_EACH = 16
 # The most that such a block copies of the matrix, or takes for its vectors.
 _SPARSE_CELLS = 2_500_000
 

@@ -3,7 +3,7 @@
 Positions are unsigned, which spares each access a test for counting from the end.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy import uint64
@@ -11,19 +11,13 @@ from numpy import uint64
 from gpureg.backend.kernels.compiled.compiler import kernel
 from gpureg.backend.kernels.sparse.entries import RUN_TERMS, Entries
 from gpureg.backend.kernels.sparse_rows import SparseRows
-from gpureg.backend.place import Array, Place
+from gpureg.backend.place import Array
 
 _ONE = uint64(1)
 _TILE = 32
+# A prime, so that no pattern in the rows keeps step with it.
+_PERIOD = 251
 _NONE = np.zeros(0)
-
-
-class _PairSums(NamedTuple):
-    """A is `recent` + `earlier`. A row moves over once it has taken so many `terms`."""
-
-    recent: Array
-    earlier: Array
-    terms: Array
 
 
 @kernel()
@@ -83,41 +77,55 @@ def _transposed_times(
 
 @kernel(fastmath={"contract"})
 def _add_pairs(
-    values: Array, columns: Array, starts: Array, first: int, roots: Array, beside: Array,
-    places: Array, recent: Array, earlier: Array, terms: Array,
-) -> None:  # fmt: skip
-    offset, longest = uint64(first), max(RUN_TERMS, len(recent) // 2)
+    values: Array, columns: Array, starts: Array, width: int, first: int, roots: Array,
+    beside: Array, sums: Array,
+) -> Array:  # fmt: skip
+    """Add each pair of entries to one of its two cells, and return the sums that all entries join.
+
+    Those are the products with the first and the last two columns of `beside`, and the squares.
+    """
+    recent, earlier = np.zeros((width, 4)), np.zeros((width, 4))
+    terms, offset = np.zeros(width, np.uint8), uint64(first)
     for i in range(len(beside)):
-        root, stop = roots[i] if len(roots) else 1.0, uint64(starts[i + 1])
-        for k in range(uint64(starts[i]), stop):
-            j = uint64(columns[k]) + offset
-            rooted = root * values[k]
-            weighted = root * rooted
-            recent[j, j] += 0.5 * weighted * values[k]
-            for m in range(k + _ONE, stop):
-                recent[j, uint64(columns[m]) + offset] += weighted * values[m]
-            for d in range(len(places)):
-                recent[j, uint64(places[d])] += rooted * beside[i, d]
+        root, start = roots[i] if len(roots) else 1.0, uint64(starts[i])
+        a, b, c = root * beside[i, 0], root * beside[i, -2], root * beside[i, -1]
+        for k in range(start, uint64(starts[i + 1])):
+            j, value = uint64(columns[k]), values[k]
+            weighted, cells = root * root * value, sums[j + offset]
+            recent[j, 0] += value * a
+            recent[j, 1] += value * b
+            recent[j, 2] += value * c
+            recent[j, 3] += value * weighted
+            m = start
+            while m < k:
+                cells[uint64(columns[m]) + offset] += weighted * values[m]
+                m += _ONE
             terms[j] += 1
-            if terms[j] == longest:
+            if terms[j] == _PERIOD:
                 terms[j] = 0
-                for d in range(recent.shape[1]):
+                for d in range(4):
                     earlier[j, d] += recent[j, d]
                     recent[j, d] = 0.0
+                # The sums of this row's pairs move to their other cells. A pair is met here in
+                # proportion to how often it occurs, so none has a long running sum.
+                for m in range(start, k):
+                    other = uint64(columns[m]) + offset
+                    moved, cells[other] = cells[other], 0.0
+                    sums[other, j + offset] += moved
+    earlier += recent
+    return earlier
 
 
-@kernel()
-def _symmetric(recent: Array, earlier: Array, left: Array, right: Array) -> None:
-    """Leave the result in the square part of `recent`. Tiles keep the transposed reads in cache."""
-    size = len(recent)
-    for i in range(size):
-        for j in range(size):
-            recent[i, j] += earlier[i, j] - left[i] * right[j]
+@kernel(fastmath={"contract"})
+def _symmetric(sums: Array, left: Array, right: Array) -> None:
+    """Leave the result in the square part of `sums`. Tiles keep the transposed reads in cache."""
+    size = len(sums)
     for top in range(0, size, _TILE):
         for side in range(top, size, _TILE):
             for i in range(uint64(top), uint64(min(top + _TILE, size))):
                 for j in range(max(i, uint64(side)), uint64(min(side + _TILE, size))):
-                    recent[i, j] = recent[j, i] = recent[i, j] + recent[j, i]
+                    both = sums[i, j] + sums[j, i] - (left[i] * right[j] + left[j] * right[i])
+                    sums[i, j] = sums[j, i] = both
 
 
 def _arrays(rows: SparseRows) -> tuple[Array, Array, Array]:
@@ -138,22 +146,20 @@ class CompiledEntries(Entries):
     def transposed_times(self, rows: SparseRows, matrix: Array) -> Array:
         return _transposed_times(*_arrays(rows), rows.width, np.ascontiguousarray(matrix))
 
-    def pair_sums(self, place: Place, size: int) -> Any:
-        shape = size, size + 2
-        return _PairSums(np.zeros(shape), np.zeros(shape), np.zeros(size, np.int32))
-
     def add_pairs(
-        self, sums: Any, rows: SparseRows, first: int, roots: Array, beside: Array, places: Array
+        self, sums: Array, rows: SparseRows, first: int, roots: Array, beside: Array, places: Array
     ) -> None:
-        roots = _NONE if roots is None else roots
-        _add_pairs(*_arrays(rows), first, roots, np.asfortranarray(beside), places, *sums)
+        own, span = _NONE if roots is None else roots, np.arange(first, first + rows.width)
+        found = _add_pairs(*_arrays(rows), rows.width, first, own, np.asfortranarray(beside), sums)
+        sums[span[:, None], places[[0, -2, -1]]] += found[:, :3]
+        sums[span, span] += found[:, 3] / 2
+        if len(places) > 3:
+            rest = beside[:, 1:-2] if roots is None else beside[:, 1:-2] * roots[:, None]
+            sums[span[:, None], places[1:-2]] += self.transposed_times(rows, rest)
 
-    def some_columns(self, sums: Any, places: Array) -> Array:
-        return sums.recent[:, places] + sums.earlier[:, places]
-
-    def symmetric(self, sums: Any, left: Array, right: Array) -> Array:
-        _symmetric(sums.recent, sums.earlier, left, right)
-        return sums.recent[:, :-2]
+    def symmetric(self, sums: Array, left: Array, right: Array) -> Array:
+        _symmetric(sums, left, right)
+        return sums[:, :-2]
 
 
 COMPILED = CompiledEntries()
