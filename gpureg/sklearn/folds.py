@@ -19,7 +19,8 @@ from gpureg.sklearn.base import Estimator, beside_x
 from gpureg.sklearn.rows import Rows, is_foreign, on_host, scorable, taken
 
 SHARED["splitter"] = """cv : int, splitter or iterable of (train, test), optional
-    The folds, by default 5. A number gives consecutive rows, which for classes are stratified."""
+    The folds, by default 5. A number gives consecutive rows, which for classes are stratified.
+    By default there are no more folds than the largest class has rows."""
 
 
 class Metadata(NamedTuple):
@@ -93,7 +94,10 @@ class Validated(Estimator):
     def _splits(self, rows: Rows, metadata: Metadata) -> list[tuple[Array, Array]]:
         y, numbers = on_host(rows.y), np.arange(rows.X.shape[0])
         X = numbers[:, None] if is_foreign(rows.X) else rows.X
-        splits = check_cv(self.cv, y, classifier=is_classifier(self)).split(X, y, **metadata.split)
+        cv = self.cv
+        if cv is None and is_classifier(self):
+            cv = int(np.clip(np.unique(y, return_counts=True)[1].max(), 2, 5))
+        splits = check_cv(cv, y, classifier=is_classifier(self)).split(X, y, **metadata.split)
         return [(numbers[train], numbers[test]) for train, test in splits]
 
     def _fold_scorer(self, rows: Rows, test: Array, metadata: Metadata) -> Callable[[Any], float]:

@@ -8,6 +8,7 @@ from sklearn import linear_model
 import gpureg as gr
 from gpureg.backend.place import to_host
 from gpureg.errors import DataError, check_choice
+from gpureg.models.multinomial import multinomial
 from gpureg.models.parameters import Cov, documented
 from gpureg.sklearn.base import constraints_of, model_of, with_intercepts
 from gpureg.sklearn.classifier import Classifier, Path, penalised_path
@@ -109,7 +110,7 @@ class LogisticRegression(Classifier):
         if not np.bincount(rows.y, rows.host_weights()).all():
             # A class without weight has no finite estimate, and so no inference.
             return penalised_path(rows, n_classes, np.array([np.inf]), 0.0)
-        fit = gr.multinomial(rows.X, rows.y, cov=self.cov, **rows.options)
+        fit = multinomial(rows.X, rows.y, cov=self.cov, **rows.options)
         models = with_intercepts(to_host(fit.coef).T, rows.intercept)
         models = np.vstack([np.zeros(models.shape[1]), models])
         return Path((models - models.mean(axis=0))[None], np.array([fit.iterations]), fit)

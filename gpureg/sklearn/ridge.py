@@ -57,7 +57,7 @@ class Ridge(Regressor):
     coef_, intercept_ : array
         The slopes, shape (p,) or (targets, p), and the intercept.
     n_iter_, solver_
-        None, since no iterations are counted, and the `solver` that was asked for.
+        1 for each target, since each is solved directly, and the `solver` that was asked for.
     result_ : gpureg.PenalisedFit
         The fit, or None for several targets. Its `penalty` is `alpha` over the sum of the weights.
 
@@ -93,7 +93,7 @@ class Ridge(Regressor):
             standardize=self.standardize,
         )  # fmt: skip
         self._set_models(models, rows.X, by_target=rows.y.ndim == 2)
-        self.n_iter_, self.solver_ = None, self.solver
+        self.n_iter_, self.solver_ = np.ones(count, dtype=np.int32), self.solver
 
 
 class _Predicted(RegressorMixin, BaseEstimator):

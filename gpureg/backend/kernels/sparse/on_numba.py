@@ -85,20 +85,21 @@ def _add_pairs(
     Those are the products with the first and the last two columns of `beside`, and the squares.
     """
     recent, earlier = np.zeros((width, 4)), np.zeros((width, 4))
-    terms, offset = np.zeros(width, np.uint8), uint64(first)
+    terms, cells, stride = np.zeros(width, np.int32), sums.reshape(-1), uint64(sums.shape[1])
+    corner = uint64(first) * (stride + _ONE)
     for i in range(len(beside)):
         root, start = roots[i] if len(roots) else 1.0, uint64(starts[i])
         a, b, c = root * beside[i, 0], root * beside[i, -2], root * beside[i, -1]
         for k in range(start, uint64(starts[i + 1])):
             j, value = uint64(columns[k]), values[k]
-            weighted, cells = root * root * value, sums[j + offset]
+            weighted, line = root * root * value, corner + j * stride
             recent[j, 0] += value * a
             recent[j, 1] += value * b
             recent[j, 2] += value * c
             recent[j, 3] += value * weighted
             m = start
             while m < k:
-                cells[uint64(columns[m]) + offset] += weighted * values[m]
+                cells[line + uint64(columns[m])] += weighted * values[m]
                 m += _ONE
             terms[j] += 1
             if terms[j] == _PERIOD:
@@ -109,9 +110,9 @@ def _add_pairs(
                 # The sums of this row's pairs move to their other cells. A pair is met here in
                 # proportion to how often it occurs, so none has a long running sum.
                 for m in range(start, k):
-                    other = uint64(columns[m]) + offset
-                    moved, cells[other] = cells[other], 0.0
-                    sums[other, j + offset] += moved
+                    other = uint64(columns[m])
+                    moved, cells[line + other] = cells[line + other], 0.0
+                    cells[corner + other * stride + j] += moved
     earlier += recent
     return earlier
 
