@@ -7,8 +7,8 @@ from sklearn import linear_model
 
 import gpureg as gr
 from gpureg.backend.place import to_host
+from gpureg.data.tables.table import MOST_COLUMNS
 from gpureg.errors import DataError, check_choice
-from gpureg.models.multinomial import multinomial
 from gpureg.models.parameters import Cov, documented
 from gpureg.sklearn.base import constraints_of, model_of, with_intercepts
 from gpureg.sklearn.classifier import Classifier, Path, penalised_path
@@ -49,7 +49,7 @@ class LogisticRegression(Classifier):
     ----------
     {class_attributes}
     n_iter_ : array, shape (1,)
-        Newton's steps, or 1 for two classes and a penalty, where they are not counted.
+        Newton's steps, or 1 where the fitter does not count them.
     result_ : result of gpureg.logit, gpureg.multinomial or gpureg.elastic_net
         The fit, which has inference if there is no penalty. It models the numbers of `classes_`.
         It is None for more than two classes and a penalty.
@@ -95,6 +95,11 @@ class LogisticRegression(Classifier):
         n_classes = self.classes_.shape[0]
         if self.firth and (n_classes > 2 or np.isfinite(C)):
             raise DataError("firth is for two classes and no penalty.")
+        if np.isinf(C) and rows.X.shape[1] >= MOST_COLUMNS:
+            raise DataError(
+                f"X has {rows.X.shape[1]:,} columns, and without a penalty the limit is "
+                f"{MOST_COLUMNS - 1:,}. Pass C=1.0, which is scikit-learn's default."
+            )
         if np.isfinite(C):
             path = penalised_path(rows, n_classes, np.array([C], dtype=float), l1_ratio)
         else:
@@ -110,7 +115,7 @@ class LogisticRegression(Classifier):
         if not np.bincount(rows.y, rows.host_weights()).all():
             # A class without weight has no finite estimate, and so no inference.
             return penalised_path(rows, n_classes, np.array([np.inf]), 0.0)
-        fit = multinomial(rows.X, rows.y, cov=self.cov, **rows.options)
+        fit = gr.multinomial(rows.X, rows.y, cov=self.cov, **rows.options)
         models = with_intercepts(to_host(fit.coef).T, rows.intercept)
         models = np.vstack([np.zeros(models.shape[1]), models])
-        return Path((models - models.mean(axis=0))[None], np.array([fit.iterations]), fit)
+        return Path((models - models.mean(axis=0))[None], np.ones(1), fit)

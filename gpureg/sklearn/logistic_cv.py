@@ -2,10 +2,11 @@
 
 from copy import copy
 from numbers import Integral
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from sklearn import linear_model
+from sklearn.utils.metadata_routing import UNUSED
 
 from gpureg.backend.place import Array
 from gpureg.errors import DataError, check_choice
@@ -63,6 +64,7 @@ class LogisticRegressionCV(Validated, Classifier):
     array([0, 1])
     """
 
+    __metadata_request__score: ClassVar = {"sample_weight": UNUSED}
     _parameter_constraints = constraints_of(
         linear_model.LogisticRegressionCV, penalty="no_validation"
     )
@@ -157,12 +159,8 @@ class LogisticRegressionCV(Validated, Classifier):
         **params
             Metadata for the scorer, if scikit-learn's routing is enabled.
         """
-        metadata = self._metadata("score", on_host(sample_weight), params)
-        if not self._has_scoring():
+        if not (self._has_scoring() or params):
             return super().score(X, y, sample_weight)
-        return float(self._scorer()(self._on_host(), scorable(X), on_host(y), **metadata.score))
-
-    def _on_host(self) -> "LogisticRegressionCV":
-        own = copy(self)
+        metadata, own = self._metadata("score", on_host(sample_weight), params), copy(self)
         own.classes_ = on_host(self.classes_)
-        return own
+        return float(self._scorer()(own, scorable(X), on_host(y), **metadata.score))

@@ -1,6 +1,6 @@
 """Poisson regression with a ridge penalty."""
 
-from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,15 +8,17 @@ from sklearn import linear_model
 
 import gpureg as gr
 from gpureg.backend.place import Array, namespace
-from gpureg.errors import TooFewRowsError
 from gpureg.models.parameters import documented
-from gpureg.sklearn.base import Regressor, beside_x, constraints_of
-from gpureg.sklearn.rows import Rows, on_host
+from gpureg.sklearn.base import Regressor, beside_x, constraints_of, model_of
+from gpureg.sklearn.ridge import ridge_models
+from gpureg.sklearn.rows import Rows, on_host, times
 
 
 @documented
 class PoissonRegressor(Regressor):
     """Poisson regression with a log link. It minimises `deviance / (2n) + alpha sum(b^2) / 2`.
+
+    Where the solution is not unique, `coef_` is the one of least norm.
 
     Parameters
     ----------
@@ -58,18 +60,22 @@ class PoissonRegressor(Regressor):
         return tags
 
     def _fit(self, rows: Rows) -> None:
-        fit, y = None, on_host(rows.y)
+        y = on_host(rows.y)
+        fit: Any
         # Rates, such as claims for each year of exposure, have no likelihood but the same optimum.
         options = rows.options | {
             "family": "poisson" if (y == np.round(y)).all() else "quasipoisson"
         }
-        if not self.alpha and not rows.is_wide_and_sparse:
-            with suppress(TooFewRowsError):
-                fit = gr.glm(rows.X, rows.y, **options)
-        if fit is None:
+        if not self.alpha and np.count_nonzero(rows.host_weights()) > rows.X.shape[1] + 1:
+            fit = gr.glm(rows.X, rows.y, **options)
+        else:
             own = {"penalty": float(self.alpha), "standardize": self.standardize}
             fit = gr.ridge(rows.X, rows.y, **own, **options)
-        self._set_results([fit], rows)
+        self.result_, models = fit, model_of(fit)[None, :]
+        if not self.alpha and (not isinstance(fit, gr.GeneralisedFit) or fit.aliased):
+            linear = times(rows.X, models[0, 1:]) + float(models[0, 0])
+            models = ridge_models(replace(rows, y=linear), np.zeros(1))[1]
+        self._set_models(models, rows.X)
         self.n_iter_ = getattr(fit, "iterations", 1)
 
     @documented

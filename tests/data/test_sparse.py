@@ -107,7 +107,7 @@ def test_every_format_in_and_out_of_order(kind, sparse, many_blocks, rng):
     assert before == pickle.dumps([messy.data, messy.col if "coo" in kind else messy.indices])
 
 
-@pytest.mark.parametrize("kind", ["lil_array", "dia_matrix", "bsr_array"])
+@pytest.mark.parametrize("kind", ["dok_array", "lil_array", "dia_matrix", "bsr_array"])
 @pytest.mark.filterwarnings("ignore::scipy.sparse.SparseEfficiencyWarning")
 def test_other_formats_are_converted(kind, rng):
     X, y = problem(rng, 100)
@@ -122,12 +122,13 @@ def test_types_of_values(dtype, fused_kernels, rng):
 
 
 @pytest.mark.parametrize("intercept", [True, False])
-@pytest.mark.parametrize("cov", ["classical", "HC1", "HC3", "HAC", "one way", "two ways"])
+@pytest.mark.parametrize("cov", ["classical", "HC1", "HC3", "HAC", "one way", "two ways", "CR2", "CR3"])
 def test_weights_and_covariances(cov, intercept, sparse, many_blocks, rng):
     X, y = problem(rng)
     weights, offset = rng.random(len(y)) * (rng.random(len(y)) < 0.9), rng.normal(size=len(y))
     ways = list(rng.integers(30, size=(1 + (cov == "two ways"), len(y))))
     options = {"cluster": ways} if " " in cov else {"cov": cov}
+    options |= {"cluster": ways[0]} if "CR" in cov else {}
     options |= {"weights": weights, "offset": offset, "intercept": intercept}
     fit, expected = gr.ols(sparse(X), y, **options), gr.ols(X, y, **options)
     assert_same(sparse, fit, expected)
@@ -292,3 +293,21 @@ def test_the_matrix_is_never_written_out(kind, monkeypatch, fused_kernels, rng):
     # Only the samples that give a rough centre are.
     assert sum(cells) < 0.05 * 60_000 * 200
     assert peak < 8 * 60_000 * 200 / 4
+
+
+@pytest.mark.parametrize("name", ["RidgeCV", "LassoCV", "LogisticRegressionCV"])
+def test_estimators(name, sparse, rng):
+    estimator = getattr(pytest.importorskip("gpureg.sklearn"), name)
+    X, y = problem(rng, 200)
+    options = {"Cs": [0.1, 1], "cv": 2} if "Logistic" in name else {"alphas": [0.1, 1]}
+    y = np.argsort(np.argsort(y)) // 70 if "Logistic" in name else y
+    model, expected = estimator(**options).fit(sparse(X), y), estimator(**options).fit(X, y)
+    assert_close(sparse.host(model.coef_), expected.coef_, 0, 1e-9)
+    assert_close(model.score(sparse(X), y), expected.score(X, y), 1e-9)
+
+
+def test_frequencies(sparse, many_blocks, rng):
+    X, y = problem(rng, 300)
+    counts = rng.integers(4, size=300)
+    fit = gr.ols(sparse(X), y, frequencies=counts, cov="HC2")
+    assert_same(sparse, fit, gr.ols(X.repeat(counts, axis=0), y.repeat(counts), cov="HC2"))
