@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from helpers import assert_close, conditioned
-from sklearn import config_context, decomposition, linear_model, model_selection, pipeline, preprocessing
+from sklearn import (
+    config_context,
+    decomposition,
+    linear_model,
+    model_selection,
+    pipeline,
+    preprocessing,
+)
 from sklearn.utils.estimator_checks import check_estimator
 
 import gpureg as gr
@@ -18,7 +25,7 @@ NEWTON = {"solver": "newton-cholesky", "tol": 1e-13}
 @pytest.mark.parametrize("name", ours.__all__)
 @pytest.mark.filterwarnings("ignore")
 def test_check_estimator(name):
-    quick = {"Cs": 3} if name == "LogisticRegressionCV" else {}
+    quick = {"Cs": [0.1, 1], "cv": 2} if name == "LogisticRegressionCV" else {}
     results = check_estimator(getattr(ours, name)(**quick), on_fail=None)
     assert len(results) > 40
     assert not [

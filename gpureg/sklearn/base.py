@@ -81,6 +81,7 @@ def with_intercepts(coef: Array, intercept: bool) -> Array:
 class Estimator(BaseEstimator):
     fit_intercept: bool
     device: str | None
+    result_: Any
     _parameter_constraints: ClassVar[dict[str, Any]] = {}
     _fewest_rows = 1
     _many_targets = False
@@ -90,7 +91,9 @@ class Estimator(BaseEstimator):
 
     def _keep(self, arguments: dict[str, Any]) -> None:
         """Store the `locals()` of a constructor."""
-        vars(self).update((name, value) for name, value in arguments.items() if name != "self")
+        for name, value in arguments.items():
+            if name != "self":
+                setattr(self, name, value)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -103,7 +106,7 @@ class Estimator(BaseEstimator):
         parameters = inspect.signature(type(self)).parameters.values()
         super().__setstate__({each.name: each.default for each in parameters} | state)
         if "result_" in state and "coef_" not in state and hasattr(self, "_set_models"):
-            fit = vars(self).pop("_least_norm", None) or self.result_
+            fit = self.__dict__.pop("_least_norm", None) or self.result_
             self._set_models(model_of(fit)[None, :], fit.coef)
 
     @documented

@@ -34,7 +34,7 @@ class Net(Regressor):
     standardize: bool
 
     def _net(self, rows: Rows, penalty: Any, l1_ratio: float, **more: Any) -> Any:
-        own = {"positive": bool(self.positive), "standardize": self.standardize}
+        own: dict[str, Any] = {"positive": bool(self.positive), "standardize": self.standardize}
         return gr.elastic_net(
             rows.X, rows.y, penalty=penalty, l1_ratio=float(l1_ratio), **own, **more, **rows.options
         )

@@ -64,7 +64,7 @@ class LinearRegression(Regressor):
         n_rows, width = rows.X.shape
         if not (self.positive or rows.is_wide_and_sparse or width > max(n_rows, MOST_COLUMNS - 1)):
             fitter, y = (gr.ols, targets[0].y) if len(targets) == 1 else (gr.ols_many, rows.y)
-            robust = {} if self.cov == "classical" else {"cov": self.cov}
+            robust: dict[str, Any] = {} if self.cov == "classical" else {"cov": self.cov}
             with suppress(TooFewRowsError):
                 fit = fitter(rows.X, y, **robust, **rows.options)
         coef = np.full(1, np.nan) if fit is None else np.atleast_2d(to_host(fit.coef))

@@ -73,6 +73,11 @@ class LogisticRegressionCV(Validated, Classifier):
     l1_ratios: Any
     penalty: str
     refit: bool
+    # Their types depend on `use_legacy_attributes`.
+    C_: Any
+    l1_ratio_: Any
+    scores_: Any
+    coefs_paths_: Any
     use_legacy_attributes: bool
 
     def __init__(

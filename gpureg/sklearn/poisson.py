@@ -63,13 +63,13 @@ class PoissonRegressor(Regressor):
         y = on_host(rows.y)
         fit: Any
         # Rates, such as claims for each year of exposure, have no likelihood but the same optimum.
-        options = rows.options | {
+        options: dict[str, Any] = rows.options | {
             "family": "poisson" if (y == np.round(y)).all() else "quasipoisson"
         }
         if not self.alpha and np.count_nonzero(rows.host_weights()) > rows.X.shape[1] + 1:
             fit = gr.glm(rows.X, rows.y, **options)
         else:
-            own = {"penalty": float(self.alpha), "standardize": self.standardize}
+            own: dict[str, Any] = {"penalty": float(self.alpha), "standardize": self.standardize}
             fit = gr.ridge(rows.X, rows.y, **own, **options)
         self.result_, models = fit, model_of(fit)[None, :]
         if not self.alpha and (not isinstance(fit, gr.GeneralisedFit) or fit.aliased):

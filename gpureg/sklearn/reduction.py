@@ -54,7 +54,10 @@ class PCR(Regressor):
         self.device = device
 
     def _fit(self, rows: Rows) -> None:
-        own = {"n_components": self.n_components or 1, "standardize": self.standardize}
+        own: dict[str, Any] = {
+            "n_components": self.n_components or 1,
+            "standardize": self.standardize,
+        }
         fit = gr.pcr(rows.X, rows.y, **own, **rows.options)
         fit = fit if self.n_components else fit.with_components(fit.coef_path.shape[0])
         self._set_results([fit], rows)

@@ -27,7 +27,7 @@ def ridge_models(
     targets = rows.each_target()
     if len(targets) > 1 and not (positive or standardize or rows.is_wide_and_sparse):
         return None, np.column_stack(_basis(rows).models(alphas))
-    options = rows.options | {"positive": positive, "standardize": standardize}
+    options: dict[str, Any] = rows.options | {"positive": positive, "standardize": standardize}
     results = [
         gr.ridge(rows.X, each.y, penalty=alpha / rows.total_weight, **options)
         for each, alpha in zip(targets, alphas, strict=True)
@@ -197,8 +197,8 @@ class RidgeCV(Validated, Regressor):
         return scores if self.alpha_per_target else scores.mean(axis=0, keepdims=True)
 
     def _by_folds(self, rows: Rows, alphas: Array, metadata: Metadata) -> Array:
-        scores, model = [], Ridge(fit_intercept=self.fit_intercept)
-        count = len(rows.each_target())
+        scores: list[list[float]] = []
+        model, count = Ridge(fit_intercept=self.fit_intercept), len(rows.each_target())
         for train, test in self._splits(rows, metadata):
             own, score = rows.training(train), self._fold_scorer(rows, test, metadata)
             basis = None if rows.is_wide_and_sparse else _basis(own)

@@ -122,7 +122,9 @@ def test_types_of_values(dtype, fused_kernels, rng):
 
 
 @pytest.mark.parametrize("intercept", [True, False])
-@pytest.mark.parametrize("cov", ["classical", "HC1", "HC3", "HAC", "one way", "two ways", "CR2", "CR3"])
+@pytest.mark.parametrize(
+    "cov", ["classical", "HC1", "HC3", "HAC", "one way", "two ways", "CR2", "CR3"]
+)
 def test_weights_and_covariances(cov, intercept, sparse, many_blocks, rng):
     X, y = problem(rng)
     weights, offset = rng.random(len(y)) * (rng.random(len(y)) < 0.9), rng.normal(size=len(y))

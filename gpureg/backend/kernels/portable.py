@@ -146,6 +146,15 @@ class Kernels:
         """Return the sum of the rows of Z - centre, each times its entry of `factors`."""
         return self.transposed_times(block, centre, factors[:, None])[:, 0]
 
+    def score_sums(self, block: Block, reweighting: Reweighting, mean: str | None = None) -> Array:
+        """Return the `column_sums` under a row function's weights, about its centre.
+
+        If those are the block's weights times y less a `mean`, "logistic" or "exp", of the one
+        product plus the offset, a kernel may make them itself while the rows are in cache.
+        """
+        weights = self.reweighted(block, reweighting).weights
+        return self.column_sums(block, reweighting.centre, weights)
+
     def squares(self, block: Block, centre: Array) -> Array:
         """Return the diagonal of `gram`."""
         tile, ones = make_tile(block, centre), block.place.full((block.n_rows, 1), 1.0)

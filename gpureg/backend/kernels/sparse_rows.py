@@ -103,7 +103,8 @@ class SparseRows:
         return owners(self.starts, self.n_entries)
 
     def moved(self, place: Place) -> "SparseRows":
-        return SparseRows(*map(place.put, (self.values, self.columns, self.starts)), self.width)
+        values, columns, starts = map(place.put, (self.values, self.columns, self.starts))
+        return SparseRows(values, columns, starts, self.width)
 
     def copy(self, order: str = "K") -> "SparseRows":
         return SparseRows(self.values.copy(), self.columns.copy(), self.starts.copy(), self.width)

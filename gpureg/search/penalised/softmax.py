@@ -203,7 +203,7 @@ def _minimum(loss: _Loss, point: _Point, l1: Array, l2: Array) -> tuple[_Point, 
 def _free(coef: Array, violations: Array, l1: Array) -> Array:
     """Return which coefficients may move. Of those that the lasso holds at 0, the worst enter."""
     held = (coef == 0) & (l1 > 0)
-    count = min(max(np.count_nonzero(coef) // 2, 20), coef.size)
+    count = min(max(int(np.count_nonzero(coef)) // 2, 20), coef.size)
     bar = np.partition(np.where(held, violations, 0.0), -count, axis=None)[-count]
     return ~held | ((violations >= bar) & (violations > 0))
 

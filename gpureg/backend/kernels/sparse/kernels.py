@@ -63,7 +63,8 @@ class SparseKernels(Kernels):
         block = self.reweighted(block, reweighting) if reweighting else block
         place, xp, size = block.place, block.place.xp, block.layout.n_columns + 1
         centre = place.zeros(size) if centre is None else centre
-        sums, marks, dense = self.entries.pair_sums(place, size), row_marks(block), 0.0
+        sums, marks = self.entries.pair_sums(place, size), row_marks(block)
+        dense: Array = 0.0
         # The marks are one more dense column, which takes no weights.
         for rows, parts in self._parts(block, centre):
             tile = make_tile(parts.dense, parts.dense_rows(centre)).dense

@@ -109,8 +109,8 @@ def _add_pairs(
                     recent[j, d] = 0.0
                 # The sums of this row's pairs move to their other cells. A pair is met here in
                 # proportion to how often it occurs, so none has a long running sum.
-                for m in range(start, k):
-                    other = uint64(columns[m])
+                for entry in range(start, k):
+                    other = uint64(columns[entry])
                     moved, cells[line + other] = cells[line + other], 0.0
                     cells[corner + other * stride + j] += moved
     earlier += recent
@@ -124,7 +124,7 @@ def _symmetric(sums: Array, left: Array, right: Array) -> None:
     for top in range(0, size, _TILE):
         for side in range(top, size, _TILE):
             for i in range(uint64(top), uint64(min(top + _TILE, size))):
-                for j in range(max(i, uint64(side)), uint64(min(side + _TILE, size))):
+                for j in range(uint64(max(int(i), side)), uint64(min(side + _TILE, size))):
                     both = sums[i, j] + sums[j, i] - (left[i] * right[j] + left[j] * right[i])
                     sums[i, j] = sums[j, i] = both
 
