@@ -6,10 +6,10 @@ it (Nocedal and Wright, 2006, chapter 7).
 """
 
 import math
+from functools import partial
 
 import numpy as np
 
-from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.kernels.rowwise import Outputs, Row
 from gpureg.backend.place import HOST, Array, place_of, to_host
@@ -23,6 +23,8 @@ from gpureg.likelihood.working import Point, at_point
 _HOST_COLUMNS, _OTHER_COLUMNS = 48, 200
 # Steps that shrink more slowly than this are not worth their passes.
 _SLOWEST = 1 / 3
+# The inverse links that the kernels know.
+_MEANS = {"logit": "logistic", "log": "exp"}
 
 
 def pays(design: Design) -> bool:
@@ -39,11 +41,9 @@ def gradient_at(design: Design, response: Response, point: Point) -> Array:
 
     reweighting = at_point(design, response, point, outputs)
 
-    def work(block: Block) -> Array:
-        return kernels.column_sums(
-            block, reweighting.centre, kernels.reweighted(block, reweighting).weights
-        )
-
+    is_plain = response.family.is_canonical and response.code is None
+    mean = _MEANS.get(response.family.link.name) if is_plain else None
+    work = partial(kernels.score_sums, reweighting=reweighting, mean=mean)
     job = Pass(work, streaming=True, reweighting=reweighting)
     return place_of(point.coef).put(design.reduce(job)[:-1])
 

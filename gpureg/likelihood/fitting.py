@@ -33,8 +33,8 @@ _SAMPLE_CELLS = 3_000_000
 _SAMPLE_ROWS = 150_000
 _CANCELLED = 1e-4
 # Gradient steps gain only a digit or two each, so they stop at this root mean square error of the
-# linear predictor. The information there gives errors to 8 digits, and a last step all of coef's.
-_APPROACHED = 1e-7
+# linear predictor. The information there has 7 or 8 digits, and the last step gives coef all.
+_APPROACHED = 1e-6
 
 
 class Fitted(NamedTuple):

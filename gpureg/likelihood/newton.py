@@ -23,7 +23,7 @@ from gpureg.likelihood.stages import (
     stage_at,
 )
 from gpureg.likelihood.steps import not_converged
-from gpureg.likelihood.working import Information, Point
+from gpureg.likelihood.working import Information, Point, longest_move
 
 MOST_PASSES = 300
 # Firth's steps converge linearly.
@@ -148,8 +148,14 @@ def _is_there(first: Stage, tolerance: float) -> bool:
     """Say whether the first step is small, and leaves every row in place.
 
     No leverage is above 1, so no row moves by more than the step's size over its root weight.
+    Where that bound is too weak, a cheap pass measures the moves.
     """
-    return first.size <= min(tolerance * first.unit, _NOISE / 2 * first.least_weight**0.5)
+    root_weight, (design, point) = first.least_weight**0.5, first.optimum[:2]
+    if not first.size <= tolerance * first.unit or root_weight < 1e-13 * first.unit:
+        return False
+    if first.size <= _NOISE / 2 * root_weight:
+        return True
+    return longest_move(design, Point(point.centre, first.step)) < _STILL
 
 
 def _information(stage: Stage, before: Stage) -> Information:

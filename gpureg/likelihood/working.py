@@ -135,3 +135,18 @@ def deviance_at(design: Design, response: Response, point: Point) -> float:
         return Outputs(sums=(row.weighted(response.family.evaluate(y, linear).deviance),))
 
     return totals_at(design, response, point, outputs)[0]
+
+
+def longest_move(design: Design, step: Point) -> float:
+    """Return the most that a step changes the linear predictor of a row with weight."""
+
+    def function(row: Row) -> Outputs:
+        xp, move = row.place.xp, row.place.xp.abs(row.products[0])
+        return Outputs(
+            maxima=(move if row.weights is None else xp.where(row.weights > 0, move, 0.0),)
+        )
+
+    place = design.place
+    reweighting = Reweighting(function, place.put(step.centre), for_rows(step.coef[:, None], place))
+    job = Pass(lambda block: block.totals, streaming=True)
+    return design._replace(reweighting=reweighting).reduce(job).on_host()[0]

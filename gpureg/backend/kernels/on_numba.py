@@ -7,6 +7,7 @@ from gpureg.backend.kernels.compiled.simd import LANES
 from gpureg.backend.kernels.fused import FusedKernels
 from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.kernels.portable import Gram
+from gpureg.backend.kernels.rowwise import Reweighting
 from gpureg.backend.kernels.sizes import Reading
 from gpureg.backend.place import HOST, Array
 from gpureg.backend.quotas import usable_cores
@@ -52,6 +53,12 @@ class NumbaKernels(FusedKernels):
 
     def _dense_transposed_times(self, block: Block, centre: Array, matrix: Array) -> Array:
         return tiled.transposed_times(block, centre, matrix)
+
+    def score_sums(self, block: Block, reweighting: Reweighting, mean: str | None = None) -> Array:
+        if mean is None or block.coded or not self._takes(block):
+            return super().score_sums(block, reweighting, mean)
+        centre, coef = reweighting.centre, reweighting.matrix[:, 0]
+        return tiled.score_sums(block, centre, coef, is_logistic=mean == "logistic")
 
     def _dense_sums(self, block: Block, centre: Array, codes: Array, n_groups: int) -> Array:
         if not self._takes(block):

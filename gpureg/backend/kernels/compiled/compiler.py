@@ -22,8 +22,8 @@ from numba.extending import is_jitted
 
 # What a kernel may take code or constants from, beside its own file.
 SHARED_SOURCES = (
-    *map(Path(__file__).with_name, ("simd.py", "tiled.py")),
-    Path(__file__).parent.with_name("marks.py"),
+    *map(Path(__file__).with_name, ("simd.py", "tiled.py", "vectors.py")),
+    *map(Path(__file__).parent.with_name, ("marks.py", "windows.py")),
 )
 # Lets sums be reordered and fused with products, and keeps the meaning of NaN and infinity.
 REORDER = {"reassoc", "contract"}

@@ -6,6 +6,7 @@ take the table of addresses that `tiled` makes.
 
 from typing import Any
 
+import numpy as np
 from numba import float32, int64
 
 from gpureg.backend.kernels.compiled.compiler import REORDER, inlined, kernel
@@ -24,6 +25,8 @@ from gpureg.backend.place import Array
 # So many cells stay in cache from one vector to the next.
 _CELLS = 1 << 15
 _BYTES_AHEAD = 4096
+_LONGEST_RUN = 2048
+_BLOCK = "i8[:, ::1], i8[::1], i8, b1, f8[::1]"
 
 
 @inlined
@@ -130,11 +133,37 @@ def _by_columns(
     return done
 
 
-@kernel(
-    "void(i8[:, ::1], i8[::1], i8, b1, f8[::1], f8[:, ::1], f8[:, ::1], b1)",
-    fastmath=REORDER,
-    _nrt=False,
-)
+@kernel(fastmath=REORDER, _nrt=False)
+def _multiply_rows(
+    table: Array, pick: Array, first: int, intercept: bool, centre: Array, by_column: Array,
+    rows: Array, transposed: bool,
+) -> None:  # fmt: skip
+    """Do as `multiply` for one vector, and as many rows from `first` as `rows` has."""
+    if not transposed:
+        rows[:] = by_column[0] if intercept else 0.0
+    elif intercept:
+        by_column[0] += rows.sum()
+    start = int(intercept)
+    for piece in range(len(table)):
+        address, width, down, across, size = table[piece]
+        own = pick[first:] if piece < len(table) - 1 else pick[:0]
+        address += 0 if len(own) else first * down
+        middles, columns = centre[start : start + width], by_column[start:]
+        if size == 8:
+            done = 0
+            if not len(own) and across == 8 and width >= LANES:
+                done = _by_rows(address, down, middles, columns, rows, transposed)
+            elif not len(own) and down == 8:
+                done = _by_columns(address, across, middles, columns, rows, transposed)
+            address, rest = address + done * down, rows[done:]
+            _of_piece(address, down, across, 0.0, 8, own, middles, columns, rest, transposed)
+        else:
+            like = float32(0)
+            _of_piece(address, down, across, like, 4, own, middles, columns, rows, transposed)
+        start += width
+
+
+@kernel(f"void({_BLOCK}, f8[:, ::1], f8[:, ::1], b1)", _nrt=False)
 def multiply(
     table: Array, pick: Array, n_rows: int, intercept: bool, centre: Array, by_column: Array,
     by_row: Array, transposed: bool,
@@ -143,36 +172,32 @@ def multiply(
 
     If `transposed`, add the block's transpose times each vector of `by_row` to `by_column`.
     """
-    height = min(max(_CELLS // len(centre) // 64 * 64, 256), 2048)
-    if len(by_row) == 1 and table[0, 2] == table[0, 4]:
-        # Nothing is read twice, and longer runs down each column come faster from memory.
-        height = 2048
+    height = min(max(_CELLS // len(centre) // 64 * 64, 256), _LONGEST_RUN)
+    if len(by_row) == 1:
+        # Nothing is read twice, and longer runs down a column come faster from memory.
+        height = _LONGEST_RUN
     for first in range(0, n_rows, height):
         for vector in range(len(by_row)):
             rows = by_row[vector, first : min(first + height, n_rows)]
-            if not transposed:
-                rows[:] = by_column[vector, 0] if intercept else 0.0
-            elif intercept:
-                by_column[vector, 0] += rows.sum()
-            start = int(intercept)
-            for piece in range(len(table)):
-                address, width, down, across, size = table[piece]
-                own = pick[first:] if piece < len(table) - 1 else pick[:0]
-                address += 0 if len(own) else first * down
-                middles, columns = centre[start : start + width], by_column[vector, start:]
-                if size == 8:
-                    done = 0
-                    if not len(own) and across == 8 and width >= LANES:
-                        done = _by_rows(address, down, middles, columns, rows, transposed)
-                    elif not len(own) and down == 8:
-                        done = _by_columns(address, across, middles, columns, rows, transposed)
-                    address, rest = address + done * down, rows[done:]
-                    _of_piece(
-                        address, down, across, 0.0, 8, own, middles, columns, rest, transposed
-                    )
-                else:
-                    like = float32(0)
-                    _of_piece(
-                        address, down, across, like, 4, own, middles, columns, rows, transposed
-                    )
-                start += width
+            _multiply_rows(
+                table, pick, first, intercept, centre, by_column[vector], rows, transposed
+            )
+
+
+@kernel(f"void({_BLOCK}, f8[::1], f8[::1], f8[::1], f8[::1], b1, f8[::1])")
+def add_scores(
+    table: Array, pick: Array, n_rows: int, intercept: bool, centre: Array, coef: Array, y: Array,
+    weights: Array, offset: Array, is_logistic: bool, sums: Array,
+) -> None:  # fmt: skip
+    """Add to `sums` the rows times their weighted residuals, while those rows are in cache."""
+    down_columns = min(max(2 * _CELLS // len(centre) // 64 * 64, 64), _LONGEST_RUN)
+    scores = np.empty(32 if table[0, 2] > table[0, 3] else down_columns)
+    for first in range(0, n_rows, len(scores)):
+        rows = scores[: n_rows - first]
+        _multiply_rows(table, pick, first, intercept, centre, coef, rows, False)
+        for row in range(len(rows)):
+            linear = rows[row] + (offset[first + row] if len(offset) else 0.0)
+            mean = 1 / (1 + np.exp(-linear)) if is_logistic else np.exp(linear)
+            weight = weights[first + row] if len(weights) else 1.0
+            rows[row] = weight * (y[first + row] - mean) if weight else 0.0
+        _multiply_rows(table, pick, first, intercept, centre, sums, rows, True)

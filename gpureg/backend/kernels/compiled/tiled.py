@@ -44,7 +44,7 @@ _EVERY_ROW = np.empty(0, np.int64)
 _scrambled = inlined(scrambled)
 # Counting references to the views that a small step makes would take a tenth of its time.
 _step = kernel(_nrt=False)
-_BLOCK = "i8[:, ::1], i8[::1], i8, b1, f8[::1]"
+_BLOCK = thin._BLOCK
 
 
 def gram(block: Block, centre: Array | None, *, marked: bool) -> tuple[Array, Array]:
@@ -74,6 +74,15 @@ def transposed_times(block: Block, centre: Array, matrix: Array) -> Array:
     out = np.zeros((matrix.shape[1], block.layout.n_dense))
     thin.multiply(*arguments, out, _plain(matrix.T), True)
     return out
+
+
+def score_sums(block: Block, centre: Array, coef: Array, *, is_logistic: bool) -> Array:
+    block.check_lengths()
+    y, sums = _plain(block.response), np.zeros(block.layout.n_dense)
+    _pieces, arguments = _describe(block._replace(response=y, offset=None), centre)
+    offset = _NO_WEIGHTS if block.offset is None else _plain(block.offset)
+    thin.add_scores(*arguments, _plain(coef), y, _weights(block), offset, is_logistic, sums)
+    return sums
 
 
 def group_sums(block: Block, centre: Array, codes: Array, n_groups: int) -> Array:
