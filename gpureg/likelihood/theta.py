@@ -30,7 +30,11 @@ def with_theta(
     """
     family = response.family
     assert isinstance(family, NegativeBinomial)
-    at, low, high = math.log(100.0 if family.theta == POISSON_THETA else family.theta), -math.inf, math.inf
+    at, low, high = (
+        math.log(100.0 if family.theta == POISSON_THETA else family.theta),
+        -math.inf,
+        math.inf,
+    )
     optimum, last, passes, tolerance = None, None, 0, 0.05 if is_rough else _TOLERANCE
     for _ in range(_MOST_ROUNDS):
         theta = math.exp(at)

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import assert_close, on_backend
+from helpers import assert_close
 
 import gpureg as gr
 from gpureg.likelihood import approach, fitting
@@ -62,7 +62,7 @@ def test_coded_factors_give_the_fit_of_their_dummies(family, xp, monkeypatch):
     table = table.assign(**{f: pd.Categorical(rng.integers(12, size=n_rows)) for f in "ab"})
     table["y"] = rng.negative_binomial(2, 2 / (2 + np.exp(table.x / 2 + table.a.cat.codes / 9)))
     options = {"family": family, "power": 1.5 if family == "tweedie" else None}
-    fit = gr.glm("y ~ x + a + b + z:b", on_backend(table, xp), **options)
+    fit = gr.glm("y ~ x + a + b + z:b", table, **options)
     a, b = (pd.get_dummies(table[f]).to_numpy(float) for f in "ab")
     X = np.column_stack([table.x, a[:, 1:], b[:, 1:], b * table[["z"]].to_numpy()])
     plain = without_a_sample(monkeypatch, lambda: gr.glm(X, table.y, **options))

@@ -58,7 +58,7 @@ def test_a_mean_below_zero_is_refused_under_the_log_link():
 def test_a_maximum_at_the_edge_is_the_constrained_one(link, xp):
     x, y = np.arange(8.0), np.array([0, 0, 0, 0, 1, 4, 9, 20.0])
     with pytest.warns(gr.FitWarning, match="edge"):
-        fit = gr.glm(xp.asarray(x), xp.asarray(y), family="poisson", link=link)
+        fit = gr.glm(xp(x), xp(y), family="poisson", link=link)
     # The first mean is 0, and then the score of the slope has a closed form.
     slope = y.sum() / x.sum() if link == "identity" else (y.sum() / (x @ x)) ** 0.5
     assert_close(xp.host(fit.coef), [0, slope], 1e-6, atol=1e-6)
