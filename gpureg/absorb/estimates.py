@@ -8,6 +8,7 @@ import numpy as np
 from gpureg.absorb.dummies import Dummies
 from gpureg.absorb.linear import Projection
 from gpureg.absorb.panel import Levels
+from gpureg.absorb.probe import unrecovered
 from gpureg.absorb.solver import Solver
 from gpureg.backend.place import Array, to_host
 from gpureg.linalg.solve import Solution
@@ -48,7 +49,7 @@ def estimates_of(projection: Projection, solution: Solution) -> Estimates:
     table, size = to_host(within.table), len(coef)
     null_coef = _aliased_direction(solution, projection)
     values = _by_effect(table[:, size] - table[:, :size] @ coef, dummies)
-    null = _by_effect(_null_direction(dummies) - table[:, :size] @ null_coef, dummies)
+    null = _by_effect(unrecovered(Solver.of(dummies, None)) - table[:, :size] @ null_coef, dummies)
     levels, orders = zip(*map(_sorted, panel.levels), strict=True)
     for e in range(1, len(levels)):
         own, other = _parts(panel.codes[0], panel.codes[e])
@@ -111,24 +112,3 @@ def _aliased_direction(solution: Solution, projection: Projection) -> Array:
     ]
     directions /= np.abs(directions * typical[:, None]).max(axis=0)
     return directions @ np.random.default_rng(0).uniform(1, 2, directions.shape[1])
-
-
-def _null_direction(dummies: Dummies) -> Array:
-    """Return what is left of random coefficients once the dummies have been fitted to them."""
-    place, kernels, xp = dummies.place, dummies.kernels, dummies.place.xp
-    width = kernels.width(1)
-    table = np.zeros((dummies.size, width))
-    table[:, 0] = np.random.default_rng(1).standard_normal(dummies.size)
-    for term in dummies.terms:
-        if term.values is not None:
-            table[term.span] /= float(xp.max(xp.abs(term.values))) or 1.0
-    moved, sums = place.put(-table), place.zeros(table.shape)
-    step = kernels.block_rows(place, width, dummies.size)
-    for start in range(0, dummies.n_rows, step):
-        rows = slice(start, min(start + step, dummies.n_rows))
-        terms, tile = dummies.of_rows(rows), place.zeros((width, rows.stop - start)).mT
-        kernels.subtract(tile, terms, moved)
-        kernels.add_sums(sums, terms, tile, None)
-    dummies.clear_left_out(sums)
-    fitted = Solver.of(dummies, None).solve(sums, place.full(width, dummies.n_rows**0.5), 0.0)
-    return table[:, 0] - to_host(fitted)[:, 0]

@@ -10,7 +10,7 @@ from gpureg.absorb.dummies import Codes, Dummies, choose_level_kernels
 from gpureg.absorb.pruning import pruned
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.levels import LevelKernels
-from gpureg.backend.place import HOST, Array, to_host
+from gpureg.backend.place import HOST, UNIT_ROUNDOFF, Array, to_host
 from gpureg.data.design.chunk import Chunk
 from gpureg.data.design.design import Design
 from gpureg.data.design.grouping import grouped
@@ -190,7 +190,9 @@ def _effect(
         origins.append(origin := np.zeros(size))
         rows = slice(None) if used is None else used
         origin[codes[rows]] = values[rows]
-        measured.append(values - origin[codes])
+        change = values - origin[codes]
+        # Values that differ in their last digit are one value.
+        measured.append(np.where(np.abs(change) <= 4 * UNIT_ROUNDOFF * np.abs(values), 0.0, change))
     columns = tuple(factor if isinstance(factor, str) else None for factor in effect.factors)
     origins = [origin[:-1] for origin in origins]
     levels = Levels(effect.name, columns, labels, declared, (*cells,), effect.slopes, (*origins,))

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpureg.absorb.dummies import Dummies
-from gpureg.absorb.solver import Solver
+from gpureg.absorb.probe import has_uneven_weights
+from gpureg.absorb.solver import TOLERANCE, Solver
 from gpureg.backend.kernels.block import Block, Layout
 from gpureg.backend.kernels.levels import n_spans
 from gpureg.backend.kernels.passes import add
@@ -97,13 +98,17 @@ class Within:
         return Within(self.dummies, centre, table, explained)
 
     def design(self, raw: Design, roundoff: tuple[float, ...] | None = None) -> Design:
-        """Return the design of these columns. The response's part of the effects is its offset."""
+        """Return the design of these columns. The response's part of the effects is its offset.
+
+        Both are without the response's centre, which would cost their difference its digits.
+        """
         size = raw.columns.layout.n_columns
 
         def rewrite(block: Block, rows: slice) -> Block:
             tile = self.tile(block, rows)
-            offset = block.place.float64(block.response) - tile[:, size]
-            return block._replace(dense=(tile[:, :size],) * bool(size), coded=(), offset=offset)
+            response = block.place.float64(block.response) - self.centre[size]
+            dense, offset = (tile[:, :size],) * bool(size), response - tile[:, size]
+            return block._replace(dense=dense, coded=(), response=response, offset=offset)
 
         return dense_design(raw, rewrite, roundoff)
 
@@ -180,9 +185,10 @@ def demeaned(raw: Design, solver: Solver, spread: Spread, start: Within | None =
     dummies, norms = solver.dummies, spread.norms
     within = start or Within(dummies, dummies.place.put(spread.centre))
     noise = spread.noise(raw.columns.roundoff)
+    tolerance = 0.0 if has_uneven_weights(solver) else TOLERANCE
     for turn in range(_MOST_ROUNDS):
         sums, _ = level_sums(raw, dummies, _plain_work(within))
-        within = within.plus(solver.solve(sums, padded(norms, dummies)))
+        within = within.plus(solver.solve(sums, padded(norms, dummies), tolerance))
         del sums
         design, moments = first_pass(within.design(raw))
         gram = to_host(moments.gram)

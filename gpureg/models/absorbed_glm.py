@@ -3,12 +3,15 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NoReturn, Self
 
+import numpy as np
+
 from gpureg.absorb.generalised import fit_absorbed
 from gpureg.absorb.opening import Model
-from gpureg.backend.place import Array
+from gpureg.backend.place import Array, place_of, to_host
 from gpureg.errors import check_choice, listed
 from gpureg.inference.coefficients import CovarianceChoice
 from gpureg.likelihood.families.base import Family
+from gpureg.linalg.solve import Solution
 from gpureg.models.absorbed import Absorbing, absorbed_of, refusal
 from gpureg.models.generalised import GeneralisedFit
 from gpureg.models.parameters import Unseen, documented
@@ -25,7 +28,7 @@ def absorbed_glm(
         projection, fitted, columns, n_separated = fit_absorbed(model, family, event)
         fit = AbsorbedGeneralisedFit._of(fitted, model.options, firth=False)
         absorbed = absorbed_of(model, projection, fit._solution, n_separated)
-        names = tuple(fit.names[j] for j in columns)
+        names = tuple(fit.names[j] for j in _with_partners(columns, fit._solution))
         if n_separated:
             cause = (
                 f"{listed(names)}, for which there is no finite estimate"
@@ -35,7 +38,18 @@ def absorbed_glm(
             rows = numbers.count(n_separated, "row")
             warning = f"Separation: {rows} left out, being predicted perfectly by {cause}."
             absorbed = replace(absorbed, warnings=(*absorbed.warnings, warning))
+        if partners := [name for name in names if name not in fit.aliased]:
+            withheld = place_of(fit._solution.coef).put(np.isin(fit.names, partners))
+            fit = replace(fit, _solution=fit._solution._replace(withheld=withheld))
         return replace(fit, _absorbed=absorbed, _separated=names)._finished(fitted, choice)
+
+
+def _with_partners(columns: tuple[int, ...], solution: Solution) -> list[int]:
+    """Add the columns that the separating ones are combinations of, in the rows that remain."""
+    if not columns or solution.dependence is None:
+        return list(columns)
+    parts = np.abs(to_host(solution.dependence)[:, columns])
+    return np.flatnonzero(parts.max(axis=1) > 1e-8).tolist()
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,7 +1,8 @@
 """Least squares with absorbed effects, and its result."""
 
 import math
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, NoReturn, Self
 
@@ -9,10 +10,12 @@ import numpy as np
 
 from gpureg.absorb.linear import Projection, projected
 from gpureg.absorb.opening import Model
+from gpureg.backend.kernels.rowwise import Row
 from gpureg.backend.place import Array, to_host
 from gpureg.errors import TooFewRowsError, warn
 from gpureg.inference.coefficients import CovarianceChoice
 from gpureg.inference.goodness import Goodness, information_criteria, log_likelihood
+from gpureg.inference.residuals import FittedRows, Rows
 from gpureg.linalg.climb import least_squares
 from gpureg.models.absorbed import Absorbing, absorbed_of, refusal
 from gpureg.models.linear import LinearFit
@@ -32,6 +35,22 @@ def absorbed_ols(model: Model, solver: str, choice: CovarianceChoice) -> "Absorb
         for message in fit._warnings():
             warn(message)
         return fit if choice.name == "classical" else fit._under(choice, reopen=False)
+
+
+@dataclass(frozen=True)
+class _CentredRows(FittedRows):
+    """Rows whose design has the response less its `centre`."""
+
+    centre: float
+
+    def _under_fit(self) -> Callable[[Row], Rows]:
+        under_fit, centre = super()._under_fit(), self.centre
+
+        def uncentred(row: Row) -> Rows:
+            rows = under_fit(row)
+            return rows._replace(linear=rows.linear + centre)
+
+        return uncentred
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -59,6 +78,11 @@ class AbsorbedFit(Absorbing, LinearFit, kind="absorbed ols"):
                 f"{absorbed.n_parameters:,} absorbed levels and {self.rank:,} regressor(s)."
             )
         return fit
+
+    def _rows(self) -> FittedRows:
+        rows = super()._rows()
+        given = {each.name: getattr(rows, each.name) for each in fields(rows)}
+        return _CentredRows(**given, centre=float(self._projection.spread.centre[-1]))
 
     def _left_share(self, norm: float) -> float:
         return (self.rse / norm) ** 2 * self.df_resid if norm else math.nan

@@ -100,6 +100,30 @@ def test_effects_that_dwarf_the_regressor():
     assert_same(gr.ols("y ~ x | a + b", moved), gr.ols("y ~ x | a + b", d), 1e-7)
 
 
+def test_a_large_mean_costs_no_digits():
+    d = panel(5).assign(y=lambda d: (d.y * 1024).round() / 1024)
+    fit, moved = (gr.ols("y ~ x | a + b", d.assign(y=d.y + c), cov="HC1") for c in (0, 1e12))
+    assert_same(moved, fit, 1e-10)
+    np.testing.assert_allclose(moved.fitted - 1e12, fit.fitted, atol=1e-3)
+
+
+def test_a_slope_that_is_only_rounding():
+    d = panel(5).assign(t=lambda d: (0.3 + 0.1 * (d.a % 5)) * (1 + 2e-16 * (d.c % 2)))
+    assert_same(gr.ols("y ~ x | a[t]", d), gr.ols("y ~ x | a", d))
+
+
+def test_rows_of_almost_no_weight():
+    d = panel(5, graph="chain")
+    is_link = d.b != (d.a + 20) // 14
+    light = d.assign(w=np.where(is_link, 1e-8, 2))
+    expected = quietly(gr.ols, "y ~ x + C(a) + C(b)", light, weights="w").fitted
+    np.testing.assert_allclose(
+        gr.ols("y ~ x | a + b", light, weights="w").fitted, expected, atol=1e-4
+    )
+    with pytest.warns(gr.FitWarning, match="almost no weight"):
+        gr.ols("y ~ x | a + b", d.assign(w=np.where(is_link, 1e-15, 1)), weights="w")
+
+
 def ring(n_firms, rng):
     n = 30 * n_firms
     d = pd.DataFrame({"a": np.arange(n) // 3, "b": np.arange(n) % n_firms, "c": np.arange(n) % 7})

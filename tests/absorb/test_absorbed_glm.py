@@ -68,10 +68,12 @@ def test_separation_by_a_regressor(how, scale):
     d["k"] = np.where(chosen, 0, d.k * scale)
     d["s"] = chosen * (1 + 30 * d.w * d.index if how == "graded" else 1.0)
     d["s"] += {"with the effects": np.sin(d.a) + d.b, "with another": 2 * d.x}.get(how, 0)
-    with pytest.warns(gr.FitWarning, match="9 rows left out, being predicted perfectly by s"):
-        fit = gr.glm("k ~ x + s | a + b", d, family="poisson", cov="HC1")
-    assert fit.separated == ["s"] and np.isnan(fit.coef[1])
-    assert_same(gr.glm("k ~ x | a + b", d[~chosen], family="poisson", cov="HC1"), fit)
+    with pytest.warns(gr.FitWarning, match="9 rows left out, being predicted perfectly by (x, )?s"):
+        fit = gr.glm("k ~ u + x + s | a + b", d, family="poisson", cov="HC1")
+    assert fit.separated == (["x", "s"] if how == "with another" else ["s"])
+    assert [name for name in fit.names if np.isnan(fit.table().coef[name])] == fit.separated
+    rest = gr.glm("k ~ u + x | a + b", d[~chosen], family="poisson", cov="HC1")
+    assert_close([fit.coef[0], fit.se[0]], [rest.coef[0], rest.se[0]], 1e-8)
 
 
 def test_separation_by_two_effects():
