@@ -14,6 +14,7 @@ import multinomial
 import panels
 import resampling
 import searches
+import sparse_fits
 import streams
 import tables
 from harness import Bench, describe_machine, optional
@@ -32,6 +33,7 @@ SUITES = {
     **panels.SUITES,
     **resampling.SUITES,
     **multinomial.SUITES,
+    **sparse_fits.SUITES,
     **batches.SUITES,
     **streams.SUITES,
 }

@@ -8,6 +8,8 @@ import numpy as np
 from gpureg.backend.decompose import cholesky, invert_upper
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.passes import Pass
+from gpureg.backend.kernels.sparse.parts import is_sparse
+from gpureg.backend.kernels.sparse.tiles import SparseTile
 from gpureg.backend.kernels.tile import Tile, dense_rows, make_tile
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, namespace, place_of, to_host
 from gpureg.data.design.design import Design
@@ -115,8 +117,10 @@ def _units(design: Design, solution: Solution) -> Array:
     return units
 
 
-def _sliced(block: Block, units: Array) -> tuple[list[Tile], int]:
-    """Return the three slices of Z / `units`, and their bits."""
+def _scaled(block: Block, units: Array) -> Tile | SparseTile:
+    """Return Z / `units`."""
+    if is_sparse(block):
+        return SparseTile.scaled(block, units)
     tile = make_tile(block._replace(weights=None), None)
     divisors = [dense_rows(block.layout, units, block.place)]
     divisors += [units[part.start] for part in block.layout.coded]
@@ -125,6 +129,13 @@ def _sliced(block: Block, units: Array) -> tuple[list[Tile], int]:
         # A row without weight may hold anything, and must not set the size of the slices.
         counts = block.place.float64(block.place.float64(block.weights) > 0)
         arrays = [array * (counts[:, None] if array.ndim == 2 else counts) for array in arrays]
+    return tile.holding(arrays)
+
+
+def _sliced(block: Block, units: Array) -> tuple[list[Tile | SparseTile], int]:
+    """Return the three slices of Z / `units`, and their bits."""
+    tile = _scaled(block, units)
+    arrays = tile.arrays()
     bits = compensated.slice_bits(max(block.n_rows, block.layout.n_columns + 1))
     bound = compensated.largest(arrays)
     parts = [compensated.slices(array, bound, bits) for array in arrays]
