@@ -4,19 +4,82 @@ There is one value per coefficient or test, never per row, so they are computed 
 returned where the statistic lives.
 """
 
+import math
+from functools import cache
+
 import numpy as np
 from scipy import special
 
 from gpureg.backend import cuda
-from gpureg.backend.place import Array, place_of, to_host
+from gpureg.backend.place import HOST, Array, place_of, to_host
+from gpureg.backend.threads import in_order
 
 _SMALLEST_ACCURATE = 1e-290
 _FRACTION_TERMS = 40
+# From so many tails on, a series replaces SciPy's function. Within the next two limits, so many
+# terms of it leave an error below that of rounding t.
+_MANY = 2000
+_LEAST_DF, _MOST_LOG, _TERMS = 20, 1.2, 10
+_SLAB_CELLS = 1 << 15
 
 
 def t_two_sided(t: Array, df: float | Array) -> Array:
     """Return P(|T| > |t|)."""
-    return place_of(t).put(2 * special.stdtr(_on_host(df), -np.abs(to_host(t))))
+    values, df = to_host(t), _on_host(df)
+    if values.size < _MANY or values.ndim != 2 or np.shape(df) != (len(values), 1):
+        return place_of(t).put(2 * special.stdtr(df, -np.abs(values)))
+    tails, step = np.empty(values.shape), max(_SLAB_CELLS // values.shape[1], 1)
+
+    def work(start: int, _: object) -> None:
+        rows = slice(start, start + step)
+        tails[rows] = _rows_of_tails(values[rows], df[rows])
+
+    starts = range(0, len(values), step)
+    with HOST.active(), in_order(work, starts, 1, threaded=len(starts) > 1) as results:
+        list(results)
+    return place_of(t).put(tails)
+
+
+@cache
+def _series() -> Array:
+    """Return the matrix that turns powers of 1 / T^2 into the polynomial of `_rows_of_tails`."""
+    # The coefficients of (sinh(v / 2) / (v / 2))^(-1/2) in v^2, by Miller's rule for a power.
+    inner, outer = [1 / (4**n * math.factorial(2 * n + 1)) for n in range(_TERMS + 1)], [1.0]
+    for n in range(1, _TERMS + 1):
+        outer.append(sum((j / 2 - n) * inner[j] * outer[n - j] for j in range(1, n + 1)) / n)
+    # Gamma(m + 1/2, u) = Gamma(m + 1/2) (erfc(sqrt u) + exp(-u) sum u^(j + 1/2) / Gamma(j + 3/2)),
+    # over j < m. The last column has the factors of erfc.
+    matrix = np.zeros((_TERMS + 1, 2 * _TERMS + 1))
+    for n, coefficient in enumerate(outer):
+        matrix[n, -1] = coefficient * math.gamma(2 * n + 0.5)
+        matrix[n, : 2 * n] = [matrix[n, -1] / math.gamma(j + 1.5) for j in range(2 * n)]
+    return matrix
+
+
+def _rows_of_tails(t: Array, df: Array) -> Array:
+    """Return P(|T| > |t|) for a matrix whose rows each have their `df`, several times as fast.
+
+    With T = df/2 - 1/4 and s = log(1 + t^2 / df), the tail is proportional to the integral from s
+    of exp(-T v) (2 sinh(v / 2))^(-1/2). Term by term, that is the normal tail at u = T s plus
+    exp(-u) sqrt(u) times a polynomial in u.
+    """
+    df = df[:1] if (df == df[0]).all() else df
+    rate, logs = df / 2 - 0.25, np.log1p(t * t / df)
+    terms = np.vander(rate[:, 0] ** -2, _TERMS + 1, increasing=True) @ _series()
+    terms = (terms[:, :-1] / terms[:, -1:]).T[..., None]
+    exponents = logs * rate
+    polynomial = terms[-1] * exponents
+    for term in terms[-2:0:-1]:
+        polynomial += term
+        polynomial *= exponents
+    roots = np.sqrt(exponents)
+    tails = (special.erfcx(roots) + roots * (polynomial + terms[0])) * np.exp(-exponents)
+    # Past an exponent of 750 the tail underflows, whatever the series says.
+    tails[exponents > 750] = 0.0
+    beyond = ((logs > _MOST_LOG) & (exponents <= 750)) | (df < _LEAST_DF) | (df == np.inf)
+    if beyond.any():
+        tails[beyond] = 2 * special.stdtr(np.broadcast_to(df, t.shape)[beyond], -np.abs(t[beyond]))
+    return np.minimum(tails, 1.0)
 
 
 def t_critical(level: float, df: float) -> float:

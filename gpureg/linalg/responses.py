@@ -1,11 +1,13 @@
 """Many responses on one design, which is factored once."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpureg.backend.kernels import jit
 from gpureg.backend.kernels.block import Block, side_by_side
 from gpureg.backend.kernels.marks import row_marks
 from gpureg.backend.kernels.passes import Pass, add
@@ -51,14 +53,14 @@ class _Slabs(NamedTuple):
     read: Callable[[slice], Array]
     chosen: Array | None
     positions: range
-    cells_each: int
+    cells_each: float
 
     def of_block(self, prepare: Any, work: Any, block: Block) -> Arrays:
         place, chosen, prepared = block.place, self.chosen, prepare(block)
         span = block.n_rows if block.pick is None else block.n_stored
         stored = self.read(slice(block.start, block.start + span))
         home, cells = place_of(stored), _HOST_SLAB_CELLS if place is HOST else _DEVICE_SLAB_CELLS
-        width = max(cells // max(block.n_rows * self.cells_each, 1), 32 // self.cells_each, 1)
+        width = int(max(cells / max(block.n_rows, 1), 32, self.cells_each) / self.cells_each)
 
         def of_slab(start: int, _: object) -> Arrays:
             own = slice(start, min(start + width, len(self.positions)))
@@ -89,7 +91,7 @@ class Responses(NamedTuple):
         prepare: Callable[[Block], Any],
         work: Callable[..., tuple[Array, ...]],
         chosen: Array | None = None,
-        cells_each: int = 1,
+        cells_each: float = 1,
         combine: Any = None,
         row_cells: int = 0,
     ) -> tuple[Array, ...]:
@@ -184,6 +186,10 @@ def _joined_sums(responses: Responses, centre: Array, basis: Array, centres: Arr
     )
 
 
+def _is_by_row(matrix: Array) -> bool:
+    return not isinstance(matrix, np.ndarray) or matrix.strides[1] == matrix.itemsize
+
+
 def _slab_sums(
     responses: Responses, centre: Array, basis: Array, centres: Array,
     chosen: Array | None = None, known: Array | None = None,
@@ -191,6 +197,13 @@ def _slab_sums(
     """Given the effects that are `known`, return the sums of what they leave."""
     place, kernels = responses.design.place, responses.design.kernels
     own = centres if chosen is None else place.xp.take(centres, place.put(chosen))
+
+    compiled: Any = None
+    cells = math.prod(responses.matrix.shape)
+    if place is HOST and known is None and jit.for_job(cells) and _is_by_row(responses.matrix):
+        from gpureg.backend.kernels.compiled import responses as on_numba
+
+        compiled = on_numba
 
     def prepare(block: Block) -> tuple[Array, Array | None]:
         whitened = kernels.times(block, centre, basis)
@@ -200,12 +213,15 @@ def _slab_sums(
 
     def work(prepared: Any, values: Array, positions: slice) -> tuple[Array, ...]:
         columns, roots = prepared
+        if compiled and compiled.takes(values):
+            return compiled.centred_products(values, own[positions], roots, columns)
         left = values - own[positions]
         left = left if roots is None else left * roots
         left = left if known is None else left - columns[:, :-1] @ known[positions, :].mT
         return left.mT @ columns, row_dots(left.mT, left.mT)
 
-    products, squares = responses.reduce(prepare, work, chosen)
+    # The kernel makes no copy, and reads wide slabs best.
+    products, squares = responses.reduce(prepare, work, chosen, 1 / 8 if compiled else 1)
     return _Sums(products[:, :-1], squares, products[:, -1])
 
 

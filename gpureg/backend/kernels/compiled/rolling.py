@@ -13,6 +13,7 @@ from numba import types
 from gpureg.backend.kernels.compiled.compiler import kernel
 from gpureg.backend.kernels.compiled.simd import LANES
 from gpureg.backend.kernels.compiled.vectors import (
+    aligned,
     load,
     load_strided,
     root,
@@ -45,13 +46,6 @@ def fit_windows(series: Series, first: Array, stop: Array, trust: Trust, out: Fi
     tasks = list(pairwise(count * task // n_tasks for task in range(n_tasks + 1)))
     with in_order(work, tasks, 1, threaded=n_tasks > 1) as results:
         list(results)
-
-
-@kernel()
-def _aligned(count: int) -> Array:
-    memory = np.zeros(count + 8)
-    skip = (-np.int64(memory.ctypes.data) % 64) // 8
-    return memory[skip : skip + count]
 
 
 @_step
@@ -244,15 +238,15 @@ def _fit(
             reach = max(reach, stops[number] - firsts[number])
     height = min(longest, TILE_ROWS)
 
-    rows, anchor, last = _aligned(TILE_ROWS * width), np.zeros(size), np.ones(size)
+    rows, anchor, last = aligned(TILE_ROWS * width), np.zeros(size), np.ones(size)
     for t in range(TILE_ROWS if intercept else 0):
         rows[t * width] = 1.0
-    backward, forward = _aligned((height + 1) * length), _aligned((height + 1) * length)
-    behind, ahead = _aligned((reach // TILE_ROWS + 1) * length), _aligned(length)
-    lost, grams, r = _aligned(length), _aligned(LANES * length), _aligned(_column(size + 1))
-    anchors, checks = _aligned(size * LANES), _aligned((size + 2) * LANES)
-    solution, scratch = _aligned(n_coef * LANES), _aligned(n_coef * LANES)
-    errors, variance, numbers = _aligned(n_coef * LANES), _aligned(LANES), np.zeros(LANES, np.int64)
+    backward, forward = aligned((height + 1) * length), aligned((height + 1) * length)
+    behind, ahead = aligned((reach // TILE_ROWS + 1) * length), aligned(length)
+    lost, grams, r = aligned(length), aligned(LANES * length), aligned(_column(size + 1))
+    anchors, checks = aligned(size * LANES), aligned((size + 2) * LANES)
+    solution, scratch = aligned(n_coef * LANES), aligned(n_coef * LANES)
+    errors, variance, numbers = aligned(n_coef * LANES), aligned(LANES), np.zeros(LANES, np.int64)
 
     pivot, tile_behind, tile_ahead, filled = -1, -1, 0, 0
     for number in range(len(firsts)):

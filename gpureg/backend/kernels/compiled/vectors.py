@@ -6,12 +6,15 @@ A kernel then solves one small problem in each lane, with code that reads as if 
 import operator
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
+from gpureg.backend.kernels.compiled.compiler import kernel
 from gpureg.backend.kernels.compiled.simd import LANES
+from gpureg.backend.place import Array
 
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 _LANE = ir.IntType(32)
@@ -31,13 +34,21 @@ class _Model(models.PrimitiveModel):
         super().__init__(manager, kind, _VECTOR)
 
 
+@kernel("f8[::1](i8)")
+def aligned(count: int) -> Array:
+    """Return zeros that start on a cache line, so that no vector of them straddles two."""
+    memory = np.zeros(count + 8)
+    skip = (-np.int64(memory.ctypes.data) % 64) // 8
+    return memory[skip : skip + count]
+
+
 def _pointer(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:
     return builder.gep(context.make_array(kind)(context, builder, array).data, [index])
 
 
 @intrinsic
 def load(_context: Any, array: Any, index: Any) -> Any:
-    """Return the vector that starts at `index` of a contiguous array."""
+    """Return the vector that starts `index` entries after the first of an array."""
 
     def codegen(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         pointer = _pointer(context, builder, array, *arguments)
