@@ -6,7 +6,7 @@ from gpureg.backend.kernels.compiled import by_level, tiled
 from gpureg.backend.kernels.compiled.simd import LANES
 from gpureg.backend.kernels.fused import FusedKernels
 from gpureg.backend.kernels.passes import Pass
-from gpureg.backend.kernels.portable import Gram
+from gpureg.backend.kernels.portable import Gram, GroupGrams
 from gpureg.backend.kernels.rowwise import Reweighting
 from gpureg.backend.kernels.sizes import Reading
 from gpureg.backend.place import HOST, Array
@@ -65,10 +65,17 @@ class NumbaKernels(FusedKernels):
             return super()._dense_sums(block, centre, codes, n_groups)
         return tiled.group_sums(block, centre, codes, n_groups)
 
+    def grams_by(self, block: Block, centre: Array, codes: Array, n_groups: int) -> GroupGrams:
+        if block.coded or not self._takes(block):
+            return super().grams_by(block, centre, codes, n_groups)
+        grams, n_rows, marks = tiled.group_grams(block, centre, codes, n_groups)
+        nobs, logs = self._weight_totals_by(block, codes, n_groups) or (n_rows, 0 * n_rows)
+        return GroupGrams(grams, n_rows, nobs, logs, marks)
+
     def _grams_by(self, block: Block, centre: Array, codes: Array, n_groups: int) -> Array:
         if block.coded or not self._takes(block):
             return super()._grams_by(block, centre, codes, n_groups)
-        return tiled.group_grams(block, centre, codes, n_groups)
+        return tiled.group_grams(block, centre, codes, n_groups)[0]
 
     def weight_totals(self, block: Block) -> tuple[Array, Array]:
         if block.weights is None or not self._takes(block):

@@ -23,6 +23,7 @@ from gpureg.backend.kernels.compiled.simd import (
     combine_columns,
     prefetch,
 )
+from gpureg.backend.kernels.compiled.vectors import aligned, load, spread, store
 from gpureg.backend.kernels.marks import PAGE, PAGE_ROWS, scrambled
 from gpureg.backend.place import Array
 
@@ -92,15 +93,22 @@ def group_sums(block: Block, centre: Array, codes: Array, n_groups: int) -> Arra
     return sums
 
 
-def group_grams(block: Block, centre: Array, codes: Array, n_groups: int) -> Array:
+def group_grams(block: Block, centre: Array, codes: Array, n_groups: int) -> tuple[Array, ...]:
+    """Return each group's cross-products and number of rows, and the marked sums of all rows."""
     _pieces, arguments = _describe(block, centre, codes)
     width = block.layout.n_dense
-    rows, columns = np.triu_indices(width)
-    sums = np.zeros((n_groups, len(rows)))
-    _group_grams(*arguments, _codes(codes), _weights(block), sums, np.zeros(sums.shape))
-    cells = np.empty((width, width), dtype=np.intp)
-    cells[rows, columns] = cells[columns, rows] = np.arange(len(rows))
-    return np.take(sums, cells, axis=1)
+    # Each run has the products of the columns with those a fixed distance on, around the end.
+    run, column = width + -width % LANES, np.arange(width)
+    length = (width // 2 + 1) * run
+    sums = aligned(n_groups * length).reshape(n_groups, length)
+    earlier = np.zeros(sums.shape)
+    counts, marks = np.zeros(n_groups, np.uint32), np.zeros(width)
+    _group_grams(
+        *arguments, _codes(codes), _weights(block), block.start, sums, earlier, counts, marks
+    )
+    distance = (column - column[:, None]) % width
+    cells = np.minimum(distance * run + column[:, None], distance.T * run + column)
+    return np.take(sums, cells, axis=1), counts.astype(np.float64), marks
 
 
 def weight_totals(weights: Array) -> tuple[int, float]:
@@ -391,29 +399,52 @@ def _group_sums(
     _add_earlier(counts, sums, earlier)
 
 
-@kernel(f"void({_BLOCK}, i4[::1], f8[::1], f8[:, ::1], f8[:, ::1])")
+@_step
+def _add_rotations(
+    rows: Array, width: int, codes: Array, count: int, sums: Array, earlier: Array, counts: Array
+) -> None:
+    run, length, base = width + -width % LANES, sums.shape[1], np.int64(sums.ctypes.data)
+    for row in range(count):
+        group = np.int64(codes[np.uint64(row)]) * length
+        soon = base + 8 * length * np.int64(codes[np.uint64(min(row + 16, len(codes) - 1))])
+        for at in range(0, run, LANES):
+            source, cell = 2 * run * row + at, at
+            values = load(rows, source)
+            while cell < length:
+                prefetch(soon + 8 * cell)
+                store(sums, group + cell, load(sums, group + cell) + values * load(rows, source))
+                source, cell = source + 1, cell + run
+        _count_row(counts, np.uint64(codes[np.uint64(row)]), sums, earlier)
+
+
+@kernel(f"void({_BLOCK}, i4[::1], f8[::1], i8, f8[:, ::1], f8[:, ::1], u4[::1], f8[::1])")
 def _group_grams(
     table: Array, pick: Array, n_rows: int, intercept: bool, centre: Array, codes: Array,
-    weights: Array, sums: Array, earlier: Array,
+    weights: Array, start: int, sums: Array, earlier: Array, counts: Array, marks: Array,
 ) -> None:  # fmt: skip
-    """Add each row's products to the packed upper triangle of its group."""
-    width, base = np.uint64(len(centre)), np.int64(sums.ctypes.data)
-    tile, height = _new_tile(len(centre))
-    counts = np.zeros(len(sums), np.uint32)
+    """Add each row's products to its group's runs, as `group_grams` lays them out."""
+    width = len(centre)
+    tile, height = _new_tile(width)
+    run, marked = width + -width % LANES, aligned(width * LANES)
+    # Each row is written twice over, so that every rotation of it is a run of memory.
+    rows = aligned(height * 2 * run)
     for first in range(0, n_rows, height):
         count = min(height, n_rows - first)
         _fill(tile, table, pick, first, count, intercept, centre, weights)
-        for row in range(np.uint64(count)):
-            soon = base + codes[min(first + np.int64(row) + 8, n_rows - 1)] * sums.strides[0]
-            for byte in range(0, sums.strides[0] + _LINE, _LINE):
-                prefetch(soon + byte)
-            code, cell = np.uint64(codes[first + np.int64(row)]), np.uint64(0)
-            for i in range(width):
-                value = tile[i, row]
-                for j in range(i, width):
-                    sums[code, cell] += value * tile[j, row]
-                    cell += np.uint64(1)
-            _count_row(counts, code, sums, earlier)
+        _fill_marks(tile, width, pick, first, count, start)
+        for j in range(width):
+            total = spread(0.0)
+            for at in range(0, count, LANES):
+                own, mark = j * tile.shape[1] + at, width * tile.shape[1] + at
+                total = total + load(tile, own) * load(tile, mark)
+            store(marked, j * LANES, load(marked, j * LANES) + total)
+        for j in range(width + width // 2):
+            column = tile[j % width]
+            for row in range(np.uint64(count)):
+                rows[np.uint64(2 * run) * row + np.uint64(j)] = column[row]
+        _add_rotations(rows, width, codes[first:], count, sums, earlier, counts)
+    for cell in range(len(marked)):
+        marks[cell // LANES] += marked[cell]
     _add_earlier(counts, sums, earlier)
 
 
