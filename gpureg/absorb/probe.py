@@ -10,7 +10,7 @@ from gpureg.backend.kernels.levels import of_rows
 from gpureg.backend.place import Array, to_host
 
 # Weights that span less than this leave every row's effects their digits.
-_PLAIN_SPAN = 1e8
+_PLAIN_SPAN = 1e6
 
 
 def unrecovered(solver: Solver) -> Array:
@@ -37,13 +37,22 @@ def has_uneven_weights(solver: Solver) -> bool:
     return bool(xp.max(weights) > _PLAIN_SPAN * xp.min(xp.where(weights > 0, weights, xp.inf)))
 
 
-def worst_error(solver: Solver) -> float:
-    """Return how far any row's effects are from the drawn ones, whose size is 1."""
+def lost_digits(solver: Solver) -> list[str]:
+    """Return a warning if some row's effects come out far from the drawn ones."""
+    if not has_uneven_weights(solver):
+        return []
     dummies, left = solver.dummies, unrecovered(solver)
     xp = dummies.place.xp
     for term in dummies.terms:
         left[term.span.stop - 1] = 0.0
-    return max(float(xp.max(xp.abs(tile))) for _, tile in _products(dummies, left))
+    error = max(float(xp.max(xp.abs(tile))) for _, tile in _products(dummies, left))
+    if error < 1e-5:
+        return []
+    return [
+        "Some levels are joined only by rows of almost no weight. The coefficients are not "
+        "affected, but the effects, and the fitted values of such rows, have only about "
+        f"{max(-int(np.log10(error)) - 1, 0)} digit(s)."
+    ]
 
 
 def _products(dummies: Dummies, coef: Array) -> Iterator[tuple[slice, Array]]:

@@ -20,6 +20,8 @@ from gpureg.errors import DataError
 # The share of the first residual that may remain, and that of a column's norm which is rounding.
 TOLERANCE = 1e-10
 FLOOR = 1e-13
+# Under weights and a tolerance of 0, the search goes on to this.
+_LOW_FLOOR = 1e-15
 MOST_STEPS = 20_000
 # On the host, a graph is hard if it is set to take so many more steps. A device takes many more
 # before it turns to the host.
@@ -88,13 +90,14 @@ class Solver:
         xp = self.dummies.place.xp
         goal = tolerance**2 * _dots(right, self._by_levels(right))
         goal = xp.where(goal > 0, goal, 0.0)
+        floor = FLOOR if tolerance or self.weights is None else _LOW_FLOOR
         patience: float = _HARD if self.dummies.place is HOST else _HARD_ON_DEVICE
-        found = self._search(right, goal, math.inf if self.explicit else patience)
+        found = self._search(right, goal, floor, math.inf if self.explicit else patience)
         table, steps = found.table, found.steps
         while found.needed and steps < MOST_STEPS:
             # Each failure to afford a better method is followed by a longer wait.
             patience = self._improve(max(found.needed, steps), patience)
-            found = self._search(right - self._times(table), goal, patience)
+            found = self._search(right - self._times(table), goal, floor, patience)
             table, steps = table + found.table, steps + found.steps
         if found.needed:
             raise DataError(
@@ -129,7 +132,7 @@ class Solver:
             self.better = lambda table: table * scales
         return 16 * max(patience, needed)
 
-    def _search(self, right: Array, goal: Array, patience: float) -> Search:
+    def _search(self, right: Array, goal: Array, floor: float, patience: float) -> Search:
         """Iterate until the residuals reach `goal`, or are set to need over `patience` steps."""
         xp, precondition = self.dummies.place.xp, self.better or self._by_levels
         table, residual, smooth = xp.zeros_like(right), right, precondition(right)
@@ -137,7 +140,7 @@ class Solver:
         last, history = None, list[float]()
         for step in range(MOST_STEPS):
             # Where progress is slow the error is larger than the residual shows.
-            target = xp.maximum(goal / (1 + step / 10) ** 2, FLOOR**2)
+            target = xp.maximum(goal / (1 + step / 10) ** 2, floor**2)
             gaps = _dots(residual, self._by_levels(residual)) / target
             gaps = gaps if last is None else xp.where(last > 0, gaps, 0.0)
             # This is the one wait for a device in a step.
@@ -154,7 +157,7 @@ class Solver:
             pushed = self._times(smooth)
             energy = _dots(smooth, pushed)
             # A column is done at its goal, or when all that is left of it is S's null space.
-            energy = xp.where((gaps > 1) & (energy > 1e-8 * FLOOR**2), energy, 0.0)
+            energy = xp.where((gaps > 1) & (energy > 1e-8 * floor**2), energy, 0.0)
             keep = 0.0 if last is None else _ratio(energy, last)
             direction, image, last = smooth + keep * direction, pushed + keep * image, energy
             change = precondition(image)

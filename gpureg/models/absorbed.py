@@ -14,7 +14,6 @@ from gpureg.absorb.estimates import estimates_of
 from gpureg.absorb.expansion import trailing_signs, with_dummies
 from gpureg.absorb.linear import Projection
 from gpureg.absorb.opening import OPTION, Model, given_effects
-from gpureg.absorb.probe import has_uneven_weights, worst_error
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.levels import of_rows
 from gpureg.backend.place import Array, to_host
@@ -47,12 +46,6 @@ def absorbed_of(
                 f"{numbers.count(n_levels, 'level')} of {levels.name} had the same extreme "
                 "response in every row, and so no finite effect."
             )
-    if has_uneven_weights(projection.solver) and (error := worst_error(projection.solver)) > 1e-4:
-        warnings.append(
-            "Some levels are joined only by rows of almost no weight. The coefficients are not "
-            "affected, but the effects, and the fitted values of such rows, have only about "
-            f"{max(-int(np.log10(error)), 0)} digit(s)."
-        )
     n_parameters = counting.n_parameters(panel)
     return Absorbed(
         {label_of(levels): levels.size for levels in panel.levels},

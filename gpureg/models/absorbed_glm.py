@@ -1,14 +1,18 @@
 """Generalised models with absorbed effects, and their result."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal, NoReturn, Self
 
 import numpy as np
 
+from gpureg.absorb.estimates import Estimates, estimates_of
 from gpureg.absorb.generalised import fit_absorbed
+from gpureg.absorb.linear import Projection
 from gpureg.absorb.opening import Model
+from gpureg.absorb.probe import lost_digits
 from gpureg.backend.place import Array, place_of, to_host
-from gpureg.errors import check_choice, listed
+from gpureg.errors import check_choice, listed, warn
 from gpureg.inference.coefficients import CovarianceChoice
 from gpureg.likelihood.families.base import Family
 from gpureg.linalg.solve import Solution
@@ -28,6 +32,9 @@ def absorbed_glm(
         projection, fitted, columns, n_separated = fit_absorbed(model, family, event)
         fit = AbsorbedGeneralisedFit._of(fitted, model.options, firth=False)
         absorbed = absorbed_of(model, projection, fit._solution, n_separated)
+        absorbed = replace(
+            absorbed, find_estimates=partial(_checked_estimates, projection, fit._solution)
+        )
         names = tuple(fit.names[j] for j in _with_partners(columns, fit._solution))
         if n_separated:
             cause = (
@@ -42,6 +49,13 @@ def absorbed_glm(
             withheld = place_of(fit._solution.coef).put(np.isin(fit.names, partners))
             fit = replace(fit, _solution=fit._solution._replace(withheld=withheld))
         return replace(fit, _absorbed=absorbed, _separated=names)._finished(fitted, choice)
+
+
+def _checked_estimates(projection: Projection, solution: Solution) -> Estimates:
+    """Working weights often span many powers of ten, so this check waits until it matters."""
+    for message in lost_digits(projection.solver):
+        warn(message)
+    return estimates_of(projection, solution)
 
 
 def _with_partners(columns: tuple[int, ...], solution: Solution) -> list[int]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from gpureg.absorb.linear import Projection, projected
 from gpureg.absorb.opening import Model
+from gpureg.absorb.probe import lost_digits
 from gpureg.backend.kernels.rowwise import Row
 from gpureg.backend.place import Array, to_host
 from gpureg.errors import TooFewRowsError, warn
@@ -68,6 +69,7 @@ class AbsorbedFit(Absorbing, LinearFit, kind="absorbed ols"):
 
     def _absorbing(self, model: Model, projection: Projection, within: float | None = None) -> Self:
         absorbed = absorbed_of(model, projection, self._solution)
+        absorbed = replace(absorbed, warnings=(*lost_digits(projection.solver),))
         if within is None:
             within = float(self._solution.factor.scale[-1])
         within *= len(self.names) not in projection.within.explained

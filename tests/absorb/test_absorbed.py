@@ -115,10 +115,10 @@ def test_a_slope_that_is_only_rounding():
 def test_rows_of_almost_no_weight():
     d = panel(5, graph="chain")
     is_link = d.b != (d.a + 20) // 14
-    light = d.assign(w=np.where(is_link, 1e-8, 2))
+    light = d.assign(w=np.where(is_link, 1e-7, 2))
     expected = quietly(gr.ols, "y ~ x + C(a) + C(b)", light, weights="w").fitted
     np.testing.assert_allclose(
-        gr.ols("y ~ x | a + b", light, weights="w").fitted, expected, atol=1e-4
+        gr.ols("y ~ x | a + b", light, weights="w").fitted, expected, atol=1e-6
     )
     with pytest.warns(gr.FitWarning, match="almost no weight"):
         gr.ols("y ~ x | a + b", d.assign(w=np.where(is_link, 1e-15, 1)), weights="w")
