@@ -23,6 +23,7 @@ from gpureg.inference.residuals import FittedRows, Rows
 
 _MOST_RESULTS = 1 << 27
 _GRAM_CELLS = 1 << 22
+_COUNT_CELLS = 1 << 24
 # From this width, a product for each draw is faster than one with the outer products.
 _WIDE = 40
 # A resample with less than this share of the information along a direction has none.
@@ -63,6 +64,37 @@ def resampled_grams(
     order = np.argsort(units.positions[:-1])
     grams = cluster_grams(rows, units.size, order, partial(standardised_columns, 1.0), width)
     return (_of_clusters(grams, *part) for part in parts), units.total
+
+
+def row_counts(
+    rows: FittedRows, draws: int, seed: int, *, by_cluster: bool
+) -> tuple[Iterator[Array], int]:
+    """Return each draw's factors for the weights of all the input's rows, on the host.
+
+    Also return the number of units in a resample.
+    """
+    rows, units, parts = _planned(rows, draws, seed, by_cluster)
+
+    def work(part: Rows) -> tuple[Array, Array]:
+        block = part.block
+        shares = block.place.float64(block.row_weights() > 0)
+        if by_cluster:
+            return block.place.float64(block.groups[0]), shares
+        return shares, part.per_copy(shares)
+
+    labels, shares = (np.nan_to_num(to_host(each)) for each in rows.map_rows(work, 2))
+    if units.positions is None:
+        places = np.maximum(np.cumsum(shares > 0) - 1, 0)
+    else:
+        places = units.positions[labels.astype(np.intp)]
+    step = _COUNT_CELLS // units.size + 1
+    factors = (
+        counts[places] * shares
+        for group, chosen in parts
+        for start in range(0, len(chosen), step)
+        for counts in group.counts(0, units.size, chosen[start : start + step])
+    )
+    return factors, units.total
 
 
 def _planned(
@@ -145,7 +177,7 @@ def _of_rows(rows: FittedRows, group: Resamples, chosen: Array) -> Array:
 
 def _newton(rows: FittedRows, group: Resamples, chosen: Array) -> tuple[Array, Array]:
     """Refit a generalised model from its estimate. All draws take each step in the same pass."""
-    size = rows.solution.factor.n_columns
+    rows, size = rows.observed(), rows.solution.factor.n_columns
     changes, steps = np.zeros((2, len(chosen), size))
     is_lost = np.ones((len(chosen), size), dtype=bool)
     best, active = np.full(len(chosen), np.inf), np.arange(len(chosen))

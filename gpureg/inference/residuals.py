@@ -103,6 +103,10 @@ class FittedRows:
         """Return the rows with `whitened` blocks."""
         return replace(self, predictor=replace(self.predictor, spread=whitening(self.solution)))
 
+    def observed(self) -> "FittedRows":
+        """Return the rows whose weights are the observed information, as Newton's steps need."""
+        return self
+
     @property
     def full_leverage(self) -> float:
         """The leverage from which a row counts as fitting itself exactly."""

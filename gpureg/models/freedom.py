@@ -102,9 +102,10 @@ class Freedom(Result):
         count = covariance.df + 1 if covariance.df and covariance.n_ways else _FEW_CLUSTERS
         if covariance.name == "cluster" and count < _FEW_CLUSTERS:
             where = ", one way at a time," if covariance.n_ways > 1 else ""
+            resampling = "bootstrap" if self.kind.endswith("iv") else "wild_test"
             return [
                 f"With only {count} clusters these errors may be too small. Check them"
-                f'{where} with cov="CR2" or "CR3", or with wild_test().'
+                f'{where} with cov="CR2" or "CR3", or with {resampling}().'
             ]
         if own is None or own.moments is not None:
             return []
