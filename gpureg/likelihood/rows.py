@@ -1,7 +1,7 @@
 """The fitted rows of a generalised model, as the passes of the linear model see them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpureg.backend.kernels.rowwise import Row
 from gpureg.backend.place import Array
@@ -14,12 +14,17 @@ from gpureg.likelihood.working import usable_pair
 class LikelihoodRows(FittedRows):
     response: Response
     deviance: float
+    is_observed: bool = False
+
+    def observed(self) -> "LikelihoodRows":
+        return replace(self, is_observed=True)
 
     def _under_fit(self) -> Callable[[Row], Rows]:
         response = self.response
+        evaluate = response.family.observed if self.is_observed else response.family.evaluate
 
         def under_fit(row: Row) -> Rows:
-            found = response.family.evaluate(*usable_pair(response, row, row.products[0]))
+            found = evaluate(*usable_pair(response, row, row.products[0]))
             residuals = found.working_residual
             if row.weights is not None:
                 residuals = row.place.xp.where(row.weights > 0, residuals, 0.0)
