@@ -88,7 +88,9 @@ def _exact_step(stage: Stage, response: Response) -> Array:
 
     def outputs(row: Row, y: Array, linear: Array) -> Outputs:
         floored, exact = family.observed(y, linear), family.observed(y, linear, -1e300)
-        return Outputs(row.weighted(floored.working_weight - exact.working_weight), 0 * y)
+        # With fused products, equal weights may differ by a rounding error of either sign.
+        added = row.place.xp.maximum(floored.working_weight - exact.working_weight, 0.0)
+        return Outputs(row.weighted(added), 0 * y)
 
     reweighting = at_point(design, response, point, outputs)
     job = Pass(

@@ -26,7 +26,7 @@ every_case = pytest.mark.parametrize("case", CASES, ids=name_of)
 # Each traces other row functions into the CUDA kernels.
 DISTINCT = (
     "binomial-probit-won", "binomial-cloglog-cbind", "negative_binomial-log-count",
-    "gamma-inverse-size", "tweedie-log-claim", "gaussian-log-size",
+    "gamma-inverse-size", "tweedie-log-claim", "gaussian-inverse-size",
 )  # fmt: skip
 
 
