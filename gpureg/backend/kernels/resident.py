@@ -13,6 +13,7 @@ from gpureg.backend.place import Array, Place
 # Rows are kept if they leave this share of the device's free memory, and room for the work.
 _LEFT_FREE = 0.25
 _UPLOAD_BYTES = 16 << 20
+_LEEWAY = 1.1
 
 _calls = threading.local()
 
@@ -31,7 +32,10 @@ def keeping_uploads() -> Iterator[None]:
 
 
 class Whole:
-    """Stands for all the rows of an input, whose chunks may be made afresh for each pass."""
+    """Stands for all the rows of an input, whose chunks may be made afresh for each pass.
+
+    `n_rows` may be an estimate. Chunks that lie well beyond it are not kept.
+    """
 
     def __init__(self, n_rows: int) -> None:
         self.n_rows = n_rows
@@ -64,6 +68,8 @@ class Uploaded:
         if (chunks := uploads[self._whole]) is None:
             return False
         if self._rows not in chunks:
+            if sum(map(len, (*chunks, self._rows))) > _LEEWAY * self._whole.n_rows:
+                return False
             chunks[self._rows] = self._upload()
         return True
 

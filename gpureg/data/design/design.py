@@ -5,9 +5,10 @@ first pass runs on the rows as they are, and again on the screened ones only if 
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, TypeVar
 
+from gpureg.backend.calls import one_call
 from gpureg.backend.devices import working
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.passes import Pass
@@ -19,6 +20,7 @@ from gpureg.data.design.fingerprint import Fingerprint, changed, of_vector
 from gpureg.data.design.options import Missing, RowOptions
 from gpureg.data.design.progress import Progress
 from gpureg.data.encoding.encoding import Columns, Encoding
+from gpureg.data.tables.files.keeping import FileStream, keep_parsed
 from gpureg.data.tables.table import InMemory, Source, Stream
 from gpureg.errors import DataError
 
@@ -84,7 +86,8 @@ class Design(NamedTuple):
     stated: Stated = Stated()
 
     def active(self) -> AbstractContextManager[object]:
-        return working(self.place, self.n_rows, self.columns.layout.n_columns)
+        context = working(self.place, self.n_rows, self.columns.layout.n_columns)
+        return _in_one_call(context) if type(self.chunks) is FileStream else context
 
     def row_labels(self) -> Any:
         return self.index() if callable(self.index) else self.index
@@ -219,6 +222,12 @@ class Design(NamedTuple):
             )
 
 
+@contextmanager
+def _in_one_call(context: AbstractContextManager[object]) -> Iterator[None]:
+    with one_call(), context:
+        yield
+
+
 def _lazy_rows(
     chunks: Any, job: Pass, n_outputs: int, kernels: Kernels, guarded: bool
 ) -> tuple[tuple[Array, ...], Any]:
@@ -259,6 +268,10 @@ class Opened(NamedTuple):
     def active(self) -> AbstractContextManager[object]:
         return self.provisional.active()
 
+    def expect_passes(self) -> None:
+        """Announce more than one pass, so that the first keeps what it parses of large files."""
+        keep_parsed(self.provisional.chunks)
+
     def first(self, read: Callable[[Design], tuple[Design, Result]]) -> tuple[Design, Result]:
         """Return the settled design, and what `read` found in its first pass over it.
 
@@ -275,6 +288,7 @@ class Opened(NamedTuple):
 
     def settled(self) -> Design:
         """Return the design without its missing rows, at the cost of a pass to find them."""
+        self.expect_passes()
         design, n_kept = self._screened().counted(Pass(_n_rows, row_cells=0, streaming=True))
         if self.relearn and design.n_complete != n_kept:
             return self.relearn().settled()

@@ -13,6 +13,7 @@ from gpureg.data.design.encoded import encoded
 from gpureg.data.design.options import RowOptions
 from gpureg.data.design.progress import Progress
 from gpureg.data.encoding.encoding import Encoding, learn_encoding, learned_factors
+from gpureg.data.tables.files.keeping import FileStream, keep_parsed
 from gpureg.data.tables.table import (
     RESPONSE,
     Column,
@@ -41,7 +42,8 @@ def fitted_design(
 ) -> Opened:
     """Learn the formula's encoding from `data`, and return the design.
 
-    A source that has to be reread is scanned only for the columns that need it, unless `thorough`.
+    A source that has to be reread, unlike files whose columns are kept, is scanned only for the
+    columns that need it, unless `thorough`.
     The result then says how many rows that found complete, and how to start again if other
     columns turn out to have gaps of their own.
     """
@@ -65,6 +67,7 @@ def fitted_design(
         and not thorough
         and not options.learner
         and not isinstance(rows.tables, InMemory)
+        and not keep_parsed(rows.tables)
     )
     if partial:
         fewer = options._replace(offset=None, written_offset="", groups=())
@@ -126,6 +129,9 @@ def _read(
     request = _request([*beside.expressions, *factors], categorical, keys, extras)
     with data.place.active():
         tables = data.open(request._replace(every_row=every_row))
+    # Labels beside the rows are numbered in a pass of their own.
+    if keys.groups and not every_row:
+        keep_parsed(tables)
     if data.outline and every_row:
         first = _probed(
             data.outline.open(request._replace(extras=dict.fromkeys(request.extras, 1.0)))
@@ -205,10 +211,11 @@ def _design(
     tables, first, keys = rows
     columns = encoding.columns(first, fitting=fitting)
     n_rows = first.n_rows if isinstance(tables, InMemory) else data.n_rows
-    place = choose_place(options.device, data.place, n_rows or 0, columns.layout.n_columns)
+    about_rows = tables.about_rows if isinstance(tables, FileStream) else n_rows or 0
+    place = choose_place(options.device, data.place, about_rows, columns.layout.n_columns)
     streamed = not isinstance(tables, InMemory)
-    kernels = choose_kernels(place, columns.layout, n_rows or first.n_rows, streamed=streamed)
-    whole = Whole(n_rows) if streamed and fitting and n_rows else None
+    kernels = choose_kernels(place, columns.layout, about_rows or first.n_rows, streamed=streamed)
+    whole = Whole(about_rows) if streamed and fitting and about_rows else None
     chunks: Any = tables.map(
         lambda table: encoded(
             encoding, table, keys, place, fitting=fitting, whole=whole, unseen=options.unseen

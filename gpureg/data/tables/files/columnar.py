@@ -48,6 +48,10 @@ class ColumnarReader:
         """Return the file's schema and its number of rows."""
         raise NotImplementedError
 
+    @property
+    def about_rows(self) -> int:
+        return self.n_rows
+
     def memory_needed(self, request: Request) -> int:
         return 8 * self._cells_in_row(request.names) * self.n_rows
 

@@ -1,15 +1,14 @@
 """A path, glob or folder of files as a table. A small one is read once, and a large one streams."""
 
 import os
-from collections.abc import Collection, Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from itertools import accumulate, islice
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 from gpureg.data.csv_options import CsvFile
 from gpureg.data.tables.files.folders import folder_columns, matching_paths
 from gpureg.data.tables.files.formats import EmptyFileError, format_of
+from gpureg.data.tables.files.keeping import Parsed, Tables
+from gpureg.data.tables.files.room import fits_in_memory
 from gpureg.data.tables.frames import as_column, repeated, streamed
 from gpureg.data.tables.suspect_text import refuse_text, why_not_numbers
 from gpureg.data.tables.table import (
@@ -31,7 +30,7 @@ from gpureg.errors import DataError, listed
 if TYPE_CHECKING:
     from gpureg.data.tables.files.csv.cells import ColumnsSoFar
 
-# Files whose columns take less memory than this are kept, so that later passes are quick.
+# Files whose columns take less memory than this are read whole, and stay with the result.
 KEEP_BYTES = 160 << 20
 
 
@@ -51,6 +50,7 @@ def file_input(data: str | os.PathLike[str] | CsvFile) -> TableInput:
     readers = _readers(list(stamps), options, seen)
     first = readers[0]
     is_text: dict[str, bool] = {}
+    large: dict[Any, Parsed] = {}
     keys = folder_columns(options, [reader.path for reader in readers])
     # Some writers keep the partitioning columns in the files too.
     named = {name: values for name, values in keys.items() if name not in first.names}
@@ -61,29 +61,33 @@ def file_input(data: str | os.PathLike[str] | CsvFile) -> TableInput:
             if _stamp(path) != stamp:
                 raise DataError(f"{path} has changed since it was first read. Fit again.")
 
+    def parse(stored: Request, *, whole: bool = False) -> Tables:
+        check_unchanged()
+        for number, reader in enumerate(readers):
+            for batch in reader.batches(stored.without(named), whole=whole):
+                table = reader.table(batch, stored.without(named))
+                table = _with_constants(table, stored, named, number, categorical)
+                alone = whole and len(readers) == 1
+                yield table if alone else _like_earlier(table, is_text, reader.path)
+        check_unchanged()
+        seen.check_na()
+
     def open_tables(request: Request) -> Source[Table]:
-        stored = request.without({*named, *request.extras})
+        own = request.without(request.extras)
+        stored = own.without(named)
         for reader in readers:
             if absent := set(stored.names) - set(reader.names):
                 raise DataError(f"{reader.path} lacks the column {listed(sorted(absent))}.")
-        sizes = accumulate(reader.memory_needed(stored) for reader in readers)
-        kept = all(size <= KEEP_BYTES for size in sizes)
-
-        def each_batch(own: Request) -> Generator[Table, None, None]:
-            check_unchanged()
-            for number, reader in enumerate(readers):
-                for batch in reader.batches(stored, whole=kept):
-                    table = reader.table(batch, stored)
-                    table = _with_constants(table, own, named, number, categorical)
-                    alone = kept and len(readers) == 1
-                    yield table if alone else _like_earlier(table, is_text, reader.path)
-            check_unchanged()
-            seen.check_na()
-
-        if not kept:
-            return streamed(request, lambda own: _read_ahead(each_batch(own)))
+        size = sum(reader.memory_needed(stored) for reader in readers)
+        if size > KEEP_BYTES or not fits_in_memory(size):
+            n_rows = sum(reader.about_rows for reader in readers)
+            key = own.columns, own.labels, own.every_row
+            if key not in large:
+                n_bytes = n_rows * (8 * len(own.columns) + 4 * len(own.labels))
+                large[key] = Parsed(lambda: parse(own), check_unchanged, n_bytes)
+            return large[key].stream(streamed(request, lambda _: large[key].tables()), n_rows)
         try:
-            tables = list(streamed(request, each_batch).parts())
+            tables = list(streamed(request, lambda _: parse(own, whole=True)).parts())
         except _LateTextError as error:
             if seen.kinds.get(error.name) != "typed":
                 raise
@@ -183,13 +187,3 @@ def _reader(path: str, options: CsvFile, seen: "ColumnsSoFar") -> Any:
     from gpureg.data.tables.files.columnar import ArrowReader, ParquetReader
 
     return ParquetReader(path) if format == "Parquet" else ArrowReader(path)
-
-
-def _read_ahead(parts: Generator[Table, None, None]) -> Iterator[Table]:
-    """Yield `parts`, while a thread makes the next one. Many callers want only the first."""
-    with closing(parts), ThreadPoolExecutor(1, thread_name_prefix="gpureg") as reader:
-        yield from islice(parts, 1)
-        pending = reader.submit(next, parts, None)
-        while (part := pending.result()) is not None:
-            pending = reader.submit(next, parts, None)
-            yield part

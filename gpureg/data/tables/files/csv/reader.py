@@ -55,6 +55,10 @@ class CsvReader:
         if not self.names:
             raise DataError(f"The header of {path} names no column.{ADVICE}")
 
+    @property
+    def about_rows(self) -> int:
+        return int(self._survey.n_lines)
+
     def memory_needed(self, request: Request) -> int:
         return int(self._row_bytes(self._types(request)) * self._survey.n_lines)
 
