@@ -68,7 +68,8 @@ def likelihood_errors(
         def work(block: Block) -> Array:
             weights = block.row_weights()
             linear = linear_predictor(block, kernels.times(block, centre, matrix), 0.0)
-            found = family.evaluate(response.values(block), xp.where(weights > 0, linear, 0.0))
+            y = xp.where(weights > 0, response.values(block), 1.0)
+            found = family.evaluate(y, xp.where(weights > 0, linear, family.link.linear(0.5)))
             each = (found.residual**2, found.deviance, place.float64(xp.abs(found.residual) > 0.5))
             return xp.stack([*(weights @ loss for loss in each), xp.sum(weights)])
 

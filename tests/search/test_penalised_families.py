@@ -11,7 +11,7 @@ from sklearn.model_selection import ShuffleSplit, TimeSeriesSplit
 
 import gpureg as gr
 from gpureg.backend.kernels import jit
-from gpureg.search.penalised import columns, least_norm
+from gpureg.search.penalised import columns, least_norm, wide
 
 pytestmark = pytest.mark.filterwarnings("ignore:The best penalty")
 
@@ -165,6 +165,32 @@ def test_every_backend(name, shape, xp, rng):
     np.testing.assert_allclose(xp.host(fit.cv_mean), plain.cv_mean, rtol=1e-8)
     predicted = xp.host(fit.predict(xp(X), offset=xp(offset), penalty=0.08))
     np.testing.assert_allclose(predicted, plain.predict(X, offset=offset, penalty=0.08), rtol=1e-8)
+
+
+def test_sparse_rows_on_a_gpu(cupy_backend, monkeypatch, rng):
+    import cupyx.cusparse
+    import cupyx.scipy.sparse
+
+    # The software CUDA has no cuSPARSE. A matrix needs it for this handle, which no fit uses.
+    monkeypatch.setattr(cupyx.cusparse.MatDescriptor, "create", lambda: None)
+    X, y = problem(rng, "binomial", 40, 60, 0.2)
+    options = {"family": "binomial", "penalty": [0.1, 0.05], "cv": 3}
+    with cupy_backend.place.active():
+        on_gpu = cupyx.scipy.sparse.csr_matrix(sparse.csr_matrix(X))
+    fit, plain = gr.lasso(on_gpu, cupy_backend(y), **options), gr.lasso(X, y, **options)
+    np.testing.assert_allclose(cupy_backend.host(fit.coef_path), plain.coef_path, atol=1e-9)
+    np.testing.assert_allclose(cupy_backend.host(fit.predict(on_gpu)), plain.predict(X), rtol=1e-8)
+    sent = gr.lasso(sparse.csr_array(X), y, device="cuda", **options)
+    np.testing.assert_allclose(sent.cv_mean, plain.cv_mean, rtol=1e-8)
+
+
+@pytest.mark.parametrize("l1_ratio", [1.0, 0.0])
+def test_a_lone_sparse_path_in_two_parts(l1_ratio, monkeypatch, rng):
+    monkeypatch.setattr(wide, "_THREADED_CELLS", 0)
+    X, y = problem(rng, "binomial", 200, 300, 0.05)
+    options = {"family": "binomial", "l1_ratio": l1_ratio, "standardize": False, "cv": None}
+    fit = gr.elastic_net(sparse.csr_array(X), y, **options)
+    assert worst_violation("binomial", X, y, fit, standardize=False) < 1e-9
 
 
 @pytest.mark.parametrize("name", ["binomial", "poisson"])

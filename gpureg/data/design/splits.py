@@ -43,6 +43,14 @@ class Split(NamedTuple):
             return place.float64(codes == fold if held_out else codes != fold)
         return place.float64(place.xp.take(self.counts[fold, int(held_out), :], codes))
 
+    def training_uses(self, block: Block, folds: Array) -> Array:
+        """Return a row of `uses` for each of some folds. The fold -1 trains on every row once."""
+        xp, codes = block.place.xp, self.codes(block)
+        if self.counts is None:
+            return block.place.float64(xp.astype(codes, folds.dtype) != folds[:, None])
+        counts = xp.take(xp.take(self.counts[:, 0, :], codes, axis=1), folds % self.n_folds, axis=0)
+        return xp.where(folds[:, None] < 0, 1.0, block.place.float64(counts))
+
     def part(self, block: Block, codes: Array, fold: int, *, held_out: bool = False) -> Block:
         """Return the rows that a fold trains on, or tests on."""
         uses = self.uses(block, codes, fold, held_out=held_out)

@@ -13,8 +13,8 @@ from gpureg.search.penalised.spectral import ridge_path
 from gpureg.search.standardised import Standardised
 
 # With more columns than rows, cross-products are formed for this many beyond the support.
-_SPARE_COLUMNS = 400
-_PENALTIES_PER_CHECK = 8
+_SPARE_COLUMNS = 300
+_PENALTIES_PER_CHECK = 20
 _UNSETTLED = (
     "The penalty is too small for predictors as nearly collinear as these. Use a larger one."
 )

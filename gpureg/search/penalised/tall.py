@@ -35,7 +35,10 @@ class TallRows:
         self.design, self.loss, self.intercept = design, loss, intercept
         self.l1_ratio, self.nobs = shrinkage.l1_ratio, whole.nobs
         self.passes = _Work(design.kernels, loss, split)
-        self.folds, self.numbers = stats.folds, [None, *(fold.number for fold in stats.folds)]
+        self.folds, self.numbers = (
+            stats.folds,
+            np.array([-1, *(fold.number for fold in stats.folds)], np.int32),
+        )
         self.spreads, means = whole.deviations, whole.means[:-1]
         units = self.spreads if intercept else np.hypot(self.spreads, means)
         units = np.where(whole.is_present(intercept), units, 1.0)
@@ -71,11 +74,11 @@ class TallRows:
         """Return the gradient at each row of `points`, for the model that `models` gives it."""
         passes, centre, matrix = self.passes, self._centre, self._matrix(points)
         distinct, which = np.unique(models, return_inverse=True)
-        folds, layout = [self.numbers[model] for model in distinct], self.design.columns.layout
+        folds, layout = self.design.place.put(self.numbers[distinct]), self.design.columns.layout
         if self.is_compiled and self.loss.mean and not layout.coded:
             job = Pass(
                 lambda block: passes.fused_scores(block, centre, matrix, folds, which),
-                row_cells=1 if len(folds) < 32 else len(folds),
+                row_cells=1 if len(distinct) < 32 else len(distinct),
                 streaming=True,
             )
         else:
@@ -90,11 +93,14 @@ class TallRows:
 
     def expansions(self, models: Sequence[int], points: Array) -> list[Expansion]:
         passes, centre, matrix = self.passes, self._centre, self._matrix(points)
-        folds, layout = [self.numbers[model] for model in models], self.design.columns.layout
+        folds, layout = (
+            self.design.place.put(self.numbers[list(models)]),
+            self.design.columns.layout,
+        )
         job = Pass(
             lambda block: passes.expansions(block, centre, matrix, folds),
-            row_cells=len(folds),
-            result_cells=len(folds) * layout.gram_cells,
+            row_cells=2 * len(points),
+            result_cells=len(points) * layout.gram_cells,
             streaming=True,
         )
         found = []
@@ -152,31 +158,28 @@ class _Work:
             return product
         return product + block.place.float64(block.offset)[:, None]
 
-    def _uses(self, block: Block, folds: list[int | None]) -> list[Array]:
-        """Return how often each of the folds trains on each row. None stands for all rows."""
-        split, ones = self.split, block.place.full(block.n_rows, 1.0)
-        if split is None:
-            return [ones] * len(folds)
-        codes = split.codes(block)
-        return [ones if fold is None else split.uses(block, codes, fold) for fold in folds]
+    def _uses(self, block: Block, folds: Array) -> Array:
+        if self.split is None:
+            return block.place.full((folds.shape[0], block.n_rows), 1.0)
+        return self.split.training_uses(block, folds)
 
     def scores(
-        self, block: Block, centre: Array, matrix: Array, folds: list[int | None], which: Array
+        self, block: Block, centre: Array, matrix: Array, folds: Array, which: Array
     ) -> Array:
         xp = block.place.xp
-        weights = xp.stack(self._uses(block, folds)) * block.row_weights()
+        weights = self._uses(block, folds) * block.row_weights()
         weights = xp.take(weights, which, axis=0)
         scores = self.loss.score(self.loss.responses(block), self._linear(block, centre, matrix).mT)
         scores = xp.where(weights > 0, scores * weights, 0.0)
         return self.kernels.transposed_times(block, centre, scores.mT).mT
 
     def fused_scores(
-        self, block: Block, centre: Array, matrix: Array, folds: list[int | None], which: Array
+        self, block: Block, centre: Array, matrix: Array, folds: Array, which: Array
     ) -> Array:
         from gpureg.search.penalised.scores import score_sums
 
         block = block._replace(response=self.loss.responses(block))
-        uses = np.array(self._uses(block, folds))
+        uses = self._uses(block, folds)
         return score_sums(block, centre, matrix, uses, which, self.loss.mean)
 
     def _working(self, block: Block, linear: Array, weights: Array) -> tuple[Block, Array]:
@@ -189,11 +192,12 @@ class _Work:
         return block._replace(weights=own, response=response, offset=None), sums
 
     def expansions(
-        self, block: Block, centre: Array, matrix: Array, folds: list[int | None]
+        self, block: Block, centre: Array, matrix: Array, folds: Array
     ) -> tuple[tuple[Gram, Array], ...]:
-        linear, prior, found = self._linear(block, centre, matrix), block.row_weights(), []
-        for number, uses in enumerate(self._uses(block, folds)):
-            working, sums = self._working(block, linear[:, number], uses * prior)
+        linear, found = self._linear(block, centre, matrix), []
+        weights = self._uses(block, folds) * block.row_weights()
+        for number in range(folds.shape[0]):
+            working, sums = self._working(block, linear[:, number], weights[number, :])
             found.append((self.kernels.gram(working, centre), sums))
         return tuple(found)
 
