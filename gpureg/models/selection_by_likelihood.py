@@ -13,7 +13,7 @@ from gpureg.backend.place import Array, to_host
 from gpureg.data.design.design import Design, Opened
 from gpureg.data.design.progress import Progress
 from gpureg.data.design.reshaping import with_terms
-from gpureg.data.design.splits import FoldChoice, check_folds
+from gpureg.data.design.splits import FoldChoice, tested_weights
 from gpureg.errors import DataError, listed
 from gpureg.inference.prediction import for_rows, whitening
 from gpureg.likelihood.families.base import Family, Response, Totals
@@ -102,15 +102,11 @@ class Likelihood:
     ) -> Curve:
         """Repeat the search in each fold, and return the held-out deviance for a unit of weight."""
         design, split = folds.apply(self._quiet)
-        weighing = Pass(lambda block: block.place.xp.sum(block.row_weights()), streaming=True)
-        tested = [*map(float, design.reduce(split.each(weighing)))]
-        trained = [*map(float, design.reduce(split.each(weighing, held_out=False)))]
-        present = [fold for fold in range(split.n_folds) if tested[fold] and trained[fold]]
-        check_folds(split, len(present))
+        tested = tested_weights(design, split)
         tiebreak, sizes = tiebreak_of(self.stats), np.array([model.df for model in path])
         response, deviances = self._for_testing(space, path), []
-        with self.stats.design.progress.stage(len(present), " folds") as stage:
-            for fold in present:
+        with self.stats.design.progress.stage(len(tested), " folds") as stage:
+            for fold in tested:
                 own = self.of(
                     Opened(split.training(design, fold)), self.response.family, self.event
                 )
@@ -119,7 +115,7 @@ class Likelihood:
                 coef = own_space.coefficients(models, tiebreak)[search.positions(models, sizes)]
                 deviances.append(own._deviances(split.held_out(design, fold), response, coef))
                 stage.advance(1)
-        weights = np.array(tested)[present]
+        weights = np.array([*tested.values()])
         return curve_over(np.array(deviances) / weights[:, None], weights)
 
     def _for_testing(self, space: Refitted, path: Sequence[Model]) -> Response:

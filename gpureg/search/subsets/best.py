@@ -65,10 +65,20 @@ def best_subsets(
     found = least_rss(problem, records, carry_on)
     if found is None:
         return None
+    sizes = 1 + np.flatnonzero(np.isfinite(found.rss[1:]))
+    if criterion and len(sizes):
+        values = np.maximum(found.rss, problem.least_rss) * problem.scales + problem.shifts
+        sizes = sizes[[np.argmin(values[sizes])]]
     models = [base]
-    for df in (1 + np.flatnonzero(np.isfinite(found.rss[1:]))).tolist():
-        terms = sorted([*base.terms, *np.array(free)[found.terms[df]].tolist()])
-        models.append(Model(tuple(terms), base.df + df, found.rss[df]))
+    for df in sizes.tolist():
+        terms = tuple(sorted([*base.terms, *np.array(free)[found.terms[df]].tolist()]))
+        # Each is fitted afresh, so that its digits owe nothing to the way that led to it.
+        own = np.append(np.repeat(found.terms[df], np.diff(problem.starts)), True)
+        if df == own.sum() - 1:
+            rest = qr_upper(problem.columns[own].T)[df:, -1]
+            models.append(Model(terms, base.df + df, float(rest @ rest)))
+        else:
+            models.append(SquaresStepper(candidates, terms).model)
     return unbeaten(models) if problem.pruned else models
 
 

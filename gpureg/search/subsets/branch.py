@@ -368,7 +368,9 @@ def _branching_term(problem: Problem, stack: Stack, level: int, way: int) -> int
     node, roles, most, pick = stack.nodes[level], stack.roles[level], -math.inf, 1
     products, inverse = stack.tables[node[PRODUCTS]], stack.tables[node[INVERSE]]
     for i in range(1, node[WIDTH] + 1):
-        worth = stack.vectors[_RISES, i]
+        owner = stack.owners[level, i]
+        # A wide term goes early, so that few nodes carry its columns.
+        worth = stack.vectors[_RISES, i] * (problem.starts[owner + 1] - problem.starts[owner])
         if way == FORWARD:
             worth = products[0, i] ** 2 / products[i, i]
         elif way == BACKWARD:
@@ -464,10 +466,12 @@ def search(
         if stack.nodes[level, WIDTH] == UNFACTORED:
             work += _factor(problem, stack, level)
             factoring = factoring or work
-        work += 3 * (stack.nodes[level, WIDTH] + 4) ** 2
-        n_visited += 1
+        width = stack.nodes[level, WIDTH]
+        work, n_visited = work + 2 * (width + 4) ** 2, n_visited + 1
         if _bound(problem, records, stack, level):
             level = _branch(problem, records, stack, level, way)
+            if level >= 0 and 0 <= stack.nodes[level, WIDTH] < width:
+                work += 2 * width * width * (width - stack.nodes[level, WIDTH])
         else:
             level -= 1
     return level + 1, n_visited, work

@@ -25,6 +25,7 @@ _MOST_LOTS = 128
 _SLICE = 15_000_000
 # Python makes this many operations in less time than it takes to load Numba.
 _INTERPRETED = 1_500_000
+_FEW_COLUMNS = 24
 _FIRST_SLICE = _INTERPRETED // 3
 _interpreted = 0
 
@@ -62,7 +63,7 @@ def least_rss(problem: Problem, records: Records, carry_on: CarryOn) -> Records 
                 records.terms[better] = outcome.records.terms[better]
             lots = [outcome.rest for outcome in outcomes if len(outcome.rest.roles)]
             lots, budget = _dealt(lots) if budget == _SLICE else lots, _SLICE
-    return _refactored(scratch, records)
+    return records
 
 
 def no_records(problem: Problem) -> Records:
@@ -103,8 +104,8 @@ def _visit(
 
 def _searcher(problem: Problem, budget: int) -> Any:
     """A process starts on Python's own loops, and compiles them when that has become worthwhile."""
-    most = _interpreted + budget + 5 * len(problem.columns) * problem.columns.size
-    if most <= _INTERPRETED and f"{__package__}.compiled" not in sys.modules:
+    is_small = len(problem.floors) <= _FEW_COLUMNS and _interpreted + budget <= _INTERPRETED
+    if is_small and f"{__package__}.compiled" not in sys.modules:
         return branch.search
     from gpureg.search.subsets import compiled
 
@@ -123,18 +124,6 @@ def _dealt(lots: list[Lot]) -> list[Lot]:
                 halves.append(lot)
         lots = halves
     return lots
-
-
-def _refactored(scratch: "_Scratch", records: Records) -> Records:
-    """Fit each record's model by reflections, so that its digits owe nothing to how it was met."""
-    problem = scratch.problem._replace(by_size=True, pruned=False, least_rss=-1.0)
-    search, exact = _searcher(problem, 0), no_records(problem)
-    roles = np.where(records.terms[np.isfinite(records.rss)], branch.FIXED, branch.DROPPED)
-    for first in range(0, len(roles), step := len(problem.starts)):
-        own = roles[first : first + step]
-        lot = Lot(own, np.zeros((len(own), 2), dtype=np.int64))
-        exact = _visit(search, problem, scratch.stack(), exact, lot, 1 << 60, branch.BOTH).records
-    return exact
 
 
 class _Scratch(threading.local):
