@@ -2,12 +2,10 @@
 
 import shutil
 import subprocess
-import sys
 import tempfile
-from pathlib import Path
 
 import numpy as np
-from harness import disagreement, median_time
+from harness import disagreement, median_time, shared_problems
 
 import gpureg as gr
 
@@ -31,10 +29,7 @@ _DESIGNS = {"lmsubsets": "independent", "ar1": "AR(0.9), weak signal"}
 
 
 def make_subset(width, design):
-    sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "shared"))
-    import problems
-
-    found = problems.make_subset(width, design=design)
+    found = shared_problems().make_subset(width, design=design)
     return found["X"], found["y"]
 
 

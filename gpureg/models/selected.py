@@ -132,7 +132,7 @@ class Selection(Result, kind="select"):
         if not terms and not self._sample.columns.intercept:
             raise DataError("That model has no columns: no terms, and no intercept.")
         fit = replace(self._fit_of(terms), _remarks=(_BY_SIZE, AFTER_SEARCH))
-        whole = {"_compared": compared, "_is_whole": True, "_every_size": None}
+        whole: dict[str, Any] = {"_compared": compared, "_is_whole": True, "_every_size": None}
         return replace(self, _sample=fit._sample, fit=fit, _size=int(size), **whole)
 
     @documented
@@ -177,11 +177,13 @@ class Selection(Result, kind="select"):
         Interval
             Each of its arrays has shape (m,).
         """
-        own = {"offset": offset, "unseen": unseen} | (
-            {} if weights is None else {"weights": weights}
-        )
-        fit: Any = self.fit
-        return fit.predict_interval(new, kind, level, **own)
+        if isinstance(self.fit, LinearFit):
+            return self.fit.predict_interval(
+                new, kind, level, weights, offset=offset, unseen=unseen
+            )
+        if kind != "confidence" or weights is not None:
+            raise DataError("A generalised model has intervals only for the mean of new rows.")
+        return self.fit.predict_interval(new, kind, level, offset=offset, unseen=unseen)
 
     def summary(self) -> Summary:
         """Return the path, with what changes from each model to the next, and the chosen fit.
@@ -223,7 +225,7 @@ class Selection(Result, kind="select"):
     def _record(self) -> Record:
         found = self._every_size and self._every_size.found
         compared = found or self._compared
-        record = {
+        record: Record = {
             "fit": self.fit._record(),
             "method": self.method,
             "criterion": self.criterion,

@@ -245,7 +245,7 @@ def _by_likelihood(
     likelihood: Likelihood, options: RowOptions, constrain: Callable[[Design], Constraints],
     search: Search, folds: FoldChoice | None,
 ) -> _Models:  # fmt: skip
-    design, family = likelihood.stats.design, likelihood.response.family
+    design, family, event = likelihood.stats.design, likelihood.response.family, likelihood.event
     space = likelihood.space(constrain(design))
 
     def cross_validated(models: Sequence[Model]) -> Curve:
@@ -253,7 +253,7 @@ def _by_likelihood(
         return likelihood.cross_validated(search, space, folds, models)
 
     def fit(terms: Sequence[int]) -> Fit:
-        return fit_opened(Opened(with_terms(design, terms)), family, likelihood.event, options)
+        return fit_opened(Opened(with_terms(design, terms)), family, event, options)
 
     @contextmanager
     def active() -> Iterator[None]:

@@ -159,6 +159,14 @@ def test_printing_and_saving_leave_the_path_for_later(wide, rng, tmp_path, monke
     assert str(pickle.loads(pickle.dumps(found))) == str(found)
 
 
+def test_frequencies_are_repeats(rng):
+    (X, y), counts = chain(rng, 8, 60), rng.integers(0, 4, 60)
+    found = gr.select(X, y, frequencies=counts)
+    expected = gr.select(X.repeat(counts, axis=0), y.repeat(counts))
+    assert found.terms == expected.terms
+    assert_close(found.path[["bic", "cp"]], expected.path[["bic", "cp"]], 1e-10)
+
+
 def test_a_quick_path_is_printed(rng):
     assert "df 14" in str(gr.select(*chain(rng, 14)))
 

@@ -11,6 +11,7 @@ import pytest
 from helpers import assert_close, cases, conditioned, formula_fit, matrices, on_backend, x, y
 
 import gpureg as gr
+from gpureg.backend import threads
 from gpureg.search.subsets import best
 
 
@@ -213,14 +214,17 @@ def test_256_terms_are_searched_and_257_refused(rng):
         gr.select(X, response)
 
 
-def test_a_long_search_answers_an_interrupt(rng, interruptible):
-    gr.select(x, y)
+@pytest.mark.parametrize(("criterion", "width"), [("cv", 64), ("aic", 250)])
+def test_a_long_search_answers_an_interrupt(criterion, width, rng, interruptible, monkeypatch):
+    monkeypatch.setattr(threads, "thread_limit", lambda: 3)
+    gr.select(rng.normal(size=(80, 30)), rng.normal(size=80))
     timer = threading.Timer(0.3, _thread.interrupt_main)
     timer.start()
     with pytest.raises(KeyboardInterrupt):
-        X = rng.normal(size=(80, 64))
-        gr.select(X, X.sum(axis=1) + rng.normal(size=80) / 100, criterion="cv")
+        X = rng.normal(size=(width + 16, width))
+        gr.select(X, X.sum(axis=1) + rng.normal(size=len(X)) * (width - 63.99), criterion=criterion)
     timer.join()
+    assert not any(thread.name.startswith("gpureg") for thread in threading.enumerate())
 
 
 @pytest.mark.parametrize(

@@ -151,6 +151,18 @@ def test_frequencies_trials_and_files(tmp_path):
     assert_close(found.path["aic"][2], gr.glm("cbind(k, 3 * w) ~ u + s", d).aic, 1e-10)
 
 
+def test_dask_and_sparse_input():
+    import dask.array as da
+    from scipy.sparse import csr_array
+
+    d = problem()
+    X, y = d[["u", "v"]].clip(lower=0).to_numpy(), d.k.to_numpy()
+    options = {"family": "poisson", "criterion": "cv", "cv": 2}
+    expected = gr.select(X, y, **options).path["cv"]
+    for data in (da.from_array(X, 80), da.from_array(y, 80)), (csr_array(X), y):
+        assert_close(gr.select(*data, **options).path["cv"], expected, 1e-8)
+
+
 def test_a_long_path_waits_and_needs_the_rows(rng, tmp_path):
     X = rng.normal(size=(200, 13))
     y = rng.poisson(np.exp(X[:, 2] - X[:, 7] / 2))
