@@ -80,10 +80,49 @@ def codes_of_way(way: int, block: Block) -> Array:
 
 
 class _Scores(NamedTuple):
-    """Rows that are yet to be added to the sums of their clusters."""
+    """Rows that are yet to be added to the sums of their clusters, which may be a run."""
 
-    codes: Array
+    clusters: Array | slice
     matrix: Array
+
+
+class _Sums(NamedTuple):
+    """The clusters' sums are made only once `n_waiting` rows are worth it.
+
+    So a thread that reads few rows holds no sums for all clusters.
+    """
+
+    totals: Array | None
+    waiting: list[_Scores]
+    n_waiting: int
+
+    @classmethod
+    def of(cls, clusters: Array | slice, matrix: Array) -> "_Sums":
+        return cls(None, [_Scores(clusters, matrix)], matrix.shape[0])
+
+    def plus(self, other: "_Sums", size: int, patience: int) -> "_Sums":
+        totals = other.totals if self.totals is None else self.totals
+        if other.totals is not None and totals is not other.totals:
+            totals += other.totals
+        both = _Sums(totals, self.waiting + other.waiting, self.n_waiting + other.n_waiting)
+        if totals is None and both.n_waiting < patience:
+            return both
+        return _Sums(both.added(size), [], 0)
+
+    def added(self, size: int) -> Array:
+        totals = self.totals
+        for clusters, matrix in self.waiting:
+            if totals is None:
+                place, shape = place_of(matrix), (size, matrix.shape[1])
+                totals = np.zeros(shape, order="F") if place is HOST else place.zeros(shape)
+            if isinstance(clusters, slice):
+                totals[clusters, :] += matrix
+            elif place_of(matrix) is HOST:
+                for j in range(matrix.shape[1]):
+                    np.add.at(totals[:, j], clusters, matrix[:, j])
+            else:
+                add_group_sums(totals, clusters, matrix)
+        return totals
 
 
 def score_sums(rows: FittedRows, codes_of: Codes, count: int, along: Array = None) -> Array:
@@ -129,22 +168,24 @@ def _whitened_sums(
         block = part.block._replace(weights=factors(part))
         return own_sums(block, Reweighting(_as_weighted))[0]
 
-    def scores(part: Rows) -> _Scores:
-        tile = make_tile(part.block._replace(weights=None), centre)
-        return _Scores(codes_of(part.block), tile.expanded() * factors(part)[:, None])
-
-    def summed(first: Any, second: Any = None) -> Array:
-        totals = place.zeros((count + 1, width)) if isinstance(first, _Scores) else first
-        for part in (first, second):
-            if isinstance(part, _Scores):
-                add_group_sums(totals, *part)
-            elif part is not None and part is not totals:
-                totals += part
-        return totals
+    def scores(part: Rows) -> _Sums:
+        block, codes = part.block, codes_of(part.block)
+        if place is HOST and block.n_rows:
+            # In a sorted panel, a block's clusters are a short run.
+            first, stop = int(codes.min()), int(codes.max()) + 1
+            if 2 * (stop - first) <= block.n_rows:
+                block, weighted = block._replace(weights=factors(part)), Reweighting(_as_weighted)
+                own = kernels.sums_by(block, centre, codes - first, stop - first, weighted)[0]
+                return _Sums.of(slice(first, stop), own)
+        tile = make_tile(block._replace(weights=None), centre)
+        return _Sums.of(codes, tile.expanded() * factors(part)[:, None])
 
     most = _CODED_SHARED_ABOVE if layout.coded or place is not HOST else _SHARED_ABOVE
     if count * width > most:
-        sums = summed(rows.reduce(scores, summed, row_cells=width, streaming=False, serial=True))
+        on_host = place is HOST
+        plus = partial(_Sums.plus, size=count + 1, patience=count // 2 * on_host)
+        sizes = {"row_cells": width, "streaming": on_host, "serial": not on_host}
+        sums = rows.reduce(scores, plus, **sizes).added(count + 1)
     elif along is None:
         sums = rows.reduce_weighted(weigh, own_sums, count * width)[0]
     else:

@@ -301,3 +301,19 @@ def test_the_summary_points_to_better_tests_when_clusters_are_few():
     assert "wild_test" in str(fit.with_cov(cluster="g"))
     assert "wild_test" not in str(fit.with_cov(cluster=np.arange(200) // 2))
     assert "wild_test" not in str(fit.with_cov("CR2", "g"))
+
+
+@pytest.mark.parametrize("order", ["sorted", "in turns", "shuffled"])
+def test_sums_of_many_clusters_in_any_order(xp, monkeypatch, order):
+    monkeypatch.setattr(clusters, "_SHARED_ABOVE", 10)
+    monkeypatch.setattr(clusters, "_CODED_SHARED_ABOVE", 10)
+    rng, n, count = np.random.default_rng(0), 150_000, 30_000
+    X, y, rows = rng.normal(size=(n, 3)), rng.normal(size=n), np.arange(n)
+    labels = {"sorted": rows // 5, "in turns": rows, "shuffled": rng.permutation(n)}[order] % count
+    Z = np.c_[np.ones(n), X]
+    bread = np.linalg.inv(Z.T @ Z)
+    sums = np.zeros((count, 4))
+    np.add.at(sums, labels, Z * (y - Z @ (bread @ (Z.T @ y)))[:, None])
+    expected = bread @ sums.T @ sums @ bread * count / (count - 1) * (n - 1) / (n - 4)
+    found = xp.host(gr.ols(xp(X), xp(y), cluster=labels).se)
+    np.testing.assert_allclose(found, np.sqrt(np.diag(expected)), rtol=1e-11)

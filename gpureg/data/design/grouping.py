@@ -1,6 +1,6 @@
 """Labels that put rows into clusters, folds or groups, as codes that every block shares."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ class Grouped(NamedTuple):
     """
 
     design: Design
-    levels: tuple[tuple[Any, ...], ...]
+    levels: tuple[Sequence[Any], ...]
 
 
 def grouped(design: Design, *, used_only: bool = True, ordered: bool = True) -> Grouped:
@@ -38,7 +38,7 @@ def grouped(design: Design, *, used_only: bool = True, ordered: bool = True) -> 
         chunk = design.chunks.part
         with chunk.home.active():
             present = [counts_of(labels, used(chunk)) > 0 for labels in chunk.group_labels()]
-        levels = tuple(tuple(range(flags.sum())) for flags in present)
+        levels = tuple(range(np.count_nonzero(flags)) for flags in present)
         lookups = [np.append(np.where(flags, np.cumsum(flags) - 1, -1), -1) for flags in present]
         return Grouped(
             design._replace(chunks=design.chunks.map(lambda c: _with(c, lookups, levels))), levels
@@ -58,8 +58,8 @@ def grouped(design: Design, *, used_only: bool = True, ordered: bool = True) -> 
     return Grouped(design._replace(chunks=design.chunks.map(numbered)), levels)
 
 
-def _with(chunk: Chunk, lookups: list[Any], levels: tuple[tuple[Any, ...], ...]) -> Chunk:
-    def shared(lookup: Array, each: tuple[Any, ...]) -> Array | None:
+def _with(chunk: Chunk, lookups: list[Any], levels: tuple[Sequence[Any], ...]) -> Chunk:
+    def shared(lookup: Array, each: Sequence[Any]) -> Array | None:
         codes = np.where(lookup < 0, len(each), lookup).astype(np.int32)
         return None if np.array_equal(codes, np.arange(len(codes))) else chunk.home.put(codes)
 
