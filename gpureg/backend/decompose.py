@@ -13,6 +13,8 @@ from gpureg.backend.selfcheck import KernelFaultError
 
 # Larger matrices fill a card one at a time.
 _BATCHED_QR_CELLS = 1 << 15
+# On the host, matrices up to this size are inverted side by side, so many cells at a time.
+_SMALL_SIZE, _SMALL_CELLS = 32, 1 << 16
 
 
 def cholesky(gram: Array) -> Array | None:
@@ -36,8 +38,24 @@ def invert_upper(upper: Array) -> Array:
         return lapack.dtrtri(upper.T, lower=1)[0].T
     if place.is_cupy:
         return cuda.solve_upper(upper, place.zeros(upper.shape) + place.eye(upper.shape[-1]))
+    if place is HOST and upper.ndim == 3 and 0 < upper.shape[-1] <= _SMALL_SIZE < len(upper):
+        return _invert_small(upper)
     # Elimination finds nothing below the diagonal to pivot on, so this is back substitution.
     return place.xp.linalg.inv(upper)
+
+
+def _invert_small(uppers: Array) -> Array:
+    """Substitute back with the batch as the last axis. A call for each would cost more."""
+    result, size = np.empty(uppers.shape), uppers.shape[-1]
+    step = _SMALL_CELLS // size**2
+    for part in (slice(start, start + step) for start in range(0, len(uppers), step)):
+        upper = uppers[part].transpose(1, 2, 0).copy()
+        inverse = np.zeros(upper.shape)
+        for i in range(size - 1, -1, -1):
+            later = np.einsum("jb,jkb->kb", upper[i, i + 1 :], inverse[i + 1 :, i + 1 :])
+            inverse[i, i], inverse[i, i + 1 :] = 1 / upper[i, i], later / -upper[i, i]
+        result[part] = inverse.transpose(2, 0, 1)
+    return result
 
 
 def qr_upper(matrix: Array) -> Array:
