@@ -224,7 +224,10 @@ def test_a_long_search_answers_an_interrupt(criterion, width, rng, interruptible
         X = rng.normal(size=(width + 16, width))
         gr.select(X, X.sum(axis=1) + rng.normal(size=len(X)) * (width - 63.99), criterion=criterion)
     timer.join()
-    assert not any(thread.name.startswith("gpureg") for thread in threading.enumerate())
+    # A worker that was just being started is not waited for, but must stop too.
+    for worker in (each for each in threading.enumerate() if each.name.startswith("gpureg")):
+        worker.join(20)
+        assert not worker.is_alive()
 
 
 @pytest.mark.parametrize(
