@@ -316,7 +316,7 @@ class WaldFit(Resampling, Freedom, Questions):
         for _, labels in groups:
             shared_index({option: labels}, rows.design.row_labels())
         design = rows.design.reopen(groups)._replace(
-            is_screened=True, fingerprint=rows.design.fingerprint
+            is_screened=True, fingerprint=rows.design.fingerprint, n_rows=rows.design.n_rows
         )
         rows = replace(rows, design=design)
         if (

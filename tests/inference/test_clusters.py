@@ -317,3 +317,15 @@ def test_sums_of_many_clusters_in_any_order(xp, monkeypatch, order):
     expected = bread @ sums.T @ sums @ bread * count / (count - 1) * (n - 1) / (n - 4)
     found = xp.host(gr.ols(xp(X), xp(y), cluster=labels).se)
     np.testing.assert_allclose(found, np.sqrt(np.diag(expected)), rtol=1e-11)
+
+
+@pytest.mark.parametrize("cov", ["cluster", "CR2"])
+def test_an_absorbed_fit_of_a_dask_frame_takes_other_clusters(cov):
+    dd = pytest.importorskip("dask.dataframe")
+    rng, rows = np.random.default_rng(0), np.arange(120)
+    d = pd.DataFrame({"x": rng.normal(size=120), "y": rng.normal(size=120)})
+    d = d.assign(unit=rows // 5, state=rows // 10, year=rows % 5)
+    d.loc[7, "x"] = np.nan
+    fit = gr.ols("y ~ x | unit + year", dd.from_pandas(d, 3)).with_cov(cov, "state")
+    expected = gr.ols("y ~ x | unit + year", d, cov=cov, cluster="state")
+    np.testing.assert_allclose(fit.table(), expected.table(), rtol=1e-9)
