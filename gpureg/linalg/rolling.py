@@ -4,7 +4,7 @@ All are solved in float64, by a kernel where there is one. Those for which that 
 summed and solved again in two words, by the same portable code.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import numpy as np
 from gpureg.backend.kernels import jit, windows
 from gpureg.backend.kernels.windows import TILE_ROWS, Figures, Runs, Series, Trust, Wanted
 from gpureg.backend.place import HOST, UNIT_ROUNDOFF, Array, place_of
+from gpureg.backend.selfcheck import why_portable
 from gpureg.linalg.climb import TOLERANCE
 from gpureg.linalg.elimination import Precise, pairs, precise_fits, quick_figures, taken, units_for
 from gpureg.linalg.rank import MOST_GROWTH, NORM_NOISE
@@ -35,9 +36,7 @@ def quick_windows(
     noise = 10 * MOST_GROWTH * max(*roundoff, NORM_NOISE)
     trust = Trust(TOLERANCE / (4 * UNIT_ROUNDOFF), noise**-2)
     figures = windows.empty_figures(series, count, wanted)
-    if place is HOST and jit.for_job(2 * count * series.size**3, streamed=True):
-        from gpureg.backend.kernels.compiled.rolling import fit_windows
-
+    if fit_windows := _kernel_for(series, count):
         fit_windows(series, first, stop, trust, figures)
         return figures
     for array in figures[:3]:
@@ -53,6 +52,21 @@ def quick_windows(
             if array is not None:
                 put_rows(array, chosen[part], values)
     return figures
+
+
+def _kernel_for(series: Series, count: int) -> Callable[..., None] | None:
+    """Return the `fit_windows` of a kernel, if one is worth having for so many windows."""
+    place = place_of(series.response)
+    # In the portable code, a window takes as long as so many cells of a plain fit.
+    if place is HOST and jit.for_job(2 * count * series.size**3, streamed=True):
+        from gpureg.backend.kernels.compiled.rolling import fit_windows
+
+        return fit_windows
+    if place.is_cupy and not why_portable(place.device):
+        from gpureg.backend.kernels.card import rolling
+
+        return rolling.fit_windows if rolling.is_trusted(series) else None
+    return None
 
 
 def precise_windows(series: Series, first: Array, stop: Array) -> Iterator[tuple[slice, Precise]]:
