@@ -12,7 +12,7 @@ import numpy as np
 
 from gpureg.backend.kernels import jit, windows
 from gpureg.backend.kernels.windows import TILE_ROWS, Figures, Runs, Series, Trust, Wanted
-from gpureg.backend.place import HOST, UNIT_ROUNDOFF, Array, place_of
+from gpureg.backend.place import HOST, UNIT_ROUNDOFF, Array, place_of, to_host_together
 from gpureg.backend.selfcheck import why_portable
 from gpureg.linalg.climb import TOLERANCE
 from gpureg.linalg.elimination import Precise, pairs, precise_fits, quick_figures, taken, units_for
@@ -22,6 +22,7 @@ from gpureg.linalg.twofold import Twofold, each
 # The cells of the running sums that are held at once.
 _HOST_CELLS = 1 << 19
 _DEVICE_CELLS = 1 << 24
+_FEW_CELLS = 1 << 21
 # In two words the largest value of a column becomes 2 to this power. Its square is then finite, and
 # values that are 1e270 times smaller still keep the digits of theirs.
 _LARGEST_EXPONENT = 450
@@ -87,9 +88,27 @@ def precise_windows(series: Series, first: Array, stop: Array) -> Iterator[tuple
         yield part, precise_fits(gram, anchors, units[:, None], root, series.intercept)
 
 
+def on_host_if_few(
+    series: Series, first: Array, stop: Array
+) -> tuple[Series, Array, Array, Array] | None:
+    """Return the rows of a few windows on the host, their numbers, and the windows' ends in them.
+
+    Work in two words is thousands of steps, each of which takes less time there than a launch.
+    """
+    fresh = stop - np.maximum(first, np.append(0, stop[:-1]))
+    ends = np.cumsum(fresh)
+    if (len(first) + ends[-1]) * series.size**2 > _FEW_CELLS:
+        return None
+    rows = np.arange(ends[-1]) + np.repeat(stop - ends, fresh)
+    own = series.taken(rows)
+    arrays = [*to_host_together([each for each in own[:3] if each is not None]), None]
+    return Series(*arrays[:3], own.intercept), rows, ends - (stop - first), ends  # type: ignore[call-arg]
+
+
 def put_rows(array: Array, rows: Array, values: Array) -> None:
     """Set the `rows` of an array, which are on the host and in order."""
     span, place = slice(int(rows[0]), int(rows[-1]) + 1), place_of(array)
+    values = place.put(values)
     if (length := span.stop - span.start) == len(rows):
         array[span, ...] = values
     elif place is HOST or place.is_cupy:

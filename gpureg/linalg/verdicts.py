@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpureg.backend.place import Array, place_of, row_dots, to_host
+from gpureg.backend.place import UNIT_ROUNDOFF, Array, place_of, row_dots, to_host
+from gpureg.linalg.climb import warn_of_lost_digits
 from gpureg.linalg.compensated import slice_bits, slices, two_sum
 from gpureg.linalg.confirm import CONSTANT_RANGE
 from gpureg.linalg.elimination import Precise, pairs, precise_fits, taken, units_for
@@ -158,6 +159,9 @@ def settled(
         precise = _precise(members.taken(weak).factor, weak, panels)
         members = members.with_some(weak, Members(precise.factor, None, precise.coef))
         solution = _unjudged(members, roundoff)
+    xp, has_rows = place_of(solution.coef).xp, _has_rows(solution, nobs)
+    squared = xp.where(has_rows, xp.sum(solution.inverse**2, axis=(1, 2)), 0.0)
+    warn_of_lost_digits(UNIT_ROUNDOFF * float(xp.max(squared)) ** 0.5)
     inexact = false_exact_fits(solution, nobs, looking)
     confirmed = np.column_stack([confirmed[:, :-1], inexact])
     members = members._replace(confirmed=confirmed if confirmed.any() else None)
@@ -244,8 +248,12 @@ def is_weak(solution: Solution, nobs: Array) -> Array:
     of_response = (1 + row_dots(scaled, scaled)) / solution.residual**2
     of_response = xp.where(judged_exact(solution, REFINED_ROUNDING).exact, 0.0, of_response)
     squared = xp.sum(solution.inverse**2, axis=(-2, -1)) + of_response
-    has_rows = place.asarray(nobs) > xp.sum(place.float64(~solution.aliased), axis=-1)
-    return to_host((squared > _MOST_CONDITION**2) & has_rows)
+    return to_host((squared > _MOST_CONDITION**2) & _has_rows(solution, nobs))
+
+
+def _has_rows(solution: Solution, nobs: Array) -> Array:
+    place = place_of(solution.coef)
+    return place.asarray(nobs) > place.xp.sum(place.float64(~solution.aliased), axis=-1)
 
 
 def _precise(factor: Factor, chosen: Array, panels: Panels) -> Precise:

@@ -427,8 +427,7 @@ class FitBatch(Result, kind="batch"):
         errors = batches.errors_line(fits.choice.name, fits.choice.lags)
         coef, p = to_host(fits.coef), to_host(self._p)
         if len(self) > _FEW:
-            rows = f"{fits.nobs.min():,.0f} to {fits.nobs.max():,.0f} rows each."
-            about = [f"{rows} table() has every fit.", *errors]
+            about = [f"{batches.range_of_rows(fits.nobs)} each. table() has every fit.", *errors]
             significant = (multiplicity.benjamini_hochberg(p) < 0.05).sum(axis=0)
             table = batches.quartiles(coef) | {"Fits with p_bh < 0.05": list(map(str, significant))}
             return Summary(title, about, self.names, table, (), notes)

@@ -307,7 +307,7 @@ class RollingFit(FitBatch, kind="rolling"):
         about = f"{has_fit.sum():,} of {len(self):,} windows have a fit"
         table = batches.quartiles(coef)
         if has_fit.any():
-            about += f", of {fits.nobs[has_fit].min():,.0f} to {fits.nobs[has_fit].max():,.0f} rows"
+            about += f", of {batches.range_of_rows(fits.nobs[has_fit])}"
         if order.keys:
             about += f", in {numbers.count(len(order.keys), 'group')}"
         elif has_fit.any():

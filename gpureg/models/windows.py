@@ -20,7 +20,7 @@ from gpureg.inference import batch_sandwich
 from gpureg.inference.coefficients import CovarianceChoice
 from gpureg.linalg.climb import Estimate
 from gpureg.linalg.panels import of_windows
-from gpureg.linalg.rolling import precise_windows, put_rows, quick_windows
+from gpureg.linalg.rolling import on_host_if_few, precise_windows, put_rows, quick_windows
 from gpureg.linalg.verdicts import Members, confirmed_roundoff, settled
 from gpureg.models import records
 from gpureg.models.linear import LinearFit
@@ -109,7 +109,8 @@ class Windows:
                 put_rows(figures.se, numbers, fits.se)
             if wanted.sums:
                 residuals = _residuals(series.taken(spans.stop[numbers] - 1), fits)
-                put_rows(figures.sums, numbers, place.xp.stack([*fits.sums, residuals], axis=1))
+                sums = place_of(residuals).xp.stack([*fits.sums, residuals], axis=1)
+                put_rows(figures.sums, numbers, sums)
             if wald is not None:
                 put_rows(wald, numbers, fits.wald)
         return _Found(figures, rank, reasons, wald)
@@ -120,11 +121,16 @@ class Windows:
         """Yield the `chosen` windows, some at a time, by the rules and to the digits of `ols`."""
         if not len(chosen):
             return
-        first, stop, roundoff = self.spans.first, self.spans.stop, self.sample.columns.roundoff
-        for part, precise in precise_windows(series, first[chosen], stop[chosen]):
+        first, stop = self.spans.first[chosen], self.spans.stop[chosen]
+        roundoff = self.sample.columns.roundoff
+        is_light = self.choice.name == "classical" or len(chosen) == 1
+        if is_light and place_of(series.response).is_cupy and (few := on_host_if_few(series, first, stop)):
+            series, rows, first, stop = few
+            copies = None if copies is None else copies[rows]
+        for part, precise in precise_windows(series, first, stop):
             numbers = chosen[part]
             nobs = self.spans.nobs[numbers].astype(np.float64)
-            panels = of_windows(series, first[numbers], stop[numbers], copies)
+            panels = of_windows(series, first[part], stop[part], copies)
             members = Members(precise.factor, None, precise.coef)
             members, solution = settled(members, roundoff, nobs, panels, overlapping=True)
             middles = None
@@ -229,8 +235,8 @@ def _n_rows(block: Block) -> int:
 
 def _residuals(rows: Series, fits: Solved) -> Array:
     """Return the residual of one row for each fit."""
-    solution, place = fits.solution, place_of(rows.response)
-    centred = rows.columns().mT - solution.factor.centre
+    solution, place = fits.solution, place_of(fits.solution.coef)
+    centred = place.put(rows.columns().mT) - solution.factor.centre
     residuals = centred[:, -1] - row_dots(centred[:, :-1], solution.centred_coef)
     return residuals * place.float64(~solution.exact) + 0 * fits.sums.rse
 

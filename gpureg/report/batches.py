@@ -44,6 +44,11 @@ def errors_line(name: str, lags: int | None) -> list[str]:
     return [] if name == "classical" else [f"{name} robust standard errors."]
 
 
+def range_of_rows(nobs: Array) -> str:
+    least, most = (f"{count:,.0f}" for count in (nobs.min(), nobs.max()))
+    return f"{most} rows" if least == most else f"{least} to {most} rows"
+
+
 def quartiles(coef: Array) -> dict[str, list[str]]:
     known = [each[~np.isnan(each)] for each in coef.T]
     found = [np.quantile(each, [0.25, 0.5, 0.75]) if len(each) else [np.nan] * 3 for each in known]
@@ -88,6 +93,7 @@ def rolling(title: str, along: str, names: Sequence[str], paths: list[Path], lev
     n_across = 1 if len(names) <= 4 else 2
     n_down = -(-len(names) // n_across)
     figure = new_figure(8 if n_across == 1 else 11, 1.0 + 1.9 * n_down)
+    figure.get_layout_engine().set(h_pad=0.08)
     panels = figure.subplots(n_down, n_across, sharex=True, squeeze=False).ravel()
     for j, (axes, name) in enumerate(zip(panels, names, strict=False)):
         lines = []
@@ -108,6 +114,8 @@ def rolling(title: str, along: str, names: Sequence[str], paths: list[Path], lev
         panels[0].xaxis.set_major_formatter(
             ConciseDateFormatter(panels[0].xaxis.get_major_locator())
         )
+    else:
+        panels[0].xaxis.get_major_locator().set_params(nbins=6)
     if paths[0].label:
         # Matplotlib leaves out a label that starts with an underscore.
         labels = [f" {plain(path.label)}" for path in paths]

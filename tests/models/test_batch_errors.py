@@ -196,14 +196,12 @@ def test_saving_keeps_the_covariance_and_the_keys(table, tmp_path):
 
 def every_batch(X, y, xp):
     """Yield batches whose last fit is that of these rows."""
-    from gpureg.models.rolling import ols_rolling
-
     X2, y2 = np.vstack([X[::-1] * 0.5, X]), np.append(np.sin(np.arange(len(y))), y)
     yield gr.ols_by(xp(X2), xp(y2), by=np.arange(len(y2)) >= len(y))
     yield gr.ols_many(xp(X), xp(np.column_stack([y2[: len(y)], y])))
     gap = np.column_stack([np.append(0, y2[: len(y)]), np.append(np.nan, y)])
     yield gr.ols_many(xp(np.vstack([X[:1], X])), xp(gap), missing="drop")
-    yield ols_rolling(xp(X2[len(y) - 3 :]), xp(y2[len(y) - 3 :]), window=len(y))
+    yield gr.ols_rolling(xp(X2[len(y) - 3 :]), xp(y2[len(y) - 3 :]), window=len(y))
 
 
 @pytest.mark.parametrize("differs", ["column", "response", "nothing"])

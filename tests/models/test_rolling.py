@@ -10,9 +10,9 @@ import pytest
 from helpers import assert_close, coefficient_error, exact_fit, on_backend
 
 import gpureg as gr
+from gpureg import ols_rolling
 from gpureg.backend.kernels import jit, windows
 from gpureg.linalg import rolling
-from gpureg.models.rolling import ols_rolling
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpureg.FitWarning")
 FIGURES = ("coef", "se", "tvalues", "pvalues", "rsquared", "rsquared_adj", "rse", "fvalue", "nobs")
@@ -70,7 +70,9 @@ def test_each_window_equals_its_own_fit(window, intercept, xp, rng, monkeypatch)
 
 
 @pytest.mark.parametrize("size", [1e8, 1e12])
-def test_huge_rows_cost_no_digits_in_the_window_or_after_it(size, xp, rng):
+def test_huge_rows_cost_no_digits_in_the_window_or_after_it(size, xp, rng, monkeypatch):
+    # A GPU then keeps the work in two words for itself.
+    monkeypatch.setattr(rolling, "_FEW_CELLS", 0)
     X, y = series(rng, 200, 4)
     X[60:70] *= size
     y[60:70] = X[60:70] @ (1 / np.arange(1, 5)) + rng.normal(size=10)

@@ -75,7 +75,7 @@ extern "C" __global__ void scan_tiles(const int* before, int n_runs, double* tab
 }
 
 // A thread has a window. Any of `coef`, `se` and `sums` may be null.
-extern "C" __global__ void __launch_bounds__(THREADS) fit_windows(
+extern "C" __global__ void __launch_bounds__(THREADS, 1) fit_windows(
     ROWS, const int* pivots, const int* before, int n_runs, const double* table, const int* firsts,
     const int* stops, int count, double most_condition, double most_offset, double* scratch,
     double* coef, double* se, double* sums, bool* doubtful
