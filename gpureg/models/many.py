@@ -93,6 +93,7 @@ def ols_many(
         weights, offset, intercept, names, missing, device, progress, frequencies=frequencies
     )
     opened, matrix, keys = open_any_responses(X, Y, options)
+    opened.expect_passes()
     with opened.active():
         design, moments = opened.first(first_pass)
         if design.n_rows != matrix.shape[0]:

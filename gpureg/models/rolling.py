@@ -129,6 +129,7 @@ def ols_rolling(
     check_has_order(data, {"the rows": data})
     opened = open_design(X, y, options)
     _check_model(opened.provisional, reach, min_rows)
+    opened.expect_passes()
     with opened.active():
         design, _ = opened.first(first_pass)
         n_rows = design.n_rows or 0
