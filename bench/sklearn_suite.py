@@ -53,7 +53,7 @@ EXCUSED = {
         1d_multioutput_lasso_and_multitask_lasso_cv
     """,
     "it expects the words of an error, or a warning about options": """
-        enet_nonfinite_params enet_l1_ratio nan ridge_individual_penalties glm_wrong_y_range
+        enet_nonfinite_params enet_l1_ratio ridge_individual_penalties glm_wrong_y_range
         raises_value_error_if_sample_weights_greater_than_1d l1_ratio_non_elasticnet penalty_none
         c_inf_no_warning penalty_deprecated l1_ratio_None_deprecated lr_scoring_warns
         logisticregressioncv_warns_with_use_legacy_attributes logisticregression_warns_with_n_jobs

@@ -1,12 +1,14 @@
 """What the estimators share: checks of their arguments, fitted attributes and prediction."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any, ClassVar, Self, TypeVar, cast
 
 import numpy as np
 from sklearn.base import BaseEstimator, RegressorMixin, is_classifier
+from sklearn.utils import assert_all_finite
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from gpureg.backend.place import HOST, Array, namespace, place_of, to_host
@@ -55,6 +57,20 @@ def beside_x(method: Method) -> Method:
             return method(self, X, *arguments, **options)
 
     return cast(Method, run)
+
+
+@contextmanager
+def naming_nan(rows: Rows) -> Iterator[None]:
+    """Refuse NaN in scikit-learn's words. A fitter's own point to `missing`, which is not here."""
+    try:
+        yield
+    except DataError:
+        if not is_foreign(rows.X):
+            try:
+                assert_all_finite(rows.X, input_name="X")
+            except ValueError as error:
+                raise DataError(str(error)) from None
+        raise
 
 
 def constraints_of(peer: Any, **own: Any) -> dict[str, Any]:
@@ -118,7 +134,8 @@ class Estimator(BaseEstimator):
         ----------
         {fit_X, fit_y, sample_weight}
         """
-        self._fit(self._rows(X, y, sample_weight))
+        with naming_nan(rows := self._rows(X, y, sample_weight)):
+            self._fit(rows)
         return self
 
     def _rows(self, X: Any, y: Any, sample_weight: Any) -> Rows:

@@ -15,7 +15,7 @@ from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, proces
 from gpureg.backend.place import Array
 from gpureg.errors import DataError
 from gpureg.models.parameters import SHARED, documented
-from gpureg.sklearn.base import Estimator, beside_x
+from gpureg.sklearn.base import Estimator, beside_x, naming_nan
 from gpureg.sklearn.rows import Rows, is_foreign, on_host, scorable, taken
 
 SHARED["splitter"] = """cv : int, splitter or iterable of (train, test), optional
@@ -52,7 +52,8 @@ class Validated(Estimator):
         """
         rows = self._rows(X, y, sample_weight)
         weights = None if sample_weight is None else rows.host_weights()
-        self._validate(rows, self._metadata("fit", weights, params))
+        with naming_nan(rows):
+            self._validate(rows, self._metadata("fit", weights, params))
         return self
 
     def _metadata(self, method: str, weights: Any, params: dict[str, Any]) -> Metadata:

@@ -64,9 +64,8 @@ class LinearRegression(Regressor):
         n_rows, width = rows.X.shape
         if not (self.positive or rows.is_wide_and_sparse or width > max(n_rows, MOST_COLUMNS - 1)):
             fitter, y = (gr.ols, targets[0].y) if len(targets) == 1 else (gr.ols_many, rows.y)
-            robust: dict[str, Any] = {} if self.cov == "classical" else {"cov": self.cov}
             with suppress(TooFewRowsError):
-                fit = fitter(rows.X, y, **robust, **rows.options)
+                fit = fitter(rows.X, y, cov=self.cov, **rows.options)
         coef = np.full(1, np.nan) if fit is None else np.atleast_2d(to_host(fit.coef))
         if np.isnan(coef).any():
             least_norm, models = ridge_models(rows, np.zeros(len(targets)), positive=self.positive)
