@@ -45,10 +45,9 @@ def fit_absorbed(model: Model, family: Family, event: Any) -> Found:
         raw = leading_terms(panel.design, model.counts[0])
         if panel.used is not None:
             totals = read_response(Opened(_ones(raw)), family, event)[2]
-        search, point = _start(
+        search, found = maximum_of(
             panel, raw, response, totals.constant - totals.offset / totals.weight
         )
-        found = search.maximise(point, is_start=True)
         first_kept, steps = search.kept if first_kept is None else first_kept, steps + found.steps
         if found.separated is None:
             break
@@ -89,7 +88,9 @@ def _ones(raw: Design) -> Design:
     return alone._replace(encoding=None)
 
 
-def _start(panel: Panel, raw: Design, response: Response, constant: float) -> tuple[Search, Point]:
+def maximum_of(
+    panel: Panel, raw: Design, response: Response, constant: float
+) -> tuple[Search, Maximum]:
     dummies, place, size = panel.dummies, raw.place, raw.columns.layout.n_columns
     spread = spread_pass(raw)[1]
     weights = None if panel.weights is None else place.put(panel.weights)
@@ -99,7 +100,7 @@ def _start(panel: Panel, raw: Design, response: Response, constant: float) -> tu
     )
     table = place.zeros((dummies.size, dummies.kernels.width(size + 1)))
     within = Within(dummies, place.put(np.append(spread.centre[:-1], constant)), table)
-    return search, Point(within, np.zeros(size))
+    return search, search.maximise(Point(within, np.zeros(size)), is_start=True)
 
 
 def _with_shape(search: Search, found: Maximum, totals: Totals) -> tuple[Maximum, Fitted]:

@@ -215,9 +215,9 @@ class Absorbing(WaldFit):
             return estimate_covariance(rows, choice)
         return trailing_covariance(larger, choice, trailing_signs(rows, larger), self._solution)
 
-    def _with_dummies(self, rows: FittedRows, what: str, *, clustered: bool = True) -> FittedRows:
+    def _with_dummies(self, rows: FittedRows, what: str) -> FittedRows:
         # Under weights, CR2 differs even for the effects that are nested.
-        if not clustered or (what == "CR2" and self._projection.solver.weights is not None):
+        if what == "CR2" and self._projection.solver.weights is not None:
             return with_dummies(rows, self._projection, [False] * len(self.absorbed), what)
         return with_dummies(rows, self._projection, self._nested(rows, 1), what)
 
@@ -230,9 +230,22 @@ class Absorbing(WaldFit):
         return self._with_dummies(self._cluster_rows(), "The wild test")
 
     def _bootstrap_rows(self) -> FittedRows:
-        return self._with_dummies(
-            self._cluster_rows(), "The bootstrap", clustered=bool(self._covariance.n_ways)
-        )
+        rows = self._cluster_rows()
+        return with_dummies(rows, self._projection, self._unmoved(rows), "The bootstrap")
+
+    def _unmoved(self, rows: FittedRows) -> list[bool]:
+        """Flag the effects that every resample projects out just as the fit does."""
+        is_kept = self._covariance.n_ways and rows.is_linear
+        return self._nested(rows, 1) if is_kept else [False] * len(self.absorbed)
+
+    def _resampled(self, draws: int, seed: int, *, by_cluster: bool) -> tuple[Array, int]:
+        from gpureg.absorb.refitting import FEW_DUMMIES, refits
+
+        rows = self._cluster_rows()
+        pairs = zip(self._projection.panel.codes, self._unmoved(rows), strict=True)
+        if sum(own.n_dummies for own, is_unmoved in pairs if not is_unmoved) <= FEW_DUMMIES:
+            return super()._resampled(draws, seed, by_cluster=by_cluster)
+        return refits(rows, self._projection, draws, seed, by_cluster=by_cluster)
 
     def _about(self) -> list[str]:
         sizes = (f"{name} ({numbers.count(size, 'level')})" for name, size in self.absorbed.items())
