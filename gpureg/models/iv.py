@@ -12,7 +12,7 @@ from gpureg.backend.place import to_host
 from gpureg.data.design.design import Design
 from gpureg.data.design.options import RowOptions
 from gpureg.data.design.selecting import column_numbers, of_terms
-from gpureg.errors import DataError, listed, warn
+from gpureg.errors import DataError, FormulaError, listed, warn
 from gpureg.inference.coefficients import choose_covariance
 from gpureg.inference.two_stage import Stages, second_stage
 from gpureg.linalg.climb import Estimate, least_squares
@@ -101,6 +101,7 @@ def iv(
         raise DataError('endogenous= and instruments= are for (X, y). A formula has "| e ~ z".')
     if not model.counts[1]:
         raise DataError("The model has no endogenous regressor. Use ols.")
+    model.opened.expect_passes()
     with model.opened.active():
         fit = _two_stages(model)._under(choice, reopen=False)
         for message in fit._warnings():
@@ -117,6 +118,7 @@ def _two_stages(model: Model) -> InstrumentedFit:
     n_exogenous, n_endogenous, _ = model.counts
     regressors = range(n_exogenous + n_endogenous)
     outside = [*range(n_exogenous), *range(len(regressors), sum(model.counts))]
+    _check_coding(whole, outside)
     size = len(column_numbers(whole.columns, range(n_exogenous)))
     endogenous = column_numbers(whole.columns, regressors)[size:]
     names = [whole.columns.names[j] for j in endogenous]
@@ -134,7 +136,14 @@ def _two_stages(model: Model) -> InstrumentedFit:
             + f" These add nothing to the regressors and the effects: {listed(idle)}."
             * bool(idle)
         )
-    stages = Stages.of(whole, regressors, outside, size, [fit._predictor for fit in first.values()])
+    stages = Stages.of(
+        whole,
+        regressors,
+        outside,
+        size,
+        [fit._predictor for fit in first.values()],
+        [not fit.rse for fit in first.values()],
+    )
     design, own, estimate = second_stage(stages)
     aliased = to_host(estimate.solution.aliased)[size:]
     if lost := [name for name, flag in zip(names, aliased, strict=True) if flag]:
@@ -153,6 +162,17 @@ def _two_stages(model: Model) -> InstrumentedFit:
     kept = [*range(size + len(names)), len(whole.columns.names)]
     fit = fit._absorbing(model, _narrowed(projection, regressors, kept), total)
     return replace(fit, _instruments=known, _total=total)
+
+
+def _check_coding(whole: Design, outside: list[int]) -> None:
+    """Refuse instruments that would lose a dummy to the endogenous terms before them."""
+    if whole.encoding and whole.encoding.levels:
+        alone = of_terms(whole, outside).encoding
+        if alone and alone.term_widths != [len(whole.columns.terms[t].columns) for t in outside]:
+            raise FormulaError(
+                "The endogenous terms and the instruments have a constant or a factor in common. "
+                "Put it among the exogenous terms: keep the intercept, or add the factor."
+            )
 
 
 def _fit_of(kind: Any, model: Model, design: Design, moments: Moments, estimate: Estimate) -> Any:

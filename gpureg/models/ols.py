@@ -107,6 +107,8 @@ def ols(
         opened, options = model.opened, model.options
     else:
         opened = open_design(X, y, options)
+    if choice.name != "classical":
+        opened.expect_passes()
     with opened.active():
         estimate, place = None, opened.provisional.place
         if (

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, Literal, TypeVar, cast
 
+from gpureg.backend.calls import one_call
 from gpureg.errors import FormulaError
 
 Missing = Literal["drop", "raise"]
@@ -129,7 +130,8 @@ def fitter(function: Fitter) -> Fitter:
     def call(*arguments: Any, **options: Any) -> Any:
         if "formula" in options or "data" in options:
             arguments = _formula_and_data(function.__name__, arguments, options)
-        return function(*arguments, **options)
+        with one_call():
+            return function(*arguments, **options)
 
     return cast(Fitter, call)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import wraps
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar, cast
 
+from gpureg.backend.calls import one_call
 from gpureg.backend.devices import working
 from gpureg.backend.place import HOST, Array, Place
 from gpureg.data.design.design import Design, Opened
@@ -33,7 +34,7 @@ def on_device(method: Method) -> Method:
 
     @wraps(method)
     def run(self: "Result", *arguments: Any, **options: Any) -> Any:
-        with self._sample.active():
+        with one_call(), self._sample.active():
             return method(self, *arguments, **options)
 
     return cast(Method, run)

@@ -286,6 +286,9 @@ def from_series(series: Any, name: str, as_labels: bool, *, declared: bool = Fal
             return Numbers(series.to_numpy())
         if kind in _INTEGER_TYPES and not as_labels:
             return Numbers(series.to_numpy(), "integer")
+        # Without nulls they are a view, which is coded by its range where that is short.
+        if kind in _INTEGER_TYPES and (values := series.to_numpy()).dtype.kind == "i":
+            return Numbers(values, "integer")
     elif is_pandas_array(series):
         import pandas as pd
 
