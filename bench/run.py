@@ -7,15 +7,18 @@ import sys
 
 import awkward
 import batches
+import families
 import inference
 import least_squares
 import likelihood
 import multinomial
 import panels
+import penalised
 import resampling
 import searches
 import sparse_fits
 import streams
+import subsets
 import tables
 from harness import Bench, describe_machine, optional
 
@@ -34,6 +37,9 @@ SUITES = {
     **resampling.SUITES,
     **multinomial.SUITES,
     **sparse_fits.SUITES,
+    **families.SUITES,
+    **subsets.SUITES,
+    **penalised.SUITES,
     **batches.SUITES,
     **streams.SUITES,
 }

@@ -37,7 +37,7 @@ class Stages(NamedTuple):
     @classmethod
     def of(
         cls, whole: Design, regressors: Sequence[int], outside: Sequence[int], n_exogenous: int,
-        first: Sequence[Predictor],
+        first: Sequence[Predictor], exact: list[bool],
     ) -> "Stages":  # fmt: skip
         size, given = len(whole.columns.names) + 1, column_numbers(whole.columns, outside)
         centre, fitted = np.zeros(size), np.zeros((size, len(first)))
@@ -53,17 +53,11 @@ class Stages(NamedTuple):
         for part in whole.columns.layout.coded:
             is_dense[part] = 0.0
         centre[own] = constants * is_dense[own]
+        shifts = centre[own] - constants
+        # What an exact first stage leaves is only rounding.
+        residuals[:, exact], shifts[exact] = 0.0, 0.0
         described = of_terms(whole, regressors)
-        return cls(
-            whole,
-            described,
-            n_exogenous,
-            centre,
-            fitted,
-            constants,
-            residuals,
-            centre[own] - constants,
-        )
+        return cls(whole, described, n_exogenous, centre, fitted, constants, residuals, shifts)
 
     def design(
         self, coef: Array | None = None, *, with_residuals: bool = False, own: bool = False

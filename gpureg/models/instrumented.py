@@ -126,7 +126,12 @@ class InstrumentedFit(LinearFit, kind="iv"):
 
     def _first_tests(self) -> dict[str, Test]:
         known = self._instruments
-        return {name: _test_from(fit, known.n_exogenous) for name, fit in known.first.items()}
+        return {
+            name: _test_from(fit, known.n_exogenous)
+            if fit.rse
+            else Test.of(math.inf, known.n_excluded, fit.df_resid)
+            for name, fit in known.first.items()
+        }
 
     @cached_property
     @on_device

@@ -80,6 +80,14 @@ def test_bootstrap_fits_both_stages_again():
         assert_close(draws, np.column_stack([others, slope]), 1e-8)
 
 
+def test_an_exact_first_stage():
+    d = panel(6).assign(known=lambda d: 2 * d.z1 + d.x)
+    tests = gr.iv("y ~ x | e + known ~ z1 + z2", d).iv_tests()
+    expected = gr.iv("y ~ x + known | e ~ z2", d).iv_tests()
+    assert_close(tests.loc["wu_hausman"], expected.loc["wu_hausman"], 1e-8)
+    assert tests.loc["first_stage[known]", "p"] == 0
+
+
 def test_weak_instruments_warn():
     with pytest.warns(gr.FitWarning, match="instruments for e are weak"):
         gr.iv("y ~ x | e ~ t", panel(6))
@@ -95,6 +103,7 @@ def test_weak_instruments_warn():
         ("y ~ x | a | state ~ z1", "not identified.*nothing of state"),
         ("y ~ x | e + I(e + x) ~ z1 + z2", "not identified.*predict nothing"),
         ("y ~ x + e | e ~ z1", "cannot also be exogenous"),
+        ("y ~ 0 | g ~ C(c)", "keep the intercept"),
         ("y ~ x | a", "needs a last part"),
         ("y ~ x | e ~ z1 | a", "effects before the instruments"),
     ],
