@@ -27,6 +27,7 @@ def leading_terms(design: Design, count: int) -> Design:
 
 def projected(model: Model) -> tuple[Projection, Demeaned]:
     """Project the effects out of the response, the regressors and any instruments."""
+    model.opened.expect_passes()
     design, spread = model.opened.first(spread_pass)
     panel = read_panel(design, model.effects, model.slope_columns(design))
     count = sum(model.counts)
