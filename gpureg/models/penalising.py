@@ -184,7 +184,7 @@ def _likelihood(opened: Opened, request: Request) -> Found:
         grid = grids.likelihood_grids(pull, request.l1_ratio, is_tall=solver.nobs > len(factors))
         for penalties in grid:
             paths = solver.paths(penalties)
-            if not (paths.curve and grids.still_falls(paths.curve)):
+            if not (paths.curve and _still_falls(paths.curve, family)):
                 break
         else:
             _warn_too_shallow(penalties)
@@ -197,6 +197,12 @@ def _likelihood(opened: Opened, request: Request) -> Found:
         )
     curve = _over_copies(paths.curve, solver.nobs) if request.one_out else paths.curve
     return Found(design, solver.nobs, solver.spreads, penalties, paths.coef, curve, response.event)
+
+
+def _still_falls(curve: Curve, family: Family) -> bool:
+    if is_least_squares(family):
+        return grids.squares_still_fall(curve, curve.mean[0])
+    return grids.deviance_still_falls(curve)
 
 
 def _expanded(family: Family, y: Array, linear: Array) -> Expanded:

@@ -331,6 +331,19 @@ def test_tiny_penalties_on_sparse_rows_reach_the_least_norm(penalty, options, rn
         np.testing.assert_allclose(found, fitter(X, y, **options).coef, atol=1e-11)
 
 
+@pytest.mark.parametrize("copies", [1, 2])
+@pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("intercept", [True, False])
+def test_wide_counts_without_a_penalty_are_interpolated(copies, container, intercept, rng):
+    X, y = np.tile(rng.normal(size=(4, 11)) + 3, (copies, 1)), np.tile([1.0, 4, 2, 7], copies)
+    options = {"penalty": 0, "standardize": False, "intercept": intercept}
+    least_norm = gr.ridge(X, np.log(y), **options).coef
+    found = gr.ridge(container(X), y, family="poisson", **options).coef
+    np.testing.assert_allclose(found, least_norm, atol=1e-10)
+    fit = gr.lasso(container(X), y, family="poisson", **options)
+    np.testing.assert_allclose(fit.predict(X), y, rtol=1e-10)
+
+
 @pytest.mark.parametrize("name", ["gaussian", "binomial"])
 @pytest.mark.parametrize("fitter", [gr.lasso, gr.ridge])
 def test_wide_sparse_rows_are_never_written_out(name, fitter, rng):

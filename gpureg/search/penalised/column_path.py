@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpureg.backend.place import Array
+from gpureg.backend.place import UNIT_ROUNDOFF, Array
 from gpureg.search.penalised.columns import MOST_HESSIAN, DenseColumns, SparseColumns, scaled
 from gpureg.search.penalised.descent import doubtful
 from gpureg.search.penalised.least_norm import ridge_step
@@ -92,12 +92,13 @@ class ColumnPath:
         self.shrunk = self.shrunk[np.argsort(l2[self.shrunk], kind="stable")]
         roots = np.sqrt(l2[self.shrunk])
         basis, upper = np.linalg.qr((matrix[:, self.shrunk] / roots).T)
-        norms = np.sqrt(upper**2 @ self.rows.weights)
-        norms = np.maximum(norms, 1e-8 * norms.max())
-        self.rotation = basis / norms / roots[:, None]
-        self.columns = DenseColumns(
-            np.hstack([matrix[:, self.free], upper.T / norms]), self.intercept
-        )
+        right, values, left = np.linalg.svd(upper)
+        # Centring and repeated rows leave directions that hold only rounding.
+        kept = values > 4 * len(values) * UNIT_ROUNDOFF * values[0]
+        norms = values[kept] * np.sqrt(left[kept] ** 2 @ self.rows.weights)
+        self.rotation = basis @ (right[:, kept] / norms) / roots[:, None]
+        rotated = left[kept].T * (values[kept] / norms)
+        self.columns = DenseColumns(np.hstack([matrix[:, self.free], rotated]), self.intercept)
         l2 = np.append(np.zeros(len(self.free)), norms**-2.0)
         self.weights = Weights(np.sqrt(l2), l2, np.zeros(len(l2), bool), np.zeros(len(l2), bool))
         self._fit_null()

@@ -39,19 +39,23 @@ def _deepening(highest: float, lowest: float) -> Iterator[Array]:
         yield np.geomspace(highest, lowest / 100.0**depth, GRID_SIZE)
 
 
-def still_falls(curve: Curve) -> bool:
+def deviance_still_falls(curve: Curve) -> bool:
     """Say whether the held-out deviance falls at the end, by a share of the first that matters."""
     mean = curve.mean
     return curve.choice("min") == len(mean) - 1 and bool(mean[-5] - mean[-1] > 2e-3 * mean[0])
+
+
+def squares_still_fall(curve: Curve, total: float) -> bool:
+    """Say whether held-out squared errors fall at the end, and exceed the rounding of `total`."""
+    mean = curve.mean
+    return bool(1e-14 * total < mean[-1] < mean[-5] / 1.1) and curve.choice("min") == len(mean) - 1
 
 
 def stops_short(problem: Standardised, last: Array, curve: Curve) -> bool:
     """Say whether a smaller penalty than that of the solution `last` may fit clearly better."""
     total, spare = problem.b @ problem.b, problem.data.nobs - problem.a.shape[1] - 1
     if spare <= 0 or problem.positive:
-        mean = curve.mean
-        falling = 1e-14 * total < mean[-1] < mean[-5] / 1.1
-        return bool(falling) and curve.choice("min") == len(mean) - 1
+        return squares_still_fall(curve, total)
     # The curve can be flat above a predictor on a small scale, so least squares is the judge:
     # noise alone lets it gain p / (n - p) of its error.
     least = spectral.ridge_path(problem, np.zeros(1))[0]

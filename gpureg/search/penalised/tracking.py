@@ -25,11 +25,16 @@ _FOLD_TOLERANCE = 1e-9
 # A step is trusted to shrink the error no further than this without a look at the result.
 _BEST_RATE = 0.02
 # At these rates a model gets a Hessian of its own, and is handed over.
-_SLOW, _STALLED = 0.2, 0.8
+_SLOW, _STALLED = 0.3, 0.8
+# A fold that has been slow so often under fresh shared Hessians no longer takes them.
+_MOST_STRIKES = 3
 _MOST_GRADIENTS = 14
 _MOST_OPEN = 6
-# Each pass starts so many penalties, and more where it has to read files or run a graph.
-_STRIDE, _STREAMED_STRIDE = 2, 4
+# Each pass starts up to so many penalties, and more where it has to read files or run a graph.
+_STRIDE, _STREAMED_STRIDE = 3, 5
+# The open penalties share their Hessians, so beyond a few they may span only this share of a
+# typical working residual.
+_FEW_OPEN, _REACH = 4, 0.1
 
 
 class TallSolver:
@@ -85,9 +90,8 @@ class _Tracker:
         self.errors, self.is_unbounded = np.zeros(shape), np.zeros(n_models, bool)
         self.tolerances = np.append(TOLERANCE, np.full(n_models - 1, _FOLD_TOLERANCE)) * self.scale
         self.stride = _STRIDE if isinstance(rows.design.chunks, InMemory) else _STREAMED_STRIDE
-        # The models whose Hessians are too far from the shared ones, the gradients that fresh ones
-        # might have saved, and the passes since they were fresh.
-        self.is_apart, self.wasted, self.age = np.zeros(n_models, bool), 0, 0
+        # The gradients that fresh Hessians might have saved, and the passes since they were fresh.
+        self.wasted, self.age, self.strikes = 0, 0, np.zeros(n_models, int)
         first, penalty = null, self._penalty(0, 0)
         if violation(null.expansion.gradient, *penalty, null.point) > self.tolerances[0]:
             first = solver.minimum(0, penalty, [null.point], self.scale)
@@ -110,6 +114,8 @@ class _Tracker:
         known = self.n_open if self.counts[:, self.n_open - 1].all() else 0
         limit = min(self.n_finished + _MOST_OPEN * self.stride, len(self.penalties))
         for _ in range(min(self.stride if known > 2 else 1, limit - known) if known else 0):
+            if not self._has_room():
+                break
             self._open(known)
         models, places = np.nonzero(~self.done[:, : self.n_open])
         at = models, places
@@ -133,6 +139,12 @@ class _Tracker:
         is_slow = ~done & ~is_lost & (rates > _SLOW)
         self.wasted += int(np.count_nonzero(~done & (counts >= 2 + (models == 0))))
         self._refresh(np.unique(models[is_slow]))
+
+    def _has_room(self) -> bool:
+        oldest, path = self.n_finished, self.targets[0]
+        span = np.linalg.norm(path[self.n_open - 1] - path[oldest])
+        is_near = span * self.solver.null.expansion.curvature < _REACH * self.scale
+        return bool(is_near) or self.n_open - oldest < _FEW_OPEN
 
     def _open(self, known: int) -> None:
         """Start the next penalty from the last of the `known` ones, which all have gradients."""
@@ -169,19 +181,19 @@ class _Tracker:
     def _refresh(self, slow: Array) -> None:
         """Form new Hessians once the old ones have cost as many gradients as new ones would."""
         latest = np.maximum((self.counts > 0).sum(axis=1) - 1, 0)
-        self.age += 1
-        is_stale = self.age > 2 and not self.is_apart[slow].all()
+        self.age, is_apart = self.age + 1, self.strikes >= _MOST_STRIKES
+        is_stale = self.age > 2 and not is_apart[slow].all()
         if (is_stale or self.wasted > len(self.rows.units) / 2) and not self.done.all():
             self.wasted = self.age = 0
-            if not self.is_apart[1:].all():
+            if not is_apart[1:].all():
                 shared = self.rows.shared_hessians(self.targets[0, latest[0]])
                 if np.isfinite(shared).all():
-                    self.hessians[~self.is_apart] = shared[~self.is_apart]
-                slow = np.flatnonzero(self.is_apart)
+                    self.hessians[~is_apart] = shared[~is_apart]
+                slow = np.flatnonzero(is_apart)
             else:
                 slow = np.arange(len(latest))
         if len(slow):
-            self.is_apart[slow] = slow > 0
+            self.strikes[slow] += slow > 0
             each = self.rows.expansions(slow, self.points[slow, latest[slow]])
             for model, expansion in zip(slow, each, strict=True):
                 if np.isfinite(expansion.value):
