@@ -87,9 +87,10 @@ def _exact_step(stage: Stage, response: Response) -> Array:
     family, kernels, layout = response.family, design.kernels, design.columns.layout
 
     def outputs(row: Row, y: Array, linear: Array) -> Outputs:
-        floored, exact = family.observed(y, linear), family.observed(y, linear, -1e300)
-        # With fused products, equal weights may differ by a rounding error of either sign.
-        added = row.place.xp.maximum(floored.working_weight - exact.working_weight, 0.0)
+        floored = family.observed(y, linear).working_weight
+        exact = family.observed(y, linear, -1e300).working_weight
+        # With fused products, equal weights could leave a rounding error of either sign.
+        added = row.place.xp.where(floored > exact, floored - exact, 0.0)
         return Outputs(row.weighted(added), 0 * y)
 
     reweighting = at_point(design, response, point, outputs)

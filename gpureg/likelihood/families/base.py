@@ -50,11 +50,11 @@ class Totals(NamedTuple):
     kernel: float = math.nan
     loglik: float = math.nan
     # The observations, where they are not counted by `weight`.
-    count: float | None = None
+    n_rows: float | None = None
 
     @property
     def size(self) -> float:
-        return self.weight if self.count is None else self.count
+        return self.weight if self.n_rows is None else self.n_rows
 
 
 @dataclass(frozen=True)

@@ -153,7 +153,7 @@ class Gaussian(Family):
         """Here weights are precisions, so the likelihood counts rows and adds their logs."""
         response, totals = super().read(design, survey, event)
         count, logs = reduce_terms(design, _tallies).sums
-        return replace(response, size=count), totals._replace(loglik=logs / 2, count=count)
+        return replace(response, size=count), totals._replace(loglik=logs / 2, n_rows=count)
 
     def loglik(self, saturated: float, deviance: float, size: float = math.nan) -> float:
         return saturated + _normal_loglik(deviance, size)

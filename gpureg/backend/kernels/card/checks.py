@@ -93,6 +93,7 @@ def _cases(launch: Launcher, job: Job, like: Block) -> Iterator[_Case]:
                     np.isfinite(v).all() for v in (*outputs[:2], *outputs.sums) if v is not None
                 ):
                     break
+            assert outputs is not None
             weights = np.ones(n_rows) if outputs.weights is None else outputs.weights * 1.0
             z[:, -1] = 0.0 if outputs.response is None else outputs.response
             given = {"centre": place.put(own_centre), "matrix": place.put(matrix)}
