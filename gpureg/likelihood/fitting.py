@@ -69,6 +69,7 @@ def read_response(
     """Make the first pass, which settles the design, and check the response."""
     if event is not None and not family.has_trials:
         raise DataError("event belongs to the binomial family.")
+    opened.expect_passes()
     design, survey = opened.first(lambda design: survey_of(design, family.survey_terms))
     if not survey.weight:
         raise DataError(NO_USABLE_ROWS)
