@@ -50,7 +50,7 @@ class LinearRegression(Regressor):
     _parameter_constraints = constraints_of(linear_model.LinearRegression)
     _many_targets = True
     positive: bool
-    cov: Cov
+    cov: Any
 
     def __init__(
         self, *, fit_intercept: bool = True, positive: bool = False, cov: Cov = "classical",

@@ -1,6 +1,6 @@
 """The loops over a sparse matrix's entries, through SciPy. Numba and CuPy override them."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ from gpureg.backend.place import Array, Place
 # On data with few distinct values, the rounding errors of one long running sum all lean the same
 # way. So no sum takes more terms than this before it joins a total.
 RUN_TERMS = 512
+# SciPy's products are sparse themselves, so they are made in strips of this size.
+_STRIP_CELLS = 1 << 17
 
 
 class Entries:
@@ -33,7 +35,7 @@ class Entries:
 
     def transposed_times(self, rows: SparseRows, matrix: Array) -> Array:
         """Return S' `matrix`."""
-        return self._in_runs(rows, lambda part, own: part.as_scipy(transposed=True) @ matrix[own])
+        return sum(part.as_scipy(transposed=True) @ matrix[own] for own, part in self._runs(rows))
 
     def pair_sums(self, place: Place, size: int) -> Any:
         """Return empty sums for `add_pairs`, with `size` rows and two more columns."""
@@ -49,12 +51,12 @@ class Entries:
         """
         if roots is not None:
             rows = rows.holding(rows.values * np.repeat(roots, np.diff(rows.starts)))
-
-        def pairs(part: SparseRows, _: slice) -> Any:
-            return part.as_scipy(transposed=True).tocsr() @ part.as_scipy()
-
-        found = self._in_runs(rows, pairs).tocoo()
-        sums[found.row + first, found.col + first] += found.data / 2
+        step = max(_STRIP_CELLS // max(rows.width, 1), 1)
+        for _, part in self._runs(rows):
+            right, left = part.as_scipy(), part.as_scipy(transposed=True).tocsr()
+            for top in range(0, rows.width, step):
+                found = (left[top : top + step] @ right).tocoo(copy=False)
+                sums[found.row + (first + top), found.col + first] += found.data / 2
         sums[first : first + rows.width, places] += self.transposed_times(rows, beside)
 
     def some_columns(self, sums: Any, places: Array) -> Array:
@@ -62,21 +64,19 @@ class Entries:
         return sums[:, places]
 
     def symmetric(self, sums: Any, left: Array, right: Array) -> Array:
-        """Return B + B', where B is the square part of A less `left` `right`'."""
-        half = sums[:, :-2] - left[:, None] * right
+        """Return B + B', where B is the square part of A less `left` `right`'. A is used up."""
+        half = sums[:, :-2]
+        half -= left[:, None] * right
         return half + half.T
 
-    def _in_runs(
-        self, rows: SparseRows, product: Callable[[SparseRows, slice], Any], start: int = 0
-    ) -> Any:
-        """Sum a product over runs of rows, each with few entries in any one column."""
-        n_rows = len(rows)
-        if n_rows <= 2 * RUN_TERMS or self.column_totals(rows, None).max() <= 2 * RUN_TERMS:
-            return product(rows, slice(start, start + n_rows))
-        half = n_rows // 2
-        return self._in_runs(rows[:half], product, start) + self._in_runs(
-            rows[half:], product, start + half
-        )
+    def _runs(self, rows: SparseRows, start: int = 0) -> Iterator[tuple[slice, SparseRows]]:
+        """Yield runs of rows, each with few entries in any one column."""
+        n_rows, most = len(rows), 2 * RUN_TERMS
+        if n_rows <= most or self.column_totals(rows, None).max(initial=0) <= most:
+            yield slice(start, start + n_rows), rows
+        else:
+            yield from self._runs(rows[: n_rows // 2], start)
+            yield from self._runs(rows[n_rows // 2 :], start + n_rows // 2)
 
 
 ON_HOST = Entries()
