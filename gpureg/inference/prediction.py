@@ -115,7 +115,10 @@ def _job(design: Design, predictor: Predictor, finish: Any) -> Pass:
             total = total + xp.sum(xp.sqrt(place.float64(block.weights)))
         if predictor.spread is not None:
             se = predictor.sigma * xp.sqrt(covariance.variances(product[:, :-1]))
-        if dependence is not None:
+        # Few rows come near the slack, and only for those does their own rounding matter.
+        if dependence is not None and bool(
+            xp.any(xp.abs(kernels.times(block, centre, dependence)) > slack)
+        ):
             tile = make_tile(block._replace(weights=None), centre)
             sizes = tile.holding([xp.abs(array) for array in tile.arrays()])
             broken = xp.any(xp.abs(tile.times(dependence)) > sizes.times(noise) + slack, axis=1)
