@@ -41,7 +41,7 @@ class NumbaKernels(FusedKernels):
         return Gram(product, marks=(marks,) if marked else ())
 
     def _coded_gram(self, block: Block, centre: Array, *, marked: bool) -> Gram:
-        return by_level.gram(block, centre, marked=marked)
+        return Gram(None, *by_level.gram(block, centre, marked=marked))
 
     def _add_coded(self, product: Array, block: Block, matrix: Array) -> Array:
         if matrix.shape[1] > 2:

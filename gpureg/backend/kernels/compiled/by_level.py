@@ -21,14 +21,13 @@ from gpureg.backend.kernels.compiled.tiled import (
     _source_row,
     _weights,
 )
-from gpureg.backend.kernels.portable import Gram
 from gpureg.backend.place import Array
 
 _NO_VALUES = np.empty((0, 0))
 
 
-def gram(block: Block, centre: Array, *, marked: bool) -> Gram:
-    """Return the products of the coded columns, without the `dense` ones. `centre` is theirs.
+def gram(block: Block, centre: Array, *, marked: bool) -> tuple[tuple[Array, ...], ...]:
+    """Return the `cross`, `squares`, `pairs` and `marks` of a `Gram`, for the dense `centre`.
 
     Each level has one row of sums: with the dense columns, the marks, itself and later parts.
     """
@@ -48,8 +47,7 @@ def gram(block: Block, centre: Array, *, marked: bool) -> Gram:
     for i, table in enumerate(tables):
         edges = list(accumulate(sizes[i + 1 :], initial=padded + 1))
         pairs += [table[:, a:b] for a, b in pairwise(edges)]
-    return Gram(
-        None,
+    return (
         tuple(table[:, :width] for table in tables),
         tuple(table[:, padded] for table in tables),
         tuple(pairs),
