@@ -141,8 +141,10 @@ def of_all_fits(
     """Return "fitted", "residuals" or "predictions", with a column for each fit."""
     with rows.place.active():
         xp, lines = namespace(rows.design), lines.moved(rows.place)
-        if is_lazy(responses):
+        if is_lazy(responses) and place_of(responses._meta) == rows.place:
             xp = namespace(responses)
+        elif is_lazy(responses):
+            responses = rows.place.put(responses.compute())
         elif responses is not None:
             responses = rows.place.put(rows_of(responses, slice(0, responses.shape[0])))
         # The fits' centres are close, so the first serves for all.

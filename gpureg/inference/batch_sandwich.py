@@ -7,7 +7,7 @@ import numpy as np
 from gpureg.backend.decompose import cholesky_each, invert_upper
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.passes import add
-from gpureg.backend.place import UNIT_ROUNDOFF, Array, place_of, row_dots
+from gpureg.backend.place import UNIT_ROUNDOFF, Array, place_of, row_dots, to_host
 from gpureg.errors import DataError
 from gpureg.inference.coefficients import Covariance, CovarianceChoice, choose_covariance
 from gpureg.linalg.elimination import pairs, taken
@@ -34,16 +34,12 @@ class Middles(NamedTuple):
         return Covariance(middle=self.middle, unknown=self.unknown)
 
 
-def choose_batch_covariance(
-    cov: Any, lags: int | None, *, has_frequencies: bool
-) -> CovarianceChoice:
+def choose_batch_covariance(cov: Any, lags: int | None) -> CovarianceChoice:
     if cov is not None and not (isinstance(cov, str) and cov in NAMES):
         raise DataError(
             f"For many fits at once, cov must be one of {', '.join(map(repr, NAMES))}; got "
             f"{cov!r}. For clusters, call ols on each fit's rows."
         )
-    if cov == "HAC" and has_frequencies:
-        raise DataError('For many fits at once, cov="HAC" takes no frequencies. Repeat the rows.')
     return choose_covariance(cov, None, lags)
 
 
@@ -80,7 +76,10 @@ def middles(solution: Solution, nobs: Array, choice: CovarianceChoice, panels: P
         whitened = rows[..., :-1] @ panel.own(whitening)
         errors = (rows @ panel.own(vectors)[..., None])[..., 0] * panel.weights
         if reach:
-            return _lagged(whitened * errors[..., None], panel.weights > 0, panel.own(lags), reach)
+            scores, used = whitened * errors[..., None], panel.weights > 0
+            if panel.copies is None:
+                return _lagged(scores, used, panel.own(lags), reach)
+            return _lagged_copies(scores, xp.where(used, panel.copies, 0.0), panel.own(lags), reach)
         factors, lone = _factors(
             whitened, panel.weights, panel.copies, power, panel.own(full)[:, None]
         )
@@ -197,6 +196,23 @@ def _lagged(scores: Array, used: Array, lags: Array, reach: int) -> Arrays:
     counts = xp.sum(xp.astype(used, xp.int64), axis=1)[:, None]
     ends = _rows_at(scores, steps + 0 * counts), _rows_at(scores, counts - reach + steps)
     return half + half.mT, *ends, counts, lags
+
+
+def _lagged_copies(scores: Array, copies: Array, lags: Array, reach: int) -> Arrays:
+    """Do as `_lagged` where each row stands for a run of `copies`, whose scores it has the sum of.
+
+    Only `reach` of a run are written out. Each further one meets its equals at every lag.
+    """
+    place = place_of(scores)
+    xp, counts = place.xp, np.minimum(to_host(copies), reach).astype(int)
+    scores = scores / xp.maximum(copies, 1.0)[..., None]
+    totals = counts.sum(axis=1)
+    used = np.arange(max(totals.max(), 1)) < totals[:, None]
+    positions = np.full(used.shape, -1)
+    positions[used] = np.repeat(np.indices(counts.shape)[1], counts.ravel())
+    total, *rest = _lagged(_rows_at(scores, place.put(positions)), place.put(used), lags, reach)
+    further = xp.maximum(copies - reach, 0.0) * (lags[:, None] + 1)
+    return total + scores.mT @ (scores * further[..., None]), *rest
 
 
 def _joined(first: Arrays, second: Arrays) -> Arrays:

@@ -88,7 +88,7 @@ def ols_many(
     >>> fits.keys, fits.coef[:, 1].round(3)
     (['up', 'down'], array([ 2., -1.]))
     """
-    choice = choose_batch_covariance(cov, lags, has_frequencies=frequencies is not None)
+    choice = choose_batch_covariance(cov, lags)
     options = RowOptions(
         weights, offset, intercept, names, missing, device, progress, frequencies=frequencies
     )
@@ -255,7 +255,7 @@ def ols_by(
     """
     if by is None:
         raise DataError("by must be a column name, or a label for each row.")
-    choice = choose_batch_covariance(cov, lags, has_frequencies=frequencies is not None)
+    choice = choose_batch_covariance(cov, lags)
     ways = label_sets(by, X, y)
     groups = tuple(("by", way) for way in ways)
     options = RowOptions(
@@ -270,6 +270,7 @@ def ols_by(
         frequencies=frequencies,
     )
     opened = open_design(X, y, options)
+    opened.expect_passes()
     with opened.active():
         design, (keys, (own, by_qr, n_kept, nobs, log_weights)) = opened.first(_factors_by_label)
         n_rows = n_kept if design.n_rows == design.n_kept else group_sizes(design, len(keys))

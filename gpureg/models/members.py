@@ -226,7 +226,7 @@ def choice_record(choice: CovarianceChoice) -> Record:
 
 def read_choice(record: Record) -> CovarianceChoice:
     lags = None if record.get("lags") is None else count(record, "lags")
-    return batch_sandwich.choose_batch_covariance(record.get("cov"), lags, has_frequencies=False)
+    return batch_sandwich.choose_batch_covariance(record.get("cov"), lags)
 
 
 @dataclass(frozen=True, eq=False)

@@ -117,7 +117,7 @@ def ols_rolling(
     """
     reach = read_window(window)
     min_rows = None if min_rows is None else check_count("min_rows", min_rows, 1)
-    choice = choose_batch_covariance(cov, lags, has_frequencies=frequencies is not None)
+    choice = choose_batch_covariance(cov, lags)
     ways = () if by is None else label_sets(by, X, y)
     options = RowOptions(
         weights, offset, intercept, names, missing, device, progress,

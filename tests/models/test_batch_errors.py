@@ -48,8 +48,9 @@ def test_robust_errors_equal_those_of_each_fit(errors, table, xp, small_blocks):
         check_errors(responses, key, gr.ols(f"{key} ~ x + z", table, **options), xp.host)
 
 
-@pytest.mark.parametrize("cov", ["classical", "HC1", "HC3"])
-def test_frequencies(cov, table):
+@pytest.mark.parametrize("cov", ["classical", "HC1", "HC3", "HAC"])
+def test_frequencies(cov, table, small_blocks):
+    table.loc[::20, "f"] = 30
     repeated, options = table.loc[table.index.repeat(table.f)], {"weights": "w", "cov": cov}
     groups = gr.ols_by("y ~ x", table, by="g", frequencies="f", **options)
     check_errors(groups, 1, gr.ols("y ~ x", repeated[repeated.g == 1], **options))

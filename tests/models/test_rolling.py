@@ -264,7 +264,7 @@ def test_robust_errors(cov, xp, rng):
     assert_close(xp.host(fits[60].vcov), alone(60).vcov, 1e-9)
 
 
-@pytest.mark.parametrize("cov", ["classical", "HC3"])
+@pytest.mark.parametrize("cov", ["classical", "HC3", "HAC"])
 def test_frequencies_repeat_a_windows_rows(cov, rng):
     (X, y), counts = series(rng, 80, 2), rng.integers(0, 4, 80)
     fits = ols_rolling(X, y, window=20, frequencies=counts, cov=cov)

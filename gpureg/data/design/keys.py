@@ -40,7 +40,8 @@ def label_sets(by: Any, first: Any, second: Any) -> tuple[Any, ...]:
     is_table = isinstance(first, str) or (has_columns(data) and not is_series(data))
     if is_table and all(isinstance(name, str) for name in by):
         table = table_input(data)
-        if any(name in table.names for name in by) and len(set(by)) == len(by):
+        are_names = any(name in table.names for name in by) and len(set(by)) == len(by)
+        if are_names or table.n_rows not in (None, len(by)):
             return tuple(by)
     return (by,)
 
