@@ -133,7 +133,7 @@ def of_windows(series: Series, first: Array, stop: Array, copies: Array | None) 
             None if copies is None else place.put(copies[positions].reshape(shape)),
         )
 
-    def panels(chosen: Array, work: Any, _combine: Any) -> Arrays:
+    def panels(chosen: Array, work: Any, combine: Any) -> Arrays:
         step = max(cells // (int((stop[chosen] - first[chosen]).max()) * series.size), 1)
         parts = np.split(np.arange(len(chosen)), range(step, len(chosen), step))
         results = [work(of_some(chosen[slots], slots)) for slots in parts]

@@ -101,8 +101,9 @@ def on_host_if_few(
         return None
     rows = np.arange(ends[-1]) + np.repeat(stop - ends, fresh)
     own = series.taken(rows)
-    arrays = [*to_host_together([each for each in own[:3] if each is not None]), None]
-    return Series(*arrays[:3], own.intercept), rows, ends - (stop - first), ends  # type: ignore[call-arg]
+    x, y, *weights = to_host_together([each for each in own[:3] if each is not None])
+    own = Series(x, y, weights[0] if weights else None, own.intercept)
+    return own, rows, ends - (stop - first), ends
 
 
 def put_rows(array: Array, rows: Array, values: Array) -> None:

@@ -44,8 +44,9 @@ class Members(NamedTuple):
     def taken(self, numbers: Array) -> "Members":
         """Return some of the fits, whose numbers are on the host."""
         positions = place_of(self.factor.r).put(numbers)
+        r, scale, centre = (taken(array, positions) for array in self.factor[:3])
         return Members(
-            Factor(*(taken(array, positions) for array in self.factor[:3]), self.factor.intercept),
+            Factor(r, scale, centre, self.factor.intercept),
             None if self.confirmed is None else self.confirmed[numbers],
             None if self.coef is None else taken(self.coef, positions),
         )
@@ -60,10 +61,10 @@ class Members(NamedTuple):
         if some.coef is not None:
             coef = place.full((count, size - 1), np.nan) if coef is None else coef
             coef = picked(sources, coef, some.coef)
-        arrays = (
+        r, scale, centre = (
             picked(sources, *pair) for pair in zip(self.factor[:3], some.factor, strict=False)
         )
-        return Members(Factor(*arrays, self.factor.intercept), confirmed, coef)
+        return Members(Factor(r, scale, centre, self.factor.intercept), confirmed, coef)
 
 
 def places_of(count: int, numbers: Array) -> Array:

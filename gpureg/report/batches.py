@@ -99,7 +99,9 @@ def rolling(title: str, along: str, names: Sequence[str], paths: list[Path], lev
         lines = []
         for number, path in enumerate(paths):
             colour = BLUE if len(paths) == 1 else f"C{number}"
-            x, coef, lower, upper = _thinned(path.x, *(each[:, j] for each in path[2:]))
+            x, coef, lower, upper = _thinned(
+                path.x, path.coef[:, j], path.lower[:, j], path.upper[:, j]
+            )
             axes.fill_between(x, lower, upper, color=colour, alpha=0.2, lw=0)
             lines += axes.plot(x, coef, color=colour, lw=1)
         _limit(axes, *(np.concatenate([path[i][:, j] for path in paths]) for i in (3, 4)))

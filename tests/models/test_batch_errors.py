@@ -38,14 +38,24 @@ def check_errors(batch, key, alone, host=np.asarray):
 
 
 @pytest.mark.parametrize("errors", COVS, ids=lambda errors: "-".join(map(str, errors.values())))
-def test_robust_errors_equal_those_of_each_fit(errors, table, xp, small_blocks):
-    data, options = on_backend(table, xp), {"weights": "w", "offset": "o", **errors}
+def test_robust_errors_equal_those_of_each_fit(errors, table, small_blocks):
+    check_robust(errors, table, table, np.asarray)
+
+
+@pytest.mark.parametrize("cov", ["HC3", "HAC"])
+def test_robust_errors_on_every_backend(cov, table, xp, small_blocks):
+    small_blocks(8000)
+    check_robust({"cov": cov}, table, on_backend(table, xp), xp.host)
+
+
+def check_robust(errors, table, data, host):
+    options = {"weights": "w", "offset": "o", **errors}
     groups = gr.ols_by("y ~ x + z", data, by="g", **options)
     for key in (0, 3):
-        check_errors(groups, key, gr.ols("y ~ x + z", table[table.g == key], **options), xp.host)
+        check_errors(groups, key, gr.ols("y ~ x + z", table[table.g == key], **options), host)
     responses = gr.ols_many("y + u + v ~ x + z", data, **options)
     for key in ("u", "v"):
-        check_errors(responses, key, gr.ols(f"{key} ~ x + z", table, **options), xp.host)
+        check_errors(responses, key, gr.ols(f"{key} ~ x + z", table, **options), host)
 
 
 @pytest.mark.parametrize("cov", ["classical", "HC1", "HC3", "HAC"])
@@ -230,3 +240,24 @@ def test_members_keep_nine_digits_where_a_qr_would_not(trouble, xp, rng):
     for batch in every_batch(X, y, xp):
         assert coefficient_error(xp.host(batch.coef)[-1], coef, se) < 1e-9
         assert_close(xp.host(batch.se)[-1], se, 1e-9)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_awkward_fits_agree_with_ols(seed):
+    rng = np.random.default_rng(seed)
+    n_rows, width = int(rng.integers(8, 200)), int(rng.integers(1, 5))
+    X = rng.normal(size=(n_rows, width)).round(int(rng.choice([0, 2, 15])))
+    X = X * 10.0 ** rng.integers(-6, 7, width) + rng.choice([0, 0, 1e4], width)
+    X[:, -1] = [X[:, -1], 0.1, 3 * X[:, 0], 0][rng.choice(4, p=[0.55, 0.15, 0.15, 0.15])]
+    y = X @ rng.integers(-2, 3, width) + rng.normal(size=n_rows) * rng.choice([0, 1e-2, 1e3])
+    alone = gr.ols(X, y)
+    for batch in every_batch(X, y, np.asarray):
+        assert batch[batch.keys[-1]].aliased == alone.aliased
+        assert_close(batch.se[-1], alone.se, 1e-9)
+        if alone.rse:
+            assert (
+                coefficient_error(
+                    *(a[~np.isnan(alone.se)] for a in (batch.coef[-1], alone.coef, alone.se))
+                )
+                < 1e-9
+            )

@@ -71,9 +71,9 @@ class Figures(NamedTuple):
     nothing.
     """
 
-    coef: Array | None
-    se: Array | None
-    sums: Array | None
+    coef: Array
+    se: Array
+    sums: Array
     doubtful: Array
 
 

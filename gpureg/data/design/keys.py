@@ -104,7 +104,7 @@ def keyed(design: Design) -> tuple[Design, tuple[Any, ...]]:
             design = with_codes(design, lambda c: _matched(host_codes(c), cells, sizes), len(keys))
     if not keys:
         raise DataError("There are no rows to fit: by is missing in every row.")
-    return design, keys
+    return design, tuple(keys)
 
 
 def under_keys(design: Design, keys: Sequence[Any], unseen: str) -> Design:
@@ -133,7 +133,7 @@ def under_keys(design: Design, keys: Sequence[Any], unseen: str) -> Design:
     return with_codes(design, codes_of, len(keys))
 
 
-def _distinct(codes: Sequence[Array], sizes: list[int]) -> Array:
+def _distinct(codes: Array, sizes: list[int]) -> Array:
     """Return the distinct combinations of codes in sorted order, with a row for each set."""
     cells, numbers = np.arange(sizes[0])[None, :], codes[0]
     for way in range(1, len(sizes)):

@@ -49,8 +49,8 @@ def fit_windows(series: Series, first: Array, stop: Array, trust: Trust, out: Fi
     """Fill in `out`. The windows' ends are on the host."""
     place, size = place_of(series.response), series.size
     cells, (chosen,) = size * (size + 1) // 2, np.nonzero(stop > first)
-    ends = (first[chosen], stop[chosen]) if len(chosen) else (np.zeros(1, int), np.ones(1, int))
-    runs = Runs.of(*ends, windows.pivots(*ends))
+    low, high = (first[chosen], stop[chosen]) if len(chosen) else np.array([[0], [1]])
+    runs = Runs.of(low, high, windows.pivots(low, high))
     before = np.cumulative_sum(runs.n_tiles, include_initial=True)
     n_runs, n_tiles = np.int32(len(runs.pivots)), int(before[-1])
     pivots, before, first, stop = (
@@ -89,7 +89,9 @@ def _check(place: Place, size: int, intercept: bool) -> None:
     found = windows.empty_figures(series, len(first), Wanted(True, True, True))
     fit_windows(series, first, stop, Trust(1e9, 1e20), found)
     coef, se, sums, doubtful = map(to_host, found)
-    selfcheck.compare(1.0 * np.append(doubtful, ~np.isnan(coef[0])), np.zeros(len(first) + size - 1))
+    selfcheck.compare(
+        1.0 * np.append(doubtful, ~np.isnan(coef[0])), np.zeros(len(first) + size - 1)
+    )
     for i in range(1, len(first)):
         rows = values[first[i] : stop[i]]
         gram = rows.T @ (rows * weights[first[i] : stop[i], None])

@@ -250,7 +250,7 @@ def _fit(
 
     pivot, tile_behind, tile_ahead, filled = -1, -1, 0, 0
     for number in range(len(firsts)):
-        first, stop = np.int64(firsts[number]), np.int64(stops[number])
+        first, stop = firsts[number], stops[number]
         if stop <= first:
             _blank(coef, number)
             _blank(se, number)
