@@ -57,8 +57,8 @@ def factor_each(
         return (qr_upper(panel.about(own) * xp.sqrt(panel.weights)[..., None]),)
 
     (r,) = panels(chosen, upper, lambda a, b: (stacked_qr(a[0], b[0]),))
-    redone = Members(Factor.normalised(r, own, intercept))
-    redone, _ = settled(redone, columns.roundoff, nobs[chosen], among(panels, chosen))
+    by_qr = Factor.normalised(r, own, intercept)
+    redone, _ = settled(by_qr, columns.roundoff, nobs[chosen], among(panels, chosen))
     return Members(factor).with_some(chosen, redone), doubtful
 
 

@@ -4,6 +4,7 @@ The systems lie along the last axis, so every step is one long elementwise opera
 has the upper triangle of the cross-products of Z = [design, response], row by row.
 """
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -29,11 +30,18 @@ class Eliminated(NamedTuple):
 class Precise(NamedTuple):
     """Factors and coefficients that are right to their last digits, with a leading batch axis.
 
-    A column that vanished in the elimination has a coefficient of NaN.
+    A column that vanished in the elimination has a coefficient of NaN. `without` gives the
+    coefficients again, leaving out the columns that it is given flags for.
     """
 
     factor: Factor
     coef: Array
+    without: Callable[[Array], Array]
+
+    def coef_for(self, aliased: Array) -> Array:
+        """Return the coefficients of the columns that the rank rule has kept."""
+        xp = place_of(aliased).xp
+        return self.coef if bool(xp.all(xp.isnan(self.coef) == aliased)) else self.without(aliased)
 
 
 @lru_cache(maxsize=128)
@@ -148,11 +156,26 @@ def precise_fits(
     place, size = place_of(anchors), anchors.shape[0]
     xp, count = place.xp, anchors.shape[1]
     shares = place.asarray([_LOST_PIVOT] * (size - 1) + [0.0])[:, None]
-    rows, pivots = _eliminated(gram, size, shares * _squares(gram.high, size))
+    floors = shares * _squares(gram.high, size)
+
+    def eliminated(floors: Array) -> Eliminated:
+        found = _eliminated(gram, size, floors)
+        if intercept:
+            found.rows[0] = found.rows[0] + anchors[1:, :] * units[1:, :]
+        return found
+
+    def coefficients(found: Eliminated) -> Array:
+        coef = _solved(_columns(found.rows)).high * units[:-1, :] / units[-1:, :]
+        return xp.where(xp.stack([pivot.high for pivot in found.pivots[:-1]]) > 0, coef, xp.nan).mT
+
+    def without(aliased: Array) -> Array:
+        raised = xp.where(aliased.mT, xp.inf, floors[:-1, :])
+        return coefficients(eliminated(xp.concat([raised, floors[-1:, :]])))
+
+    rows, pivots = found = eliminated(floors)
     upper, centre = [row.high for row in rows], anchors
     if intercept:
         # The factor is taken about the means, and its first row keeps what their rounding leaves.
-        rows[0] = rows[0] + anchors[1:, :] * units[1:, :]
         centre = xp.concat([anchors[:1, :], rows[0].high / units[1:, :]])
         upper[0] = rows[0].low
     roots = xp.sqrt(xp.stack([pivot.high for pivot in pivots]))
@@ -161,8 +184,7 @@ def precise_fits(
         r[j, j + 1 :, :] = row
     r = xp.permute_dims(r * roots[:, None, :], (2, 0, 1))
     factor = Factor.normalised(r, centre.mT, intercept, (1 / units / weight_unit).mT)
-    coef = _solved(_columns(rows)).high * units[:-1, :] / units[-1:, :]
-    return Precise(factor, xp.where(roots[:-1, :] > 0, coef, xp.nan).mT)
+    return Precise(factor, coefficients(found), without)
 
 
 def units_for(sizes: Array, exponent: int = 0) -> Array:

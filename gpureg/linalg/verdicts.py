@@ -111,7 +111,7 @@ def judged(solution: Solution, inexact: Array | None) -> Solution:
 
 
 def _unjudged(members: Members, roundoff: tuple[float, ...]) -> Solution:
-    place, open_ended = place_of(members.factor.r), (*roundoff[:-1], CONFIRMED)
+    open_ended = (*roundoff[:-1], CONFIRMED)
     if members.confirmed is None or not members.confirmed[:, :-1].any():
         solution = solve(members.factor, open_ended)
     else:
@@ -122,12 +122,16 @@ def _unjudged(members: Members, roundoff: tuple[float, ...]) -> Solution:
             for own, flags in zip(numbers, patterns, strict=True)
         ]
         solution = _in_order(parts, np.argsort(np.concatenate(numbers)), members.factor)
-    if members.coef is not None:
-        xp, vanished = place.xp, place.xp.isnan(members.coef)
-        # They belong to this solution only if it leaves out the same columns.
-        fits = xp.all(vanished == solution.aliased, axis=1)[:, None] & ~vanished
-        solution = solution._replace(coef=xp.where(fits, members.coef, solution.coef))
-    return solution._replace(roundoff=roundoff)
+    return _with_coef(solution, members.coef)._replace(roundoff=roundoff)
+
+
+def _with_coef(solution: Solution, coef: Array | None) -> Solution:
+    """Precise coefficients belong to a solution only if they leave out the same columns."""
+    if coef is None:
+        return solution
+    xp = place_of(coef).xp
+    fits = xp.all(xp.isnan(coef) == solution.aliased, axis=1)[:, None] & ~solution.aliased
+    return solution._replace(coef=xp.where(fits, coef, solution.coef))
 
 
 def _in_order(parts: list[Solution], sources: Array, factor: Factor) -> Solution:
@@ -143,22 +147,27 @@ def _in_order(parts: list[Solution], sources: Array, factor: Factor) -> Solution
 
 
 def settled(
-    members: Members, roundoff: tuple[float, ...], nobs: Array, panels: Panels, *,
+    start: Factor | Precise, roundoff: tuple[float, ...], nobs: Array, panels: Panels, *,
     overlapping: bool = False,
 ) -> tuple[Members, Solution]:  # fmt: skip
-    """Return the fits with their verdicts, and their solution. The factors are at least a QR's.
+    """Return the fits with their verdicts, and their solution.
 
-    Those without `coef` are first factored again in two words, if they need it.
+    Factors from a QR are first made again in two words, where they need it.
     """
+    factor = start if isinstance(start, Factor) else start.factor
     looking = _sparing(panels, nobs * len(roundoff)) if overlapping else panels
-    confirmed = np.zeros(members.factor.scale.shape, dtype=bool)
-    if members.factor.intercept:
-        confirmed[:, :-1] = _false_constants(members.factor, looking)
-    members = members._replace(confirmed=confirmed)
+    confirmed = np.zeros(factor.scale.shape, dtype=bool)
+    if factor.intercept:
+        confirmed[:, :-1] = _false_constants(factor, looking)
+    members = Members(factor, confirmed)
     solution = _unjudged(members, roundoff)
-    if members.coef is None and len(weak := np.flatnonzero(is_weak(solution, nobs))):
+    if isinstance(start, Precise):
+        members = members._replace(coef=start.coef_for(solution.aliased))
+        solution = _with_coef(solution, members.coef)
+    elif len(weak := np.flatnonzero(is_weak(solution, nobs))):
         precise = _precise(members.taken(weak).factor, weak, panels)
-        members = members.with_some(weak, Members(precise.factor, None, precise.coef))
+        coef = precise.coef_for(taken(solution.aliased, place_of(factor.r).put(weak)))
+        members = members.with_some(weak, Members(precise.factor, None, coef))
         solution = _unjudged(members, roundoff)
     xp, has_rows = place_of(solution.coef).xp, _has_rows(solution, nobs)
     squared = xp.where(has_rows, xp.sum(solution.inverse**2, axis=(1, 2)), 0.0)

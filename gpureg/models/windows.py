@@ -124,15 +124,18 @@ class Windows:
         first, stop = self.spans.first[chosen], self.spans.stop[chosen]
         roundoff = self.sample.columns.roundoff
         is_light = self.choice.name == "classical" or len(chosen) == 1
-        if is_light and place_of(series.response).is_cupy and (few := on_host_if_few(series, first, stop)):
+        if (
+            is_light
+            and place_of(series.response).is_cupy
+            and (few := on_host_if_few(series, first, stop))
+        ):
             series, rows, first, stop = few
             copies = None if copies is None else copies[rows]
         for part, precise in precise_windows(series, first, stop):
             numbers = chosen[part]
             nobs = self.spans.nobs[numbers].astype(np.float64)
             panels = of_windows(series, first[part], stop[part], copies)
-            members = Members(precise.factor, None, precise.coef)
-            members, solution = settled(members, roundoff, nobs, panels, overlapping=True)
+            members, solution = settled(precise, roundoff, nobs, panels, overlapping=True)
             middles = None
             if self.choice.name != "classical":
                 middles = batch_sandwich.middles(solution, nobs, self.choice, panels)

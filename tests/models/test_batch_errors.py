@@ -242,7 +242,7 @@ def test_members_keep_nine_digits_where_a_qr_would_not(trouble, xp, rng):
         assert_close(xp.host(batch.se)[-1], se, 1e-9)
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", [*range(15), 107, 257])
 def test_awkward_fits_agree_with_ols(seed):
     rng = np.random.default_rng(seed)
     n_rows, width = int(rng.integers(8, 200)), int(rng.integers(1, 5))

@@ -23,7 +23,7 @@ def takes(values: Array) -> bool:
 def centred_products(
     values: Array, centres: Array, roots: Array | None, columns: Array
 ) -> tuple[Array, Array]:
-    """With A = `roots` (`values` - `centres`), return A' `columns` and the squares of A's columns."""
+    """With A = `roots` (`values` - `centres`), return A' `columns` and A's columns' squares."""
     (n_rows, count), size = values.shape, columns.shape[1]
     padded = np.zeros((n_rows, size + -size % _COLUMNS))
     padded[:, :size] = columns
@@ -60,11 +60,15 @@ def _products(values: Array, centres: Array, roots: Array, columns: Array, sums:
             for t in range(height):
                 if left + _STRIP <= count:
                     for at in range(0, _STRIP, LANES):
-                        value = load(values, (top + t) * down + left + at) - load(centres, left + at)
+                        value = load(values, (top + t) * down + left + at) - load(
+                            centres, left + at
+                        )
                         store(tile, t * _STRIP + at, value * spread(roots[top + t]))
                 else:
                     for j in range(left, count):
-                        tile[t * _STRIP + j - left] = (values[top + t, j] - centres[j]) * roots[top + t]
+                        tile[t * _STRIP + j - left] = (values[top + t, j] - centres[j]) * roots[
+                            top + t
+                        ]
             a = b = c = zero
             for t in range(0, height * _STRIP, _STRIP):
                 p, q, r = load(tile, t), load(tile, t + LANES), load(tile, t + 2 * LANES)
