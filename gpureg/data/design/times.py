@@ -137,7 +137,8 @@ def _exactly(values: Any) -> Times | None:
     """Return dates in memory at their own resolution. As a table's days, they lose nanoseconds."""
     if is_pandas(values) and values.dtype.kind in "Mm":
         # Dates with a time zone give their UTC.
-        values = values.values
+        unit = getattr(values.dtype, "unit", None)
+        values = values.to_numpy(f"M8[{unit}]") if unit else values.to_numpy()
     elif library_of(values) in ("polars", "pyarrow") and str(
         getattr(values, "dtype", None) or getattr(values, "type", "")
     ).lower().startswith(("datetime", "timestamp", "duration")):
