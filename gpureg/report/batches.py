@@ -104,7 +104,8 @@ def rolling(title: str, along: str, names: Sequence[str], paths: list[Path], lev
             )
             axes.fill_between(x, lower, upper, color=colour, alpha=0.2, lw=0)
             lines += axes.plot(x, coef, color=colour, lw=1)
-        _limit(axes, *(np.concatenate([path[i][:, j] for path in paths]) for i in (3, 4)))
+        lowers, uppers = [path.lower[:, j] for path in paths], [path.upper[:, j] for path in paths]
+        _limit(axes, np.concatenate(lowers), np.concatenate(uppers))
         is_lowest = j + n_across >= len(names)
         axes.tick_params(labelbottom=is_lowest)
         finish(axes, name, along if is_lowest else "", "")
