@@ -30,9 +30,14 @@ _SYNONYMS = {
     "pmin": "minimum", "pmax": "maximum", "where": "ifelse", "if_else": "ifelse",
     "absolute": "abs", "logit": "qlogis", "expit": "plogis",
 }  # fmt: skip
-FACTORS = ("C", "factor", "as_factor", "ordered", "as_ordered", "relevel")
+FACTORS = (
+    "C", "factor", "as_factor", "ordered", "as_ordered", "relevel", "droplevels", "interaction",
+)  # fmt: skip
 _HINTS = {
-    "interaction": "Write a:b for the cells of two factors.",
+    "unclass": "For the scores of a factor's levels, make a column of numbers first.",
+    "paste": "For the cells of two factors, write interaction(a, b).",
+    "rcs": "For a restricted cubic spline, write ns(x, df=4).",
+    "Surv": "For rates, fit the events with family='poisson' and offset(log(time)).",
     "is_na": "Rows with a missing value are dropped, so make that column first.",
     "as_character": "Write factor(x).",
     "i": "Write x:C(g, ref=level).",

@@ -1,12 +1,14 @@
-"""The calls that make a factor and choose its coding: C(), factor(), ordered() and relevel()."""
+"""The calls that make a factor and choose its coding: C(), factor(), relevel() and others."""
 
 import ast
 from dataclasses import replace
 from typing import Any
 
 from gpureg.formula.arithmetic import FACTORS, Checker
-from gpureg.formula.nodes import Coding, Expression
+from gpureg.formula.nodes import Coding, Expression, Node
+from gpureg.formula.transforms import TRANSFORMS
 
+_SEVERAL = {"cbind", "offset", *(name for name, each in TRANSFORMS.items() if each.several)}
 _CODINGS: dict[Any, Coding] = {
     spelling: coding
     for coding in ("treatment", "sum", "helmert", "poly")
@@ -26,11 +28,16 @@ def _categorical(checker: Checker, text: str, syntax: ast.Call) -> Expression:
     name = checker.function(syntax)
     if not syntax.args:
         raise checker.refuse(f"{name.replace('_', '.')}() needs a column.")
+    if name == "interaction":
+        return Expression(text, _cells(checker, syntax), "treatment")
     inner = syntax.args[0]
     if isinstance(inner, ast.Call) and checker.function(inner) in FACTORS:
         factor = _categorical(checker, text, inner)
     else:
         factor = Expression(text, checker.operand(inner, 0), "treatment")
+    if name == "droplevels":
+        checker.bind(name, syntax, [])
+        return factor
     if name == "C":
         given = checker.bind(name, syntax, ["contrasts", "levels", "ref", "base", "contr"])
         return _coded(checker, _with_levels(checker, factor, given), given)
@@ -46,6 +53,26 @@ def _categorical(checker: Checker, text: str, syntax: ast.Call) -> Expression:
     is_ordered = checker.constant(given["ordered"]) if "ordered" in given else "ordered" in name
     factor = _with_levels(checker, factor, given)
     return _with_coding(checker, factor, "poly") if is_ordered else factor
+
+
+def _cells(checker: Checker, syntax: ast.Call) -> Node:
+    """Read interaction(). A cell that no used row has is never a level, whatever `drop` says."""
+    given = {keyword.arg: checker.constant(keyword.value) for keyword in syntax.keywords}
+    separator = given.get("sep", ".")
+    if len(syntax.args) < 2 or given.keys() - {"sep", "drop"} or not isinstance(separator, str):
+        raise checker.refuse("interaction() takes two or more factors, and sep and drop.")
+    operands = []
+    for argument in syntax.args:
+        factor = as_expression(checker, "", argument)
+        is_plain = factor == Expression("", factor.tree, factor.coding and "treatment")
+        if not (is_plain and factor.tree.variables) or factor.tree.operation == "interaction":
+            raise checker.refuse(
+                "list columns in interaction(), and choose its levels or coding around it."
+            )
+        if factor.tree.operation in _SEVERAL:
+            raise checker.refuse("each argument of interaction() must be one column.")
+        operands.append(factor.tree)
+    return Node("interaction", tuple(operands), separator)
 
 
 def _with_levels(checker: Checker, factor: Expression, given: dict[str, ast.expr]) -> Expression:

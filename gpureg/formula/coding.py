@@ -106,6 +106,8 @@ def code_terms(
     levels: Mapping[Expression, tuple[Any, ...]],
     baselines: Mapping[Expression, int],
     pinned: Collection[frozenset[str]] = (),
+    *,
+    absorbed: bool = False,
 ) -> Iterator[list[Piece]]:
     """Yield the pieces of each term. The factors in `levels` are categorical.
 
@@ -113,9 +115,11 @@ def code_terms(
     It gets those that no earlier term has spanned.
 
     In a `pinned` term, a factor with ref= always has its contrasts. If only numbers multiply it,
-    the term is then zero at that level. Otherwise it spans what it would have spanned.
+    the term is then zero at that level. Otherwise it spans what it would have spanned. Beside
+    `absorbed` effects all its factors have contrasts, so that what the effects explain of the
+    margins leaves the interaction's own columns whole.
     """
-    spanned = {frozenset[Expression]()} if intercept else set()
+    spanned = {frozenset[Expression]()} if intercept or absorbed else set()
     for term in terms:
         numeric = frozenset(factor for factor in term if factor not in levels)
         fresh = sorted(
@@ -126,6 +130,7 @@ def code_terms(
             fixed = frozenset(factor for factor in term if factor.is_pinned)
             if len(numeric) + 1 == len(term):
                 fresh = [subset for subset in fresh if subset >= fixed]
+            fixed = frozenset(term) if absorbed else fixed
         spanned.update(fresh)
         yield [
             tuple(

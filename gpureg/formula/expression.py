@@ -30,8 +30,10 @@ def parse_expression(text: str, *, pi: bool = False) -> Expression:
         ) from None
     checker = Checker(excerpt(text), protected, pi)
     expression = as_expression(checker, text, syntax)
-    for node in expression.tree.walk():
-        if node.operation in ("cut", "choice") and node is not expression.tree:
+    tree = expression.tree
+    factors = tree.operands if tree.operation == "interaction" else (tree,)
+    for node in tree.walk():
+        if node.operation in ("cut", "choice") and not any(node is each for each in factors):
             maker = "cut()" if node.operation == "cut" else "ifelse() with text"
             raise checker.refuse(f"{maker} makes a factor, so it must stand by itself or in C().")
     if not expression.tree.variables:

@@ -18,6 +18,7 @@ class Node:
 
     `value` is the column's name, the number or the label. `state` is what a transform has learned.
     A "choice" stands for one of the labels in its `value`, by the number that its operand gives.
+    An "interaction" has the labels of its operands, joined by its `value`.
     """
 
     operation: str

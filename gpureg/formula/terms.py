@@ -115,10 +115,6 @@ def _formula(
     parser.check_known(variables)
     found = parser.terms()
     terms, offsets = _without_offsets([term for term in found.values() if term])
-    if parser.has_dot:
-        # As for the option, the columns of an offset are not among all the others.
-        hidden = {column(name) for each in offsets for name in each.tree.variables} - parser.named
-        terms = [term for term in terms if hidden.isdisjoint(term)]
     trees = {response.tree for response in responses}
     kept = [term for term in terms if len(term) > 1 or term[0].tree not in trees]
     return Formula(
@@ -202,10 +198,8 @@ class _Parser:
         self.tokens = tokenise(protected)[::-1]
         self._protected, self._names, self._known = protected, names, frozenset(names)
         self._rest = rest
-        self.has_dot = False
         # Terms from / and %in%, which ask for a column within every level.
         self.nested: set[frozenset[Expression]] = set()
-        self.named: set[Expression] = set()
 
     def terms(self) -> Terms:
         return self._sum(dict(_INTERCEPT), "")
@@ -273,7 +267,6 @@ class _Parser:
         if self._take("("):
             return self._sum({}, ")")
         if self._take("."):
-            self.has_dot = True
             return {frozenset([factor]): (factor,) for factor in map(column, self._rest)}
         if number := self._take("number"):
             if number != "1":
@@ -281,7 +274,6 @@ class _Parser:
             return dict(_INTERCEPT)
         if (name := self._take("name")) is not None:
             factor = column(name)
-            self.named.add(factor)
         elif code := self._take("code"):
             factor = _expression(code, self._known)
         else:

@@ -135,6 +135,13 @@ class Inputs:
         named = {self.named(given): values for given, values in at.items()}
         return {name: self._setting(name, _each(name, values)) for name, values in named.items()}
 
+    def read_columns(self, at: Any) -> dict[str, Setting]:
+        """Check an `at` that changes the rows themselves, and so cannot set a computed factor."""
+        given = self.read(at)
+        for name in given.keys() & self.computed.keys():
+            raise DataError(f"at takes the columns from which {name} is computed.")
+        return given
+
     def _setting(self, name: str, values: tuple[Any, ...]) -> Setting:
         levels = self.levels(name)
         if levels is None and name in self.encoding.dated:

@@ -62,8 +62,16 @@ def margins(
     Changes are from the baseline. An input's interactions and powers move with it. Under the
     identity link, an input that is a term by itself and in no other needs no `rows`.
     """
-    average, encoding = _Average(inputs, predictor, link, rows, at), inputs.encoding
-    terms, is_linear = encoding.formula.terms, isinstance(link, Identity)
+    average = Average(inputs, predictor, link, rows, at)
+    for _, own in margins_by_input(average, columns, is_linear=isinstance(link, Identity)):
+        yield from own
+
+
+def margins_by_input(
+    average: "Average", columns: Columns, *, is_linear: bool = False
+) -> Iterator[tuple[str, list[Margin]]]:
+    inputs, encoding = average.inputs, average.inputs.encoding
+    terms = encoding.formula.terms
     numbers = {term: number for number, term in enumerate(terms)}
     uses = Counter(name for term in terms for factor in term for name in factor.tree.variables)
     for name, factors in inputs.users.items():
@@ -72,7 +80,7 @@ def margins(
         alone = numbers.get((plain,)) if uses[name] == 1 else None
         if is_linear and alone is not None:
             own = columns.terms[alone].columns
-            yield from _of_own_term(inputs, plain, alone, own, to_host(predictor.coef))
+            yield name, list(_of_own_term(inputs, plain, alone, own, average.coef))
         elif levels := inputs.levels(name) or average.levels(name):
             is_truth = plain not in encoding.levels and list(map(type, levels)) == [bool, bool]
             setting = Setting.of_levels(levels)
@@ -80,13 +88,13 @@ def margins(
                 shown if is_truth else f"{shown}[T.{x}]" for x in inputs.titles(name, setting)
             ]
             means = [average.mean_at(name, setting.one(i)) for i in range(len(levels))]
-            yield from _changes(titles, means, _base(inputs, plain))
+            yield name, list(_changes(titles, means, _base(inputs, plain)))
         elif alone is not None:
-            yield Margin(shown, *average.slope_of_column(columns.terms[alone].columns[0]))
+            yield name, [Margin(shown, *average.slope_of_column(columns.terms[alone].columns[0]))]
         elif all(not f.coding and is_differentiable(f.tree, name) for f in factors):
-            yield Margin(shown, *average.slope_in(name))
+            yield name, [Margin(shown, *average.slope_in(name))]
         else:
-            yield Margin(shown, math.nan, np.full(len(columns.names), math.nan))
+            yield name, [Margin(shown, math.nan, np.full(average.coef.size, math.nan))]
 
 
 def _base(inputs: Inputs, factor: Expression) -> int:
@@ -142,7 +150,7 @@ def settled(
 
 
 @dataclass(frozen=True)
-class _Average:
+class Average:
     """Weighted averages over the fitted rows, in which each input of `at` has its one value."""
 
     inputs: Inputs
@@ -213,13 +221,13 @@ class _Average:
         return float(slope / weight), gradient
 
     def slope_of_column(self, j: int) -> tuple[float, Array]:
-        (slope, bends), coef = self._slope, self._coef[j]
+        (slope, bends), coef = self._slope, self.coef[j]
         gradient = coef * bends
         gradient[j] += slope
         return coef * slope, gradient
 
     @cached_property
-    def _coef(self) -> Array:
+    def coef(self) -> Array:
         return to_host(self.predictor.coef)
 
     def slope_in(self, name: str) -> tuple[float, Array]:
@@ -227,7 +235,7 @@ class _Average:
         design, link, read = self._design, self.link, self._reader()
         place, xp, kernels = design.place, design.place.xp, design.kernels
         columns = moving_columns(design, name)
-        centre, coef = place.put(self.predictor.centre), place.put(self._coef[columns])
+        centre, coef = place.put(self.predictor.centre), place.put(self.coef[columns])
 
         def work(whole: Block) -> tuple[Array, ...]:
             block, moves = split_slopes(whole)
@@ -240,7 +248,7 @@ class _Average:
         weight, direct, gradient = map(to_host, with_slopes(design, name).reduce(job))
         gradient = gradient / weight
         gradient[columns] += direct / weight
-        return float(direct @ self._coef[columns] / weight), gradient
+        return float(direct @ self.coef[columns] / weight), gradient
 
     def mean_at(self, name: str, level: Setting) -> tuple[float, Array]:
         """Return the average prediction if all rows had one level of an input, and its gradient."""

@@ -404,9 +404,7 @@ class Asking(Result):
         {'x1': 0.308}
         """
         inputs, model, level = self._inputs, self._mean_model, checked_level(level)
-        given, rows = inputs.read(at), cache(self._averaged_rows)
-        for name in given.keys() & inputs.computed.keys():
-            raise DataError(f"at takes the columns from which {name} is computed.")
+        given, rows = inputs.read_columns(at), cache(self._averaged_rows)
         sizes = [len(each.labels) for each in given.values()]
         check_size(math.prod(sizes) * len(self.names), len(self.names))
         found: list[Margin] = []

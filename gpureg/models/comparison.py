@@ -55,14 +55,19 @@ def anova(*fits: Any) -> "pd.DataFrame":
     0       340  NaN    NaN
     1       338  2.0  18.39
     """
-    if len(fits) < 2 or not all(
-        isinstance(fit, WaldFit) and fit.kind == fits[0].kind for fit in fits
-    ):
+    kinds = {
+        fit.kind.removeprefix("absorbed ") if isinstance(fit, WaldFit) else None for fit in fits
+    }
+    if len(fits) < 2 or len(kinds) > 1 or None in kinds:
         raise DataError("anova compares two or more fits of one kind. For one, call its anova().")
-    largest = max(fits, key=lambda fit: fit.rank)
+    if "iv" in kinds:
+        raise DataError(
+            "Two-stage fits have no sums of squares to compare. Use the largest fit's test()."
+        )
+    largest = max(fits, key=_size)
     with largest._sample.active():
         for pair in pairwise(fits):
-            _check_nested(*sorted(pair, key=lambda fit: fit.rank))
+            _check_nested(*sorted(pair, key=_size))
         if not isinstance(largest, LinearFit):
             return _deviance_table(fits, largest)
         rows = [(fits[0].df_resid, fits[0].rss, *[math.nan] * 4)]
@@ -70,9 +75,18 @@ def anova(*fits: Any) -> "pd.DataFrame":
             test = _between(before, fit, largest)
             gain = before.rss - fit.rss
             rows.append(
-                (fit.df_resid, fit.rss, fit.rank - before.rank, gain, test.statistic, test.pvalue)
+                (fit.df_resid, fit.rss, _size(fit) - _size(before), gain, test.statistic, test.pvalue)
             )
     return frame_of_rows(rows, ("df_resid", "rss", "df", "ss", "f", "p"))
+
+
+def _size(fit: WaldFit) -> int:
+    """Count the parameters, with those of absorbed effects."""
+    return fit.nobs - fit.df_resid
+
+
+def _effects(fit: WaldFit) -> dict[str, int]:
+    return getattr(fit, "absorbed", {})
 
 
 def _deviance_table(fits: Sequence[Any], largest: Any) -> "pd.DataFrame":
@@ -84,26 +98,27 @@ def _deviance_table(fits: Sequence[Any], largest: Any) -> "pd.DataFrame":
     rows = [(fits[0].df_resid, fits[0].deviance, *[math.nan] * 3)]
     for before, fit in pairwise(fits):
         test = largest._deviance_test(
-            abs(before.deviance - fit.deviance), abs(fit.rank - before.rank)
+            abs(before.deviance - fit.deviance), abs(_size(fit) - _size(before))
         )
         rows.append(
-            (fit.df_resid, fit.deviance, fit.rank - before.rank, test.statistic, test.pvalue)
+            (fit.df_resid, fit.deviance, _size(fit) - _size(before), test.statistic, test.pvalue)
         )
     statistic = "chi2" if math.isinf(largest._df_tests) else "F"
     return frame_of_rows(rows, ("df_resid", "deviance", "df", statistic, "p"))
 
 
 def _between(first: LinearFit, second: LinearFit, largest: LinearFit) -> Test:
-    small, large = sorted((first, second), key=lambda fit: fit.rank)
+    small, large = sorted((first, second), key=_size)
     if largest.cov == "classical":
         statistic = max(small.rss - large.rss, 0.0) / largest.rse**2 if largest.rse else math.nan
-        return Test.of(statistic, large.rank - small.rank, largest.df_resid)
+        return Test.of(statistic, _size(large) - _size(small), largest.df_resid)
     solution = largest._solution
     inner, outer = (
         matching_columns(fit._solution.factor, solution.factor) for fit in (small, large)
     )
     if (
         inner is None
+        or not _effects(small) == _effects(large) == _effects(largest)
         or outer is None
         or small._sample.columns.intercept != solution.factor.intercept
     ):
@@ -117,16 +132,19 @@ def _between(first: LinearFit, second: LinearFit, largest: LinearFit) -> Test:
 
 def _check_nested(small: Any, large: Any) -> None:
     if small.nobs != large.nobs:
+        has_singletons = any(getattr(fit, "n_singletons", 0) for fit in (small, large))
         raise DataError(
             f"The fits are on different rows: {small.nobs:,} and {large.nobs:,} of them. Drop the "
-            "rows with missing values first."
+            f"rows with missing values{', and the singletons,' * has_singletons} first."
         )
     linear = isinstance(small, LinearFit)
-    if linear and matching_columns(small._solution.factor, large._solution.factor) is not None:
+    alike = _effects(small) == _effects(large)
+    factors = small._solution.factor, large._solution.factor
+    if linear and alike and matching_columns(*factors) is not None:
         return
     if small._sample.design is None or large._sample.design is None:
         # A generalised model's factor depends on its fit, so only names can be compared.
-        by_name = small._sample.columns.named and set(small.names) <= set(large.names)
+        by_name = alike and small._sample.columns.named and set(small.names) <= set(large.names)
         if not linear and by_name and math.isclose(small.null_deviance, large.null_deviance):
             return
         raise DataError(

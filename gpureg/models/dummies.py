@@ -1,5 +1,6 @@
 """Which coefficients are worth showing: not the many dummies that are only there as controls."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gpureg.data.encoding.encoding import Term
@@ -28,11 +29,11 @@ def factor_terms(sample: EstimationSample) -> list[Term]:
 
 def controls(sample: EstimationSample) -> list[Term]:
     """Return the terms with too many dummies to show, unless the model has nothing else."""
-    found, events = [], [each.term for each in event_terms(sample)]
+    found, events = [], [each.term.name for each in event_terms(sample)]
     for term, pieces in _terms(sample):
         coded = [part.levels is not None for piece in pieces for part in piece]
         most = _MOST_DUMMIES if all(coded) else _MOST_SLOPES
-        if any(coded) and len(term.columns) > most and term not in events:
+        if any(coded) and len(term.columns) > most and term.name not in events:
             found.append(term)
     return found if len(found) < len(sample.columns.terms) else []
 
@@ -49,9 +50,12 @@ class EventTerm(NamedTuple):
 
 def event_terms(sample: EstimationSample, *, alone: bool = False) -> list[EventTerm]:
     """Return the terms like treated:C(period, ref=3) and, if `alone`, like C(period, ref=3)."""
-    found = []
+    found, absorbed = [], sample.encoding is not None and sample.encoding.formula.absorbed
     for term, pieces in _terms(sample):
-        piece = pieces[0] if len(pieces) == 1 else ()
+        # Any earlier pieces are margins, which absorbed effects usually explain.
+        is_last = len(pieces) == 1 or (pieces and absorbed)
+        piece = pieces[-1] if is_last else ()
+        own = replace(term, columns=term.columns[-piece_width(piece) :])
         for part in piece:
             if (
                 part.levels is not None
@@ -65,7 +69,7 @@ def event_terms(sample: EstimationSample, *, alone: bool = False) -> list[EventT
                 along = tree.value if tree.operation == "column" else part.factor.text
                 found.append(
                     EventTerm(
-                        term, along, part.factor.labels or part.levels, part.dropped, len(piece) > 1
+                        own, along, part.factor.labels or part.levels, part.dropped, len(piece) > 1
                     )
                 )
     return found

@@ -1,7 +1,7 @@
 """The result of a multinomial logit."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -13,16 +13,17 @@ from gpureg.data.design.design import Opened
 from gpureg.data.tables.containers import is_lazy
 from gpureg.errors import check_choice, listed
 from gpureg.inference import anova, prediction
-from gpureg.inference.coefficients import CovarianceChoice, choose_covariance
+from gpureg.inference.coefficients import CovarianceChoice, checked_level, choose_covariance
 from gpureg.inference.hypotheses import Test
+from gpureg.inference.restrictions import columns_named
 from gpureg.likelihood.multinomial.nested import Nested
 from gpureg.likelihood.multinomial.sums import Softmax
-from gpureg.models import records
+from gpureg.models import multinomial_margins, records
 from gpureg.models.covariance_records import covariance_record, read_covariance
 from gpureg.models.multinomial_joint import Estimates, JointFit
 from gpureg.models.parameters import Cov, Unseen, documented
 from gpureg.models.result import EstimationSample, Result, on_device
-from gpureg.report import numbers
+from gpureg.report import estimates, numbers
 from gpureg.report.summary import Summary
 from gpureg.report.tables import frame, frame_of_rows
 from gpureg.storage.archive import Record, array, count, field, items
@@ -295,6 +296,85 @@ class MultinomialFit(Result, kind="multinomial"):
         names = [*(term.name for term in sample.columns.terms), "Residuals"]
         statistic = "chi2" if math.isinf(joint._df_tests) else "F"
         return frame_of_rows(rows, ("df", "deviance", statistic, "p"), names)
+
+    @on_device
+    @documented
+    def marginal_effects(
+        self, level: float = 0.95, *, at: Mapping[str, Any] | None = None
+    ) -> "pd.DataFrame":
+        """Return each input's average effect on the probability of each class, with its error.
+
+        For a number this is the exact slope through all of its terms, and for a factor the change
+        from its baseline. An input's effects sum to 0 over the classes. They are NaN if aliasing
+        leaves them open, or if the input, or one in `at`, has a separated coefficient.
+
+        Parameters
+        ----------
+        {level}
+        at : mapping of str to a value or a list of values, optional
+            Values that some inputs take in every row, while the others stay as they were observed.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The columns effect, se, z, p, lower and upper, indexed by class and input. Each input
+            with several values in `at` adds an outer level to the index.
+
+        References
+        ----------
+        Cameron and Trivedi (2005). Microeconometrics, section 15.4. Cambridge University Press.
+
+        Examples
+        --------
+        >>> import gpureg as gr
+        >>> fit = gr.multinomial("y ~ g", {"g": list("uuuuvvvv"), "y": list("aabcabcc")})
+        >>> fit.marginal_effects()["effect"].round(3).loc[["a", "c"]].tolist()
+        [-0.25, 0.25]
+        """
+        return multinomial_margins.marginal_effects(
+            self._sample, self._joint, self._classes, checked_level(level), at
+        )
+
+    @documented
+    def plot_coef(
+        self,
+        names: str | Sequence[str] | None = None,
+        level: float = 0.95,
+        *,
+        scale: Literal["link", "ratio"] = "link",
+        ax: Any = None,
+    ) -> Any:
+        """Draw each class's coefficients with their confidence intervals.
+
+        Parameters
+        ----------
+        names : str or list of str, optional
+            Columns or whole terms, in all classes, or coefficients named "class:column". By default
+            they are all but the intercepts.
+        {level}
+        scale : {"link", "ratio"}, default "link"
+            "ratio" draws the odds ratios against the first class, on a logarithmic axis.
+        ax : matplotlib.axes.Axes, optional
+            Where to draw, instead of in a new figure.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+            A point and a bar for each coefficient that has a finite estimate.
+        """
+        check_choice("scale", scale, ("link", "ratio"))
+        joint, width = self._joint, len(self.names)
+        if names is None:
+            first = min(int(self._sample.columns.intercept), width - 1)
+            chosen = [j for j in range(len(joint.names)) if j % width >= first]
+        else:
+            names = [names] if isinstance(names, str) else list(names)
+            chosen = sorted(columns_named(names, joint._sample.columns))
+        coef = np.where(joint.is_separated, np.nan, joint.coef)[chosen]
+        ratio = f"Odds ratio against {self._classes[0]}" if scale == "ratio" else None
+        labels, limits = [joint.names[j] for j in chosen], joint.conf_int(level)[chosen]
+        shown = estimates.Coefficients(labels, coef, limits, level, ratio)
+        return estimates.coefficients(shown, [], ax)
 
     @documented
     def predict(

@@ -150,7 +150,7 @@ def test_nesting_and_other_spellings_keep_a_slope_for_every_level():
     [
         ("x + (1 | g)", "random effects"),
         ("d$x", r"not d\$x"),
-        ("interaction(g, k)", "Write a:b"),
+        ("interaction(g)", "two or more factors"),
         ("facter(k)", r"Did you mean factor\(\)"),
         ("besselJ(x)", r"may call\. Make that column first\.$"),
         ("I(2 * k %% 3)", "brackets"),

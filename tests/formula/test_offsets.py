@@ -62,10 +62,11 @@ def test_weights_may_be_arithmetic(rows):
     )
 
 
-def test_a_dot_leaves_out_the_columns_of_offsets_and_weights(rows):
+def test_a_dot_leaves_out_the_columns_of_options_but_not_those_of_offset_terms(rows):
     rows = rows[["y", "x", "t", "u"]]
-    assert gr.ols("y ~ . + offset(log(t))", rows, weights="exp(u)").names == ["Intercept", "x"]
-    assert gr.ols("y ~ . + t + offset(log(t))", rows).names == ["Intercept", "x", "t", "u"]
+    assert gr.ols("y ~ .", rows, offset="log(t)", weights="exp(u)").names == ["Intercept", "x"]
+    assert gr.ols("y ~ . + offset(log(t))", rows).names == ["Intercept", "x", "t", "u"]
+    assert gr.ols("y ~ . - t + offset(log(t))", rows).names == ["Intercept", "x", "u"]
 
 
 def test_counts_of_successes_and_failures_are_proportions_of_trials(rows, xp):

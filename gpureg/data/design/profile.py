@@ -136,11 +136,14 @@ def _of_table(table: Table, chunk: Chunk, names: Sequence[str], written: Node | 
 
 
 def _of_matrix(design: Design) -> _Spread:
+    # The work goes to workers, which must not be sent the design.
+    first = int(design.columns.intercept)
+
     def work(block: Block) -> _Spread | None:
         place, counts = block.place, block.frequencies
         columns = make_tile(block._replace(weights=None), None).expanded()
         columns[:, -1] = 0.0 if block.offset is None else place.float64(block.offset)
-        columns = columns[:, int(design.columns.intercept) :]
+        columns = columns[:, first:]
         if block.weights is not None:
             used = place.float64(block.weights) > 0
             columns, counts = columns[used], None if counts is None else counts[used]

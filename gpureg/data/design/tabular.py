@@ -200,7 +200,8 @@ def _request(
         for node in tree.walk():
             for operand in node.operands:
                 if operand.operation == "column":
-                    (labels if node.operation == "is" else columns)[operand.value] = None
+                    as_labels = node.operation in ("is", "interaction")
+                    (labels if as_labels else columns)[operand.value] = None
     used = {key: value for key, value in extras.items() if key in columns or key in labels}
     return Request(tuple(columns), tuple(labels), used)
 

@@ -100,8 +100,10 @@ class Encoding:
     def term_pieces(self) -> list[list[Piece]]:
         terms, intercept = self.formula.terms, self.formula.intercept
         pieces, width = [], 0
-        spanned, pinned = intercept or self.formula.absorbed, self.formula.pinned
-        for own in code_terms(terms, spanned, self.levels, self.baselines, pinned):
+        absorbed, pinned = self.formula.absorbed, self.formula.pinned
+        for own in code_terms(
+            terms, intercept, self.levels, self.baselines, pinned, absorbed=absorbed
+        ):
             pieces.append(own)
             width += sum(map(piece_width, own))
             # A term for each of many columns is for the fitter to judge, but a blow-up is refused

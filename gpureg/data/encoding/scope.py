@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpureg.backend.place import Array, Place, namespace
+from gpureg.data.encoding.cells import crossed
 from gpureg.data.tables.levels import positions_in
 from gpureg.data.tables.screening import Input, screen
 from gpureg.data.tables.suspect_text import refuse_text
@@ -70,6 +71,9 @@ def labels_in(table: Table, factor: Expression, weights: str | None) -> Labels:
     if tree.operation == "column":
         column = table.labels.get(tree.value) or table.columns[tree.value]
         return column if isinstance(column, Labels) else labels_of(column)
+    if tree.operation == "interaction":
+        parts = [labels_in(table, Expression(factor.text, each), weights) for each in tree.operands]
+        return crossed(parts, tree.value, factor.text)
     # A slab at a time, so that only the codes have an entry for every row.
     place, xp, numbers = table.place, table.place.xp, dict[Any, int]()
     codes = xp.empty(table.n_rows, dtype=xp.int32, device=place.device)
