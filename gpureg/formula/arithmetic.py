@@ -5,6 +5,7 @@ import difflib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import date
 from typing import Any
 
 from gpureg.errors import FormulaError
@@ -12,7 +13,7 @@ from gpureg.formula.dialect import RANGE
 from gpureg.formula.functions import BINARY, UNARY
 from gpureg.formula.nodes import Node
 from gpureg.formula.text import Protected, excerpt
-from gpureg.formula.transforms import TRANSFORMS
+from gpureg.formula.transforms import SUMMARIES, TRANSFORMS
 
 _OPERATORS: dict[type, str] = {
     ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**", ast.FloorDiv: "//",
@@ -46,7 +47,7 @@ _HINTS = {
 }
 _SPELLED = {
     "Boundary_knots": "Boundary.knots", "include_lowest": "include.lowest",
-    "length_out": "length.out",
+    "length_out": "length.out", "na_rm": "na.rm",
 }  # fmt: skip
 # Deeper than the nesting limit, because a + b + c is two levels without any brackets.
 _MOST_DEPTH = 200
@@ -111,6 +112,10 @@ class Checker:
                 test = self.equals(self.node(subject, depth + 1), self.constant(label))
                 return test if isinstance(operator, ast.Eq) else Node("not", (test,))
             case ast.Compare(left=left, ops=[operator], comparators=[right]):
+                if is_text(left) or is_text(right):
+                    raise self.refuse(
+                        'text has no order. Write x %in% c("a", "b"), or as.Date("2020-01-31").'
+                    )
                 return apply(operator, left, right)
             case ast.Compare():
                 raise self.refuse("write each comparison in brackets, as in (0 < x) & (x < 1).")
@@ -189,7 +194,11 @@ class Checker:
             raise self.refuse(
                 "the degree must be a constant. For two columns, write poly(x, 2) * poly(z, 2)."
             )
-        given = self.bind(name, syntax, [*transform.defaults, *["Boundary_knots"] * is_spline])
+        more = ["Boundary_knots"] * is_spline + ["na_rm"] * (name in SUMMARIES)
+        given = self.bind(name, syntax, [*transform.defaults, *more])
+        # The used rows have no missing value. A second number would be R's max(x, 0).
+        if "na_rm" in given and (syntax.args[1:] or self.constant(given.pop("na_rm")) is not True):
+            raise self.refuse(f"{name}() takes one column. For each row, write pmin() or pmax().")
         options = dict(transform.defaults)
         breaks = given.get("breaks")
         if isinstance(breaks, ast.Call) and self.function(breaks) == "quantile":
@@ -349,6 +358,16 @@ def _logical(checker: Checker, name: str, syntax: ast.Call, depth: int) -> Node:
     return Node("!=", (checker.node(syntax.args[0], depth + 1), _number(0)))
 
 
+def _date(checker: Checker, name: str, syntax: ast.Call, depth: int) -> Node:
+    """Count days from 1970-01-01, as columns of dates do."""
+    checker.bind(name, syntax, [])
+    try:
+        text = checker.constant(syntax.args[0]) if is_text(syntax.args[0]) else ""
+        return _number((date.fromisoformat(text) - date(1970, 1, 1)).days)
+    except ValueError:
+        raise checker.refuse('as.Date() takes one date in quotes, such as "2020-01-31".') from None
+
+
 def _ifelse(checker: Checker, name: str, syntax: ast.Call, depth: int) -> Node:
     """Between texts, it chooses by number among the labels that all its branches name."""
     labels: dict[str, int] = {}
@@ -377,7 +396,7 @@ def _ifelse(checker: Checker, name: str, syntax: ast.Call, depth: int) -> Node:
 # Functions that are written in terms of others.
 _COMPOSED: dict[str, Callable[[Checker, str, ast.Call, int], Node]] = {
     "log": _log, "round": _round, "minimum": _extreme, "maximum": _extreme, "clip": _clip,
-    "as_logical": _logical, "ifelse": _ifelse,
+    "as_logical": _logical, "as_Date": _date, "ifelse": _ifelse,
 }  # fmt: skip
 _KNOWN = {
     name

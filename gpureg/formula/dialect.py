@@ -9,7 +9,7 @@ QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 # Python cannot parse these names, so they pass through it with an underscore for the dot.
 _DOTTED = (
     "as.factor", "as.ordered", "as.numeric", "as.double", "as.integer", "as.logical",
-    "as.character", "is.na", "Boundary.knots", "include.lowest", "length.out",
+    "as.character", "as.Date", "is.na", "na.rm", "Boundary.knots", "include.lowest", "length.out",
 )  # fmt: skip
 RANGE = "_range"
 _OPERATORS = {"%in%": " @ ", "%%": " % ", "%/%": " // ", "!": " not "}

@@ -26,8 +26,8 @@ def anova(*fits: Any) -> "pd.DataFrame":
     """Test each of some nested fits against the one before it.
 
     Linear fits get F tests, with the error variance and the covariance of the largest. Generalised
-    fits get likelihood-ratio tests, and so must have one family, classical errors and no Firth's
-    correction.
+    fits get likelihood-ratio tests, and so must have one family and link, classical errors and no
+    Firth's correction. Negative binomial fits each keep their own `theta`, as in R.
 
     Parameters
     ----------
@@ -64,6 +64,8 @@ def anova(*fits: Any) -> "pd.DataFrame":
         raise DataError(
             "Two-stage fits have no sums of squares to compare. Use the largest fit's test()."
         )
+    if not isinstance(fits[0], LinearFit):
+        _check_one_likelihood(fits)
     largest = max(fits, key=_size)
     with largest._sample.active():
         for pair in pairwise(fits):
@@ -75,7 +77,14 @@ def anova(*fits: Any) -> "pd.DataFrame":
             test = _between(before, fit, largest)
             gain = before.rss - fit.rss
             rows.append(
-                (fit.df_resid, fit.rss, _size(fit) - _size(before), gain, test.statistic, test.pvalue)
+                (
+                    fit.df_resid,
+                    fit.rss,
+                    _size(fit) - _size(before),
+                    gain,
+                    test.statistic,
+                    test.pvalue,
+                )
             )
     return frame_of_rows(rows, ("df_resid", "rss", "df", "ss", "f", "p"))
 
@@ -89,17 +98,28 @@ def _effects(fit: WaldFit) -> dict[str, int]:
     return getattr(fit, "absorbed", {})
 
 
-def _deviance_table(fits: Sequence[Any], largest: Any) -> "pd.DataFrame":
-    if any(fit.family != largest.family or fit.firth or fit.cov != "classical" for fit in fits):
+def _check_one_likelihood(fits: Sequence[Any]) -> None:
+    models = {(fit.family, fit.link, fit.power) for fit in fits}
+    if len(models) > 1 or any(fit.firth or fit.cov != "classical" for fit in fits):
         raise DataError(
-            "A likelihood-ratio test needs fits of one family, with classical errors and without "
-            "Firth's correction. Otherwise use the largest fit's test()."
+            "A likelihood-ratio test needs fits of one family, link and power, with classical "
+            "errors and without Firth's correction. Otherwise use the largest fit's test()."
         )
+    if len({fit.theta if _has_given_shape(fit) else None for fit in fits}) > 1:
+        raise DataError("The fits must each estimate theta, or all be given the same one.")
+
+
+def _has_given_shape(fit: Any) -> bool:
+    return fit.theta is not None and not fit._response.family.n_nuisance
+
+
+def _deviance_table(fits: Sequence[Any], largest: Any) -> "pd.DataFrame":
     rows = [(fits[0].df_resid, fits[0].deviance, *[math.nan] * 3)]
     for before, fit in pairwise(fits):
-        test = largest._deviance_test(
-            abs(before.deviance - fit.deviance), abs(_size(fit) - _size(before))
-        )
+        # Deviances under different shapes have different zeros, which the likelihood allows for.
+        has_shape = fit.theta is not None
+        drop = 2 * (fit.loglik - before.loglik) if has_shape else before.deviance - fit.deviance
+        test = largest._deviance_test(abs(drop), abs(_size(fit) - _size(before)))
         rows.append(
             (fit.df_resid, fit.deviance, _size(fit) - _size(before), test.statistic, test.pvalue)
         )
@@ -155,7 +175,12 @@ def _check_nested(small: Any, large: Any) -> None:
     # scores are then orthogonal to the step from one linear predictor to the other.
     before, after = _by_row(small), _by_row(large)
     given = (before.response, after.response), (before.weights, after.weights)
-    if not all(a.shape == b.shape and np.allclose(a, b, 1e-12, 0) for a, b in given):
+    # Putting a centre back rounds the response at the size of that centre.
+    slack = 1e-14 * np.abs(after.response).max() * bool(_effects(small) or _effects(large))
+    if not all(
+        a.shape == b.shape and np.allclose(a, b, 1e-12, most)
+        for (a, b), most in zip(given, (slack, 0), strict=True)
+    ):
         raise DataError("The fits are on different rows, responses or weights.")
     step, scores = after.linear - before.linear, after.working_weights * after.residuals
     lengths = math.sqrt(step @ (after.working_weights * step)) * math.sqrt(scores @ after.residuals)
@@ -184,5 +209,10 @@ def _by_row(fit: WaldFit) -> _ByRow:
         return response, block.row_weights(), rows.linear, rows.residuals, weights
 
     with fit._sample.active():
-        found = _ByRow(*(np.asarray(to_host(each)) for each in fit._rows().map_rows(vectors, 5)))
+        rows = fit._rows()
+        found = _ByRow(*(np.asarray(to_host(each)) for each in rows.map_rows(vectors, 5)))
+    if isinstance(fit, LinearFit):
+        # Beside absorbed effects, the rows hold the response less its centre.
+        response = found.response + getattr(rows, "centre", 0.0)
+        found = found._replace(response=response, linear=response - found.residuals)
     return _ByRow(*(vector[found.weights > 0] for vector in found))

@@ -92,6 +92,7 @@ def multinomial(
             "multinomial takes one column of labels, and not cbind(). For counts, give each "
             "class a row of its own, and pass frequencies=."
         )
+    opened.expect_passes()
     with opened.active():
         design, moments = opened.first(first_pass)
         classes, codes, totals = _classes(design, reference)

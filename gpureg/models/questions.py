@@ -116,7 +116,11 @@ class Questions(Asking):
         if names:
             chosen = columns_named(names, sample.columns)
             events = dummies.event_terms(sample, alone=True)
-            events = [each for each in events if list(each.term.columns) == chosen or [each.term.name] == names]
+            events = [
+                each
+                for each in events
+                if list(each.term.columns) == chosen or [each.term.name] == names
+            ]
         else:
             hidden = {j for term in controls for j in term.columns}
             chosen = [j for j in range(sample.columns.intercept, len(coef)) if j not in hidden] or [

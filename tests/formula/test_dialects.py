@@ -171,3 +171,12 @@ def test_what_is_unsupported_is_said_in_a_sentence(terms, message):
 def test_only_some_fitters_absorb_effects():
     with pytest.raises(gr.FormulaError, match="Only ols, glm and iv absorb"):
         gr.ridge("y ~ x | g", D)
+
+
+def test_dates_compare_with_as_date_and_summaries_take_na_rm():
+    d = {"day": np.arange("2020-01-01", "2020-01-07", dtype="M8[D]"), "y": [1, 2, 3, 7, 8, 12]}
+    assert np.allclose(gr.ols("y ~ I(day >= as.Date('2020-01-04'))", d).coef, [2, 7])
+    assert np.isclose(gr.ols("y ~ I(day - mean(day, na.rm=TRUE))", d).coef[0], 5.5)
+    for right, reason in ("day > '2020-01-04'", "as.Date"), ("max(day, TRUE)", "pmax"):
+        with pytest.raises(gr.FormulaError, match=reason):
+            gr.ols(f"y ~ I({right})", d)

@@ -27,11 +27,22 @@ def test_anova_counts_absorbed_levels(panel, family):
         table("x | t", "x + e | id")
 
 
+@pytest.mark.filterwarnings("ignore:The instruments")
 def test_anova_refuses_what_it_cannot_test(panel):
     with pytest.raises(gr.DataError, match="robust"):
         gr.anova(gr.ols("y ~ x | id", panel), gr.ols("y ~ x + e | id + t", panel, cov="HC1"))
+    counts = {"data": panel, "family": "poisson"}
+    with pytest.raises(gr.DataError, match="link"):
+        gr.anova(gr.glm("y ~ x", link="sqrt", **counts), gr.glm("y ~ x + e", **counts))
     with pytest.raises(gr.DataError, match="Two-stage"):
         gr.anova(*(gr.iv(f"y ~ {right} | x ~ e", panel) for right in ("1", "t")))
+
+
+def test_negative_binomial_fits_are_compared_by_their_likelihoods(panel, rng):
+    panel["y"] = rng.poisson(np.exp(1 + panel.x) * rng.gamma(2, 0.5, 60))
+    small, large = (gr.glm(f, panel, family="negative_binomial") for f in ("y ~ e", "y ~ e + x"))
+    assert small.theta < 0.8 * large.theta
+    assert_allclose(gr.anova(small, large).chi2[1], 2 * (large.loglik - small.loglik))
 
 
 @pytest.mark.filterwarnings("ignore:No estimate")

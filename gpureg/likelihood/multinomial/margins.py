@@ -81,7 +81,11 @@ class ClassAverage(Average):
             found = read(block)
             each = (found.bends(units[c : c + 1, :], xp) for c in range(count))
             sums, totals = zip(*((summed(block, b), xp.sum(b, axis=0)) for b in each), strict=True)
-            return xp.sum(found.weights), xp.sum(found.slopes, axis=0), *map(xp.stack, (sums, totals))
+            return (
+                xp.sum(found.weights),
+                xp.sum(found.slopes, axis=0),
+                *map(xp.stack, (sums, totals)),
+            )
 
         job = Pass(work, row_cells=8 * count, result_cells=count * self.coef.size, streaming=True)
         weight, slopes, sums, totals = map(to_host, self._design.reduce(job))
