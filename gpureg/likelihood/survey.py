@@ -102,8 +102,9 @@ def _first_terms(own_terms: Callable[[Array], tuple[Array, ...]], rows: Vectors)
 
 
 def refuse_outside(
-    design: Design, is_outside: Callable[[Array], Array], holds: str, rule: str
-) -> None:
+    design: Design, is_outside: Callable[[Array], Array], holds: str, rule: str,
+    error: type[DataError] = DataError,
+) -> None:  # fmt: skip
     """Raise at the first row with weight whose response `is_outside`."""
 
     def work(block: Block) -> list[tuple[int, float]]:
@@ -113,7 +114,7 @@ def refuse_outside(
 
     for row, value in design.reduce(Pass(work, lambda first, second: first or second)):
         name = design.columns.response
-        raise DataError(f"{name} {holds} {value:g} in row {row:,} (counting from 0). {rule}")
+        raise error(f"{name} {holds} {value:g} in row {row:,} (counting from 0). {rule}")
 
 
 def reduce_terms(design: Design, terms: Callable[[Vectors], Terms]) -> Terms:

@@ -61,7 +61,7 @@ def marginal_effects(
     headings = {"estimate": "effect", "t": "z"}
     columns = {headings.get(k, k): x for k, x in _answers(margins, joint).tests(level).items()}
     # An input may be called "class" too.
-    labels = {**outer, "class" + "_" * ("class" in outer): classes, None: names}
+    labels: dict[Any, Any] = {**outer, "class" + "_" * ("class" in outer): classes, None: names}
     return table_of(columns, labels)
 
 

@@ -259,9 +259,13 @@ def _paper(
         rows += [("", [error for _, error in cells])] * has_errors
     rules = (1, len(rows))
     effects = [_effects(column, set(names)) for column in columns]
-    for name in dict.fromkeys(name for own in effects for name in own):
+    # An effect is the same in whichever order its factors are written.
+    called = {_cell_key(name): name for own in reversed(effects) for name in own}
+    present = [set(map(_cell_key, _effects(column, set()))) for column in columns]
+    for key in dict.fromkeys(_cell_key(name) for own in effects for name in own):
+        name = called[key]
         label = _label(name, labels) or f"{_called(name, labels)} effects"
-        rows.append((label, ["Yes" if name in own else "No" for own in effects]))
+        rows.append((label, ["Yes" if key in own else "No" for own in present]))
     if has_errors:
         kinds = [_covariance(column, labels) for column in columns]
         rows.append((_called("Standard errors", labels), kinds))
@@ -279,6 +283,10 @@ def _covariance(column: _Column, labels: Mapping[str, str]) -> str:
     kind = _COVARIANCES.get(column.covariance, column.covariance)
     ways = [_called(name, labels) for name in _CLUSTERED_BY.findall(column.about_errors)]
     return f"{kind} by {', '.join(ways)}" if ways else kind
+
+
+def _cell_key(name: str) -> frozenset[str]:
+    return frozenset(_PART.findall(name))
 
 
 def _effects(column: _Column, shown: set[str]) -> list[str]:

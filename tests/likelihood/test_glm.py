@@ -251,7 +251,7 @@ def test_the_event_is_the_later_label(response, event):
 @pytest.mark.parametrize(
     ("response", "options", "message"),
     [
-        (x % 3, {}, "two labels"),
+        (x % 3, {}, "holds 2 in row .*two labels"),
         (list("abcabcab"), {}, "two labels"),
         (b * 0, {}, "two labels"),
         (b, {"event": "Yes"}, "event is"),

@@ -52,3 +52,12 @@ def test_an_event_study_may_have_a_factor_for_its_groups(panel):
     assert_allclose(fit.coef[-4:], known.coef, 1e-9)
     for figure in fit.plot_coef(), fit.plot_coef("arm:C(t, ref=2)"):
         assert_allclose(figure.axes[0].lines[2].get_ydata(), np.insert(known.coef, 2, 0), 1e-9)
+
+
+def test_compare_knows_an_effect_however_it_is_written(panel):
+    rights = "x | arm:t", "x | t:arm", "x | t", "x + C(t)"
+    lines = str(gr.compare([gr.ols(f"y ~ {right}", panel) for right in rights])).splitlines()
+    assert [line.split() for line in lines if " effects " in line] == [
+        ["arm:t", "effects", "Yes", "Yes", "No", "No"],
+        ["t", "effects", "No", "No", "Yes", "Yes"],
+    ]

@@ -129,6 +129,12 @@ class Binomial(Family):
             if not plain:
                 sizes, (further,) = reduce_terms(design, partial(_label_terms, lowest, highest))
                 codes = sorted({lowest, highest, further} - {-math.inf})
+            if len(codes) > 2 and not design.response_levels:
+                refuse_outside(
+                    design, lambda y: (y < 0) | (y > 1), "has more than two values, and holds",
+                    "Logistic regression needs a response with two labels, or proportions. For "
+                    "counts, write cbind(successes, failures).", LabelCountError,
+                )  # fmt: skip
             labels = [_label(design, code) for code in codes]
             chosen = _event_among(labels, event, name)
             if event is None and getattr(design.response_levels, "is_order_unknown", False):
