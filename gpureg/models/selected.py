@@ -17,6 +17,7 @@ from gpureg.report import paths
 from gpureg.report.export import cell
 from gpureg.report.summary import Summary
 from gpureg.report.tables import frame
+from gpureg.search.subsets.best import allows_every_size
 from gpureg.search.subsets.candidates import Criterion
 from gpureg.search.subsets.terms import Method
 from gpureg.storage.archive import Record, array, count, field, items
@@ -39,7 +40,10 @@ AFTER_SEARCH = (
     "These terms were chosen by a search on the same rows. The p-values and intervals ignore that "
     "search, so they overstate the evidence."
 )
-_NO_PATH = "No other size has a better criterion. To find the best model of each, ask for `path`."
+_BEST_OF_ALL = "No other size has a better criterion."
+_ASK = "To find the best model of each, ask for `path`."
+_TOO_MANY = "There are too many terms to find the best model of each."
+_NOT_SAVED = "The best model of each was not asked for before saving."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -88,7 +92,9 @@ class Selection(Result, kind="select"):
         The best subsets of the sizes that were not chosen are searched for on first access, which
         can take far longer than the choice did.
         """
-        compared = self._whole()
+        return self._frame(self._whole())
+
+    def _frame(self, compared: Compared) -> "pd.DataFrame":
         columns = {"terms": list(compared.terms), **compared.columns}
         index = np.asarray(columns.pop("index")).astype(int)
         return frame(columns, index, self._along)
@@ -104,12 +110,21 @@ class Selection(Result, kind="select"):
         return self._every_size.run()
 
     @property
+    def _obstacle(self) -> str | None:
+        """Why there can be no path, if that is so."""
+        if self._is_whole:
+            return None
+        if self._every_size is None:
+            return _NOT_SAVED
+        return None if allows_every_size(self._every_size.space.constraints) else _TOO_MANY
+
+    @property
     def _along(self) -> str:
         return "step" if self.method == "mixed" else "df"
 
     def table(self) -> "pd.DataFrame":
-        """Return `path`."""
-        return self.path
+        """Return `path` or, where that cannot be found, its row for the chosen model."""
+        return self._frame(self._compared) if self._obstacle else self.path
 
     @on_device
     def with_size(self, size: int) -> Self:
@@ -210,7 +225,7 @@ class Selection(Result, kind="select"):
         about = [f"Chosen: {listed(self.terms, 30) or 'no terms'}"]
         labels = [f"{self._along} {size}" for size in compared.sizes]
         columns = {**shown, "": marks, "change": changes}
-        notes = [] if found or self._is_whole else [_NO_PATH]
+        notes = [] if found or self._is_whole else [f"{_BEST_OF_ALL} {self._obstacle or _ASK}"]
         return Summary(title, about, labels, columns, notes=notes, following=self.fit.summary())
 
     def plot(self) -> Any:

@@ -1,6 +1,7 @@
 """The branch and bound against brute force, on any number of threads, and the deferred path."""
 
 import itertools
+import json
 import pickle
 import subprocess
 import sys
@@ -133,9 +134,12 @@ def test_200_terms_are_chosen_among_without_the_path(rng, tmp_path):
     assert set(found.terms) >= {f"x{j}" for j in range(1, 200, 2)}
     found.save(tmp_path / "found")
     for each in found, gr.load(tmp_path / "found"):
-        assert "ask for `path`" in " ".join(str(each).split())
+        assert "too many terms" in " ".join(str(each).split())
+        assert each.table()["terms"].tolist() == [found.terms]
+        assert json.loads(gr.export(each, "json"))["terms"] == list(found.terms)
+        assert len(gr.export(each, "csv").splitlines()) == 2
         with pytest.raises(gr.DataError, match="every size is 64"):
-            each.table()
+            _ = each.path
     with pytest.raises(gr.DataError, match="every size is 64"):
         gr.select(X, y, criterion="cv")
 
@@ -147,6 +151,7 @@ def test_printing_and_saving_leave_the_path_for_later(wide, rng, tmp_path, monke
     data = {"y": y, "g": np.resize(list("abc"), len(y))} | {f"x{j}": X[:, j] for j in range(18)}
     found = gr.select("y ~ . + g:x1", data, keep=["x2"], max_terms=4 if wide else None)
     text = str(found)
+    assert "ask for `path`" in " ".join(text.split())
     found.save(tmp_path / "found")
     copies = [gr.load(tmp_path / "found"), pickle.loads(pickle.dumps(found))]
     assert found._every_size.found is None

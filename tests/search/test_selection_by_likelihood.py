@@ -169,10 +169,13 @@ def test_a_long_path_waits_and_needs_the_rows(rng, tmp_path):
     found = gr.select(X, y, family="poisson", max_terms=3)
     found.save(tmp_path / "found")
     loaded = gr.load(tmp_path / "found")
-    assert (loaded.terms, str(loaded)) == (found.terms, str(found))
+    assert (loaded.terms, str(loaded.fit)) == (found.terms, str(found.fit))
     assert "ignore that search" in " ".join(str(loaded).split())
     with pytest.raises(gr.DataError, match="needs the rows"):
-        loaded.table()
+        _ = loaded.path
+    assert loaded.table()["terms"].tolist() == [found.terms]
+    assert_close(loaded.table()["bic"].iloc[0], found.fit.bic, 1e-10)
+    assert "before saving" in gr.export(loaded, "json")
     X[:, 0] *= -1
     with pytest.raises(gr.DataError, match="has changed"):
         found.table()
