@@ -26,7 +26,12 @@ numpydoc_show_class_members = False
 toc_object_entries_show_parents = "hide"
 
 # The order of the contents. Any other page comes after these.
-ORDER = ["guide", "data", "gpu", "api", "reference/index", "migrating", "method", "limits"]
+ORDER = [
+    *("guide", "formulas", "data", "sparse", "gpu"),
+    *("panels", "clusters", "families", "multinomial", "questions"),
+    *("selection", "penalised", "rolling", "sklearn"),
+    *("api", "reference/index", "migrating", "method", "limits", "format"),
+]
 # These pages are files at the top of the repository.
 FROM_THE_TOP = {"index": "README.md", "changelog": "CHANGELOG.md"}
 

@@ -1,9 +1,10 @@
-"""The code in the README, the guide and the notebook runs."""
+"""The code in the README, every page of the manual and the notebook runs."""
 
 import re
 import shlex
 from pathlib import Path
 
+import matplotlib.pyplot as plt
 import nbclient
 import nbformat
 import pytest
@@ -12,6 +13,7 @@ import gpureg as gr
 from gpureg.cli.main import main
 
 ROOT = Path(__file__).resolve().parents[1]
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
@@ -20,12 +22,30 @@ def blocks(page, language):
     )
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
-    exec("\n".join(blocks(page, "python")), names)
-    assert names["fit"].nobs == 333
+    # A warning about a fit is an error here, as in all the tests.
+    for number, block in enumerate(blocks(page, "python"), 1):
+        exec(compile(block, f"{page}, block {number}", "exec"), names)
+    plt.close("all")
+    if page in ("README.md", "docs/guide.md"):
+        assert names["fit"].nobs == 333
+
+
+def test_the_readme_links_every_page():
+    linked = set(re.findall(r"\]\((docs/\w+\.md)\)", (ROOT / "README.md").read_text("utf-8")))
+    assert linked == set(PAGES) - {"README.md", "docs/index.md", "docs/changelog.md"}
+
+
+def test_the_manual_has_every_flag_of_fit(capsys):
+    with pytest.raises(SystemExit):
+        main(["fit", "--help"])
+    pages = "".join((ROOT / "docs" / page).read_text("utf-8") for page in ("api.md", "data.md"))
+    flags = [set(re.findall(r"--[a-z][\w-]*\w", text)) for text in (capsys.readouterr().out, pages)]
+    assert "--cluster" in flags[0]
+    assert flags[0] <= flags[1]
 
 
 def test_the_readme_shows_what_its_command_prints(capfd, monkeypatch):
