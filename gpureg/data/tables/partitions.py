@@ -16,6 +16,7 @@ from array_api_compat import is_array_api_obj
 
 from gpureg.backend.place import Array, Place, place_of
 from gpureg.data.tables import frames, graphs
+from gpureg.data.tables.at_hand import at_hand, small_tables
 from gpureg.data.tables.containers import (
     PLAIN,
     container_kind,
@@ -106,7 +107,8 @@ def partition_arguments(
     if not is_lazy_frame(rows):
         lengths = rows.chunks[0]
     elif counted or any(has_rows(value) for key, value in beside.items() if key not in alike):
-        lengths = graphs.lengths_of(parts)
+        ready = at_hand(rows.expr)
+        lengths = tuple(map(len, ready)) if ready else graphs.lengths_of(parts)
     vectors = [
         own[key] if key in alike else graphs.cut(value, own.get(key), key.strip("\0"), lengths)
         for key, value in beside.items()
@@ -147,18 +149,26 @@ def check_length(found: int, expected: float) -> None:
         )
 
 
+def _with_columns(frame: Any, keys: list[Any]) -> Any:
+    if graphs.is_computed(frame):
+        return frame
+    if any(frame[key].cat.known for key, kind in frame.dtypes.items() if kind == "category"):
+        # Dask's optimiser fails when it pushes a choice of columns through categorize().
+        frame = frame.map_partitions(lambda part: part, meta=frame._meta)
+    return frame[keys]
+
+
 def frame_input(frame: Any) -> TableInput:
     """Describe a Dask data frame."""
     frame = frame.to_frame() if frame.ndim == 1 else frame
     outline = frames.frame_input(frame._meta)
     keys = dict(zip(outline.names, frame.columns, strict=False))
-    if any(frame[key].cat.known for key, kind in frame.dtypes.items() if kind == "category"):
-        # Dask's optimiser fails when it pushes a choice of columns through categorize().
-        frame = frame.map_partitions(lambda part: part, meta=frame._meta)
 
-    def open_tables(request: Request) -> Partitions:
+    def open_tables(request: Request) -> Any:
+        if not outline.place.is_cupy and (small := small_tables(frame, request)):
+            return small
         names = request.names or outline.names[:1]
-        own = frame if graphs.is_computed(frame) else frame[[keys[n] for n in names if n in keys]]
+        own = _with_columns(frame, [keys[name] for name in names if name in keys])
         # A lazy prediction must compute nothing.
         arguments, lengths = partition_arguments(
             *paired_with(own, request.extras), counted=not request.every_row

@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 from gpureg.backend.devices import choose_place
 from gpureg.backend.place import HOST, Place
 
+# A frame of up to so many cells that is in this process already is not worth a scheduler's time.
+LOCAL_CELLS = 1 << 18
+
 
 def wait_for(*places: Place) -> None:
     """Finish the work that is queued on these places' devices, on whichever stream."""
