@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +51,33 @@ def parquet(bench):
                 print(f"  {label:34}{first * 1e3:10.0f}{second * 1e3:10.0f}{peak / 1024:12.0f}")
 
 
+def paths(bench):
+    """Fits from the path of a large file, beside the same fits of what polars loads from it."""
+    if not (pl := optional("polars")):
+        return
+    X, y = linear_data(bench.rows(2_000_000), 10)
+    rng = np.random.default_rng(0)
+    won = (rng.logistic(size=len(y)) < (y - y.mean()) / y.std()).astype(int)
+    columns = {f"x{j}": X[:, j] for j in range(10)}
+    frame = pl.DataFrame(columns | {"y": y, "won": won, "firm": rng.integers(0, 5000, len(y))})
+    terms = " + ".join(columns)
+    fits = {
+        "least squares": lambda data: gr.ols(f"y ~ {terms}", data).se,
+        "logistic": lambda data: gr.logit(f"won ~ {terms}", data).se,
+        "absorbed effects": lambda data: gr.ols(f"y ~ {terms} | firm", data).se,
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        for kind in ("csv", "parquet"):
+            getattr(frame, f"write_{kind}")(path := Path(folder) / f"rows.{kind}")
+            load = partial(getattr(pl, f"read_{kind}"), path)
+            for name, fit in fits.items():
+                entries = [
+                    Entry("gpureg", partial(fit, path)),
+                    Entry("polars, then gpureg", lambda fit=fit, load=load: fit(load())),
+                ]
+                bench.compare(f"{name}, {path.stat().st_size / 1e6:.0f} MB of {kind}", entries)
+
+
 def cluster(bench):
     if not (distributed := optional("distributed")):
         return
@@ -80,4 +108,4 @@ def cluster_entries(da, X, y):
         yield Entry("dask-ml", lambda: np.asarray(model.fit(X, y).coef_), 1e-2)
 
 
-SUITES = {"parquet": parquet, "cluster": cluster}
+SUITES = {"parquet": parquet, "paths": paths, "cluster": cluster}

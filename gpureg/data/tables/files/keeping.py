@@ -8,15 +8,15 @@ import pickle
 import tempfile
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import count
 from typing import IO, Any, Literal
 from weakref import WeakKeyDictionary
 
 from gpureg.backend.calls import for_this_call
 from gpureg.data.tables.files import room
+from gpureg.data.tables.files.ahead import read_ahead
 from gpureg.data.tables.table import Source, Stream, Table
 
 Tables = Generator[Table, None, None]
@@ -41,8 +41,8 @@ class Parsed:
     def tables(self) -> Iterator[Table]:
         self._check()
         if (store := self.store()) is None:
-            return _read_ahead(self._parse())
-        return store.tables() if store.holds_all else _read_ahead(store.tables())
+            return read_ahead(self._parse())
+        return store.tables() if store.holds_all else read_ahead(store.tables())
 
     def stream(self, numbered: Stream[Table], about_rows: int) -> "FileStream":
         """Take the stream that was made of `tables`, with the same rows in each part."""
@@ -254,13 +254,3 @@ def _after(tables: Tables, n_rows: int) -> Tables:
             if table.n_rows > n_rows:
                 yield Table(cut(table.columns), cut(table.labels), table.n_rows - n_rows)
             n_rows = max(n_rows - table.n_rows, 0)
-
-
-def _read_ahead(parts: Tables) -> Iterator[Table]:
-    """Yield `parts`, while a thread makes the next one. Many callers want only the first."""
-    with closing(parts), ThreadPoolExecutor(1, thread_name_prefix="gpureg") as reader:
-        yield from islice(parts, 1)
-        pending = reader.submit(next, parts, None)
-        while (part := pending.result()) is not None:
-            pending = reader.submit(next, parts, None)
-            yield part

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import filterfalse
@@ -33,6 +33,7 @@ _WORD = re.compile(r"\n(?=[^\W\d])(?!(true|false|inf|infinity|nan)$)", re.IGNORE
 _CODE = re.compile(
     r"(?!(NO|OK|YES|MAYBE|TRUE|FALSE|MALE|LOW|MID|HIGH|GOOD|BAD|PASS|FAIL|NONE|OTHER)$)[A-Z]{2,5}"
 )
+_CLEAN = re.compile(r"[-\w]*", re.ASCII)
 _MOST_CODES = 26 * 26
 
 
@@ -100,10 +101,18 @@ class CsvCells:
             if typed is not None:
                 return from_arrow(self._without_sentinels(typed), name, as_labels)
         column = labels_in(cells)
-        levels = [self._label(level, as_labels) for level in column.levels]
-        self._note_labels(name, column.levels, levels)
-        path = self._path if as_labels else None
-        return relabelled(column, levels)._replace(csv_path=path, trimmed=True)
+        if self._are_clean(column.levels):
+            self._note_labels(name, (), column.levels)
+        else:
+            levels = [self._label(level, as_labels) for level in column.levels]
+            absent = (cell for cell, x in zip(column.levels, levels, strict=True) if x is None)
+            self._note_labels(name, absent, levels)
+            column = relabelled(column, levels)
+        return column._replace(csv_path=self._path if as_labels else None, trimmed=True)
+
+    def _are_clean(self, cells: tuple[str, ...]) -> bool:
+        """Say whether `_label` would leave them all alone, as it does most identifiers."""
+        return bool(_CLEAN.fullmatch("".join(cells))) and self._missing.isdisjoint(cells)
 
     def _label(self, cell: str, may_be_number: bool) -> str | None:
         text = clean_text(cell)
@@ -118,12 +127,12 @@ class CsvCells:
             return text[:-2]
         return unicodedata.normalize("NFC", text)
 
-    def _note_labels(self, name: str, cells: tuple[str, ...], levels: list[str | None]) -> None:
+    def _note_labels(self, name: str, absent: Iterable[str], levels: Sequence[str | None]) -> None:
+        """`absent` are the cells that were taken for missing."""
         labels = self._seen.labels.setdefault(name, set())
         if len(labels) <= 2 * _MOST_CODES:
             labels.update(filter(None, levels[: 4 * _MOST_CODES]))
-        dropped = (cell for cell, level in zip(cells, levels, strict=True) if level is None)
-        if None in levels and "NA" not in self._options.na and "NA" in map(clean_text, dropped):
+        if "NA" not in self._options.na and "NA" in map(clean_text, absent):
             self._seen.with_na.setdefault(name, self._path)
 
     def _converted(self, cells: Any, name: str) -> Any:
@@ -186,7 +195,9 @@ class CsvCells:
 
 
 def labels_in(cells: Any) -> Labels:
-    column = from_arrow(cells, "", as_labels=True)
+    # Each block of a file has a dictionary of its own, and Arrow joins them far faster than Python.
+    joined = cells.unify_dictionaries().combine_chunks() if cells.type == TEXT else cells
+    column = from_arrow(joined, "", as_labels=True)
     assert isinstance(column, Labels)
     return column
 

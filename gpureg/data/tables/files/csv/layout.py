@@ -265,7 +265,8 @@ def _lines_in(text: bytes) -> float:
 def _quotes_are_plain(text: bytes, separator: str) -> bool:
     """Say whether every quote opens a cell or closes one on the same line."""
     codes = np.frombuffer(b"\n" + text + b"\n", np.uint8)
-    quotes, ends = np.flatnonzero(codes == ord('"')), np.flatnonzero((codes == 10) | (codes == 13))
+    is_end = (codes == 10) | (codes == 13) if b"\r" in text else codes == 10
+    quotes, ends = np.flatnonzero(codes == ord('"')), np.flatnonzero(is_end)
     opens_cell = np.isin(codes[quotes[::2] - 1], list(f'{separator}\r\n"'.encode()))
     return bool(opens_cell.all() and not (np.searchsorted(quotes, ends) % 2).any())
 

@@ -4,7 +4,7 @@ Arrow's own types come from the first block alone. Here the first rows give only
 which a clean file is converted as it is split. If any cell disagrees, the rest is read as text.
 """
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import suppress
 from functools import cached_property
 from itertools import islice
@@ -17,6 +17,7 @@ import pyarrow.csv
 from gpureg.backend.threads import thread_limit
 from gpureg.data.csv_options import ADVICE, CsvFile
 from gpureg.data.tables.arrow import from_arrow
+from gpureg.data.tables.files.ahead import read_ahead
 from gpureg.data.tables.files.csv import layout as csv_layout
 from gpureg.data.tables.files.csv.cells import TEXT, ColumnsSoFar, CsvCells, labels_in
 from gpureg.data.tables.files.formats import codec_of, unpacked
@@ -203,7 +204,7 @@ class CsvReader:
     def _by_slabs(self, size: int, reading: Any, parsing: Any, converting: Any) -> Iterator[Any]:
         """Read on all threads, where Arrow's own stream uses one."""
         reading.block_size = max(_BLOCK_BYTES, self._layout.least_block)
-        for slab in _slabs(self.path, reading.block_size, size):
+        for slab in read_ahead(_slabs(self.path, reading.block_size, size)):
             yield pyarrow.csv.read_csv(pa.BufferReader(slab), reading, parsing, converting)
             reading.skip_rows = 0
 
@@ -225,16 +226,20 @@ class CsvReader:
         return read_table(request, read, len(batch))
 
 
-def _slabs(path: str, first_size: int, size: int) -> Iterator[Any]:
-    """Yield a file's bytes in pieces that end at line ends. The first is a quick sample."""
+def _slabs(path: str, first_size: int, size: int) -> Generator[Any, None, None]:
+    """Yield a file's bytes in pieces that end at line ends. The first is a quick sample.
+
+    Two buffers take turns, so a piece stays as it is while the next one is read.
+    """
     with csv_layout.bytes_of(path) as file:
-        text, kept = bytearray(min(first_size, size)), 0
+        text, other, kept = bytearray(min(first_size, size)), bytearray(), 0
         while count := file.readinto(memoryview(text)[kept:]):
             stop = kept + count
             cut = (text.rfind(b"\n", 0, stop) + 1) or (text.rfind(b"\r", 0, stop) + 1)
+            rest, kept = text[cut:stop], stop - cut
             if cut:
                 yield memoryview(text)[:cut]
-            rest, kept = text[cut:stop], stop - cut
+                text, other = other, text
             if len(text) < max(size, 2 * kept):
                 text = bytearray(max(size, 2 * kept))
             text[:kept] = rest
