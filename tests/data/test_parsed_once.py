@@ -156,12 +156,11 @@ def test_a_fit_of_one_pass_keeps_nothing(fitter, folder, seen, monkeypatch):
     assert most < 4 * N / 5
 
 
-@pytest.mark.parametrize("xp", ["cupy"], indirect=True)
 @pytest.mark.parametrize("has_room", [True, False])
-def test_a_csv_file_is_uploaded_once_if_it_fits_the_card(has_room, xp, folder, frame, monkeypatch):
+def test_a_csv_file_is_uploaded_once_if_it_fits_the_card(has_room, on, folder, frame, monkeypatch):
     if not has_room:
         monkeypatch.setattr(cuda, "free_bytes", lambda: 0)
-    fit = partial(gr.logit, "hit ~ x + z", folder / "rows.csv", device=f"cuda:{xp.place.device.id}")
+    fit = partial(gr.logit, "hit ~ x + z", folder / "rows.csv", device=f"cuda:{on.place.device.id}")
     fit()
     with pytest.importorskip("hostcuda").counting() as cost:
         found = fit()
