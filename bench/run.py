@@ -15,6 +15,7 @@ import multinomial
 import panels
 import penalised
 import resampling
+import rolling
 import searches
 import sparse_fits
 import streams
@@ -40,6 +41,7 @@ SUITES = {
     **families.SUITES,
     **subsets.SUITES,
     **penalised.SUITES,
+    **rolling.SUITES,
     **batches.SUITES,
     **streams.SUITES,
 }
