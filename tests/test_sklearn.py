@@ -215,6 +215,21 @@ def test_a_one_hot_pipeline(name, rng):
     assert_close(steps.predict(new), other.predict(encoder.transform(new)), 1e-9)
 
 
+def test_tall_sparse_rows_may_have_more_columns_than_a_factor(rng):
+    n_rows, width = 21_000, 20_000
+    columns = np.append(np.arange(width), rng.integers(width, size=n_rows - width))
+    X = sp.csr_array((np.ones(n_rows), columns, np.arange(n_rows + 1)), (n_rows, width))
+    Y = rng.normal(size=(n_rows, 2))
+    # These are the dummies of one factor, so each slope is a shrunk mean.
+    sums, counts = (X.T @ Y).T, np.bincount(columns)
+    assert_close(ours.Ridge(2, fit_intercept=False).fit(X, Y).coef_, sums / (counts + 2), 1e-9)
+    assert_close(ours.LinearRegression(fit_intercept=False).fit(X, Y).coef_, sums / counts, 1e-9)
+    model = ours.RidgeCV([1, 50], fit_intercept=False, cv=2).fit(X, Y[:, 0])
+    assert_close(model.coef_, sums[0] / (counts + 50), 1e-9)
+    with pytest.raises(gr.DataError, match="cv=5"):
+        ours.RidgeCV().fit(X, Y)
+
+
 def test_float32_rows_give_float32_coefficients(rng):
     X, Y = thinned(rng, 50, 4)
     model = ours.Ridge().fit(X.astype(np.float32), Y[:, 0])

@@ -34,7 +34,7 @@ _REFITTED_CELLS = 12_000
 # And this is the limit where there is no closed form.
 _REFITTED_ROWS = 1000
 # Least squares on sparse X forms the cross-products of up to this many columns.
-_SPARSE_GRAM_COLUMNS = 1000
+SPARSE_GRAM_COLUMNS = 1000
 _CANONICAL_MEANS: dict[str, CanonicalMean] = {
     "identity": "identity", "log": "exp", "logit": "logistic",
 }  # fmt: skip
@@ -73,7 +73,7 @@ def is_least_squares(family: Family) -> bool:
 def find_path(opened: Opened, request: Request) -> Found:
     design = opened.provisional
     needs_descent = is_sparse_design(design) and (
-        is_wide(design) or len(design.columns.names) > _SPARSE_GRAM_COLUMNS
+        is_wide(design) or len(design.columns.names) > SPARSE_GRAM_COLUMNS
     )
     if is_least_squares(request.family) and not needs_descent:
         found = _least_squares(opened, request)

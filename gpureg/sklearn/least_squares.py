@@ -38,8 +38,9 @@ class LinearRegression(Regressor):
     coef_, intercept_ : array
         The slopes, shape (p,) or (targets, p), and the intercept.
     result_ : gpureg.LinearFit
-        The fit with its inference, or a `FitBatch` for several targets. With `positive` or too few
-        rows there is no inference: it is then a ridge fit with no penalty, or None for several.
+        The fit with its inference, or a `FitBatch` for several targets. With `positive`, too few
+        rows or 20,000 sparse columns there is no inference: it is then a ridge fit with no
+        penalty, or None for several.
 
     Examples
     --------
@@ -62,7 +63,8 @@ class LinearRegression(Regressor):
     def _fit(self, rows: Rows) -> None:
         targets, fit = rows.each_target(), None
         n_rows, width = rows.X.shape
-        if not (self.positive or rows.is_wide_and_sparse or width > max(n_rows, MOST_COLUMNS - 1)):
+        is_past_limit = width >= MOST_COLUMNS and (is_sparse(rows.X) or width > n_rows)
+        if not (self.positive or rows.is_wide_and_sparse or is_past_limit):
             fitter, y = (gr.ols, targets[0].y) if len(targets) == 1 else (gr.ols_many, rows.y)
             with suppress(TooFewRowsError):
                 fit = fitter(rows.X, y, cov=self.cov, **rows.options)

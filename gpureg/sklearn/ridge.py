@@ -11,6 +11,7 @@ from sklearn.utils import check_scalar
 
 import gpureg as gr
 from gpureg.backend.place import Array, namespace, to_host
+from gpureg.data.tables.table import MOST_COLUMNS
 from gpureg.errors import DataError
 from gpureg.linalg.moments import check_size
 from gpureg.models.parameters import documented
@@ -25,7 +26,7 @@ def ridge_models(
 ) -> tuple[Any, Array]:
     """Return the result, if there is one target, and the model of each under its own alpha."""
     targets = rows.each_target()
-    if len(targets) > 1 and not (positive or standardize or rows.is_wide_and_sparse):
+    if len(targets) > 1 and not (positive or standardize or rows.needs_descent):
         return None, np.column_stack(_basis(rows).models(alphas))
     options: dict[str, Any] = rows.options | {"positive": positive, "standardize": standardize}
     results = [
@@ -170,6 +171,11 @@ class RidgeCV(Validated, Regressor):
 
     def _one_out(self, rows: Rows, alphas: Array, metadata: Metadata) -> Array:
         """Return the score of each alpha: in one row, or in one for each target."""
+        if min(rows.X.shape) >= MOST_COLUMNS:
+            raise DataError(
+                f"To leave out each row, X must have fewer than {MOST_COLUMNS:,} rows or columns. "
+                "Pass a number of folds, such as cv=5."
+            )
         basis, n_rows = _basis(_narrowed(rows)), rows.X.shape[0]
         if not (self._has_scoring() or self.store_cv_results):
             totals = basis.left_out(alphas, lambda w, e: namespace(e).tensordot(w, e * e, axes=1))
@@ -201,7 +207,7 @@ class RidgeCV(Validated, Regressor):
         model, count = Ridge(fit_intercept=self.fit_intercept), len(rows.each_target())
         for train, test in self._splits(rows, metadata):
             own, score = rows.training(train), self._fold_scorer(rows, test, metadata)
-            basis = None if rows.is_wide_and_sparse else _basis(own)
+            basis = None if rows.needs_descent else _basis(own)
             scores.append([])
             for alpha in alphas:
                 if basis is None:

@@ -16,6 +16,7 @@ from gpureg.data.design.options import RowOptions
 from gpureg.data.tables.arrays import result_place
 from gpureg.data.tables.containers import is_lazy, library_of
 from gpureg.data.tables.sparse import is_sparse
+from gpureg.models.penalising import SPARSE_GRAM_COLUMNS
 from gpureg.search.penalised.softmax import column_moments
 
 
@@ -110,6 +111,12 @@ class Rows:
     @property
     def is_wide_and_sparse(self) -> bool:
         return is_sparse(self.X) and self.X.shape[1] >= self.X.shape[0]
+
+    @property
+    def needs_descent(self) -> bool:
+        """Whether X is sparse, with too many columns for a decomposition of it to pay."""
+        is_large = is_sparse(self.X) and self.X.shape[1] > SPARSE_GRAM_COLUMNS
+        return is_large or self.is_wide_and_sparse
 
     def host_weights(self) -> Array:
         if self.weights is None:
