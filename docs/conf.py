@@ -59,7 +59,8 @@ def read_page(app, page, source):
 
 def skip_foreign(app, kind, name, member, skip, options):
     """Leave out the members that come from scikit-learn or from Python's exceptions."""
-    module = getattr(getattr(member, "fget", member), "__module__", None) or ""
+    function = getattr(member, "fget", None) or getattr(member, "func", member)
+    module = getattr(function, "__module__", None) or ""
     return True if kind == "class" and not module.startswith("gpureg") else None
 
 
