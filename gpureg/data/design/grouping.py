@@ -77,8 +77,11 @@ def group_sizes(design: Design, count: int) -> Any:
     return design.chunks.fold(of_chunk, np.add)
 
 
-def of_group(design: Design, code: int, n_rows: int) -> Design:
-    """Return the design of one group's rows. They are looked for only when they are read."""
+def of_group(design: Design, code: int, n_rows: int, order: Array | None = None) -> Design:
+    """Return the design of one group's rows. They are looked for only when they are read.
+
+    For a design of one chunk, `order` may give their positions, in the order that they are to have.
+    """
     encoding, chunks = design.encoding, design.chunks
 
     def own_rows(chunk: Chunk) -> list[Chunk]:
@@ -86,6 +89,7 @@ def of_group(design: Design, code: int, n_rows: int) -> Design:
         home, everything = chunk.home, slice(0, chunk.n_rows)
         with home.active():
             (positions,) = home.xp.nonzero(chunk.shared_codes(-1, everything) == code)
+            positions = positions if order is None else home.put(order)
             n_own, left_out = positions.shape[0], None
             if chunk.left_out:
                 left_out = RowMask.of(
@@ -119,6 +123,8 @@ def of_group(design: Design, code: int, n_rows: int) -> Design:
             return to_host(chunk.shared_codes(-1, slice(0, chunk.n_rows)) == code)
 
     def own_index() -> Any:
+        if order is not None:
+            return design.index[order]
         return design.index[np.concatenate(list(chunks.each(in_group)))]
 
     def parts() -> Iterator[Chunk]:
