@@ -112,6 +112,7 @@ class GeneralisedFit(LikelihoodFit, kind="glm"):
             self._response,
             start,
             firth=self.firth,
+            n_copies=self.nobs if folds is None and self._sample.has_frequencies else 0,
         )
         names = ["mse", "deviance"]
         return names if self.event is None else [*names, "error_rate"], curve

@@ -9,7 +9,8 @@ from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.place import Array, to_host
 from gpureg.data.design.design import Design
-from gpureg.data.design.splits import FoldChoice, tested_weights
+from gpureg.data.design.reshaping import with_blocks
+from gpureg.data.design.splits import FoldChoice, Split, tested_weights
 from gpureg.inference.prediction import for_rows, linear_predictor
 from gpureg.inference.residuals import FittedRows, Rows
 from gpureg.likelihood.families.base import Response
@@ -36,6 +37,9 @@ def one_out_errors(rows: FittedRows) -> Curve:
 
     def work(part: Rows) -> Array:
         xp, hat, weights = part.block.place.xp, part.leverage(), part.block.row_weights()
+        if part.block.frequencies is not None:
+            # One copy of the row is left out, and the others stay.
+            hat = hat / xp.maximum(part.block.place.float64(part.block.frequencies), 1.0)
         squares = (part.residuals / xp.where(hat < full, 1 - hat, xp.nan)) ** 2
         return xp.stack([weights @ squares, weights @ (squares * squares), xp.sum(weights)])
 
@@ -44,10 +48,11 @@ def one_out_errors(rows: FittedRows) -> Curve:
 
 
 def likelihood_errors(
-    design: Design, folds: FoldChoice, response: Response, start: Point, *, firth: bool
-) -> Curve:
+    design: Design, folds: FoldChoice, response: Response, start: Point, *, firth: bool,
+    n_copies: int = 0,
+) -> Curve:  # fmt: skip
     """Refit without each fold. Return the squared error, the deviance and the share
-    misclassified.
+    misclassified. With `n_copies`, the sum of the frequencies, each fold is one copy of its row.
     """
     design, split = folds.apply(design)
     present = tested_weights(design, split)
@@ -59,7 +64,8 @@ def likelihood_errors(
         return tiebreak_of(condense(design, None))
 
     def losses(fold: int) -> Any:
-        optimum = maximise(split.training(design, fold), response, start, firth=firth)
+        training = (_without_a_copy if n_copies else Split.training)(split, design, fold)
+        optimum = maximise(training, response, start, firth=firth)
         coef = optimum.point.coef
         if optimum.solution.dependence is not None:
             coef = _determined(optimum, tiebreak())
@@ -81,7 +87,22 @@ def likelihood_errors(
             sums.append(losses(fold))
             stage.advance(1)
     found = np.array(sums)
-    return curve_over(found[:, :-1] / found[:, -1:], found[:, -1])
+    errors, weights = found[:, :-1] / found[:, -1:], found[:, -1]
+    if n_copies:
+        return curve_of(weights @ errors, weights @ errors**2, weights.sum(), n_copies)
+    return curve_over(errors, weights)
+
+
+def _without_a_copy(split: Split, design: Design, fold: int) -> Design:
+    def change(block: Block) -> Block:
+        counts = block.place.float64(block.frequencies)
+        left = block.place.xp.maximum(
+            counts - split.uses(block, split.codes(block), fold, held_out=True), 0.0
+        )
+        weights = block.row_weights() * left / block.place.xp.maximum(counts, 1.0)
+        return block._replace(weights=weights, frequencies=left)
+
+    return with_blocks(design, change)
 
 
 def _determined(optimum: Optimum, tiebreak: Tiebreak) -> Array:

@@ -86,3 +86,12 @@ def test_only_counts_are_taken(rows, bad):
 def test_a_missing_count_is_named(rows):
     with pytest.raises(gr.DataError, match=r"frequencies has a missing value .* row 7"):
         gr.ols(rows.x.to_numpy(), rows.y, frequencies=rows.f.where(rows.index != 7))
+
+
+@pytest.mark.parametrize("options", [None, {"family": "poisson"}, {"family": "gamma"}])
+def test_leaving_one_out_leaves_out_one_copy(options, xp):
+    x, y, counts = np.arange(8.0), np.array([1, 3, 2, 5, 4, 9, 6, 8.0]), np.arange(8) % 4
+    fitter, options = (gr.glm, options) if options else (gr.ols, {})
+    short = fitter(xp(x), xp(y), frequencies=xp(counts, None), **options)
+    long = fitter(np.repeat(x, counts), np.repeat(y, counts), **options)
+    np.testing.assert_allclose(short.cross_validate("loo"), long.cross_validate("loo"), 1e-6)
