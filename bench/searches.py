@@ -1,45 +1,11 @@
-"""Selection, shrinkage and principal components."""
+"""Shrinkage and principal components."""
 
-import shutil
-import subprocess
-import tempfile
 import warnings
-from pathlib import Path
 
 import numpy as np
 from harness import Entry, linear_data, optional, unchecked
 
 import gpureg as gr
-
-_LEAPS = """
-d <- as.matrix(read.csv(commandArgs(TRUE)[1], header = FALSE)); p <- ncol(d) - 1
-took <- system.time(s <- leaps::regsubsets(d[, 1:p], d[, p + 1], nvmax = p, really.big = TRUE))
-cat(took[["elapsed"]], format(summary(s)$rss, digits = 15))
-"""
-
-
-def weak_effects(width):
-    rng = np.random.default_rng(0)
-    X = rng.normal(size=(5000, width)) + 0.8 * rng.normal(size=(5000, 1))
-    return X, X @ rng.normal(scale=0.02, size=width) + rng.normal(size=5000)
-
-
-def subsets(bench):
-    for width in (40, 55):
-        X, y = weak_effects(width if bench.scale >= 1 else width // 2)
-        entries = [Entry("gpureg", lambda X=X, y=y: gr.select(X, y).path["rss"].to_numpy()[1:])]
-        if width == 40 and shutil.which("Rscript"):
-            entries.append(Entry("R leaps, with R's start-up", lambda X=X, y=y: with_leaps(X, y)))
-        bench.compare(f"5,000 x {X.shape[1]}, the best subset of every size", entries)
-
-
-def with_leaps(X, y):
-    with tempfile.TemporaryDirectory() as folder:
-        np.savetxt(Path(folder) / "data.csv", np.column_stack([X, y]), delimiter=",")
-        run = subprocess.run(
-            ["Rscript", "-e", _LEAPS, f"{folder}/data.csv"], capture_output=True, text=True
-        )
-    return np.array(run.stdout.split()[1:], dtype=float) if not run.returncode else None
 
 
 def lasso_entries(bench, X, y, tolerances):
@@ -102,4 +68,4 @@ def wide(bench):
     bench.compare(f"200 x {X.shape[1]:,}, with the default cross-validation", entries)
 
 
-SUITES = {"subsets": subsets, "shrinkage": shrinkage, "wide": wide}
+SUITES = {"shrinkage": shrinkage, "wide": wide}
