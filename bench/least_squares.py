@@ -1,7 +1,9 @@
 """Plain fits with full inference, from arrays."""
 
+import os
 import subprocess
 import sys
+import tempfile
 
 import numpy as np
 from harness import Entry, linear_data, optional
@@ -118,6 +120,33 @@ def cold(bench):
                 times = np.median([list(map(float, run.split())) for run in runs], axis=0) * 1e3
                 label = f"{bench.rows(n_rows):,} x {width}, {name}"
                 print(f"  {label:34}", *(f"{each:9.1f}" for each in times), flush=True)
+    empty_cache(bench)
+
+
+_SMALL, _LARGE = (200, 10), (2 * 10**6, 10)
+_WITHOUT_KERNELS = {
+    "import sklearn.linear_model": (_SMALL, "import sklearn.linear_model"),
+    "lasso": (_SMALL, "gr.lasso(X, y)"),
+    "logistic lasso": (_SMALL, "gr.lasso(X, y > y.mean(), family='binomial')"),
+    "selection": (_SMALL, "gr.select(X, y)"),
+    "least squares": (_LARGE, "gr.ols(X, y).pvalues"),
+}
+
+
+def empty_cache(bench):
+    print(f"\nThe first three calls, by the kernel cache\n{'':46}{1:10}{2:10}{3:10}")
+    for name, ((n_rows, width), call) in _WITHOUT_KERNELS.items():
+        is_own, n_rows = call.startswith("gr."), min(n_rows, bench.rows(_LARGE[0]))
+        if not is_own and (bench.only_gpureg or not optional("sklearn")):
+            continue
+        code = _FIRST_CALLS.format(n_rows=n_rows, width=width, call=call)
+        code = "import gpureg as gr" * is_own + code
+        with tempfile.TemporaryDirectory() as folder:
+            caches = {"empty": {"NUMBA_CACHE_DIR": folder}, "as it is": {}} if is_own else {"": {}}
+            for state, own in caches.items():
+                run = subprocess.check_output([sys.executable, "-c", code], env=os.environ | own)
+                label = f"{n_rows:,} x {width}, {name}, {state}" if is_own else name
+                print(f"  {label:44}", *(f"{float(s) * 1e3:9.1f}" for s in run.split()), flush=True)
 
 
 SUITES = {"tall": tall, "ill-conditioned": ill_conditioned, "small": small, "cold": cold}

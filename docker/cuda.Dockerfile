@@ -11,10 +11,14 @@ COPY pyproject.toml README.md /src/
 COPY gpureg /src/gpureg
 RUN pip install --no-cache-dir "/src[cuda13,plot]" && rm -r /src
 
+# Kernels are compiled for the processor that builds the image. On another, whoever runs it
+# compiles them again, in the background.
+ENV NUMBA_CACHE_DIR=/var/cache/gpureg
+RUN gpureg compile && chmod -R a+rwX /var/cache/gpureg
+
 # Ubuntu's own user has the number 1000, which most often owns a folder that is mounted here.
 USER 1000
-# The installed package is not writable, so compiled kernels are kept here.
-ENV NUMBA_CACHE_DIR=/tmp/numba CUPY_CACHE_DIR=/tmp/cupy
+ENV CUPY_CACHE_DIR=/tmp/cupy
 WORKDIR /data
 ENTRYPOINT ["gpureg"]
 CMD ["info"]

@@ -66,9 +66,19 @@ class Backend:
 
 @pytest.fixture(autouse=True)
 def portable_kernels(monkeypatch):
-    """Keep the outcome of a test from depending on how much work ran before it."""
-    monkeypatch.setattr(jit, "_kernels", None)
-    monkeypatch.setattr(jit, "_cells_seen", -np.inf)
+    """Keep the outcome of a test from depending on the work before it, or on the kernel cache.
+
+    Searches are compiled, and all else is portable until `jit.load()`. No compiler is started,
+    by the processes that a test starts either.
+    """
+
+    def obtain(*key, **_):
+        is_wanted = jit._is_pinned or key[0].startswith("gpureg.search")
+        return jit.prepared(key) if is_wanted else None
+
+    monkeypatch.setattr(jit, "obtain", obtain)
+    monkeypatch.setattr(jit, "_is_pinned", False)
+    monkeypatch.setenv("GPUREG_KERNELS", "portable")
 
 
 @pytest.fixture

@@ -138,10 +138,11 @@ class Dummies:
         return xp.reshape(flat, (count, count, effect.size))
 
 
-def choose_level_kernels(place: Place, cells: int) -> LevelKernels:
+def choose_level_kernels(place: Place, cells: int, effects: Sequence[Codes] = ()) -> LevelKernels:
     """`cells` is the rows times the columns times the effects."""
-    if place is not HOST or jit.for_job(cells * _CELL_WORK) is None:
+    if place is not HOST:
         return PORTABLE
-    from gpureg.backend.kernels.levels_on_numba import NUMBA
-
-    return NUMBA
+    slopes = sorted(len(effect.slopes) for effect in effects)
+    module = "gpureg.backend.kernels.levels_on_numba"
+    compiled = jit.for_cells(module, *slopes, cells=cells * _CELL_WORK)
+    return compiled.NUMBA if compiled else PORTABLE

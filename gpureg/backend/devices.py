@@ -23,6 +23,8 @@ from gpureg.errors import DeviceError, FitWarning
 _AUTO_COLUMNS = 200
 _AUTO_OPERATIONS = 2e11
 _THREADED_FACTOR = 1500
+# Without a kernel, a pair of sparse entries takes about as long as so many dense cells.
+_PAIR_WORK = 8
 
 
 def choose_place(device: str | None, home: Place, n_rows: int, n_columns: int) -> Place:
@@ -136,10 +138,10 @@ def sparse_kernels(place: Place, n_rows: int, row_entries: float) -> Kernels:
         from gpureg.backend.kernels.sparse.on_cupy import ON_DEVICE
 
         return SparseKernels(choose_kernels(place, Layout(1, True), n_rows), ON_DEVICE, row_entries)
-    if dense := jit.for_job(int(n_rows * (row_entries + 2) ** 2)):
-        from gpureg.backend.kernels.sparse.on_numba import COMPILED
-
-        return SparseKernels(dense, COMPILED, row_entries)
+    cells = n_rows * (row_entries + 2) ** 2
+    work = cells * _PAIR_WORK if cells >= jit.SMALLEST_JOB else 0
+    if compiled := jit.for_cells("gpureg.backend.kernels.sparse.on_numba", cells=work):
+        return SparseKernels(compiled.NUMBA, compiled.COMPILED, row_entries)
     from gpureg.backend.kernels.sparse.entries import ON_HOST
 
     return SparseKernels(PORTABLE, ON_HOST, row_entries)

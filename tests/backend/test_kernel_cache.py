@@ -13,6 +13,7 @@ import pytest
 from numba.core.codegen import JITCPUCodegen
 
 import gpureg as gr
+from gpureg.backend.kernels import store
 from gpureg.backend.kernels.compiled import compiler
 
 SOURCE = """
@@ -33,8 +34,8 @@ def load(tmp_path, monkeypatch):
     shared, source = tmp_path / "shared.py", tmp_path / "own.py"
     shared.write_text("FACTOR = 2")
     source.write_text(SOURCE.format(shared=str(shared)))
-    monkeypatch.setattr(compiler, "SHARED_SOURCES", (shared,))
-    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(compiler, "_imports", lambda _: [shared])
+    monkeypatch.setattr(store, "folder", lambda: tmp_path / "cache")
 
     def run(x=21):
         """Return the answer, and whether the kernel came from the cache."""
@@ -129,30 +130,31 @@ def test_an_entry_that_can_be_neither_read_nor_replaced(load, tmp_path):
     assert load() == (42, False)
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="the user's cache does not follow HOME")
-def test_no_folder_can_be_written(load, tmp_path, monkeypatch):
-    for name in ("cache", "__pycache__", "home"):
-        (tmp_path / name).touch()
-    for name in ("HOME", "XDG_CACHE_HOME"):
-        monkeypatch.setenv(name, str(tmp_path / "home"))
+def test_no_folder_can_be_written(load, tmp_path):
+    (tmp_path / "cache").touch()
     assert [load(), load()] == [(42, False)] * 2
+
+
+def test_a_cache_that_cannot_be_written_is_still_read(load, tmp_path):
+    load()
+    (tmp_path / "cache").chmod(0o555)
+    assert load() == (42, True)
+    (tmp_path / "cache").chmod(0o755)
 
 
 def test_every_kernel_uses_the_decorator_and_the_stamp_covers_its_sources():
     root = Path(gr.__file__).parent
-    # Type names, and the host code around the kernels.
-    not_compiled = {"gpureg.backend.place", "gpureg.backend.kernels.block"}
-    not_compiled |= {compiler.__package__, compiler.__name__}
     users = 0
     for path in set(root.rglob("*.py")) - {Path(compiler.__file__)}:
         text = path.read_text(encoding="utf-8")
         assert "njit" not in text, path
-        if compiler.__name__ in text or path in compiler.SHARED_SOURCES:
+        if "@kernel(" in text or "@loop(" in text:
             users += 1
             nodes = [node for node in ast.parse(text).body if isinstance(node, ast.ImportFrom)]
-            for name in {n.module for n in nodes if n.module.startswith("gpureg")} - not_compiled:
-                source = root.parent.joinpath(*name.split(".")).with_suffix(".py")
-                assert source in compiler.SHARED_SOURCES, (path, name)
+            for name in {f"{node.module}.{own.name}" for node in nodes for own in node.names}:
+                member = root.parent.joinpath(*name.split("."))
+                for source in member.with_suffix(".py"), member.parent.with_suffix(".py"):
+                    assert not source.exists() or source in compiler._sources(path), (path, name)
     assert users >= 6
 
 

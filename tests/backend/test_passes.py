@@ -16,7 +16,6 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import gpureg as gr
 from gpureg.backend import threads
-from gpureg.backend.kernels import jit
 from gpureg.backend.kernels.passes import Pass
 from gpureg.data.design import progress
 from gpureg.data.design.matrix import matrix_design
@@ -144,16 +143,6 @@ def test_a_first_fit_loads_nothing_heavy():
         "assert not heavy, heavy"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-def test_kernels_load_only_for_repeated_large_work(monkeypatch):
-    monkeypatch.setattr(jit, "_cells_seen", 0)
-    for _ in range(100_000):
-        jit.for_job(1000)
-    jit.for_job(10**8)
-    assert jit._kernels is None
-    jit.for_job(10**8)
-    assert jit._kernels is not None
 
 
 @pytest.mark.parametrize(

@@ -1,41 +1,111 @@
-"""When the Numba kernels are loaded.
+"""When the Numba kernels are loaded, and where they are compiled.
 
-Loading takes about half a second, and several the first time on a machine. So a process starts
-on NumPy, and loads them only when it comes back for more after a large amount of work.
+Loading takes about half a second, and compiling many. So a process starts on NumPy, and loads a
+module of kernels once it has spent as long without them. What the cache lacks is compiled by
+another process meanwhile. A fit asks once, at its start, and keeps the answer.
 """
 
+import math
 import os
 import threading
+from collections import Counter, defaultdict
+from contextlib import nullcontext
+from importlib import import_module
 from typing import Any
 
-# All in cells, that is rows times columns.
-SMALLEST_JOB = 200_000
-LOAD_AFTER = 20_000_000
-# One job that is this large repays the load. For a stream the cores are shared with the reading.
-LOAD_AT_ONCE = 4_000_000_000
-LOAD_FOR_STREAM = 300_000_000
+from gpureg.backend.kernels import background, store
+from gpureg.errors import DeviceError
 
-_kernels: Any = None
-_cells_seen = 0
+DENSE = "gpureg.backend.kernels.on_numba"
+# In cells, that is rows times columns.
+SMALLEST_JOB = 200_000
+CELLS_PER_SECOND = 500_000_000
+
+# All in seconds of portable work, as estimated from sizes. No clock has a say in the path.
+_LOAD = 0.4
+_COMPILE_AFTER = 0.04
+# One plain fit this long repays the load. For a stream the cores are shared with the reading.
+_LONG_FIT, _LONG_STREAM = 8.0, 0.6
+# A script that makes one fit, or compares two, would not get the time back.
+_FEW_JOBS = 2
+
+_loaded: dict[store.Key, Any] = {}
+_unavailable: set[store.Key] = set()
+_spent: defaultdict[store.Key, float] = defaultdict(float)
+_n_jobs: Counter[store.Key] = Counter()
+_is_pinned = False
 _loading = threading.Lock()
 
 
-def for_job(cells: int, *, streamed: bool = False) -> Any:
-    """Record that a job of this size starts on the host. Return the kernels, once it is time."""
-    global _cells_seen
-    if _kernels is None and cells >= SMALLEST_JOB:
-        if _cells_seen >= LOAD_AFTER or cells >= (LOAD_FOR_STREAM if streamed else LOAD_AT_ONCE):
-            load()
-        _cells_seen += cells
-    return _kernels
+def setting() -> str:
+    value = "compiled" if _is_pinned else os.environ.get("GPUREG_KERNELS") or "auto"
+    if value not in ("auto", "compiled", "portable"):
+        raise DeviceError(f"GPUREG_KERNELS must be auto, compiled or portable; got {value!r}.")
+    return value
 
 
 def load() -> None:
-    global _kernels
-    with _loading:
-        from gpureg.backend.kernels.on_numba import NUMBA
+    """Take the compiled path from now on, and wait for the compiler wherever that is needed."""
+    global _is_pinned
+    _is_pinned = True
+    prepared((DENSE,))
 
-        _kernels = NUMBA
+
+def for_job(cells: int, *, streamed: bool = False) -> Any:
+    """Record that a job of this size starts on the host. Return the dense kernels, if due."""
+    module = for_cells(DENSE, cells=cells, long=_LONG_STREAM if streamed else _LONG_FIT)
+    return module and module.NUMBA
+
+
+def for_cells(*key: Any, cells: float, long: float = _LONG_STREAM) -> Any:
+    """Call `obtain` for a job that takes as long as a plain fit of so many cells."""
+    return obtain(*key, seconds=cells / CELLS_PER_SECOND * (cells >= SMALLEST_JOB), long=long)
+
+
+def obtain(*key: Any, seconds: float, long: float = _LOAD, compiling: float = math.inf) -> Any:
+    """Return a module of kernels, or None if this job is better done without it.
+
+    `key` is the module's name, and the arguments of its `prepare`, if it has one. The job takes
+    `seconds` on the portable path. From `long` it repays the load alone, and from `compiling` it
+    repays the wait for the compiler.
+    """
+    path = setting()
+    if path == "portable":
+        return None
+    if path == "compiled" or key in _loaded or seconds >= compiling:
+        return prepared(key)
+    if not seconds or key in _unavailable or background.is_compiling(key):
+        return None
+    spent, n_jobs = _spent[key], _n_jobs[key]
+    _spent[key], _n_jobs[key] = spent + seconds, n_jobs + 1
+    # Most of the first load is Numba's own import.
+    is_due = seconds >= long or (
+        n_jobs >= _FEW_JOBS and spent >= (_LOAD / 10 if _loaded else _LOAD)
+    )
+    if store.is_marked(key):
+        if not is_due:
+            return None
+        try:
+            return prepared(key, may_compile=False)
+        except store.NotCachedError:
+            pass
+    if (is_due or spent >= _COMPILE_AFTER) and not background.start(key):
+        _unavailable.add(key)
+    return None
+
+
+def prepared(key: store.Key, *, may_compile: bool = True) -> Any:
+    """Import a module of kernels, and have it load every version of them that the job can call."""
+    if key not in _loaded:
+        if may_compile:
+            background.stop(key)
+        with _loading, nullcontext() if may_compile else store.only_loading():
+            module = import_module(key[0])
+            if hasattr(module, "prepare"):
+                module.prepare(*key[1:])
+            store.mark(key)
+            _loaded[key] = module
+    return _loaded[key]
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,7 +1,7 @@
 """The products with absorbed effects' dummies, through Numba."""
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import combinations, pairwise
 
 import numpy as np
 
@@ -122,3 +122,31 @@ class NumbaLevelKernels(LevelKernels):
 
 
 NUMBA = NumbaLevelKernels()
+
+
+def prepare(*n_slopes: int) -> None:
+    """Run every version of the loops that effects with so many slopes can need, on two rows.
+
+    A fit also solves for some of its effects alone, and any of them may be the largest.
+    """
+    codes, ones = np.array([1, 0], np.int32), np.ones(2)
+    tile = np.zeros((WIDTH, 2)).T
+
+    def terms(counts: Sequence[int]) -> list[Term]:
+        values = [each for count in counts for each in (None, *[ones] * count)]
+        return [Term(codes, own, 2 * k, 2) for k, own in enumerate(values)]
+
+    NUMBA.components(codes, codes, (2, 2))
+    for weights in None, ones:
+        NUMBA.totals(codes, 2, weights)
+        NUMBA.add_sums(np.zeros((2, WIDTH)), terms([0]), tile, weights)
+    for size in range(1, len(n_slopes) + 1):
+        for counts in set(combinations(n_slopes, size)):
+            NUMBA.subtract(tile, terms(counts), np.zeros((2 * len(terms(counts)), WIDTH)))
+            for own in set(counts) if size > 1 else ():
+                at = counts.index(own)
+                first, others = terms([own]), terms(counts[:at] + counts[at + 1 :])
+                for weights in None, ones:
+                    sweep = NUMBA.sweeper(first, others)(weights, np.zeros((own + 1, own + 1, 2)))
+                    for sums in None, np.zeros((2 * len(first), WIDTH)):
+                        sweep(np.zeros((2 * len(others), WIDTH)), sums)

@@ -1,4 +1,4 @@
-"""The Numba kernel that solves the lasso and the elastic net from cross-products.
+"""The loops that solve the lasso and the elastic net from cross-products.
 
 It minimises v'Gv / 2 - c'v + sum(l1 |v|) + sum(l2 v^2) / 2, where G has a unit diagonal. On a
 fixed support with fixed signs that is a linear system, so it takes Newton steps, drops a
@@ -8,8 +8,9 @@ The coefficients that are flagged `positive` may not be negative.
 """
 
 import numpy as np
+from scipy.linalg.blas import daxpy
 
-from gpureg.backend.kernels.compiled.compiler import REORDER, inlined, kernel
+from gpureg.backend.kernels.loops import REORDER, loop
 from gpureg.backend.place import Array
 
 TOLERANCE = 1e-13
@@ -18,14 +19,14 @@ _SMALLEST_PIVOT = 1e-14
 _DAMPING = 1e-12
 
 
-@inlined
+@loop(inline="always")
 def shrunk(correlation: float, l1: float, positive: bool) -> float:
     if correlation > l1:
         return correlation - l1
     return correlation + l1 if correlation < -l1 and not positive else 0.0
 
 
-@kernel(fastmath=REORDER)
+@loop(lambda first, second, count: first[:count].dot(second[:count]), fastmath=REORDER)
 def _dot(first: Array, second: Array, count: int) -> float:
     total = 0.0
     for i in range(count):
@@ -33,13 +34,18 @@ def _dot(first: Array, second: Array, count: int) -> float:
     return total
 
 
-@kernel(fastmath=REORDER)
+def _subtract_arrays(target: Array, factor: float, source: Array, count: int) -> None:
+    if count and (updated := daxpy(source, target, count, -factor)) is not target:
+        target[:] = updated
+
+
+@loop(_subtract_arrays, fastmath=REORDER)
 def _subtract(target: Array, factor: float, source: Array, count: int) -> None:
     for i in range(count):
         target[i] -= factor * source[i]
 
 
-@kernel(fastmath=REORDER)
+@loop(fastmath=REORDER)
 def _gradient(gram: Array, cross: Array, v: Array, out: Array) -> float:
     """Write c - Gv, and return the size below which its entries are rounding."""
     size = 0.0
@@ -53,7 +59,7 @@ def _gradient(gram: Array, cross: Array, v: Array, out: Array) -> float:
     return TOLERANCE * size
 
 
-@kernel(fastmath=REORDER)
+@loop(fastmath=REORDER)
 def _append(lower: Array, support: Array, count: int, gram: Array, l2: Array, j: int) -> bool:
     """Extend the Cholesky factor by column j, and say whether that was independent."""
     row = lower[count]
@@ -66,7 +72,7 @@ def _append(lower: Array, support: Array, count: int, gram: Array, l2: Array, j:
     return square > 1e-10
 
 
-@kernel(fastmath=REORDER)
+@loop(fastmath=REORDER)
 def _remove(lower: Array, support: Array, count: int, position: int, rotations: Array) -> None:
     """Delete a row of the factor, and rotate the rows below it back into a triangle."""
     for i in range(position, count - 1):
@@ -81,7 +87,7 @@ def _remove(lower: Array, support: Array, count: int, position: int, rotations: 
             row[k], row[k + 1] = cosine * a + sine * b, cosine * b - sine * a
 
 
-@kernel(fastmath=REORDER)
+@loop(fastmath=REORDER)
 def _descend(
     gram: Array, l1: Array, l2: Array, positive: Array, v: Array, gradient: Array, sweeps: int,
     tolerance: float,
@@ -90,18 +96,21 @@ def _descend(
     for _ in range(sweeps):
         largest = 0.0
         for j in range(len(v)):
-            new = shrunk(gradient[j] + gram[j, j] * v[j], l1[j], positive[j])
-            curvature = gram[j, j] + l2[j]
-            new = new / curvature if new else 0.0
-            if new != v[j]:
-                _subtract(gradient, new - v[j], gram[j], len(v))
-                largest, v[j] = max(largest, abs(new - v[j]) * curvature), new
+            old, diagonal = v[j], gram[j, j]
+            new = shrunk(gradient[j] + diagonal * old, l1[j], positive[j])
+            if new or old:
+                curvature = diagonal + l2[j]
+                v[j] = new = new / curvature if new else 0.0
+                if new != old:
+                    _subtract(gradient, new - old, gram[j], len(v))
+                    if abs(new - old) * curvature > largest:
+                        largest = abs(new - old) * curvature
         if largest <= tolerance:
             return True
     return False
 
 
-@kernel(fastmath=REORDER)
+@loop(fastmath=REORDER)
 def _settle(
     gram: Array, cross: Array, l1: Array, l2: Array, positive: Array, v: Array, lower: Array,
     support: Array, count: int, work: Array,
@@ -159,7 +168,7 @@ def _settle(
     return -1
 
 
-@kernel(fastmath=REORDER)
+@loop(fastmath=REORDER)
 def _factor(lower: Array, support: Array, gram: Array, l2: Array, v: Array) -> int:
     count = 0
     for j in range(len(v)):
@@ -169,7 +178,7 @@ def _factor(lower: Array, support: Array, gram: Array, l2: Array, v: Array) -> i
     return count
 
 
-@kernel(fastmath=REORDER)
+@loop(fastmath=REORDER)
 def solve_path(
     gram: Array, cross: Array, l1: Array, l2: Array, positive: Array, v: Array, path: Array
 ) -> int:
@@ -199,7 +208,7 @@ def solve_path(
     return len(path)
 
 
-@kernel()
+@loop()
 def violation(gradient: Array, l1: Array, l2: Array, positive: Array, v: Array) -> float:
     """Return the largest error in the optimality conditions. `gradient` points downhill."""
     worst = 0.0
@@ -213,7 +222,7 @@ def violation(gradient: Array, l1: Array, l2: Array, positive: Array, v: Array) 
     return worst
 
 
-@kernel(fastmath=REORDER)
+@loop(fastmath=REORDER)
 def newton_step(
     hessian: Array, gradient: Array, l1: Array, l2: Array, positive: Array, v: Array,
     tolerance: float,
@@ -244,7 +253,7 @@ def newton_step(
         v[j] *= units[j]
 
 
-@kernel()
+@loop()
 def newton_steps(
     hessians: Array, which: Array, gradients: Array, l1: Array, l2: Array, positive: Array,
     points: Array, accuracy: float,
@@ -263,7 +272,13 @@ def newton_steps(
     return violations
 
 
-@kernel(fastmath=REORDER)
+@loop(lambda out, factor, x: np.add(out, np.outer(factor * x, x), out), fastmath=REORDER)
+def _add_square(matrix: Array, factor: float, vector: Array) -> None:
+    for j in range(len(vector)):
+        _subtract(matrix[j], -factor * vector[j], vector, len(vector))
+
+
+@loop(fastmath=REORDER)
 def secant_updates(hessians: Array, which: Array, steps: Array, changes: Array) -> None:
     """Make Hessians agree with the gradients' changes over some steps, by the BFGS formula."""
     size = steps.shape[1]
@@ -274,7 +289,5 @@ def secant_updates(hessians: Array, which: Array, steps: Array, changes: Array) 
             expected[j] = _dot(hessian[j], step, size)
         old, new = _dot(expected, step, size), _dot(change, step, size)
         if old > 0 and old / 2 < new < 2 * old:
-            for j in range(size):
-                less, more, row = expected[j] / old, change[j] / new, hessian[j]
-                for k in range(size):
-                    row[k] += more * change[k] - less * expected[k]
+            _add_square(hessian, -1 / old, expected)
+            _add_square(hessian, 1 / new, change)

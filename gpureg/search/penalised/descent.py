@@ -1,11 +1,11 @@
-"""Numba kernels for the chosen columns of a matrix that is stored by column, without its zeros.
+"""Loops over the chosen columns of a matrix that is stored by column, without its zeros.
 
 The matrix is the tuple of `indptr`, `indices` and `data`, with unsigned positions.
 """
 
 import numpy as np
 
-from gpureg.backend.kernels.compiled.compiler import REORDER, kernel
+from gpureg.backend.kernels.loops import REORDER, loop
 from gpureg.backend.place import Array
 from gpureg.search.penalised.active_set import shrunk
 
@@ -15,7 +15,7 @@ Columns = tuple[Array, Array, Array]
 _MEMORY = 4
 
 
-@kernel(fastmath=REORDER)
+@loop(fastmath=REORDER)
 def add_times(matrix: Columns, chosen: Array, v: Array, out: Array) -> None:
     starts, rows, values = matrix
     for k in range(len(chosen)):
@@ -24,7 +24,7 @@ def add_times(matrix: Columns, chosen: Array, v: Array, out: Array) -> None:
                 out[rows[entry]] += v[k] * values[entry]
 
 
-@kernel(fastmath=REORDER)
+@loop(fastmath=REORDER)
 def transposed_times(matrix: Columns, chosen: Array, vector: Array) -> Array:
     starts, rows, values = matrix
     out = np.empty(len(chosen))
@@ -36,7 +36,7 @@ def transposed_times(matrix: Columns, chosen: Array, vector: Array) -> Array:
     return out
 
 
-@kernel()
+@loop()
 def doubtful(
     gradient: Array, slack: Array, sums: Array, change: float, bounds: Array, is_chosen: Array
 ) -> Array:
@@ -55,7 +55,7 @@ def doubtful(
     return found[:count]
 
 
-@kernel(fastmath=REORDER)
+@loop(fastmath=REORDER)
 def weigh(matrix: Columns, chosen: Array, weights: Array, weighted: Array) -> tuple[Array, Array]:
     """Write the columns times the weights, and return their weighted sums and sums of squares."""
     starts, rows, values = matrix
@@ -71,7 +71,7 @@ def weigh(matrix: Columns, chosen: Array, weights: Array, weighted: Array) -> tu
     return sums, squares
 
 
-@kernel(fastmath=REORDER)
+@loop(fastmath=REORDER)
 def model_value(
     gradient: Array, weights: Array, means: Array, l1: Array, l2: Array, start: Array, v: Array,
     fitted: Array,
@@ -92,7 +92,7 @@ def model_value(
     return value + squares / 2
 
 
-@kernel(fastmath=REORDER)
+@loop(fastmath=REORDER)
 def _anderson(points: Array) -> Array:
     """Return the multiples of the points' differences to take from the last, to reach their limit.
 
@@ -121,7 +121,7 @@ def _anderson(points: Array) -> Array:
     return shares
 
 
-@kernel(fastmath=REORDER)
+@loop(fastmath=REORDER)
 def _extrapolate(history: Array, shares: Array, out: Array) -> None:
     for k in range(len(out)):
         out[k] = history[-1, k]
@@ -130,13 +130,13 @@ def _extrapolate(history: Array, shares: Array, out: Array) -> None:
             out[k] -= shares[i] * (history[i + 1, k] - history[i, k])
 
 
-@kernel(_nrt=False)
+@loop(_nrt=False)
 def _copy(source: Array, target: Array) -> None:
     for k in range(len(source)):
         target[k] = source[k]
 
 
-@kernel(fastmath=REORDER)
+@loop(fastmath=REORDER)
 def descend(
     matrix: Columns, weighted: Array, chosen: Array, gradient: Array, weights: Array, means: Array,
     diagonal: Array, l1: Array, l2: Array, positive: Array, start: Array, v: Array, fitted: Array,

@@ -17,8 +17,12 @@ from gpureg.backend.place import HOST, Array, to_host
 from gpureg.data.design.splits import Split
 from gpureg.search.condensed import Condensed, SufficientStatistics, all_but_each
 from gpureg.search.crossvalidation import Curve, curve_over
+from gpureg.search.penalised import compiled
 from gpureg.search.penalised.newton import Expansion
 from gpureg.search.penalised.objective import Loss, Shrinkage, Weights
+
+# A model's path takes about as long as so many plain fits.
+_PASSES = 300
 
 
 class TallRows:
@@ -27,11 +31,14 @@ class TallRows:
     ) -> None:
         design, whole, intercept = stats.design, stats.whole, shrinkage.intercept
         layout = design.columns.layout
-        # A path makes so many passes that the compiled kernels repay their loading at once.
-        self.is_compiled = design.place is HOST and whole.nobs * layout.n_dense >= jit.SMALLEST_JOB
+        cells = whole.nobs * layout.n_dense
+        is_large = design.place is HOST and cells >= jit.SMALLEST_JOB
+        work = cells * _PASSES * (1 + len(stats.folds))
+        self.is_compiled = is_large and bool(jit.for_cells(compiled.__name__, "passes", cells=work))
         if self.is_compiled:
-            jit.load()
-            design = design._replace(kernels=jit.for_job(0))
+            from gpureg.backend.kernels.on_numba import NUMBA
+
+            design = design._replace(kernels=NUMBA)
         self.design, self.loss, self.intercept = design, loss, intercept
         self.l1_ratio, self.nobs = shrinkage.l1_ratio, whole.nobs
         self.passes = _Work(design.kernels, loss, split)

@@ -5,13 +5,14 @@ operations against its own copy of the records, and the copies are then merged i
 the lots nor the rounds know of the threads.
 """
 
-import sys
+import math
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpureg.backend.kernels import background, jit
 from gpureg.backend.place import Array
 from gpureg.backend.threads import SCRATCH_BYTES, in_order
 from gpureg.search.subsets import branch
@@ -23,11 +24,12 @@ CarryOn = Callable[[int, int], bool]
 _MOST_LOTS = 128
 # A few milliseconds of compiled work.
 _SLICE = 15_000_000
-# Python makes this many operations in less time than it takes to load Numba.
-_INTERPRETED = 1_500_000
+_FIRST_SLICE = 500_000
+# Python takes so long for an operation.
+_SECONDS = 2.5e-7
+# The seconds that loading the kernel takes, and compiling it.
+_SHORT, _COMPILING = 0.4, 6.0
 _FEW_COLUMNS = 24
-_FIRST_SLICE = _INTERPRETED // 3
-_interpreted = 0
 
 
 class Lot(NamedTuple):
@@ -75,10 +77,9 @@ def _round(
     scratch: "_Scratch", records: Records, lots: list[Lot], budget: int, way: int, carry_on: CarryOn
 ) -> list[_Outcome] | None:
     problem, outcomes = scratch.problem, []
-    search = _searcher(problem, budget)
 
-    def work(lot: Lot, _: threading.Event) -> _Outcome:
-        return _visit(search, problem, scratch.stack(), records, lot, budget, way)
+    def work(lot: Lot, stop: threading.Event) -> _Outcome:
+        return _visit(scratch, records, lot, budget, way, stop)
 
     # Only the tables of the first few levels are ever touched.
     touched = min(64 * problem.columns.size, SCRATCH_BYTES // _MOST_LOTS)
@@ -91,25 +92,37 @@ def _round(
 
 
 def _visit(
-    search: Any, problem: Problem, stack: Stack, records: Records, lot: Lot, budget: int, way: int
+    scratch: "_Scratch", records: Records, lot: Lot, budget: int, way: int, stop: threading.Event
 ) -> _Outcome:
-    global _interpreted
+    problem, stack, compiled = scratch.problem, scratch.stack(), _compiled(scratch)
     count, own = len(lot.roles), Records(*(each.copy() for each in records))
     stack.roles[:count], stack.nodes[:count, : branch.WIDTH] = lot
-    count, n_visited, work = search(problem, own, stack, count, budget, way)
-    _interpreted += work * (search is branch.search)
+    n_visited = work = 0
+    if compiled:
+        count, n_visited, work = compiled.search(problem, own, stack, count, budget, way)
+    while not compiled and count and work < budget and not stop.is_set():
+        if work and _compiled(scratch):
+            # Starting again keeps the order of the nodes from depending on when the kernel came.
+            return _visit(scratch, records, lot, budget, way, stop)
+        share = min(budget - work, _FIRST_SLICE)
+        count, nodes, spent = branch.search(problem, own, stack, count, share, way)
+        n_visited, work = n_visited + nodes, work + spent
+        scratch.seconds += spent * _SECONDS
     rest = Lot(stack.roles[:count].copy(), stack.nodes[:count, : branch.WIDTH].copy())
     return _Outcome(rest, own, int(n_visited), int(work))
 
 
-def _searcher(problem: Problem, budget: int) -> Any:
-    """A process starts on Python's own loops, and compiles them when that has become worthwhile."""
-    is_small = len(problem.floors) <= _FEW_COLUMNS and _interpreted + budget <= _INTERPRETED
-    if is_small and f"{__package__}.compiled" not in sys.modules:
-        return branch.search
-    from gpureg.search.subsets import compiled
+def _compiled(scratch: "_Scratch") -> Any:
+    """Nobody can tell how long a search will be, so Python goes on with it until there is a kernel.
 
-    return compiled.search
+    Either only finds the best terms, which are then fitted afresh.
+    """
+    key = (f"{__package__}.compiled",)
+    if scratch.seconds < _SHORT and len(scratch.problem.floors) <= _FEW_COLUMNS:
+        return jit.obtain(*key, seconds=0.0)
+    # If no other process can compile it, this one does once it has lost as much time.
+    patience = math.inf if background.is_compiling(key) else _COMPILING - scratch.seconds
+    return jit.obtain(*key, seconds=_SHORT, long=_SHORT, compiling=patience)
 
 
 def _dealt(lots: list[Lot]) -> list[Lot]:
@@ -127,10 +140,10 @@ def _dealt(lots: list[Lot]) -> list[Lot]:
 
 
 class _Scratch(threading.local):
-    """A stack for each thread."""
+    """A stack for each thread, and about how long Python has searched on it."""
 
     def __init__(self, problem: Problem) -> None:
-        self.problem = problem
+        self.problem, self.seconds = problem, 0.0
         self._stack: Stack | None = None
 
     def stack(self) -> Stack:

@@ -9,9 +9,12 @@ import numpy as np
 from numpy import uint64
 
 from gpureg.backend.kernels.compiled.compiler import kernel
+from gpureg.backend.kernels.on_numba import NUMBA
 from gpureg.backend.kernels.sparse.entries import RUN_TERMS, Entries
 from gpureg.backend.kernels.sparse_rows import SparseRows
 from gpureg.backend.place import Array
+
+__all__ = ["COMPILED", "NUMBA", "prepare"]
 
 _ONE = uint64(1)
 _TILE = 32
@@ -164,3 +167,16 @@ class CompiledEntries(Entries):
 
 
 COMPILED = CompiledEntries()
+
+
+def prepare() -> None:
+    """Run each loop on two rows, with both of SciPy's types of positions."""
+    ones, beside = np.ones(2), np.ones((2, 3))
+    for kind in np.int32, np.int64:
+        rows = SparseRows(ones, np.arange(2, dtype=kind), np.arange(3, dtype=kind), 2)
+        COMPILED.column_totals(rows, None)
+        COMPILED.column_totals(rows, ones)
+        COMPILED.split(rows, np.full(2, -1, np.int32), 0)
+        COMPILED.transposed_times(rows, beside)
+        COMPILED.add_pairs(np.zeros((5, 7)), rows, 0, ones, beside, np.arange(2, 5))
+    COMPILED.symmetric(np.zeros((2, 4)), ones, ones)
