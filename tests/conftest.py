@@ -17,6 +17,7 @@ import pytest
 from gpureg.backend import devices, place
 from gpureg.backend.kernels import jit, sizes
 from gpureg.backend.place import HOST, Place
+from gpureg.data.tables import workers
 
 
 def _strict():
@@ -79,6 +80,12 @@ def portable_kernels(monkeypatch):
     monkeypatch.setattr(jit, "obtain", obtain)
     monkeypatch.setattr(jit, "_is_pinned", False)
     monkeypatch.setenv("GPUREG_KERNELS", "portable")
+
+
+@pytest.fixture(autouse=True)
+def dask_frames_use_graphs(monkeypatch):
+    """The tests' frames are so small that they would otherwise never reach a scheduler."""
+    monkeypatch.setattr(workers, "LOCAL_CELLS", 0)
 
 
 @pytest.fixture

@@ -130,6 +130,7 @@ LOOPS = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:The best penalty")
 @pytest.mark.parametrize(
     ("family", "shape", "kind"),
     [
