@@ -23,7 +23,7 @@ from gpureg.likelihood.fitting import read_response
 from gpureg.models.penalties import checked_penalty_factors
 from gpureg.search.condensed import Condensed, condense, is_wide, sufficient_statistics
 from gpureg.search.crossvalidation import Curve, beside_folds
-from gpureg.search.penalised import grids, spectral
+from gpureg.search.penalised import compiled, grids, spectral
 from gpureg.search.penalised.lasso import polished, sparse_path
 from gpureg.search.penalised.objective import CanonicalMean, Expanded, Loss, Shrinkage
 from gpureg.search.penalised.paths import Solver
@@ -105,6 +105,8 @@ def _least_squares(opened: Opened, request: Request) -> Found:
         return standardise(data, columns.intercept, request.standardize, factors, positive)
 
     problem = standardised(stats.whole)
+    if l1_ratio or positive:
+        compiled.for_squares(problem.a.shape, len(stats.folds), request.penalties)
 
     def fitted(penalties: Array) -> _Path:
         def path(problem: Standardised, stop: threading.Event | None = None) -> Array:
@@ -171,9 +173,11 @@ def _likelihood(opened: Opened, request: Request) -> Found:
     split = folds.split if folds else None
     solver: Solver
     if is_sparse_design(design) or is_wide(design):
-        solver = WideSolver(design, split, loss, shrinkage)
+        solver = WideSolver(design, split, loss, shrinkage, request.penalties)
     else:
-        solver = TallSolver(TallRows(condense(design, folds), split, loss, shrinkage))
+        rows = TallRows(condense(design, folds), split, loss, shrinkage)
+        compiled.for_tall(len(rows.units), len(rows.folds), request.penalties)
+        solver = TallSolver(rows)
 
     if (penalties := request.penalties) is not None:
         paths = solver.paths(penalties)

@@ -21,6 +21,7 @@ from gpureg.data.design.matrix import is_sparse_design, sparse_predictors
 from gpureg.data.design.splits import Split, check_folds
 from gpureg.data.encoding.encoding import check_width
 from gpureg.search.crossvalidation import curve_over
+from gpureg.search.penalised import compiled
 from gpureg.search.penalised.column_path import ColumnPath, HostRows
 from gpureg.search.penalised.newton import TOLERANCE
 from gpureg.search.penalised.objective import Loss, Shrinkage
@@ -59,13 +60,15 @@ def gather(design: Design, loss: Loss, split: Split | None) -> tuple[HostRows, A
 
 class WideSolver:
     def __init__(
-        self, design: Design, split: Split | None, loss: Loss, shrinkage: Shrinkage
-    ) -> None:
+        self, design: Design, split: Split | None, loss: Loss, shrinkage: Shrinkage,
+        penalties: Array | None = None,
+    ) -> None:  # fmt: skip
         self.progress, self.loss, self.shrinkage = design.progress, loss, shrinkage
         self.rows, codes, self.nobs = gather(design, loss, split)
         self.folds = list(split.weights_by_fold(codes, self.rows.weights)) if split else []
         if split:
             check_folds(split, len(self.folds))
+        compiled.for_wide(self.rows.predictors, len(self.folds), penalties)
         self.whole = ColumnPath(self.rows.weighted(self.rows.weights), loss, shrinkage, TOLERANCE)
         self.spreads = self.whole.spreads
 
