@@ -164,6 +164,17 @@ def test_printing_and_saving_leave_the_path_for_later(wide, rng, tmp_path, monke
     assert str(pickle.loads(pickle.dumps(found))) == str(found)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_the_earlier_of_twins_is_chosen(seed):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(8 if seed == 5 else 80, 4))
+    y = 3 * X[:, 0] - 2 * X[:, 2] + rng.normal(size=len(X))
+    found = gr.select(np.column_stack([X, X[:, 0], 32 - 1.8 * X[:, 2], X[:, 1]]), y)
+    expected = gr.select(X, y)
+    assert found.terms == expected.terms
+    assert found.path["terms"].equals(expected.path["terms"])
+
+
 def test_frequencies_are_repeats(rng):
     (X, y), counts = chain(rng, 8, 60), rng.integers(0, 4, 60)
     found = gr.select(X, y, frequencies=counts)
@@ -174,12 +185,6 @@ def test_frequencies_are_repeats(rng):
 
 def test_a_quick_path_is_printed(rng):
     assert "df 14" in str(gr.select(*chain(rng, 14)))
-
-
-def test_the_earlier_of_twins_is_chosen(rng):
-    X = rng.normal(size=(60, 8))
-    X[:, 6] = 3 * X[:, 2]
-    assert gr.select(X, X[:, 2] + rng.normal(size=60) / 10, max_terms=1).terms == ("x3",)
 
 
 def test_a_long_search_shows_progress(rng, capsys):

@@ -59,6 +59,8 @@ def best_subsets(
     free = [term for term in range(len(constraints.columns)) if term not in constraints.kept]
     if not free:
         return [base]
+    if full is None or full.df < len(candidates.noise) - 1:
+        free = _without_twins(candidates, free)
     problem = _problem(candidates, stepper, free, full, criterion)
     records = no_records(problem)
     records.rss[0] = base.loss
@@ -80,6 +82,25 @@ def best_subsets(
         else:
             models.append(SquaresStepper(candidates, terms).model)
     return unbeaten(models) if problem.pruned else models
+
+
+def _without_twins(candidates: Candidates, terms: list[int]) -> list[int]:
+    """Leave out each term whose one column repeats an earlier term's, but for its units.
+
+    Their models tie, and rounding would otherwise choose between them.
+    """
+    constraints, needs = candidates.constraints, candidates.constraints.needs
+    single = [term for term in terms if len(constraints.columns[term]) == 1]
+    columns = [constraints.columns[term][0] for term in single]
+    rows, noise = candidates.unit_rows()[:, columns], candidates.noise[columns]
+    cosines, needed, twins = rows.T @ rows, frozenset().union(*needs.values()), set()
+    for i, j in np.argwhere(np.triu(np.abs(cosines) > 1 - 1e-8, 1)):
+        earlier, later = single[i], single[j]
+        gap = np.linalg.norm(rows[:, j] - np.sign(cosines[i, j]) * rows[:, i])
+        can_stand_in = later not in needed and {*needs.get(earlier, ())} <= {*needs.get(later, ())}
+        if can_stand_in and gap <= noise[i] + noise[j]:
+            twins.add(later)
+    return [term for term in terms if term not in twins]
 
 
 def unbeaten(models: list[Model]) -> list[Model]:
