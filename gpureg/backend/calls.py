@@ -25,7 +25,7 @@ def one_call() -> Iterator[None]:
     if hasattr(_calls, "kept"):
         yield
         return
-    _calls.kept = kept = {}
+    _calls.kept = kept = dict[Any, _Closable]()
     try:
         yield
     finally:

@@ -324,11 +324,7 @@ def test_labels_that_are_numbers_in_the_first_part(table):
     table = table[["y"]].assign(grade=["1", "2"] * 30 + ["K", "PK", "X"] * 20)
     write("parts/1.csv", table[:60].to_csv())
     write("parts/2.csv", table[60:].to_csv())
-    if inputs.KEEP_BYTES:
-        check_same("parts", table, ["grade"])
-    else:
-        with pytest.raises(gr.DataError, match=r"C\(grade\)"):
-            gr.ols("y ~ grade", "parts")
+    check_same("parts", table, ["grade"])
 
 
 @pytest.mark.parametrize("name", ["a.csv.gz", "a.csv.zst", "a.parquet", "a.arrow", "a.csv"])

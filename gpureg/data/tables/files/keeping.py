@@ -143,7 +143,7 @@ class _Store:
                 break
             yield found
             n_rows += found.n_rows
-        if found is not None:
+        if isinstance(found, Generator):
             with closing(found):
                 yield from found
             self._was_read = True
@@ -198,8 +198,13 @@ class _Store:
 
     def close(self) -> None:
         with self._lock:
-            self.state = "streaming"
+            self.state, has_kept = "streaming", len(self._held) > 1
             self._forget()
+        if has_kept:
+            import pyarrow as pa
+
+            # Arrow's allocator would otherwise hold the memory until it is next used.
+            pa.default_memory_pool().release_unused()
 
 
 class _Spill:
