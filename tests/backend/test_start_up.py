@@ -42,7 +42,7 @@ def anew(tmp_path, monkeypatch):
         store.folder.cache_clear()
         sys.modules.pop(KEY[0], None)
         monkeypatch.setattr(background, "_started", {})
-        for name in "_loaded", "_unavailable", "_spent", "_n_jobs":
+        for name in "_loaded", "_unavailable", "_spent":
             empty = getattr(jit, name).copy()
             empty.clear()
             monkeypatch.setattr(jit, name, empty)
@@ -153,5 +153,5 @@ def test_python_and_the_compiled_loops_agree(family, shape, kind, rng, monkeypat
     for each in LOOPS:
         monkeypatch.setattr(each, "loaded", None)
     plain = gr.elastic_net(kind(X), y, **options)
-    np.testing.assert_allclose(plain.params, compiled.params, atol=1e-9)
+    np.testing.assert_allclose(plain.coef, compiled.coef, atol=1e-9)
     np.testing.assert_allclose(plain.cv_mean, compiled.cv_mean, rtol=1e-7)

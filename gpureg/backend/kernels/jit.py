@@ -8,7 +8,6 @@ another process meanwhile. A fit asks once, at its start, and keeps the answer.
 import math
 import os
 import threading
-from collections import Counter, defaultdict
 from contextlib import nullcontext
 from importlib import import_module
 from typing import Any
@@ -26,13 +25,11 @@ _LOAD = 0.4
 _COMPILE_AFTER = 0.04
 # One plain fit this long repays the load. For a stream the cores are shared with the reading.
 _LONG_FIT, _LONG_STREAM = 8.0, 0.6
-# A script that makes one fit, or compares two, would not get the time back.
-_FEW_JOBS = 2
 
 _loaded: dict[store.Key, Any] = {}
 _unavailable: set[store.Key] = set()
-_spent: defaultdict[store.Key, float] = defaultdict(float)
-_n_jobs: Counter[store.Key] = Counter()
+# The sum of the jobs that have run without each module, and the longest of them.
+_spent: dict[store.Key, tuple[float, float]] = {}
 _is_pinned = False
 _loading = threading.Lock()
 
@@ -76,12 +73,14 @@ def obtain(*key: Any, seconds: float, long: float = _LOAD, compiling: float = ma
         return prepared(key)
     if not seconds or key in _unavailable or background.is_compiling(key):
         return None
-    spent, n_jobs = _spent[key], _n_jobs[key]
-    _spent[key], _n_jobs[key] = spent + seconds, n_jobs + 1
-    # Most of the first load is Numba's own import.
-    is_due = seconds >= long or (
-        n_jobs >= _FEW_JOBS and spent >= (_LOAD / 10 if _loaded else _LOAD)
-    )
+    spent, longest = _spent.get(key, (0.0, 0.0))
+    _spent[key] = spent + seconds, max(longest, seconds)
+    if _loaded:
+        # Most of the first load is Numba's own import.
+        is_due = spent + seconds >= _LOAD / 10
+    else:
+        # A script that makes one fit, or compares two, would not get the time back.
+        is_due = seconds >= long or spent >= max(_LOAD, 2 * longest)
     if store.is_marked(key):
         if not is_due:
             return None

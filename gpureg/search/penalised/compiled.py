@@ -7,6 +7,8 @@ from gpureg.backend.kernels import jit, loops
 from gpureg.search.penalised import active_set, descent
 
 _GRID = 100
+# A fit that takes Python fewer seconds than this does not load Numba for its own sake.
+_SMALL = 1.0
 _V, _M, _I = "f8[::1]", "f8[:, ::1]", "i8[::1]"
 _PENALTY, _PENALTIES = f"{_V}, {_V}, b1[::1]", f"{_M}, {_M}, b1[::1]"
 _SCORES = f"(i8[:, ::1], {_I}, i8, b1, {_V}, {_I}, f8[:, :, ::1], {_V}, {_M}, {_I}, i8, {_M})"
@@ -52,7 +54,7 @@ def prepare(kind: str) -> None:
 
 
 def _choose(kind: str, seconds: float, compiling: float) -> None:
-    jit.obtain(__name__, kind, seconds=seconds, compiling=compiling)
+    jit.obtain(__name__, kind, seconds=seconds, long=_SMALL, compiling=compiling)
 
 
 def _n_solutions(n_folds: int, penalties: Any) -> int:
@@ -62,21 +64,21 @@ def _n_solutions(n_folds: int, penalties: Any) -> int:
 # Each of these estimates Python's seconds, and states about what the compiler takes.
 def for_squares(shape: tuple[int, int], n_folds: int, penalties: Any) -> None:
     width, support = shape[1], min(shape)
-    each = 10e-6 + 4e-6 * (min(width, 600) + support) + 1e-7 * support**2
-    _choose("squares", each * _n_solutions(n_folds, penalties), 3.0)
+    each = 10e-6 + 1.5e-6 * min(width, 600) + 6e-6 * support + 3e-8 * support**2
+    _choose("squares", each * _n_solutions(n_folds, penalties), 5.0)
 
 
 def for_tall(width: int, n_folds: int, penalties: Any) -> None:
-    each = 50e-6 + 45e-6 * width + 3e-7 * width**2
+    each = 50e-6 + 35e-6 * width + 1.2e-6 * width**2
     _choose("tall", each * _n_solutions(n_folds, penalties), 5.0)
 
 
 def for_wide(matrix: Any, n_folds: int, penalties: Any) -> None:
     """`matrix` is dense, or sparse and stored by column."""
     n_solutions, (n_rows, width) = _n_solutions(n_folds, penalties), matrix.shape
-    each = 2e-6 * width + 100e-6 * min(n_rows, width)
+    each = 1e-6 * width + 50e-6 * min(n_rows, width)
     if hasattr(matrix, "indices"):
-        each += 20e-6 * (matrix.nnz + n_rows)
+        each += 10e-6 * (matrix.nnz + n_rows)
         _choose(f"u{matrix.indices.itemsize}", each * n_solutions, 8.0)
     else:
-        _choose("wide", each * n_solutions, 4.0)
+        _choose("wide", each * n_solutions, 5.0)
