@@ -66,6 +66,14 @@ class Lines(NamedTuple):
         )
         return 4 * (stored[:, None] + 1e6 * UNIT_ROUNDOFF) * sizes, fixed
 
+    def at(self, rows: Array, roundoff: tuple[float, ...]) -> tuple[Array, Array]:
+        """Return each fit's value at a row of its own, and whether that breaks a dependency."""
+        xp, centred = place_of(rows).xp, rows - self.centre[:, :-1]
+        noise, slack = self.allowance(roundoff)
+        allowed = (xp.abs(centred)[:, None, :] @ noise)[:, 0, :] + slack
+        broken = xp.abs((centred[:, None, :] @ self.dependence)[:, 0, :]) > allowed
+        return row_dots(centred, self.coef) + self.centre[:, -1], xp.any(broken, axis=1)
+
 
 def of_own_fits(design: Design, lines: Lines, what: str) -> Array:
     """Return "fitted", "residuals" or "predictions", each row under the fit that its code names."""
@@ -95,7 +103,7 @@ def of_own_fits(design: Design, lines: Lines, what: str) -> Array:
 
     job = Pass(work, row_cells=lines.centre.shape[1])
     (values,), n_broken = design.map_rows(job, 1, guarded=what != "predictions")
-    _warn_of_broken(0 if n_broken is None else int(float(n_broken)))
+    warn_of_broken(0 if n_broken is None else int(float(n_broken)))
     return values
 
 
@@ -167,12 +175,12 @@ def of_all_fits(
                 product = xp.where(xp.abs(gaps) > allowed, np.nan, product)
             if not is_lazy(product):
                 broken = xp.any(was_known & xp.isnan(product), axis=1)
-                _warn_of_broken(int(to_host(broken).sum()))
+                warn_of_broken(int(to_host(broken).sum()))
         product = product + lines.centre[:, -1] + rows.offset[:, None]
         return product if responses is None else xp.where(xp.isnan(responses), np.nan, product)
 
 
-def _warn_of_broken(count: int) -> None:
+def warn_of_broken(count: int) -> None:
     if count:
         warn(
             f"{count:,} new row(s) break a dependency among the predictors that held in the rows "

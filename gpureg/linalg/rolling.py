@@ -12,7 +12,7 @@ import numpy as np
 
 from gpureg.backend.kernels import jit, windows
 from gpureg.backend.kernels.windows import TILE_ROWS, Figures, Runs, Series, Trust, Wanted
-from gpureg.backend.place import HOST, UNIT_ROUNDOFF, Array, place_of, to_host_together
+from gpureg.backend.place import HOST, UNIT_ROUNDOFF, Array, place_of, to_host, to_host_together
 from gpureg.backend.selfcheck import why_portable
 from gpureg.linalg.climb import TOLERANCE
 from gpureg.linalg.elimination import Precise, pairs, precise_fits, quick_figures, taken, units_for
@@ -26,6 +26,8 @@ _FEW_CELLS = 1 << 21
 # In two words the largest value of a column becomes 2 to this power. Its square is then finite, and
 # values that are 1e270 times smaller still keep the digits of theirs.
 _LARGEST_EXPONENT = 450
+# A column whose values are further apart than the square of this cannot have one unit.
+_FAR = 1e100
 
 
 def quick_windows(
@@ -70,8 +72,47 @@ def _kernel_for(series: Series, count: int) -> Callable[..., None] | None:
     return None
 
 
-def precise_windows(series: Series, first: Array, stop: Array) -> Iterator[tuple[slice, Precise]]:
-    """Fit windows that are not empty in two words, some at a time."""
+def precise_windows(series: Series, first: Array, stop: Array) -> Iterator[tuple[Array, Precise]]:
+    """Fit windows that are not empty in two words. Yield some at a time, with their numbers."""
+    for own, numbers in _of_like_sizes(series, first, stop):
+        for part, precise in _in_one_unit(own, first[numbers], stop[numbers]):
+            yield numbers[part], precise
+
+
+def _of_like_sizes(series: Series, first: Array, stop: Array) -> Iterator[tuple[Series, Array]]:
+    """Sort the windows into sets that can share units, so that a vast value spoils no other window.
+
+    Each set comes with the rows in which what it does not have, or could not notice, is zero.
+    """
+    place, width = place_of(series.response), series.predictors.shape[1]
+    xp, waiting = place.xp, [(series, np.arange(len(first)))]
+    while waiting:
+        rows, numbers = waiting.pop()
+        columns = [rows.predictors[:, j] for j in range(width)]
+        columns += [each for each in (rows.response, rows.weights) if each is not None]
+        span, ends = slice(int(first[numbers[0]]), int(stop[numbers[-1]])), []
+        for column in columns:
+            sizes = xp.abs(column[span])
+            ends.append(xp.stack([xp.min(xp.where(sizes > 0, sizes, xp.inf)), xp.max(sizes)]))
+        least, most = to_host(xp.stack(ends, axis=1))
+        if not (is_wide := least < most / _FAR**2).any():
+            yield rows, numbers
+            continue
+        j = int(is_wide.argmax())
+        column, largest = columns[j], float(most[j])
+        is_vast = xp.abs(column) > largest / _FAR
+        before = np.cumulative_sum(to_host(is_vast), include_initial=True)
+        has_vast = before[stop[numbers]] > before[first[numbers]]
+        for own, zeros in (has_vast, xp.abs(column) < largest / _FAR**2), (~has_vast, is_vast):
+            if own.any():
+                columns[j] = xp.where(zeros, 0.0, column)
+                predictors = xp.stack(columns[:width], axis=1) if j < width else rows.predictors
+                weights = None if rows.weights is None else columns[-1]
+                cleared = Series(predictors, columns[width], weights, rows.intercept)
+                waiting.append((cleared, numbers[own]))
+
+
+def _in_one_unit(series: Series, first: Array, stop: Array) -> Iterator[tuple[slice, Precise]]:
     place = place_of(series.response)
     xp = place.xp
 

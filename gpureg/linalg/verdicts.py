@@ -26,7 +26,7 @@ _MOST_CONDITION = 1e5
 # The rows whose products are summed exactly in one matrix product.
 _EXACT_ROWS = 128
 # The most cells that are read to confirm verdicts on overlapping windows.
-_MOST_LOOKED_AT = 1 << 26
+_MOST_LOOKED_AT = 1 << 23
 
 
 class Members(NamedTuple):

@@ -313,7 +313,7 @@ class FitBatch(Result, kind="batch"):
         if by is not None and not self._by:
             raise DataError("by is for the predictions of ols_by.")
         if by is None and None in self._by:
-            raise DataError("The groups were not a column of the data. Pass the new rows' as by=.")
+            raise DataError("The fits know no column of groups. Pass the new rows' groups as by=.")
         ways = self._by if by is None else by
         if by is not None and not (self._by[1:] and isinstance(by, list | tuple)):
             ways = label_sets(by, new if has_columns(new) else None, None)

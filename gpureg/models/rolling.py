@@ -20,7 +20,7 @@ from gpureg.data.tables.pairing import check_has_order
 from gpureg.data.tables.table import InMemory
 from gpureg.errors import DataError, FormulaError, check_count, listed, warn
 from gpureg.formula.transforms import TRANSFORMS
-from gpureg.inference.batch_rows import InputRows
+from gpureg.inference.batch_rows import InputRows, warn_of_broken
 from gpureg.inference.batch_sandwich import check_lags, choose_batch_covariance
 from gpureg.inference.coefficients import CovarianceChoice
 from gpureg.linalg.moments import first_pass
@@ -255,7 +255,7 @@ class RollingFit(FitBatch, kind="rolling"):
 
     Its keys are the rows' positions, and `fits[-1]` is the fit of the last. `fitted` and
     `residuals` are those of each row in its own window. A saved one keeps every statistic of every
-    window, but has no `fits[i]`.
+    window, but has no `fits[i]`, and predicts NaN from a rank-deficient window.
     """
 
     _order: _Order = _Order("", "", None, None, (), ())  # noqa: RUF009
@@ -273,7 +273,7 @@ class RollingFit(FitBatch, kind="rolling"):
         with rows.place.active():
             xp, residuals = namespace(rows.design), rows.place.put(residuals)
             # A row without weight is not among those that its window fits.
-            left = rows.target - xp.sum(rows.design * rows.place.put(fits.coef), axis=1)
+            left = rows.target - self._products(rows, design, is_new=False)
             residuals = xp.where(rows.weights > 0, residuals, left)
             return residuals if what == "residuals" else rows.target + rows.offset - residuals
 
@@ -285,8 +285,31 @@ class RollingFit(FitBatch, kind="rolling"):
                 "one for all. To predict from the latest window, call fits[-1].predict(new)."
             )
         with rows.place.active():
-            products = rows.design * rows.place.put(self._fits.coef)
-            return namespace(products).sum(products, axis=1) + rows.offset
+            return self._products(rows, design, is_new=True) + rows.offset
+
+    def _products(self, rows: InputRows, design: Design, *, is_new: bool) -> Array:
+        """Return each row times its window's coefficients.
+
+        A rank-deficient window is fitted again, to learn which rows it determines. Of the data's
+        own rows, only those without weight need that.
+        """
+        fits, place, xp = self._fits, rows.place, namespace(rows.design)
+        products = xp.sum(rows.design * place.put(fits.coef), axis=1)
+        with self._sample.active():
+            deficient = to_host(fits.rank) < len(self.names)
+        if deficient.any() and not is_new:
+            deficient &= _on_host(rows.weights) == 0
+        if not (deficient.any() and isinstance(fits, Windows)):
+            return products
+        matrix = np.broadcast_to(_on_host(rows.design), (len(self), len(self.names)))
+        values, n_broken = np.full(len(self), np.nan), 0
+        with self._sample.active():
+            for own, lines in fits.lines(deficient):
+                found, broken = lines.at(matrix[own], design.columns.roundoff)
+                broken &= is_new & ~np.isnan(found)
+                values[own], n_broken = np.where(broken, np.nan, found), n_broken + broken.sum()
+        warn_of_broken(n_broken)
+        return xp.where(place.put(deficient), place.put(values), products)
 
     def _warnings(self, quiet: str = _SHORT) -> list[str]:
         """The first windows are always short, which is no cause for a warning."""
@@ -395,6 +418,10 @@ class RollingFit(FitBatch, kind="rolling"):
         texts = field(record, "window", str), field(record, "along", str)
         order = _Order(*texts, times, codes, keys, labels)
         return cls(sample, range(sample.n_rows), fits, _order=order)
+
+
+def _on_host(values: Array) -> Array:
+    return to_host(values.compute() if is_lazy(values) else values)
 
 
 def _chosen(option: str, asked: Any, known: Sequence[Any], most: int) -> list[int]:

@@ -1,7 +1,7 @@
 """The fits behind a rolling batch. Only their coefficients are kept, until more is asked for."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
@@ -15,8 +15,10 @@ from gpureg.data.design.chunk import Chunk
 from gpureg.data.design.grouping import of_group
 from gpureg.data.design.keys import with_codes
 from gpureg.data.design.spans import Gathered, Spans, gathered
-from gpureg.errors import DataError, TooFewRowsError
+from gpureg.data.tables.table import InMemory
+from gpureg.errors import DataError, TooFewRowsError, warn
 from gpureg.inference import batch_sandwich
+from gpureg.inference.batch_rows import Lines
 from gpureg.inference.coefficients import CovarianceChoice
 from gpureg.linalg.climb import Estimate
 from gpureg.linalg.panels import of_windows
@@ -184,6 +186,16 @@ class Windows:
         wald = self._first[0].wald
         return None if wald is None else self.spans.in_input_order(wald)
 
+    def lines(self, chosen: Array) -> Iterator[tuple[Array, Lines]]:
+        """Yield the rows at which some flagged windows end, and their functions, on the host."""
+        order, plain = self.spans.order, replace(self, choice=CovarianceChoice("classical"))
+        series, copies = self._arranged(self._rows())
+        chosen = np.flatnonzero(chosen if order is None else chosen[order])
+        for numbers, _, fits in plain._precise(series, copies, chosen):
+            aliased = np.flatnonzero(to_host(fits.solution.aliased).any(axis=0))
+            lines = Lines(*map(to_host, Lines.of(fits.solution, fits.nobs, aliased)))
+            yield numbers if order is None else order[numbers], lines
+
     def member(self, number: int) -> LinearFit:
         spans, design = self.spans, self.sample.rows()
         at = number if spans.order is None else int(np.argmax(spans.order == number))
@@ -212,7 +224,15 @@ class Windows:
             ] = 0
             return codes
 
-        design = of_group(with_codes(design, codes_of, 2), 0, len(rows))
+        order = None if (np.diff(rows) > 0).all() else rows
+        if order is not None and not isinstance(design.chunks, InMemory):
+            order = None
+            warn(
+                "The data is read in parts and is not sorted by time, so this fit has its rows in "
+                "the data's order. Its own figures hold, but for residual_tests() or "
+                'with_cov("HAC"), sort the data first.'
+            )
+        design = of_group(with_codes(design, codes_of, 2), 0, len(rows), order)
         n_kept = design.reduce(Pass(_n_rows, row_cells=0, streaming=True))
         counts = Counts(len(rows), n_kept, spans.nobs[at], log_weights, by_qr=1, position=0)
         return member_fit(

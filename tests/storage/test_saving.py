@@ -99,7 +99,9 @@ def test_format_version_1(kind, penguins):
     assert str(old) == str(new)
     assert_close(old.coef, new.coef, 1e-8)
     if hasattr(new, "predict"):
-        assert_close(old.predict(penguins), new.predict(penguins), 1e-10)
+        # These files do not have the name of the column of groups.
+        given = {"by": "sex"} if kind == "groups" else {}
+        assert_close(old.predict(penguins, **given), new.predict(penguins), 1e-10)
 
 
 def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):

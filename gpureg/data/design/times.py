@@ -73,6 +73,9 @@ class Times(NamedTuple):
 def read_window(window: Any) -> Window:
     if window is None:
         return Window()
+    if library_of(window) == "pandas" and hasattr(window, "rollforward"):
+        # An offset, such as pd.offsets.Day(3).
+        window = str(window.n) + window.freqstr.lstrip("-0123456789")
     found = None
     if isinstance(window, np.timedelta64):
         unit, count = np.datetime_data(window.dtype)
@@ -157,6 +160,8 @@ def _of_column(column: Column) -> Times:
         ticks = np.array([*map(_microseconds, column.levels), 0], dtype=np.int64)
         return Times(ticks[values], values < len(column.levels), 1000)
     if values.dtype.kind != "f":
+        if values.dtype == np.uint64 and values.max(initial=0) >= 2**63:
+            raise DataError("time has an integer of 2^63 or more. Subtract the earliest.")
         return Times(values.astype(np.int64), np.ones(len(values), dtype=bool))
     if np.isinf(values).any():
         raise DataError("time has an infinite value.")

@@ -1,0 +1,95 @@
+"""What other rows, and the order of the rows, must not do to a window."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import assert_close
+
+import gpureg as gr
+
+pytestmark = pytest.mark.filterwarnings("ignore::gpureg.FitWarning")
+
+
+@pytest.fixture
+def frame(rng):
+    x, f = rng.normal(size=120), np.tile(["b", "c"], 60)
+    days = pd.date_range("2024-01-01", periods=120)
+    return pd.DataFrame({"x": x, "f": f, "y": x + rng.normal(size=120), "day": days})
+
+
+@pytest.mark.parametrize("column", range(3))
+def test_a_vast_value_spoils_no_other_window(column, xp, rng):
+    table = 1e-6 * rng.uniform(1, 2, size=(90, 4))
+    # A constant stretch sends its windows to two words, along with those of the vast value.
+    table[:40, 3], table[50, column] = 1e-6, 1e300
+    X, y, weights = table[:, [0, 3]], table[:, 1], table[:, 2]
+    fits = gr.ols_rolling(xp(X), xp(y), window=12, weights=xp(weights))
+    coef, se = xp.host(fits.coef), xp.host(fits.se)
+    for row in (11, 30, 49, 62, 89):
+        own = slice(row - 11, row + 1)
+        alone = gr.ols(X[own], y[own], weights=weights[own])
+        np.testing.assert_allclose([coef[row], se[row]], [alone.coef, alone.se], 1e-9)
+
+
+@pytest.mark.parametrize("level", ["a", "z"])
+def test_a_later_level_leaves_earlier_predictions_alone(level, frame):
+    frame.loc[80:, "f"], frame["w"] = level, np.arange(120) % 7
+    options = {"window": 20, "weights": "w", "time": "day"}
+    early = gr.ols_rolling("y ~ x + f", frame[:80], **options)
+    fits = gr.ols_rolling("y ~ x + f", frame[::-1], **options)
+    with pytest.warns(gr.FitWarning, match="1 new row"):
+        ahead = fits.predict(frame.shift(-1)[::-1])[::-1]
+    np.testing.assert_allclose(ahead[:80], early.predict(frame[:80].shift(-1)), 1e-9)
+    assert np.isfinite(ahead[19:79]).all() and np.isnan(ahead[79])
+    np.testing.assert_allclose(fits.residuals[::-1][:80], early.residuals, 1e-9)
+
+
+def test_deficient_windows_predict_what_they_determine(xp, rng):
+    X, y = rng.normal(size=(60, 2)), rng.normal(size=60)
+    X[:40, 1] = 2.5
+    fits = gr.ols_rolling(xp(X), xp(y), window=10)
+    found = xp.host(fits.predict(xp(np.array([[1.0, 2.5]]))))
+    assert_close(found[30], gr.ols(X[21:31, 0], y[21:31]).predict([1.0])[0], 1e-10)
+    found = xp.host(fits.predict(xp(np.array([[1.0, 2.6]]))))
+    assert np.isnan(found[:40]).all() and np.isfinite(found[40:]).all()
+
+
+def test_deficient_windows_predict_lazy_rows(frame):
+    lazy = pytest.importorskip("dask.dataframe").from_pandas
+    frame.loc[80:, "f"] = "z"
+    fits = gr.ols_rolling("y ~ x + f", frame, window=20)
+    found = fits.predict(lazy(frame, npartitions=3)).compute()
+    np.testing.assert_allclose(found, fits.fitted, 1e-9)
+
+
+@pytest.mark.parametrize("with_formula", [True, False])
+def test_a_member_has_its_rows_in_the_order_of_time(with_formula, frame):
+    frame.loc[110, "x"] = np.nan
+    mixed = frame.sample(frac=1, random_state=0)
+    inputs = ("y ~ x", mixed) if with_formula else (mixed[["x"]], mixed.y)
+    fits = gr.ols_rolling(*inputs, window=30, time=mixed.day, missing="drop")
+    member, alone = fits[int(mixed.day.argmax())], gr.ols("y ~ x", frame[-30:])
+    assert_close(member.with_cov("HAC").se, alone.with_cov("HAC").se, 1e-10)
+    pd.testing.assert_frame_equal(member.residual_tests(), alone.residual_tests())
+    pd.testing.assert_frame_equal(member.influence().table(), alone.influence().table())
+
+
+def test_a_member_of_unsorted_parts_says_so(frame):
+    lazy = pytest.importorskip("dask.dataframe").from_pandas
+    parts = lazy(frame[::-1].reset_index(drop=True), npartitions=2)
+    with pytest.warns(gr.FitWarning, match="sort the data"):
+        member = gr.ols_rolling("y ~ x", parts, window=30, time="day")[0]
+    assert_close(member.coef, gr.ols("y ~ x", frame[-30:]).coef, 1e-10)
+
+
+def test_offsets_of_pandas_are_durations(frame):
+    assert gr.ols_rolling("y ~ x", frame, window=pd.offsets.Day(9), time="day").nobs[-1] == 9
+    for offset in (pd.offsets.MonthEnd(2), pd.offsets.BDay(9), pd.DateOffset(months=1)):
+        with pytest.raises(gr.DataError, match="fixed duration"):
+            gr.ols_rolling("y ~ x", frame, window=offset, time="day")
+
+
+def test_times_beyond_signed_integers_are_refused(frame):
+    time = np.arange(120, dtype=np.uint64) + np.uint64(2**63 - 60)
+    with pytest.raises(gr.DataError, match="Subtract the earliest"):
+        gr.ols_rolling("y ~ x", frame, window=10.0, time=time)
