@@ -185,7 +185,7 @@ def test_windows_of_time_within_groups(by, reach, panel):
     assert ((fits.nobs < 8) == np.isnan(fits.coef[:, 0])).all()
     full = [row for row in own if fits.nobs[row] >= 8]
     check_windows(fits, lambda row: gr.ols("y ~ x + z", own[row]), full)
-    assert list(fits[full[3]].influence().to_pandas().index) == sorted(own[full[3]].index)
+    assert list(fits[full[3]].influence().to_pandas().index) == list(own[full[3]].index)
 
 
 def test_every_spelling_of_a_duration_and_of_times(panel):

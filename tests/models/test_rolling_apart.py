@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import assert_close
+from scipy import sparse
 
 import gpureg as gr
 
@@ -71,7 +72,7 @@ def test_a_member_has_its_rows_in_the_order_of_time(with_formula, frame):
     member, alone = fits[int(mixed.day.argmax())], gr.ols("y ~ x", frame[-30:])
     assert_close(member.with_cov("HAC").se, alone.with_cov("HAC").se, 1e-10)
     pd.testing.assert_frame_equal(member.residual_tests(), alone.residual_tests())
-    pd.testing.assert_frame_equal(member.influence().table(), alone.influence().table())
+    pd.testing.assert_frame_equal(member.influence().to_pandas(), alone.influence().to_pandas())
 
 
 def test_a_member_of_unsorted_parts_says_so(frame):
@@ -80,6 +81,14 @@ def test_a_member_of_unsorted_parts_says_so(frame):
     with pytest.warns(gr.FitWarning, match="sort the data"):
         member = gr.ols_rolling("y ~ x", parts, window=30, time="day")[0]
     assert_close(member.coef, gr.ols("y ~ x", frame[-30:]).coef, 1e-10)
+
+
+def test_sparse_rows_that_are_left_out_keep_their_places(rng):
+    X, y = rng.normal(size=(60, 2)) * (rng.random((60, 2)) < 0.6), rng.normal(size=60)
+    y[20], options = np.nan, {"window": 15, "weights": np.arange(60) != 4, "missing": "drop"}
+    fits, dense = (gr.ols_rolling(each, y, **options) for each in (sparse.csr_array(X), X))
+    np.testing.assert_allclose([fits.coef, fits.se], [dense.coef, dense.se], 1e-10)
+    np.testing.assert_allclose(fits.residuals, dense.residuals, 1e-9)
 
 
 def test_offsets_of_pandas_are_durations(frame):

@@ -59,6 +59,7 @@ def gathered(design: Design) -> Gathered:
         if block.weights is not None:
             (used,) = place.xp.nonzero(block.row_weights() > 0)
             block = block if used.shape[0] == block.n_rows else block.take(used)
+        picked = range(chunk.n_rows) if block.pick is None else to_host(block.pick)
         block = block.written_out()
         if len(block.dense) == 1 and not block.coded:
             predictors = place.float64(block.dense_pieces()[0])
@@ -67,7 +68,6 @@ def gathered(design: Design) -> Gathered:
             predictors = rows[:, int(intercept) : -1]
         weights = None if block.weights is None else block.row_weights()
         copies = None if block.frequencies is None else to_host(place.float64(block.frequencies))
-        picked = range(chunk.n_rows) if block.pick is None else to_host(block.pick)
         return [(predictors, place.float64(block.target()), weights, copies, picked, chunk.n_rows)]
 
     *arrays, copies, picked, lengths = zip(*design.chunks.fold(of_chunk, list.__add__), strict=True)
