@@ -200,10 +200,8 @@ def _slab_sums(
 
     compiled: Any = None
     cells = math.prod(responses.matrix.shape)
-    if place is HOST and known is None and jit.for_job(cells) and _is_by_row(responses.matrix):
-        from gpureg.backend.kernels.compiled import responses as on_numba
-
-        compiled = on_numba
+    if place is HOST and known is None and _is_by_row(responses.matrix):
+        compiled = jit.for_cells("gpureg.backend.kernels.compiled.responses", cells=cells, long=8.0)
 
     def prepare(block: Block) -> tuple[Array, Array | None]:
         whitened = kernels.times(block, centre, basis)

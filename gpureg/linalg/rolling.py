@@ -61,7 +61,8 @@ def _kernel_for(series: Series, count: int) -> Callable[..., None] | None:
     """Return the `fit_windows` of a kernel, if one is worth having for so many windows."""
     place = place_of(series.response)
     # In the portable code, a window takes as long as so many cells of a plain fit.
-    if place is HOST and jit.for_job(2 * count * series.size**3, streamed=True):
+    cells = 2 * count * series.size**3
+    if place is HOST and jit.for_cells("gpureg.backend.kernels.compiled.rolling", cells=cells):
         from gpureg.backend.kernels.compiled.rolling import fit_windows
 
         return fit_windows
