@@ -11,6 +11,7 @@ from scipy import sparse
 
 import gpureg as gr
 from gpureg.backend.kernels import background, jit, store
+from gpureg.backend.kernels.compiled.compiler import kernel
 from gpureg.backend.kernels.jit import obtain
 from gpureg.backend.kernels.loops import Loop
 from gpureg.search.penalised import active_set, descent
@@ -146,9 +147,9 @@ def test_python_and_the_compiled_loops_agree(family, shape, kind, rng, monkeypat
     options = {"family": family, "penalty": [0.1, 0.03, 0.01], "cv": 3, "l1_ratio": 0.8}
     compiled = gr.elastic_net(kind(X), y, **options)
     # No call has needed a version beyond those that were prepared.
-    assert len(active_set.solve_path.version(compiled=True).signatures) <= 1
-    assert len(active_set.newton_steps.version(compiled=True).signatures) <= 1
-    assert len(descent.descend.version(compiled=True).signatures) <= 2
+    assert len(active_set.solve_path.version(kernel).signatures) <= 1
+    assert len(active_set.newton_steps.version(kernel).signatures) <= 1
+    assert len(descent.descend.version(kernel).signatures) <= 2
     monkeypatch.setattr(jit, "obtain", lambda *_, **__: None)
     for each in LOOPS:
         monkeypatch.setattr(each, "loaded", None)

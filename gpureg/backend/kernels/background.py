@@ -26,7 +26,7 @@ def start(key: store.Key) -> bool:
     if key in _started or not is_python or hasattr(sys, "frozen") or not store.is_writable():
         return False
     # The working folder may have changed since the package was found in it.
-    paths = [os.path.abspath(path) for path in (*sys.path, Path(__file__).parents[3])]
+    paths = [os.path.abspath(path) for path in (*sys.path, str(Path(__file__).parents[3]))]
     try:
         process = subprocess.Popen(
             [sys.executable, "-P", _SCRIPT, store.folder(), ascii(key), ascii(paths)],

@@ -23,23 +23,23 @@ class Loop:
         if self.loaded:
             return self.loaded(*arguments)
         with np.errstate(all="ignore"):
-            return self.version(compiled=False)(*arguments)
+            return self.version()(*arguments)
 
-    def version(self, *, compiled: bool) -> Any:
-        """Return a copy of the function that calls the same version of every other loop."""
+    def version(self, kernel: Any = None) -> Any:
+        """Return a copy that calls the same version of every other loop.
+
+        It is compiled if `kernel`, the compiler's decorator, is given.
+        """
+        compiled = kernel is not None
         if not compiled and self.on_arrays:
             return self.on_arrays
         if compiled not in self._versions:
             code, scope = self.function.__code__, dict(self.function.__globals__)
             for name in code.co_names:
                 if isinstance(scope.get(name), Loop):
-                    scope[name] = scope[name].version(compiled=compiled)
+                    scope[name] = scope[name].version(kernel)
             copy = FunctionType(code, scope)
-            if compiled:
-                from gpureg.backend.kernels.compiled.compiler import kernel
-
-                copy = kernel(**self.options)(copy)
-            self._versions[compiled] = copy
+            self._versions[compiled] = kernel(**self.options)(copy) if compiled else copy
         return self._versions[compiled]
 
 
@@ -54,9 +54,9 @@ def compile_for(kernel: Any, signature: Any) -> None:
         kernel.compile(signature)
 
 
-def load(signatures: dict[Loop, str]) -> None:
+def load(signatures: dict[Loop, str], kernel: Any) -> None:
     """Switch all of these to their compiled form, or none if one fails to load."""
     for each, signature in signatures.items():
-        compile_for(each.version(compiled=True), signature)
+        compile_for(each.version(kernel), signature)
     for each in signatures:
-        each.loaded = each.version(compiled=True)
+        each.loaded = each.version(kernel)

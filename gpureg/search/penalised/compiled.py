@@ -50,7 +50,9 @@ def prepare(kind: str) -> None:
         scores = import_module("gpureg.search.penalised.scores")
         loops.compile_for(scores._score_sums, _SCORES)
     else:
-        loops.load(SIGNATURES[kind])
+        from gpureg.backend.kernels.compiled.compiler import kernel
+
+        loops.load(SIGNATURES[kind], kernel)
 
 
 def _choose(kind: str, seconds: float, compiling: float) -> None:
