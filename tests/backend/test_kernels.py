@@ -138,6 +138,14 @@ def test_coded_columns_and_the_portable_kernels(levels, intercept, xp, rng):
         assert_same_products(NUMBA if xp.name == "numba" else PORTABLE, block, xp.place, rng)
 
 
+@pytest.mark.parametrize(("n_rows", "width"), [(3, 1), (3301, 6), (777, 30)])
+@pytest.mark.parametrize("intercept", [True, False])
+def test_numba_kernels_on_plain_dummies(n_rows, width, intercept, fused_kernels, rng):
+    block = random_block(rng, n_rows, width, "C", intercept, (2, 17, 5))
+    plain = tuple(Coded(codes) for codes, _ in block.coded)
+    assert_same_products(NUMBA, block._replace(coded=plain, weights=rng.random(n_rows)), HOST, rng)
+
+
 def test_a_kernel_is_not_given_arrays_of_other_lengths(fused_kernels):
     block = Block.of_matrix(np.ones((90, 3)))
     picked = block.take(np.array([1, 89]))._replace(dense=(np.ones((50, 2)),))

@@ -37,19 +37,14 @@ class FusedKernels(Kernels):
         if not self._takes(block):
             return super().gram(block, centre, reweighting, single=single, marked=marked)
         block = self.reweighted(block, reweighting) if reweighting else block
-        layout, dense = block.layout, block.dense_part()
-        centre = dense_rows(layout, centre, block.place)
-        gram = self._dense_gram(dense, centre, single=single, marked=marked)
-        if not layout.coded:
-            return gram._replace(totals=block.totals)
-        rest = self._coded_gram(block, centre, marked=marked)
-        return rest._replace(
-            dense=gram.dense, marks=(*gram.marks, *rest.marks), totals=block.totals
-        )
+        centre = dense_rows(block.layout, centre, block.place)
+        product = self._coded_gram if block.layout.coded else self._dense_gram
+        return product(block, centre, single=single, marked=marked)._replace(totals=block.totals)
 
-    def _coded_gram(self, block: Block, centre: Array, *, marked: bool) -> Gram:
-        """Return all that involves a coded column. `centre` is that of the dense ones."""
+    def _coded_gram(self, block: Block, centre: Array, *, single: bool, marked: bool) -> Gram:
+        """Do as `gram` for a block with coded columns. `centre` is that of the dense ones."""
         layout, dense = block.layout, block.dense_part()
+        gram = self._dense_gram(dense, centre, single=single, marked=marked)
 
         def sum_by(function: RowFunction, codes: Array, size: int, values: Array) -> Array:
             return self.sum_by(block._replace(response=values, offset=None), function, codes, size)
@@ -72,7 +67,7 @@ class FusedKernels(Kernels):
             for ((a, u), n_a), ((b, v), n_b) in combinations(parts, 2)
         )
         marks = (sum_by(_marked_value, codes, n, v) for (codes, v), n in parts if marked)
-        return Gram(None, cross, squares, pairs, (*marks,))
+        return Gram(gram.dense, cross, squares, pairs, (*gram.marks, *marks))
 
     def times(self, block: Block, centre: Array | None, matrix: Array) -> Array:
         if matrix.shape[1] > self.most_outputs or not self._takes(block):

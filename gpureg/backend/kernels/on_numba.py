@@ -40,8 +40,8 @@ class NumbaKernels(FusedKernels):
         product, marks = tiled.gram(block, centre, marked=marked)
         return Gram(product, marks=(marks,) if marked else ())
 
-    def _coded_gram(self, block: Block, centre: Array, *, marked: bool) -> Gram:
-        return Gram(None, *by_level.gram(block, centre, marked=marked))
+    def _coded_gram(self, block: Block, centre: Array, *, single: bool, marked: bool) -> Gram:
+        return by_level.gram(block, centre, marked=marked)
 
     def _add_coded(self, product: Array, block: Block, matrix: Array) -> Array:
         if matrix.shape[1] > 2:

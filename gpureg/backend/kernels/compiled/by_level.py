@@ -6,28 +6,32 @@ import numpy as np
 
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.compiled.compiler import kernel
-from gpureg.backend.kernels.compiled.simd import LANES, add_scaled
+from gpureg.backend.kernels.compiled.simd import LANES, LONG, copy_pairs
 from gpureg.backend.kernels.compiled.tiled import (
     _BLOCK,
     _GROUP_RUN,
-    _aligned_zeros,
+    _RUN,
+    _add_products,
     _cache_lines,
     _describe,
-    _fetch,
     _fill,
     _fill_marks,
     _new_tile,
     _plain,
+    _settle,
     _source_row,
+    _step,
     _weights,
 )
+from gpureg.backend.kernels.compiled.vectors import aligned, load, spread, store
+from gpureg.backend.kernels.portable import Gram
 from gpureg.backend.place import Array
 
 _NO_VALUES = np.empty((0, 0))
 
 
-def gram(block: Block, centre: Array, *, marked: bool) -> tuple[tuple[Array, ...], ...]:
-    """Return the `cross`, `squares`, `pairs` and `marks` of a `Gram`, for the dense `centre`.
+def gram(block: Block, centre: Array, *, marked: bool) -> Gram:
+    """Return all the cross-products from one read of the rows. `centre` is for the dense columns.
 
     Each level has one row of sums: with the dense columns, the marks, itself and later parts.
     """
@@ -39,19 +43,22 @@ def gram(block: Block, centre: Array, *, marked: bool) -> tuple[tuple[Array, ...
     lengths = [padded + 1 + sum(sizes[i + 1 :]) for i in range(len(sizes))]
     lengths = [length + -length % LANES for length in lengths]
     starts = [0, *accumulate(n * length for n, length in zip(sizes, lengths, strict=True))]
-    sums, shapes = _aligned_zeros(starts[-1]), np.array([starts[:-1], sizes, lengths])
-    start = block.start if marked else -1
-    _gram(*arguments, _weights(block), start, *_stacked(block), shapes, sums, np.zeros(len(sums)))
+    sums, shapes = aligned(starts[-1]), np.array([starts[:-1], sizes, lengths])
+    start, (codes, values) = block.start if marked else -1, _stacked(block)
+    earlier, product = np.zeros(len(sums)), np.zeros((width + LONG,) * 2)
+    _gram(*arguments, _weights(block), start, codes, values, shapes, sums, earlier, product)
     tables = [sums[a:b].reshape(n, -1) for a, b, n in zip(starts, starts[1:], sizes, strict=False)]
     pairs = []
     for i, table in enumerate(tables):
         edges = list(accumulate(sizes[i + 1 :], initial=padded + 1))
         pairs += [table[:, a:b] for a, b in pairwise(edges)]
-    return (
+    squares = padded if len(values) or not block.layout.intercept else 0
+    return Gram(
+        product[:width, :width],
         tuple(table[:, :width] for table in tables),
-        tuple(table[:, padded] for table in tables),
+        tuple(table[:, squares] for table in tables),
         tuple(pairs),
-        tuple(table[:, width] for table in tables if marked),
+        tuple(table[:, width] for table in (product[:width], *tables) if marked),
     )
 
 
@@ -86,58 +93,88 @@ def _add_times(out: Array, codes: Array, values: Array, bounds: Array, vectors: 
                 target[row] += effect * values[part, row] if len(values) else effect
 
 
-@kernel(f"void({_BLOCK}, f8[::1], i8, i4[:, ::1], f8[:, ::1], i8[:, ::1], f8[::1], f8[::1])")
+@_step
+def _add_rows(rows: Array, factors: Array, cells: Array, count: int, sums: Array) -> None:
+    """Add each row times its factor to the sums that start at its cell."""
+    for at in range(0, rows.shape[1], LANES):
+        for row in range(count):
+            cell, values = cells[row] + at, load(rows, row * rows.shape[1] + at)
+            store(sums, cell, load(sums, cell) + spread(factors[row]) * values)
+
+
+@_step
+def _add_each(first: Array, second: Array, cells: Array, steps: Array, sums: Array) -> None:
+    """Add the product of each row's two factors to the sum that is its step after its cell."""
+    for row in range(len(steps)):
+        sums[np.uint64(cells[row] + steps[row])] += first[row] * second[row]
+
+
+@_step
+def _locate(codes: Array, length: int, cells: Array, counts: Array, due: Array) -> int:
+    """Find where each row's sums start. List the levels that finish a run, and count those."""
+    n_due = 0
+    for row in range(len(codes)):
+        code = np.uint32(codes[row])
+        cells[row] = code * length
+        counts[code] = seen = counts[code] + 1
+        if seen % _GROUP_RUN == 0:
+            due[n_due] = code * length
+            n_due += 1
+    return n_due
+
+
+@kernel(
+    f"void({_BLOCK}, f8[::1], i8, i4[:, ::1], f8[:, ::1], i8[:, ::1], f8[::1], f8[::1], f8[:, ::1])"
+)
 def _gram(
     table: Array, pick: Array, n_rows: int, intercept: bool, centre: Array, weights: Array,
     start: int, codes: Array, values: Array, shapes: Array, sums: Array, earlier: Array,
+    product: Array,
 ) -> None:  # fmt: skip
     """A level's sums join the `earlier` ones every so many rows, as in `tiled.group_sums`."""
     width, (starts, sizes, lengths) = len(centre), shapes
     n_parts, padded = len(codes), width + 1 + -(width + 1) % LANES
-    tile, height = _new_tile(width)
+    tile, height = _new_tile(padded)
     lines, roots = _cache_lines(table, height), tile[0] if intercept else tile[-1]
-    rows, factors = (
-        _aligned_zeros(height * padded).reshape((height, padded)),
-        np.empty((n_parts, height)),
-    )
-    cells, counts = np.empty(height, np.uint64), np.zeros((n_parts, sizes.max()), np.uint32)
-    base, source = np.int64(sums.ctypes.data), np.int64(rows.ctypes.data)
+    recent = np.zeros_like(product) if n_rows > _RUN * height else product
+    rows = aligned(height * padded).reshape((height, padded))
+    factors, zeros, ones = np.empty((n_parts, height)), np.zeros(height), np.ones(LANES)
+    cells, due = np.empty(height, np.int64), np.empty(height, np.int64)
+    counts, stride = np.zeros((n_parts, sizes.max()), np.uint32), tile.strides[0]
     for first in range(0, n_rows, height):
         count = min(height, n_rows - first)
-        span, at = np.uint64(count), np.uint64(first)
+        span = slice(first, first + count)
         _fill(tile, table, pick, first, count, intercept, centre, weights)
         if start >= 0:
             _fill_marks(tile, width, pick, first, count, start)
-        fetched, ahead = 0, _source_row(pick, first + height)
-        for column in range(np.uint64(width + 1)):
-            fetched = _fetch(lines, fetched, len(lines) // width + 1, ahead)
-            for row in range(span):
-                rows[row, column] = tile[column, row]
+        ahead = _source_row(pick, first + height)
+        _add_products(tile, width, count, start >= 0, lines, ahead, recent)
+        _settle(product, recent, width, first, height, n_rows)
+        for column in range(0, padded, LANES):
+            copy_pairs(
+                np.int64(tile.ctypes.data) + column * stride, stride, 0.0, (count + 1) // 2,
+                np.int64(zeros.ctypes.data), np.int64(ones.ctypes.data),
+                np.int64(rows.ctypes.data) + 8 * column, 8 * padded,
+            )  # fmt: skip
+        for part in range(len(values)):
+            for row in range(count):
+                factors[part, row] = roots[row] * values[part, first + row]
         for part in range(n_parts):
-            for row in range(span):
-                factors[part, row] = roots[row] * (values[part, at + row] if len(values) else 1.0)
-        for part in range(n_parts):
-            length, is_due = lengths[part], False
-            for row in range(span):
-                code, factor = np.uint64(codes[part, at + row]), factors[part, row]
-                cell = starts[part] + np.int64(code) * length
-                add_scaled(base + 8 * cell, source + 8 * padded * np.int64(row), padded, factor)
-                cells[row] = cell + padded
-                sums[cells[row]] += factor * factor
-                counts[part, code] += 1
-                is_due |= counts[part, code] >= _GROUP_RUN
-            skip = np.uint64(1)
+            own, length = factors[part] if len(values) else roots, lengths[part]
+            level_sums, level_earlier = sums[starts[part] :], earlier[starts[part] :]
+            n_due = _locate(codes[part, span], length, cells, counts[part], due)
+            _add_rows(rows, own, cells, count, level_sums)
+            # For a plain dummy, the product with the ones is the square.
+            for row in range(count if len(values) or not intercept else 0):
+                level_sums[np.uint64(cells[row] + padded)] += own[row] * own[row]
+            skip = padded + 1
             for other in range(part + 1, n_parts):
-                for row in range(span):
-                    place = cells[row] + skip + np.uint64(codes[other, at + row])
-                    sums[place] += factors[part, row] * factors[other, row]
-                skip += np.uint64(sizes[other])
-            for row in range(span if is_due else np.uint64(0)):
-                code = np.uint64(codes[part, at + row])
-                if counts[part, code] >= _GROUP_RUN:
-                    counts[part, code], left = 0, cells[row] - np.uint64(padded)
-                    for place in range(left, left + np.uint64(length)):
-                        earlier[place] += sums[place]
-                        sums[place] = 0.0
+                theirs = factors[other] if len(values) else roots
+                _add_each(own, theirs, cells, codes[other, span], level_sums[skip:])
+                skip += sizes[other]
+            for left in due[:n_due]:
+                for at in range(left, left + length, LANES):
+                    store(level_earlier, at, load(level_earlier, at) + load(level_sums, at))
+                    store(level_sums, at, spread(0.0))
     for place in range(len(sums)):
         sums[place] += earlier[place]

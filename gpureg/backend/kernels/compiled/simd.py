@@ -4,7 +4,7 @@ Each works on raw addresses and keeps a small grid of sums in vector registers. 
 with explicit vectors because the compiler's own choice halves the width on some processors.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -49,16 +49,20 @@ def _grid(builder: Any) -> list[list[Any]]:
     return grid
 
 
-def _vectors(builder: Any, base: Any, stride: Any, index: Any, count: int) -> list[Any]:
-    """Load the vector numbered `index` from each of `count` columns."""
+def _vectors(builder: Any, base: Any, stride: Any, index: Any, count: int) -> Iterator[Any]:
+    """Load the vector numbered `index` from each of `count` columns, as it is asked for."""
     down = (index, _VECTOR_BYTES)
     columns = (_at(builder, _VECTOR, base, (i, stride), down) for i in range(count))
-    return [builder.load(column, align=8) for column in columns]
+    return (builder.load(column, align=8) for column in columns)
 
 
-def _add_outer(builder: Any, grid: list[list[Any]], short: list[Any], long: list[Any]) -> None:
-    for row, a in zip(grid, short, strict=True):
-        for cell, b in zip(row, long, strict=True):
+def _add_outer(
+    builder: Any, grid: list[list[Any]], short: Iterable[Any], long: Iterable[Any]
+) -> None:
+    """Hold `short`, and one of `long` at a time. With the sums, that fills AVX2's registers."""
+    held = list(short)
+    for column, b in zip(zip(*grid, strict=True), long, strict=True):
+        for cell, a in zip(column, held, strict=True):
             builder.store(_add_product(builder, builder.load(cell), a, b), cell)
 
 
@@ -148,7 +152,7 @@ def combine_columns(
                 _at(builder, _VECTOR, columns, (loop.index, stride), (j, _VECTOR_BYTES))
                 for j in range(LONG)
             )
-            _add_outer(builder, grid, spread, [builder.load(source, align=8) for source in sources])
+            _add_outer(builder, grid, spread, (builder.load(source, align=8) for source in sources))
         for i, row in enumerate(grid):
             for j, cell in enumerate(row):
                 target = _at(builder, _VECTOR, out, (i, out_stride), (j, _VECTOR_BYTES))
@@ -164,23 +168,6 @@ def _spread(builder: Any, value: Any) -> Any:
 
 def _add_product(builder: Any, total: Any, a: Any, b: Any) -> Any:
     return builder.fadd(total, builder.fmul(a, b, flags=["contract"]), flags=["contract"])
-
-
-@intrinsic
-def add_scaled(_context: Any, target: Any, source: Any, length: Any, factor: Any) -> Any:
-    """Add `factor` times some numbers to others. `length` is a multiple of LANES."""
-
-    def codegen(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        target, source, length, factor = arguments
-        factors = _spread(builder, factor)
-        with cgutils.for_range(builder, builder.udiv(length, length.type(LANES))) as loop:
-            cell = _at(builder, _VECTOR, target, (loop.index, _VECTOR_BYTES))
-            (values,) = _vectors(builder, source, 0, loop.index, 1)
-            total = _add_product(builder, builder.load(cell, align=8), values, factors)
-            builder.store(total, cell, align=8)
-        return context.get_dummy_value()
-
-    return types.void(*[types.int64] * 3, types.float64), codegen
 
 
 def _on_lines(*, shares_centre: bool, adds_lines: bool) -> Any:
@@ -201,9 +188,9 @@ def _on_lines(*, shares_centre: bool, adds_lines: bool) -> Any:
         centres = [] if shares_centre else numbers(centre)
         factors, totals = (numbers(each), []) if adds_lines else ([], _grid(builder)[0])
         with cgutils.for_range(builder, length) as loop:
-            centres = centres or _vectors(builder, centre, 0, loop.index, 1) * LONG
-            runs = _vectors(builder, first, step, loop.index, LONG)
-            runs = [builder.fsub(*pair) for pair in zip(runs, centres, strict=True)]
+            centres = centres or [*_vectors(builder, centre, 0, loop.index, 1)] * LONG
+            stored = _vectors(builder, first, step, loop.index, LONG)
+            runs = [builder.fsub(*pair) for pair in zip(stored, centres, strict=True)]
             cell = _at(builder, _VECTOR, along, (loop.index, _VECTOR_BYTES))
             vector = builder.load(cell, align=8)
             if adds_lines:
@@ -246,16 +233,59 @@ def prefetch(_context: Any, address: Any) -> Any:
 
 
 @intrinsic
-def centred(_context: Any, address: Any, like: Any, centre: Any) -> Any:
-    """Return the number at `address`, which has the type of `like`, less `centre`.
+def centred(_context: Any, base: Any, offset: Any, like: Any, centre: Any) -> Any:
+    """Return the number `offset` bytes after `base`, which has the type of `like`, less `centre`.
 
-    The subtraction is made here so that a caller's freedom to reorder sums does not reach it.
+    A loop gets vector loads only if `base` is fixed and `offset` has a constant step. The
+    subtraction is made here so that a caller's freedom to reorder sums does not reach it.
     """
 
     def codegen(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        value = builder.load(_at(builder, context.get_value_type(like), arguments[0]), align=1)
+        base, offset, _, centre = arguments
+        cell = builder.gep(_at(builder, ir.IntType(8), base), [offset])
+        cell = builder.bitcast(cell, context.get_value_type(like).as_pointer())
+        value = builder.load(cell, align=1)
         value = context.cast(builder, value, like, types.float64)
         # Numba adds the caller's flags only to an operation that has none.
-        return builder.fsub(value, arguments[2], flags=["contract"])
+        return builder.fsub(value, centre, flags=["contract"])
 
-    return types.float64(types.int64, like, types.float64), codegen
+    return types.float64(types.int64, types.int64, like, types.float64), codegen
+
+
+@intrinsic
+def copy_pairs(
+    _context: Any, first: Any, down: Any, like: Any, n_pairs: Any, centre: Any, roots: Any,
+    out: Any, out_stride: Any,
+) -> Any:  # fmt: skip
+    """Turn LANES rows, `down` bytes apart, into a vector in each of 2 * `n_pairs` columns at `out`.
+
+    The numbers have the type of `like`. Each loses its column's `centre`, and is then multiplied
+    by its row's entry of `roots`.
+    """
+
+    def codegen(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        first, down, _, n_pairs, centre, roots, out, out_stride = arguments
+        pair, size = ir.VectorType(context.get_value_type(like), 2), like.bitwidth // 4
+
+        def joined(rows: range, index: Any) -> Any:
+            if len(rows) == 1:
+                cell = _at(builder, pair, first, (rows[0], down), (index, size))
+                return builder.load(cell, align=1)
+            half = len(rows) // 2
+            halves = joined(rows[:half], index), joined(rows[half:], index)
+            return _shuffle(builder, *halves, range(2 * len(rows)))
+
+        factors = builder.load(_at(builder, _VECTOR, roots), align=8)
+        with cgutils.for_range(builder, n_pairs) as loop:
+            evens, odds = (joined(range(start, LANES, 2), loop.index) for start in (0, 1))
+            for j in (0, 1):
+                lanes = [j + lane // 2 * 2 + lane % 2 * LANES for lane in range(LANES)]
+                values = _shuffle(builder, evens, odds, lanes)
+                values = values if values.type == _VECTOR else builder.fpext(values, _VECTOR)
+                middle = builder.load(_at(builder, _DOUBLE, centre, (loop.index, 16), (j, 8)))
+                values = builder.fmul(builder.fsub(values, _spread(builder, middle)), factors)
+                steps = (loop.index, out_stride), (loop.index, out_stride), (j, out_stride)
+                builder.store(values, _at(builder, _VECTOR, out, *steps), align=8)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64, like, *[types.int64] * 5), codegen

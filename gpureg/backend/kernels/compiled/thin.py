@@ -41,10 +41,10 @@ def _along_rows(
         factor, total = by_row[row], 0.0
         if transposed:
             for j in range(len(centre)):
-                by_column[j] += centred(left + j * size, like, centre[j]) * factor
+                by_column[j] += centred(left, j * size, like, centre[j]) * factor
         else:
             for j in range(len(centre)):
-                total += centred(left + j * size, like, centre[j]) * by_column[j]
+                total += centred(left, j * size, like, centre[j]) * by_column[j]
             by_row[row] = factor + total
 
 
@@ -55,10 +55,10 @@ def _down_column(
     total = 0.0
     if transposed:
         for row in range(len(by_row)):
-            total += centred(top + row * down, like, middle) * by_row[row]
+            total += centred(top, row * down, like, middle) * by_row[row]
     else:
         for row in range(len(by_row)):
-            by_row[row] += centred(top + row * down, like, middle) * factor
+            by_row[row] += centred(top, row * down, like, middle) * factor
     return total
 
 
@@ -105,11 +105,11 @@ def _by_rows(
             if transposed:
                 total = 0.0
                 for own in range(LONG):
-                    total += centred(cell + own * down, 0.0, middle) * by_row[row + own]
+                    total += centred(cell, own * down, 0.0, middle) * by_row[row + own]
                 by_column[j] += total
             else:
                 for own in range(LONG):
-                    by_row[row + own] += centred(cell + own * down, 0.0, middle) * by_column[j]
+                    by_row[row + own] += centred(cell, own * down, 0.0, middle) * by_column[j]
     return done
 
 

@@ -21,6 +21,7 @@ from gpureg.backend.kernels.compiled.simd import (
     add_last_dots,
     centred,
     combine_columns,
+    copy_pairs,
     prefetch,
 )
 from gpureg.backend.kernels.compiled.vectors import aligned, load, spread, store
@@ -152,19 +153,12 @@ def _describe(
 
 
 @kernel()
-def _aligned_zeros(cells: int) -> Array:
-    memory = np.zeros(cells + 8)
-    skip = (-np.int64(memory.ctypes.data) % _LINE) // 8
-    return memory[skip : skip + cells]
-
-
-@kernel()
 def _new_tile(width: int) -> tuple[Array, int]:
     """Return a zeroed, aligned tile with spare columns, and the rows that it takes at a time."""
     height = 128 if width <= 32 else 256
     # A stride of an odd number of lines spreads the columns over the cache's sets.
     stride = height + 8
-    return _aligned_zeros((width + LONG + 1) * stride).reshape((-1, stride)), height
+    return aligned((width + LONG + 1) * stride).reshape((-1, stride)), height
 
 
 @kernel()
@@ -210,18 +204,29 @@ def _copy_piece(
     address: int, down: int, across: int, like: Any, size: int, pick: Array, n_rows: int,
     centre: Array, roots: Array, tile: Array,
 ) -> None:  # fmt: skip
-    for column in range(len(centre)):
+    done = 0
+    if across == size and len(centre) > 1 and not len(pick) and n_rows >= LANES:
+        done, middles = len(centre) // 2 * 2, np.int64(centre.ctypes.data)
+        factors, out = np.int64(roots.ctypes.data), np.int64(tile.ctypes.data)
+        for strip in range(0, n_rows, LANES):
+            # The last strip overlaps the one before, so as not to read past the end.
+            at = min(strip, n_rows - LANES)
+            source, cell = address + at * down, out + 8 * at
+            copy_pairs(
+                source, down, like, done // 2, middles, factors + 8 * at, cell, tile.strides[0]
+            )
+    for column in range(done, len(centre)):
         top, middle, target = address + column * across, centre[column], tile[column]
         if len(pick):
             for row in range(n_rows):
-                target[row] = centred(top + pick[row] * down, like, middle) * roots[row]
+                target[row] = centred(top, pick[row] * down, like, middle) * roots[row]
         elif down == size:
             # The next loop again, with a stride that the compiler knows.
             for row in range(n_rows):
-                target[row] = centred(top + row * size, like, middle) * roots[row]
+                target[row] = centred(top, row * size, like, middle) * roots[row]
         else:
             for row in range(n_rows):
-                target[row] = centred(top + row * down, like, middle) * roots[row]
+                target[row] = centred(top, row * down, like, middle) * roots[row]
 
 
 @_step
@@ -269,6 +274,48 @@ def _fill_marks(tile: Array, column: int, pick: Array, first: int, n_rows: int, 
         tile[column, row] = PAGE[own] * (_scrambled(page) * 2.0**-32 + 1)
 
 
+@_step
+def _add_products(
+    tile: Array, width: int, count: int, marked: bool, lines: Array, ahead: int, product: Array
+) -> None:
+    """Add the tile's cross-products to the upper triangle, and prefetch the rows from `ahead`."""
+    per_call = len(lines) // max(1, width * (width + LONG) // (2 * SHORT * LONG)) + 1
+    base, stride = np.int64(tile.ctypes.data), tile.strides[0]
+    out, out_stride = np.int64(product.ctypes.data), product.strides[0]
+    fetched, count = 0, count + -count % LANES
+    for panel in range(0, width, _PANEL):
+        for j in range(panel, width, LONG):
+            for i in range(panel, min(panel + _PANEL, j + LONG, width), SHORT):
+                fetched = _fetch(lines, fetched, per_call, ahead)
+                cell = out + i * out_stride + 8 * j
+                add_dots(base + i * stride, base + j * stride, stride, count, cell, out_stride)
+    # The last block of columns has room for the marks, unless it is full.
+    for i in range(0, width if marked and width % LONG == 0 else 0, SHORT):
+        fetched = _fetch(lines, fetched, per_call, ahead)
+        cell, last = out + i * out_stride + 8 * width, base + width * stride
+        add_last_dots(base + i * stride, last, stride, count, cell, out_stride)
+
+
+@_step
+def _settle(
+    product: Array, recent: Array, width: int, first: int, height: int, n_rows: int
+) -> None:
+    """After a run of tiles, move `recent` to `product`. After the last, fill the lower triangle.
+
+    Summing in two stages keeps the rounding error of a long block near one unit.
+    """
+    is_last = first + height >= n_rows
+    if n_rows > _RUN * height and (first // height % _RUN == 0 or is_last):
+        for i in range(width):
+            for j in range(i, width + 1):
+                product[i, j] += recent[i, j]
+                recent[i, j] = 0.0
+    for top in range(0, width if is_last else 0, 16):
+        for j in range(top, width):
+            for i in range(top, min(top + 16, j)):
+                product[j, i] = product[i, j]
+
+
 @kernel(f"void({_BLOCK}, f8[::1], i8, f8[:, ::1])")
 def _gram(
     table: Array,
@@ -284,38 +331,15 @@ def _gram(
     width = len(centre)
     tile, height = _new_tile(width)
     lines = _cache_lines(table, height)
-    per_call = len(lines) // max(1, width * (width + LONG) // (2 * SHORT * LONG)) + 1
-    base, stride = np.int64(tile.ctypes.data), tile.strides[0]
-    # Summing in two stages keeps the rounding error of a long block near one unit.
     recent = np.zeros_like(product) if n_rows > _RUN * height else product
-    out, out_stride = np.int64(recent.ctypes.data), recent.strides[0]
     for first in range(0, n_rows, height):
         count = min(height, n_rows - first)
         _fill(tile, table, pick, first, count, intercept, centre, weights)
         if start >= 0:
             _fill_marks(tile, width, pick, first, count, start)
-        count += -count % LANES
-        fetched, ahead = 0, _source_row(pick, first + height)
-        for panel in range(0, width, _PANEL):
-            for j in range(panel, width, LONG):
-                for i in range(panel, min(panel + _PANEL, j + LONG, width), SHORT):
-                    fetched = _fetch(lines, fetched, per_call, ahead)
-                    cell = out + i * out_stride + 8 * j
-                    add_dots(base + i * stride, base + j * stride, stride, count, cell, out_stride)
-        # The last block of columns has room for the marks, unless it is full.
-        for i in range(0, width if start >= 0 and width % LONG == 0 else 0, SHORT):
-            fetched = _fetch(lines, fetched, per_call, ahead)
-            cell, last = out + i * out_stride + 8 * width, base + width * stride
-            add_last_dots(base + i * stride, last, stride, count, cell, out_stride)
-        if n_rows > _RUN * height and (first // height % _RUN == 0 or first + height >= n_rows):
-            for i in range(width):
-                for j in range(i, width + 1):
-                    product[i, j] += recent[i, j]
-                    recent[i, j] = 0.0
-    for top in range(0, width, 16):
-        for j in range(top, width):
-            for i in range(top, min(top + 16, j)):
-                product[j, i] = product[i, j]
+        ahead = _source_row(pick, first + height)
+        _add_products(tile, width, count, start >= 0, lines, ahead, recent)
+        _settle(product, recent, width, first, height, n_rows)
 
 
 @kernel(f"void({_BLOCK}, f8[:, ::1], f8[:, ::1])")
