@@ -1,19 +1,28 @@
 """Covariances that allow for unequal variances and for autocorrelation."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from gpureg.backend.kernels.rowwise import Outputs, Row
+from gpureg.backend.decompose import diagonal
+from gpureg.backend.kernels.block import Block
+from gpureg.backend.kernels.portable import Gram, assemble
+from gpureg.backend.kernels.rowwise import Outputs, Reweighting, Row, Totals
 from gpureg.backend.place import HOST, Array, place_of, row_dots, to_host
 from gpureg.errors import DataError, listed
 from gpureg.inference.adjusted import cr2, cr3
 from gpureg.inference.clusters import clustered
 from gpureg.inference.coefficients import CLASSICAL, CLUSTERED, Covariance, CovarianceChoice
 from gpureg.inference.periods import driscoll_kraay, newey_west_in_time, usual_lags
+from gpureg.inference.prediction import whitening
 from gpureg.inference.residuals import FittedRows, Rows
 from gpureg.inference.windows import WindowSum, differences
+from gpureg.linalg.climb import SMALL_CELLS
 from gpureg.linalg.solve import Solution
+
+# Cross-products are whitened after they are summed, if that magnifies their rounding no more.
+_MOST_GROWTH = 1e4
 
 
 def estimate_covariance(rows: FittedRows, choice: CovarianceChoice) -> Covariance:
@@ -35,7 +44,7 @@ def estimate_covariance(rows: FittedRows, choice: CovarianceChoice) -> Covarianc
     elif choice.name == "HAC":
         covariance = _newey_west(rows.whitened(), choice.lags)
     else:
-        covariance = _heteroskedastic(rows.whitened(), choice.name)
+        covariance = _heteroskedastic(rows, choice.name)
     n_ways = len(given) if choice.name in CLUSTERED else 0
     return covariance.moved(place_of(rows.solution.coef))._replace(n_ways=n_ways)
 
@@ -62,8 +71,8 @@ def trailing_covariance(
     return own.moved(place_of(solution.coef))
 
 
-def _heteroskedastic(rows: FittedRows, name: str) -> Covariance:
-    power = {"HC2": 1, "HC3": 2}.get(name, 0)
+def _heteroskedastic(plain: FittedRows, name: str) -> Covariance:
+    rows, power = plain.whitened(), {"HC2": 1, "HC3": 2}.get(name, 0)
     sigma, full = rows.sigma, rows.full_leverage if power else 1.0
     size, kernels = rows.solution.factor.n_columns, rows.design.kernels
 
@@ -87,6 +96,8 @@ def _heteroskedastic(rows: FittedRows, name: str) -> Covariance:
 
     if power and rows.other_spread is not None:
         middle, n_full = rows.reduce(with_effects, result_cells=size**2)
+    elif not power and (middle := _whitened_afterwards(plain, weigh)) is not None:
+        n_full = []
     else:
         middle, n_full = rows.reduce_weighted(weigh, kernels.whitened_gram, size**2)
     if name == "HC1":
@@ -108,6 +119,31 @@ def _heteroskedastic(rows: FittedRows, name: str) -> Covariance:
         f"row {named} (counting from 0). The errors that depend on it are NaN. HC1 has no such gap."
     )
     return covariance._replace(unknown=place_of(middle).xp.concat(directions), notes=(note,))
+
+
+def _whitened_afterwards(rows: FittedRows, weigh: Callable[[Rows, Row], Outputs]) -> Array | None:
+    """Return the middle from the design's own cross-products, in which coded columns stay coded.
+
+    Return None where that would lose digits, or the rows are so few that it would save no time.
+    """
+    kernels, inverse = rows.design.kernels, rows.solution.inverse
+    layout, place = rows.design.columns.layout, place_of(inverse)
+    if rows.n_kept * layout.n_columns <= SMALL_CELLS:
+        return None
+    if not float(place.xp.max(row_dots(inverse.mT, inverse.mT))) <= _MOST_GROWTH:
+        return None
+
+    def product(block: Block, reweighting: Reweighting) -> tuple[Gram, Totals]:
+        parts = kernels.gram(block, reweighting.centre, reweighting)
+        return parts._replace(totals=None), parts.totals
+
+    parts, _ = rows.reduce_weighted(weigh, product, layout.gram_cells)
+    gram, matrix = place.put(assemble(parts, layout))[:-1, :-1], whitening(rows.solution)
+    middle = matrix.mT @ (gram @ matrix)
+    # Large residuals in a few rows can make the growth greater than the design's own.
+    rounding = float(place.xp.max(diagonal(gram) @ (matrix * matrix)))
+    is_sound = rounding <= _MOST_GROWTH * float(place.xp.mean(diagonal(middle))) < np.inf
+    return (middle + middle.mT) / 2 if is_sound else None
 
 
 def _moves_slopes(part: Rows) -> Array:
