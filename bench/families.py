@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 import pandas as pd
-from harness import Entry, optional, shared_problems
+from harness import Entry, optional, shared_problems, unchecked
 from likelihood import logistic_entries
 from scipy import sparse
 
@@ -80,6 +80,31 @@ def _entries(bench, made):
         )
 
 
+def factors(bench):
+    """Each ratio is the cost of the factors, or of the robust errors."""
+    made = shared_problems().make_glm(bench.rows(300_000), "negbin", seed=3)
+    numbers = {f"x{j}": column for j, column in enumerate(made["X"].T)}
+    data = pd.DataFrame(numbers | {f: pd.Categorical(made[f]) for f in _FACTORS} | {"y": made["y"]})
+    plain, coded = ("y ~ " + " + ".join([*numbers, *more]) for more in ((), _FACTORS))
+
+    def entry(name, fitter, formula, **options):
+        return unchecked(
+            f"gpureg, {name}", lambda: fitter(formula, data, device=bench.device, **options).se
+        )
+
+    title = f"{len(data):,} rows, 10 numbers"
+    for label, fitter, options in [
+        ("Poisson", gr.glm, {"family": "poisson"}),
+        ("least squares with HC1", gr.ols, {"cov": "HC1"}),
+    ]:
+        each = [("without factors", plain), ("with 77 dummies", coded)]
+        bench.compare(f"{title}, {label}", [entry(n, fitter, f, **options) for n, f in each])
+    bench.compare(
+        f"{title} and 77 dummies, least squares",
+        [entry(cov, gr.ols, coded, cov=cov) for cov in ("classical", "HC1")],
+    )
+
+
 def wide_logistic(bench):
     warnings.simplefilter("ignore")
     for label, rho, shift in [("centred", 0, 0), ("shifted", 0, 2), ("AR(0.5)", 0.5, 0)]:
@@ -90,4 +115,4 @@ def wide_logistic(bench):
         bench.compare(f"{len(y):,} x 100, logistic, {label} columns", logistic_entries(bench, X, y))
 
 
-SUITES = {"families": families, "wide-logistic": wide_logistic}
+SUITES = {"families": families, "factors": factors, "wide-logistic": wide_logistic}

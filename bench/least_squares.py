@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import numpy as np
 from harness import Entry, linear_data, optional
@@ -92,6 +93,34 @@ def small(bench):
     bench.compare("200 x 3, fit and p-values", entries)
 
 
+def headline(bench):
+    for n_rows, width in SHAPES[:2]:
+        X, y = linear_data(bench.rows(n_rows), width)
+        for order in "CF":
+            X = np.asarray(X, order=order)
+            ours = Entry("gpureg", lambda X=X, y=y: full_inference(X, y, device=bench.device))
+            title = f"{len(y):,} x {width}, {order} order"
+            bench.compare(title, [ours, *cpu_peers(X, y, slow=False)])
+    small(bench)
+
+
+_AVX2 = {
+    "NUMBA_CPU_NAME": "haswell",
+    "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+bmi,+bmi2,+sse4.2,+popcnt",
+    "OPENBLAS_CORETYPE": "Haswell",
+}
+
+
+def avx2(bench):
+    """Numba and OpenBLAS choose their instructions once, so this takes a new process."""
+    if not optional("llvmlite.binding").get_host_cpu_features().get("avx2"):
+        return
+    print("\nNumba and OpenBLAS held to AVX2. Other libraries choose for themselves.", flush=True)
+    command = [sys.executable, Path(__file__).with_name("run.py"), "headline", "factors"]
+    command += ["--device=cpu", f"--scale={bench.scale}", *["--no-peers"] * bench.only_gpureg]
+    bench.agreed &= not subprocess.run(command, env=os.environ | _AVX2, check=False).returncode
+
+
 _FIRST_CALLS = """
 import time, numpy as np
 rng = np.random.default_rng(0)
@@ -149,4 +178,11 @@ def empty_cache(bench):
                 print(f"  {label:44}", *(f"{float(s) * 1e3:9.1f}" for s in run.split()), flush=True)
 
 
-SUITES = {"tall": tall, "ill-conditioned": ill_conditioned, "small": small, "cold": cold}
+SUITES = {
+    "tall": tall,
+    "ill-conditioned": ill_conditioned,
+    "small": small,
+    "headline": headline,
+    "avx2": avx2,
+    "cold": cold,
+}
