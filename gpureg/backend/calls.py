@@ -5,8 +5,7 @@ that a list of results does not fill the memory.
 """
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, cast
 
 
@@ -16,28 +15,37 @@ class _Closable(Protocol):
 
 Kept = TypeVar("Kept", bound=_Closable)
 
-_calls = threading.local()
+
+class _Calls(threading.local):
+    """Marks out each thread's calls. A generator would take three times as long to do it."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        self.kept: dict[Any, _Closable] = {}
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.depth -= 1
+        if not self.depth and self.kept:
+            kept, self.kept = self.kept, {}
+            for each in kept.values():
+                each.close()
 
 
-@contextmanager
-def one_call() -> Iterator[None]:
+_calls = _Calls()
+
+
+def one_call() -> _Calls:
     """Mark out a call. One within another is part of it."""
-    if hasattr(_calls, "kept"):
-        yield
-        return
-    _calls.kept = kept = dict[Any, _Closable]()
-    try:
-        yield
-    finally:
-        del _calls.kept
-        for each in kept.values():
-            each.close()
+    return _calls
 
 
 def for_this_call(key: Any, make: Callable[[], Kept]) -> Kept | None:
     """Return what this thread's call has under `key`, which is closed when the call ends."""
-    if (kept := getattr(_calls, "kept", None)) is None:
+    if not _calls.depth:
         return None
-    if key not in kept:
+    if key not in (kept := _calls.kept):
         kept[key] = make()
     return cast(Kept, kept[key])
