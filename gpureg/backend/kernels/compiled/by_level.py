@@ -96,10 +96,13 @@ def _add_times(out: Array, codes: Array, values: Array, bounds: Array, vectors: 
 @_step
 def _add_rows(rows: Array, factors: Array, cells: Array, count: int, sums: Array) -> None:
     """Add each row times its factor to the sums that start at its cell."""
-    for at in range(0, rows.shape[1], LANES):
-        for row in range(count):
-            cell, values = cells[row] + at, load(rows, row * rows.shape[1] + at)
-            store(sums, cell, load(sums, cell) + spread(factors[row]) * values)
+    for row in range(count):
+        factor, cell, source = spread(factors[row]), cells[row], row * rows.shape[1]
+        stop = source + rows.shape[1]
+        # A range would be unrolled, which costs more than the few steps of a narrow row.
+        while source < stop:
+            store(sums, cell, load(sums, cell) + factor * load(rows, source))
+            cell, source = cell + LANES, source + LANES
 
 
 @_step
