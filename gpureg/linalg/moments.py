@@ -202,7 +202,8 @@ def _moments(
     gram, centre = place.put(assemble(parts, layout)), place.put(centre)
     # Every column meets the response, so a bad value anywhere shows in the last row.
     if not design.is_screened:
-        design.confirm(is_finite=math.isfinite(float(dot(gram[-1, :], gram[-1, :]))))
+        last = gram[-1, :]
+        design.confirm(is_finite=math.isfinite(float(dot(last, last))))
     totals = parts.totals.on_host() if reweighting else []
     nobs, log_weights = counts or (totals[0], 0.0)
     totals = totals[1:]

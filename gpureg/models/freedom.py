@@ -1,6 +1,5 @@
 """The degrees of freedom of a fit's tests, which under CR2 differ from one test to another."""
 
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -33,7 +32,7 @@ class Freedom(Result):
         def _df_tests(self) -> float: ...
         def _cluster_rows(self) -> FittedRows: ...
 
-    @cached_property
+    @property
     def _df_coefficients(self) -> Array:
         """One number for all coefficients, or under CR2 an array on the host."""
         own = self._covariance.satterthwaite

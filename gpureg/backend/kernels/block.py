@@ -137,7 +137,7 @@ class Block(NamedTuple):
 
     def written_out(self) -> "Block":
         """Return the block with the zeros of its sparse pieces, and only their picked rows."""
-        if not any(isinstance(piece, SparseRows) for piece in self.dense):
+        if SparseRows not in map(type, self.dense):
             return self
         dense = tuple(
             piece.written_out() if isinstance(piece, SparseRows) else piece
