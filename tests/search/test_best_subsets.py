@@ -98,7 +98,7 @@ def chain(rng, p, n=300):
 
 def test_the_answer_and_the_work_are_the_same_on_any_number_of_threads(rng, monkeypatch):
     X, y = chain(rng, 30)
-    X[:, 20:24] = X[:, :4]
+    X[:, 20:24] = X[:, :4] + X[:, 4:8]
     monkeypatch.setattr(rounds, "_SLICE", 200_000)
     visit, outcomes = rounds._visit, []
 
