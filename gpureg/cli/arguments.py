@@ -116,6 +116,7 @@ def parser() -> argparse.ArgumentParser:
     compare.add_argument("--digits", type=int, metavar="N")
     compare.add_argument("--format", choices=FORMATS, default="text")
 
+    commands.add_parser("compile", help="compile the CPU kernels ahead of their use")
     commands.add_parser("info", help="show versions, threads and GPUs")
     return top
 

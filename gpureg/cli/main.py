@@ -19,6 +19,7 @@ from gpureg.cli.arguments import parser
 from gpureg.cli.streams import pipe_as_file, write_tables
 from gpureg.data.tables.files.folders import matching_paths
 from gpureg.formula.parts import split_parts
+from gpureg.models.compiling import compile_kernels
 from gpureg.storage.files import replacing
 
 _LIBRARIES = ("numpy", "scipy", "numba", "pandas", "pyarrow", "matplotlib", "dask")
@@ -44,6 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 "select": _select,
                 "predict": _predict,
                 "compare": _compare,
+                "compile": lambda _: print(f"The kernels are in {compile_kernels()}."),
                 "info": _info,
             }
             commands[options.command](options)
