@@ -107,7 +107,7 @@ def ols(
         opened, options = model.opened, model.options
     else:
         opened = open_design(X, y, options)
-    if choice.name != "classical":
+    if choice.name != "classical" or solver == "qr":
         opened.expect_passes()
     with opened.active():
         estimate, place = None, opened.provisional.place
