@@ -155,7 +155,7 @@ def _describe(
 @kernel()
 def _new_tile(width: int) -> tuple[Array, int]:
     """Return a zeroed, aligned tile with spare columns, and the rows that it takes at a time."""
-    height = 128 if width <= 32 else 256
+    height = 128 if width <= 128 else 256
     # A stride of an odd number of lines spreads the columns over the cache's sets.
     stride = height + 8
     return aligned((width + LONG + 1) * stride).reshape((-1, stride)), height
