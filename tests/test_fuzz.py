@@ -3,6 +3,7 @@
 import json
 import zipfile
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +43,70 @@ def test_formulas_and_restrictions(seed, rng):
             with suppress(gr.DataError, gr.FormulaError):
                 accepted += bool(call(text))
     assert accepted > 20
+
+
+PIECES = {
+    "response": [
+        "y", "k", "g", "b", "cbind(k, 9 - k)", "cbind(k)", "cbind(g, k)", "cbind(k, x, z)", "y + k",
+        "factor(k)", "offset(x)", "ifelse(b, g, 'z')", "g %in% c('a')", "y > 0", "1", "", ".",
+    ],
+    "term": [
+        "x", "z", "g", "b", "k", "t", "y", "1", "0", ".", "x:g", "x %in% g", "g[x]", "g[x, z]",
+        "g[g]", "g[]", "g[1]", "g[[x]]", "g[log(x)]", "g[t]", "g[y]", "g[.]", "g[x - 1]", "g:k[x]",
+        "g^k", "g[offset(x)]", "g[poly(x, 2)]", "offset(x)", "offset(g)", "offset()", "offset(1)",
+        "offset(x):z", "offset(x, z)", "offset(poly(x, 2))", "offset(t)", "cbind(x, z)", "factor(k)",
+        "factor()", "factor(1)", "factor(g, levels=c('b', 'a'))", "factor(k, labels=1)",
+        "relevel(g, 'b')", "relevel(x, g)", "ifelse(b, x, z)", "ifelse(x > z, 'u', 1)",
+        "ifelse(g, 1, 2)", "ifelse(b, t, g)", "ifelse(1, 2, 3)", "I(g %in% c('a', 1))",
+        "I(k %in% c())", "I(x %in% z)", "I(t %in% 1)", "I(b | x > z)", "I(!b)", "(x | g)",
+        "interaction(g, k)", "as.numeric(g)", "pmax(x, g)", "`no such`", "I(2 * x)",
+    ],
+}  # fmt: skip
+SHAPES = ["{} ~ {}", "{} ~ {} | {}", "{} ~ {} | {} ~ {}", "{} ~ {} | {} | {} ~ {}"]
+FITTERS = [
+    *[(gr.ols, 1), (partial(gr.glm, family="poisson"), 1), (gr.iv, 2), (gr.iv, 3)] * 2,
+    (gr.ols, 0), (gr.logit, 0), (gr.logit, 1), (gr.multinomial, 0), (gr.ols_many, 0), (gr.select, 0),
+    (partial(gr.ridge, penalty=1), 0), (partial(gr.ols_rolling, window=20), 0),
+]  # fmt: skip
+
+
+def formulas_with_parts(rng, count):
+    """Yield fitters with formulas, of which most have the parts that the fitter takes."""
+
+    def pick(choices, usual=0):
+        return choices[rng.integers(usual if usual and rng.random() < 0.6 else len(choices))]
+
+    def side():
+        terms = [pick(PIECES["term"], 5) for _ in range(rng.integers(1, 3))]
+        return pick([" + ", ":", " * ", " - ", " / ", " | ", " ~ "], 1).join(terms)
+
+    for _ in range(count):
+        fitter, shape = pick(FITTERS)
+        shape = SHAPES[shape] if rng.random() < 0.9 else pick(SHAPES)
+        yield fitter, shape.format(pick(PIECES["response"], 2), *(side() for _ in range(4)))
+
+
+def mixed_table(rng):
+    table = pd.DataFrame(rng.uniform(size=(40, 3)), columns=["y", "x", "z"])
+    return table.assign(
+        g=rng.choice(list("abc"), 40),
+        k=rng.integers(0, 4, 40),
+        b=rng.random(40) < 0.5,
+        t=pd.date_range("2024-01-01", periods=40),
+    )
+
+
+def test_formulas_with_parts(rng, tmp_path):
+    table, accepted = mixed_table(rng), 0
+    for fitter, text in formulas_with_parts(rng, 600):
+        try:
+            fit = fitter(text, table)
+        except (gr.DataError, gr.FormulaError):
+            continue
+        accepted += 1
+        fit.save(tmp_path / "fit")
+        assert str(gr.load(tmp_path / "fit")) == str(fit), text
+    assert accepted > 50
 
 
 def places(value):

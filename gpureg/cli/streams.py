@@ -11,6 +11,7 @@ from typing import Any
 
 from gpureg.data.tables.files.formats import codec_of, format_of, suffix_of
 from gpureg.errors import DataError, FormulaError
+from gpureg.report.export import csv_text
 from gpureg.storage.files import replacing_packed
 
 
@@ -57,7 +58,7 @@ def _writer(file: Any, schema: Any, format: str, suffix: str) -> Any:
     if format == "Arrow":
         return (pa.ipc.new_stream if suffix == ".arrows" else pa.ipc.new_file)(file, schema)
     separator = "\t" if suffix in (".tsv", ".tab") else ","
-    # Arrow would put the names in quotes.
-    file.write(f"{separator.join(schema.names)}\n".encode())
+    # Arrow would put every name in quotes.
+    file.write(f"{separator.join(map(csv_text, schema.names))}\n".encode())
     style = pyarrow.csv.WriteOptions(include_header=False, delimiter=separator)
     return pyarrow.csv.CSVWriter(file, schema, write_options=style)

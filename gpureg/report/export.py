@@ -118,6 +118,12 @@ def _flat(table: "pd.DataFrame") -> "pd.DataFrame":
     return (table.rename_axis("name") if unnamed else table).reset_index(allow_duplicates=True)
 
 
+def csv_text(text: str) -> str:
+    """Return text as one cell, which no spreadsheet runs as a formula."""
+    text = f"'{text}" if _FORMULA_START.match(text) else text
+    return '"' + text.replace('"', '""') + '"' if _ENDS_A_CELL.search(text) else text
+
+
 def as_csv(table: "pd.DataFrame") -> str:
     """Return every digit. Text that a spreadsheet would run as a formula gets a leading quote."""
     import pandas as pd
@@ -126,9 +132,7 @@ def as_csv(table: "pd.DataFrame") -> str:
         if pd.isna(value) is True:
             return ""
         text = " + ".join(map(str, value)) if isinstance(value, tuple) else str(value)
-        if not isinstance(value, Number) and _FORMULA_START.match(text):
-            text = f"'{text}"
-        return '"' + text.replace('"', '""') + '"' if _ENDS_A_CELL.search(text) else text
+        return text if isinstance(value, Number) else csv_text(text)
 
     flat = _flat(table)
     rows = [flat.columns, *flat.itertuples(index=False, name=None)]

@@ -79,6 +79,7 @@ def test_aliased_and_exact_fits(tmp_path):
 
 
 SMALL = "body_mass_g ~ flipper_length_mm + species"
+INSTRUMENTED = "flipper_length_mm ~ bill_length_mm + bill_depth_mm"
 KINDS = {
     "ols": lambda data: gr.ols(FORMULA, data, cov="HC3"),
     "glm": lambda data: gr.logit("sex ~ body_mass_g + species", data),
@@ -88,6 +89,21 @@ KINDS = {
     "groups": lambda data: gr.ols_by(SMALL, data, by="sex"),
     "responses": lambda data: gr.ols_many("year + " + SMALL, data),
     "accumulator": lambda data: gr.Accumulator(SMALL).update(data),
+    "absorbed": lambda data: gr.ols(SMALL + " | sex:year + island[bill_depth_mm]", data, cov="HC1"),
+    "absorbed-glm": lambda data: gr.logit("sex ~ body_mass_g | species", data, cluster="year"),
+    "iv": lambda data: gr.iv(f"body_mass_g ~ species | {INSTRUMENTED}", data),
+    "absorbed-iv": lambda data: gr.iv(f"body_mass_g ~ sex | species | {INSTRUMENTED}", data),
+    "cr2": lambda data: gr.ols(SMALL, data, cov="CR2", cluster="year"),
+    "gamma": lambda data: gr.glm(SMALL + " + offset(log(year))", data, family="gamma", link="log"),
+    "negative-binomial": lambda data: gr.glm(SMALL, data, family="negative_binomial"),
+    "multinomial": lambda data: gr.multinomial("island ~ body_mass_g + sex", data),
+    "penalised-glm": lambda data: gr.lasso(
+        "sex ~ body_mass_g + species", data, family="binomial", penalty=0.01
+    ),
+    "select-glm": lambda data: gr.select("sex ~ body_mass_g + species", data, family="binomial"),
+    "pls": lambda data: gr.pls(SMALL, data, cv="year"),
+    "rolling": lambda data: gr.ols_rolling("body_mass_g ~ bill_depth_mm", data[:30], window=10),
+    "bootstrap": lambda data: gr.ols(SMALL, data).bootstrap(20),
 }
 
 
@@ -98,7 +114,10 @@ def test_format_version_1(kind, penguins):
         old, new = old.update(penguins[:50]).fit(), new.update(penguins[:50]).fit()
     assert str(old) == str(new)
     assert_close(old.coef, new.coef, 1e-8)
+    if hasattr(new, "se"):
+        assert_close(old.se, new.se, 1e-8)
     if hasattr(new, "predict"):
+        penguins = penguins[:30] if kind == "rolling" else penguins
         # These files do not have the name of the column of groups.
         given = {"by": "sex"} if kind == "groups" else {}
         assert_close(old.predict(penguins, **given), new.predict(penguins), 1e-10)
@@ -155,9 +174,11 @@ def test_declared_sizes_are_checked_first(tmp_path):
         gr.load(rewritten(tmp_path, compression=zipfile.ZIP_DEFLATED))
 
 
-def test_damage_anywhere_is_reported(tmp_path, rng):
-    whole, expected = (SAVED / "v1-ols.gpureg").read_bytes(), str(gr.load(SAVED / "v1-ols.gpureg"))
-    for at in rng.integers(0, len(whole), 150):
+@pytest.mark.parametrize("kind", ["ols", "absorbed-iv", "multinomial", "pls", "rolling", "bootstrap"])
+def test_damage_anywhere_is_reported(kind, tmp_path, rng):
+    path = SAVED / f"v1-{kind}.gpureg"
+    whole, expected = path.read_bytes(), str(gr.load(path))
+    for at in rng.integers(0, len(whole), 150 if kind == "ols" else 30):
         for damaged in whole[:at], whole[:at] + bytes([whole[at] ^ 16]) + whole[at + 1 :]:
             (tmp_path / "fit").write_bytes(damaged)
             try:
