@@ -54,8 +54,9 @@ PIECES = {
         "x", "z", "g", "b", "k", "t", "y", "1", "0", ".", "x:g", "x %in% g", "g[x]", "g[x, z]",
         "g[g]", "g[]", "g[1]", "g[[x]]", "g[log(x)]", "g[t]", "g[y]", "g[.]", "g[x - 1]", "g:k[x]",
         "g^k", "g[offset(x)]", "g[poly(x, 2)]", "offset(x)", "offset(g)", "offset()", "offset(1)",
-        "offset(x):z", "offset(x, z)", "offset(poly(x, 2))", "offset(t)", "cbind(x, z)", "factor(k)",
-        "factor()", "factor(1)", "factor(g, levels=c('b', 'a'))", "factor(k, labels=1)",
+        "offset(x):z", "offset(x, z)", "offset(poly(x, 2))", "offset(t)", "cbind(x, z)",
+        "factor(k)", "factor()", "factor(1)", "factor(g, levels=c('b', 'a'))",
+        "factor(k, labels=1)",
         "relevel(g, 'b')", "relevel(x, g)", "ifelse(b, x, z)", "ifelse(x > z, 'u', 1)",
         "ifelse(g, 1, 2)", "ifelse(b, t, g)", "ifelse(1, 2, 3)", "I(g %in% c('a', 1))",
         "I(k %in% c())", "I(x %in% z)", "I(t %in% 1)", "I(b | x > z)", "I(!b)", "(x | g)",
@@ -65,8 +66,8 @@ PIECES = {
 SHAPES = ["{} ~ {}", "{} ~ {} | {}", "{} ~ {} | {} ~ {}", "{} ~ {} | {} | {} ~ {}"]
 FITTERS = [
     *[(gr.ols, 1), (partial(gr.glm, family="poisson"), 1), (gr.iv, 2), (gr.iv, 3)] * 2,
-    (gr.ols, 0), (gr.logit, 0), (gr.logit, 1), (gr.multinomial, 0), (gr.ols_many, 0), (gr.select, 0),
-    (partial(gr.ridge, penalty=1), 0), (partial(gr.ols_rolling, window=20), 0),
+    (gr.ols, 0), (gr.logit, 0), (gr.logit, 1), (gr.multinomial, 0), (gr.ols_many, 0),
+    (gr.select, 0), (partial(gr.ridge, penalty=1), 0), (partial(gr.ols_rolling, window=20), 0),
 ]  # fmt: skip
 
 
@@ -105,8 +106,36 @@ def test_formulas_with_parts(rng, tmp_path):
             continue
         accepted += 1
         fit.save(tmp_path / "fit")
-        assert str(gr.load(tmp_path / "fit")) == str(fit), text
+        loaded = gr.load(tmp_path / "fit")
+        assert str(loaded) == str(fit), text
+        with suppress(gr.DataError):
+            loaded.predict(table)
     assert accepted > 50
+
+
+@pytest.mark.parametrize(
+    ("fitter", "text", "message"),
+    [
+        (gr.ols, "factor(k) ~ x | g", "Write this response without them"),
+        (gr.iv, "factor(k) ~ 1 | x ~ z", "Write this response without them"),
+        (gr.ols, "cbind(k, 9 - k) ~ x | g", "for the binomial families"),
+        (gr.iv, "cbind(k, 9 - k) ~ 1 | x ~ z", "for the binomial families"),
+        (partial(gr.glm, family="poisson"), "cbind(k, 9 - k) ~ x | g", "for the binomial families"),
+        (gr.ols, "g ~ x:g", "g is the response"),
+        (gr.multinomial, "g ~ x:g", "g is the response"),
+        (gr.ols_many, "y + x ~ 0", "no columns"),
+        (gr.ols, "y ~ x:g | k[x]", "Add x to the regressors"),
+    ],
+)
+def test_formulas_that_parse_but_make_no_model(fitter, text, message, rng):
+    with pytest.raises((gr.DataError, gr.FormulaError), match=message):
+        fitter(text, mixed_table(rng))
+
+
+def test_a_chosen_model_keeps_an_offset_of_dates(rng):
+    table, text = mixed_table(rng), "y ~ x + offset(t)"
+    found = gr.select(text, table, keep=["x"]).predict(table)
+    np.testing.assert_allclose(found, gr.ols(text, table).predict(table), rtol=1e-9)
 
 
 def places(value):

@@ -8,14 +8,21 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gpureg.data.design.design import Design, Opened
-from gpureg.data.design.inputs import frame_formula, has_columns, open_design, reserved, table_input
+from gpureg.data.design.inputs import (
+    check_response,
+    frame_formula,
+    has_columns,
+    open_design,
+    reserved,
+    table_input,
+)
 from gpureg.data.design.joined import joined, named_columns
 from gpureg.data.design.options import RowOptions
 from gpureg.data.design.tabular import fitted_design
 from gpureg.data.tables.containers import column_names, has_rows, is_frame, is_series
 from gpureg.data.tables.opening import one_input
 from gpureg.data.tables.table import RESPONSE, TableInput
-from gpureg.errors import DataError, FormulaError, UnknownColumnError, listed, warn
+from gpureg.errors import DataError, FormulaError, UnknownColumnError, listed
 from gpureg.formula.expression import Expression, Node
 from gpureg.formula.parts import (
     Effect,
@@ -53,6 +60,11 @@ class Model(NamedTuple):
                 raise DataError(
                     f"{factor.text} holds labels, so it cannot be a slope. For the cells of two "
                     "factors write a:b."
+                )
+            if not terms[number].columns:
+                raise FormulaError(
+                    f"The slope {factor.text} is the sum of an interaction's columns. Add "
+                    f"{factor.text} to the regressors, so that the interaction leaves it out."
                 )
         return [[terms[number].columns[0] for number in own] for own in self.slopes]
 
@@ -139,8 +151,7 @@ def _formula_model(parts: Parts, data: TableInput, options: RowOptions, absorb: 
         formula, counts, slopes = _whole_formula(parts, effects, data, options)
     except UnknownColumnError as error:
         raise FormulaError(f"{error}{data.advice}") from None
-    if formula.repeats:
-        warn("The response also stands on the right of the formula, and was left out there.")
+    check_response(formula, options)
     return Model(fitted_design(data, formula, options), options, tuple(effects), counts, slopes)
 
 

@@ -162,8 +162,9 @@ def _weighted(rows: FittedRows, count: int) -> Iterator[_Adjusted]:
         return joined if part.frequencies is None else joined * part.frequencies[:, None] ** 0.5
 
     def of_squares(part: Rows) -> Array:
-        squared = part.weights * part.per_copy(part.weights)
-        return kernels.matrix_gram(_beside(part, part.whitened), squared)
+        # The square of a weight could leave the range of float64.
+        scaled = part.whitened * part.per_copy(part.weights)[:, None] ** 0.5
+        return kernels.matrix_gram(_beside(part, scaled), part.weights)
 
     squares = to_host(rows.whitened().reduce(of_squares, result_cells=size**2))
     # The weights' unit is arbitrary. In this one X and V are of the same size.

@@ -10,7 +10,7 @@ from gpureg.backend.place import Array, place_of, roundoff
 from gpureg.data.design.design import Design
 from gpureg.data.design.fingerprint import Fingerprint
 from gpureg.data.design.grouping import group_sizes, of_group
-from gpureg.data.design.inputs import open_design
+from gpureg.data.design.inputs import check_columns, open_design
 from gpureg.data.design.keys import keyed, label_sets
 from gpureg.data.design.lazy_responses import computed_part, open_any_responses, outline
 from gpureg.data.design.options import RowOptions
@@ -93,6 +93,7 @@ def ols_many(
         weights, offset, intercept, names, missing, device, progress, frequencies=frequencies
     )
     opened, matrix, keys = open_any_responses(X, Y, options)
+    check_columns(opened)
     opened.expect_passes()
     with opened.active():
         design, moments = opened.first(first_pass)

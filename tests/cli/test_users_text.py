@@ -47,7 +47,9 @@ def test_tables_of_fits(arguments, table, capfd):
 
 
 def test_effects(table, tmp_path):
-    assert main(["fit", "rows.parquet", "y ~ `<script>` | g[`=x`] + g:h", "--effects", "e.csv"]) == 0
+    assert (
+        main(["fit", "rows.parquet", "y ~ `<script>` | g[`=x`] + g:h", "--effects", "e.csv"]) == 0
+    )
     assert "'=1+1" in [row[1] for row in inert_cells((tmp_path / "e.csv").read_text())]
 
 

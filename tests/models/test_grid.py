@@ -164,6 +164,22 @@ def test_frequencies_repeat_rows(model, kind, tmp_path):
         assert_close(getattr(fit, member), getattr(expected, member), 1e-8, 1e-12)
 
 
+@pytest.mark.parametrize("unit", [1e-200, 1e200])
+@pytest.mark.parametrize("model", ["HC3", "cluster", "CR2", "DK", "absorbed", "absorbed-iv"])
+def test_the_unit_of_the_weights_is_arbitrary(model, unit):
+    fitter, table = partial(EVERY[model][1], "y ~ x + g"), make_table(awkward=True)
+    assert_close(fitter(table, weights=table.w * unit).se, fitter(table, weights="w").se, 1e-9)
+
+
+@pytest.mark.parametrize("kind", INPUTS)
+def test_many_responses_that_compare_labels(kind, tmp_path):
+    table = make_table(awkward=True)
+    fits = gr.ols_many("I(g == 'a') + I(g %in% c('a', 'c')) ~ x", INPUTS[kind](table, tmp_path))
+    for key, levels in zip(fits.keys, [["a"], ["a", "c"]], strict=True):
+        known = table.assign(y=table.g.isin(levels)).dropna(subset="g")
+        assert_close(fits[key].coef, gr.ols("y ~ x", known).coef, 1e-10)
+
+
 @pytest.mark.parametrize("kind", INPUTS)
 def test_windows(kind, tmp_path):
     table = make_table(awkward=True)

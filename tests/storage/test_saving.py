@@ -174,7 +174,9 @@ def test_declared_sizes_are_checked_first(tmp_path):
         gr.load(rewritten(tmp_path, compression=zipfile.ZIP_DEFLATED))
 
 
-@pytest.mark.parametrize("kind", ["ols", "absorbed-iv", "multinomial", "pls", "rolling", "bootstrap"])
+@pytest.mark.parametrize(
+    "kind", ["ols", "absorbed-iv", "multinomial", "pls", "rolling", "bootstrap"]
+)
 def test_damage_anywhere_is_reported(kind, tmp_path, rng):
     path = SAVED / f"v1-{kind}.gpureg"
     whole, expected = path.read_bytes(), str(gr.load(path))

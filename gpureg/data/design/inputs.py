@@ -38,9 +38,13 @@ def open_design(first: Any, second: Any, options: RowOptions) -> Opened:
             raise NoRowsError(0, 0)
         if any(stated := Stated.of(options)):
             opened = opened._replace(provisional=_stating(opened.provisional, stated))
+    check_columns(opened)
+    return opened
+
+
+def check_columns(opened: Opened) -> None:
     if not opened.provisional.columns.names:
         raise DataError("The model has no columns: no predictors, and no intercept.")
-    return opened
 
 
 def _stating(design: Design, stated: Stated) -> Design:
@@ -94,6 +98,12 @@ def _formula_design(text: str, data: TableInput, options: RowOptions) -> Opened:
         formula = parse_formula(text, data.names, reserved(options, data.names) + data.index_names)
     except UnknownColumnError as error:
         raise FormulaError(f"{error}{data.advice}") from None
+    check_response(formula, options)
+    return fitted_design(data, formula, options._replace(formula=options.formula or text))
+
+
+def check_response(formula: Formula, options: RowOptions) -> None:
+    """Refuse a left side that is for another kind of model."""
     if formula.repeats:
         warn("The response also stands on the right of the formula, and was left out there.")
     if formula.response and formula.response.coding and not options.labelled:
@@ -106,7 +116,6 @@ def _formula_design(text: str, data: TableInput, options: RowOptions) -> Opened:
             "cbind(successes, failures) is a response for the binomial families of glm. For "
             "several responses, use ols_many."
         )
-    return fitted_design(data, formula, options._replace(formula=options.formula or text))
 
 
 def _frame_design(predictors: Any, response: Any, options: RowOptions) -> Opened:

@@ -12,6 +12,7 @@ from gpureg.data.design.encoded import encoded
 from gpureg.data.encoding.encoding import INTERCEPT, Columns, Term
 from gpureg.data.tables.screening import Input, rows_of
 from gpureg.data.tables.table import InMemory, Table
+from gpureg.formula.terms import variables_in
 
 
 def with_ones(design: Design) -> Design:
@@ -109,6 +110,7 @@ def with_terms(design: Design, chosen: Sequence[int]) -> Design:
             if factor
             for name in factor.tree.variables
         }
+        variables.update(variables_in(formula.offset) if formula.offset else ())
         full = encoding
         smaller = replace(
             encoding, formula=formula, levels=levels, dated=encoding.dated & variables

@@ -11,7 +11,7 @@ from gpureg.data.design.chunk import Chunk
 from gpureg.data.design.design import Design, Opened
 from gpureg.data.design.inputs import as_table, has_columns, open_design, reserved, table_input
 from gpureg.data.design.options import RowOptions
-from gpureg.data.design.tabular import fitted_design
+from gpureg.data.design.tabular import fitted_design, request_for
 from gpureg.data.encoding.scope import TableRows, first_row
 from gpureg.data.tables.arrays import as_matrix, result_place
 from gpureg.data.tables.containers import is_pandas, is_series
@@ -20,7 +20,7 @@ from gpureg.data.tables.integers import IntegerRange, check_integers
 from gpureg.data.tables.opening import one_input
 from gpureg.data.tables.pairing import unwrapped, without_queries
 from gpureg.data.tables.screening import Input, rows_of
-from gpureg.data.tables.table import RESPONSE, Labels, Request, Table, TableInput, shown
+from gpureg.data.tables.table import RESPONSE, Keys, Labels, Table, TableInput, shown
 from gpureg.errors import DataError, FormulaError
 from gpureg.formula.expression import Expression, Node, column
 from gpureg.formula.terms import parse_sides
@@ -104,7 +104,6 @@ def _of_frame(frame: Any) -> tuple[Array, tuple[str, ...]]:
 
 
 def _stacked(data: TableInput, responses: list[Expression]) -> Array:
-    names = tuple(dict.fromkeys(name for response in responses for name in response.tree.variables))
     ranges: dict[str, IntegerRange] = {}
 
     def of_table(table: Table) -> list[Array]:
@@ -119,7 +118,7 @@ def _stacked(data: TableInput, responses: list[Expression]) -> Array:
             if response.tree.operation != "column":
                 undefined = values != values
                 for name in response.tree.variables:
-                    given = table.columns[name]
+                    given = table.columns.get(name) or table.labels[name]
                     undefined &= (
                         given[0] != len(given.levels)
                         if isinstance(given, Labels)
@@ -136,7 +135,7 @@ def _stacked(data: TableInput, responses: list[Expression]) -> Array:
             return [place.xp.stack(list(map(values_of, responses))).mT]
 
     with data.place.active():
-        parts = data.open(Request(names, (), {})).fold(of_table, list.__add__)
+        parts = data.open(request_for(responses, (), Keys(), {})).fold(of_table, list.__add__)
         for name, found in ranges.items():
             found.check(shown(name))
         return parts[0] if len(parts) == 1 else namespace(parts[0]).concat(parts)

@@ -27,7 +27,7 @@ from gpureg.data.tables.table import (
     TableInput,
     is_blank,
 )
-from gpureg.errors import DataError, NoRowsError
+from gpureg.errors import DataError, FormulaError, NoRowsError
 from gpureg.formula.expression import Expression
 from gpureg.formula.terms import Formula, unknown_name
 
@@ -75,6 +75,8 @@ def fitted_design(
     encoding, n_complete = (options.learner or learn_encoding)(
         formula, rows.first, scanned.tables, scanned.keys.weights
     )
+    if left and left in formula.factors and left in encoding.levels:
+        raise FormulaError(f"{left.text} is the response, so it cannot be a factor on the right.")
 
     stated = Stated.of(options, has_trials=formula.has_trials)
 
@@ -126,7 +128,7 @@ def _read(
     """`response` holds the values if they are not a column, and `left` is the left side."""
     beside = beside_of(data, options, left)
     keys, extras = beside.keys, beside.extras | {RESPONSE: response}
-    request = _request([*beside.expressions, *factors], categorical, keys, extras)
+    request = request_for([*beside.expressions, *factors], categorical, keys, extras)
     with data.place.active():
         tables = data.open(request._replace(every_row=every_row))
     # Labels beside the rows are numbered in a pass of their own.
@@ -183,7 +185,7 @@ def _outline(table: Table) -> tuple[Table, set[str]]:
     ), blank
 
 
-def _request(
+def request_for(
     factors: Iterable[Expression],
     categorical: Iterable[Expression],
     keys: Keys,
