@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from helpers import on_backend
 
 import gpureg as gr
 
@@ -124,12 +125,53 @@ def test_formulas_with_parts(rng, tmp_path):
         (gr.ols, "g ~ x:g", "g is the response"),
         (gr.multinomial, "g ~ x:g", "g is the response"),
         (gr.ols_many, "y + x ~ 0", "no columns"),
+        (gr.iv, "y ~ x:g | x ~ z", "adds no column"),
+        (gr.iv, "y ~ x:g | x + b ~ z + k", "adds no column"),
         (gr.ols, "y ~ x:g | k[x]", "Add x to the regressors"),
     ],
 )
 def test_formulas_that_parse_but_make_no_model(fitter, text, message, rng):
     with pytest.raises((gr.DataError, gr.FormulaError), match=message):
         fitter(text, mixed_table(rng))
+
+
+@pytest.mark.parametrize("solver", ["auto", "qr"])
+def test_effects_alone_that_fit_exactly(solver, rng, xp, capfd):
+    table = mixed_table(rng).drop(columns="t")
+    fit = gr.ols("k ~ 1 | k", on_backend(table, xp), solver=solver)
+    np.testing.assert_allclose(xp.host(fit.fitted), table.k, atol=1e-12)
+    assert fit.rsquared == 1
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"cov": "HC3"},
+        {"cov": "CR2", "cluster": "g"},
+        {"cov": "DK", "time": "g"},
+        {"cov": "HAC"},
+        {"cov": "HAC", "time": "t"},
+        {"cluster": ["g", "b"]},
+    ],
+)
+def test_effects_alone_under_a_robust_covariance(options, rng):
+    table = mixed_table(rng)
+    fit = gr.ols("y ~ 1 | k", table, **options)
+    assert fit.se.shape == (0,)
+    dummies = gr.ols("y ~ C(k)", table)
+    np.testing.assert_allclose(fit.influence().to_pandas(), dummies.influence().to_pandas())
+    with pytest.raises(gr.DataError, match="only absorbed effects"):
+        fit.with_cov().bootstrap()
+
+
+@pytest.mark.parametrize("family", ["gaussian", "gamma", "inverse_gaussian"])
+@pytest.mark.parametrize("terms", ["1", "x"])
+def test_effects_under_links_that_have_units(family, terms, rng):
+    table = mixed_table(rng)
+    fit = gr.glm(f"I(y + 1) ~ {terms} | k", table, family=family)
+    dummies = gr.glm(f"I(y + 1) ~ {terms} + C(k)", table, family=family)
+    np.testing.assert_allclose(fit.fitted, dummies.fitted, rtol=1e-8)
 
 
 def test_a_chosen_model_keeps_an_offset_of_dates(rng):

@@ -34,11 +34,13 @@ def cholesky(gram: Array) -> Array | None:
 def invert_upper(upper: Array) -> Array:
     """Invert an upper triangular matrix that has no zero on its diagonal."""
     place = place_of(upper)
+    if not upper.shape[-1]:
+        return upper
     if place is HOST and upper.ndim == 2:
         return lapack.dtrtri(upper.T, lower=1)[0].T
     if place.is_cupy:
         return cuda.solve_upper(upper, place.zeros(upper.shape) + place.eye(upper.shape[-1]))
-    if place is HOST and upper.ndim == 3 and 0 < upper.shape[-1] <= _SMALL_SIZE < len(upper):
+    if place is HOST and upper.ndim == 3 and upper.shape[-1] <= _SMALL_SIZE < len(upper):
         return _invert_small(upper)
     # Elimination finds nothing below the diagonal to pivot on, so this is back substitution.
     return place.xp.linalg.inv(upper)

@@ -84,7 +84,7 @@ def cr2(rows: FittedRows, given: list[Any], basis: Array = None) -> Covariance:
     rows, count = _numbered(rows, "CR2")
     root = to_host(rows.solution.root)
     n_links = len(root) * (1 + _is_weighted(rows))
-    root = root if basis is None else root[-basis.shape[1] :]
+    root = root if basis is None else root[len(root) - basis.shape[1] :]
     if is_affordable(count, n_links, max(len(root) - 1, 1)):
         middle, moments = _sweep(rows, count, None if basis is None else basis[None])
         freedom = moments.singles(_unit((root if basis is None else root @ basis).T))

@@ -155,7 +155,8 @@ def _bartlett(rows: FittedRows, order: Array, steps: Array, reach: int) -> Array
     leaving = steps + (reach + 1)
     changes = np.union1d(steps, leaving)
     entered, left = (np.searchsorted(each, changes[:-1], side="right") for each in (steps, leaving))
-    shares, step = np.sqrt(np.diff(changes) / (reach + 1)), _WINDOW_CELLS // sums.shape[1] + 1
+    shares = np.sqrt(np.diff(changes) / (reach + 1))
+    step = _WINDOW_CELLS // max(sums.shape[1], 1) + 1
     middle = np.zeros((sums.shape[1],) * 2)
     for run in (slice(start, start + step) for start in range(0, len(shares), step)):
         windows = (running[entered[run]] - running[left[run]]) * shares[run, None]

@@ -187,10 +187,12 @@ class FittedRows:
         kernels, under_fit = self.design.kernels, self._under_fit()
         is_marked, other = self._probe is not None, self.other_spread
         _, centre, matrix, n_whitened = self._reweighting(None)
+        has_columns = bool(self.solution.factor.n_columns)
 
         def checked(block: Block) -> tuple[Any, Any]:
             row = Row(block, kernels.times(block, centre, matrix), n_whitened)
-            rows = under_fit(row)._replace(block=block, whitened=row.whitened, other_spread=other)
+            whitened = row.whitened if has_columns else block.place.zeros((block.n_rows, 0))
+            rows = under_fit(row)._replace(block=block, whitened=whitened, other_spread=other)
             marked = dot(row.marks, rows.standardised(rows.residuals)) if is_marked else 0.0
             return work(rows), (marked, block.n_rows)
 

@@ -84,9 +84,11 @@ class Moments(NamedTuple):
 
     def singles(self, directions: Array) -> Array:
         """Return the degrees of freedom of each column of `directions`, from one set of moments."""
+        if not directions.size:
+            return np.empty(0)
         step = _KEPT_CELLS // max(self.links[..., 0].size, self.own[..., 0].size) + 1
         runs = (directions[:, at : at + step] for at in range(0, directions.shape[1], step))
-        return np.concatenate([np.empty(0), *(self._split(run).freedom() for run in runs)])
+        return np.concatenate([self._split(run).freedom() for run in runs])
 
     def _split(self, directions: Array) -> "Moments":
         """Do as `along` with a set for each column, in a few large products."""

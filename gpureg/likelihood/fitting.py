@@ -151,8 +151,9 @@ def _safe_start(design: Design, response: Response, constant: float, deviance: f
     """Return the null model or, where that may be far off or out of range, the nearest constant."""
     centre, family = working_place(design).put(rough_centre(design)), response.family
     size, intercept = centre.shape[0] - 1, design.columns.intercept
-    point = Point(centre, place_of(centre).asarray([constant * intercept] + [0.0] * (size - 1)))
-    if not intercept and (family.link.has_units or not family.is_canonical):
+    coef = [constant * intercept, *[0.0] * size][:size]
+    point = Point(centre, place_of(centre).asarray(coef))
+    if size and not intercept and (family.link.has_units or not family.is_canonical):
         return Fallback(start_in_range(design, response, point, maximise), math.inf, size)
     return Fallback(point, deviance, size)
 

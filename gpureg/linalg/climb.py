@@ -63,7 +63,8 @@ def least_squares(design: Design, moments: Moments, solver: str = "auto") -> Est
         check_enough_rows(moments.nobs, _leading_rank(moments))
     estimate = factorise(design, moments, solver, small=small)
     check_enough_rows(moments.nobs, estimate.solution.rank)
-    if estimate.solver == "cholesky":
+    # Absorbed effects may be all that a model has.
+    if estimate.solver == "cholesky" or not design.columns.layout.n_columns:
         return estimate
     solution = estimate.solution
     predictors, whole = (UNIT_ROUNDOFF * value for value in kept_conditions(solution))

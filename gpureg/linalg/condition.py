@@ -15,7 +15,7 @@ _SVD_IS_AFFORDABLE = 1000
 def spectral_norm(matrix: Array, steps: int = 4) -> float:
     """Return the largest singular value, by power iteration unless the matrix is tiny."""
     if matrix.shape[1] <= _SVD_IS_FASTER:
-        return float(singular_values(matrix)[0])
+        return float(singular_values(matrix)[0]) if matrix.shape[1] else 0.0
     norm = _power_iteration(lambda vector: (matrix @ vector) @ matrix, matrix, steps)
     return 0.0 if math.isnan(norm) and not bool(namespace(matrix).any(matrix != 0)) else norm
 

@@ -122,6 +122,12 @@ def _two_stages(model: Model) -> InstrumentedFit:
     size = len(column_numbers(whole.columns, range(n_exogenous)))
     endogenous = column_numbers(whole.columns, regressors)[size:]
     names = [whole.columns.names[j] for j in endogenous]
+    widths = [len(term.columns) for term in whole.columns.terms[n_exogenous : len(regressors)]]
+    if not (widths and all(widths)):
+        raise DataError(
+            "An endogenous term adds no column to the exogenous regressors. Its interactions are "
+            "endogenous too, so write them beside it."
+        )
     first = {
         name: _first_stage(model, whole, projection, outside, j)
         for name, j in zip(names, endogenous, strict=True)

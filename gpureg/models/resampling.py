@@ -174,6 +174,8 @@ class Resampling(Result):
                 "Call with_cov() to resample rows, or with_cov(cluster=...) for runs of periods."
             )
         by_cluster, coef = bool(self._covariance.n_ways), np.array(to_host(self.coef))
+        if not len(coef):
+            raise DataError("The model has only absorbed effects, so no coefficient to resample.")
         found, n_units = self._resampled(draws, seed, by_cluster=by_cluster)
         found = np.where(np.isnan(coef), np.nan, found[:, -len(coef) :])
         unit = "cluster" if by_cluster else "row"

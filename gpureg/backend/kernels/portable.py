@@ -126,6 +126,8 @@ class Kernels:
 
     def matrix_gram(self, matrix: Array, weights: Array | None = None) -> Array:
         """Return `matrix`' W `matrix`."""
+        if not matrix.shape[1]:
+            return matrix.mT @ matrix
         return self.run(lambda: self.gram(Block.of_matrix(matrix, weights), None).dense)
 
     def whitened_gram(self, block: Block, reweighting: Reweighting) -> tuple[Array, Totals]:
