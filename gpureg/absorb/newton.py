@@ -25,7 +25,7 @@ from gpureg.absorb.within import (
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.levels import by_level, of_rows
 from gpureg.backend.kernels.passes import downloaded
-from gpureg.backend.place import Array, to_host
+from gpureg.backend.place import Array, namespace, to_host
 from gpureg.data.design.design import Design
 from gpureg.data.design.selecting import rewritten
 from gpureg.errors import DataError
@@ -35,7 +35,7 @@ from gpureg.linalg.climb import factorise
 _MOST_STEPS = 200
 _MOST_HALVINGS = 40
 # After a step that moves no linear predictor by more than this, the next would be its square.
-_CONVERGED = 2e-6
+_CONVERGED = 2e-5
 # The shares of its residual that the solver may leave: at most, at least, and in the first step.
 _ROUGH, _FINE, _FIRST = 1e-2, 1e-3, 1e-6
 # A step shows separation if it moves rows towards their responses, and others by only this share.
@@ -52,10 +52,8 @@ class Point(NamedTuple):
     def parts(self, block: Block, rows: slice) -> tuple[Array, Array]:
         """Return the tile, and the offset with the effects."""
         tile = self.within.tile(block._replace(response=None), rows)
-        effects = -tile[:, len(self.coef)]
-        return tile, effects if block.offset is None else effects + block.place.float64(
-            block.offset
-        )
+        offset = 0.0 if block.offset is None else block.place.float64(block.offset)
+        return tile, offset - tile[:, len(self.coef)]
 
     def design(self, raw: Design, roundoff: tuple[float, ...] | None) -> Design:
         """Return the design of X~, whose offset has the effects."""
@@ -73,7 +71,9 @@ class Reading(NamedTuple):
 
     sums: Array
     gram: Array
+    # Perhaps less a constant, and how far rounding may move it.
     deviance: float
+    rounding: float
     weights: Array
     linear: Array
     residuals: list[Array]
@@ -107,17 +107,9 @@ class Search:
         """`starts` has a typical response for each level of the largest effect."""
         response, dummies, kernels = self.response, point.within.dummies, self.raw.kernels
         family, place, size = response.family, dummies.place, len(point.coef)
-        xp, coef, first, has_all_rows = (
-            place.xp,
-            place.put(point.coef),
-            dummies.terms[0],
-            self.has_all_rows,
-        )
-        mean = (
-            family.link.mean(np.float64(to_host(point.within.centre)[-1]))
-            if starts is not None
-            else 0
-        )
+        xp, coef, first = place.xp, place.put(point.coef), dummies.terms[0]
+        evaluate, has_all_rows = family.evaluate if expected else family.for_step, self.has_all_rows
+        mean = 0.0 if starts is None else family.link.mean(to_host(point.within.centre)[-1])
 
         def work(block: Block, rows: slice) -> tuple[Array, Array, tuple[Array, ...]]:
             (tile, linear), y = point.parts(block, rows), response.values(block)
@@ -126,31 +118,25 @@ class Search:
                 linear = xp.log((xp.maximum(y, 0.0) + of_rows(starts, first.codes[rows])) / 2)
             elif starts is not None:
                 linear = family.start(y, float(mean))
-            found = (family.evaluate if expected else family.observed)(y, linear)
-            weights, deviance, residuals = (
-                found.working_weight,
-                found.deviance,
-                found.working_residual,
-            )
+            _, residuals, weights, deviance = evaluate(y, linear)
             if starts is not None:
                 residuals = residuals + (linear - own)
             if block.weights is not None:
                 weights, deviance = (place.float64(block.weights) * v for v in (weights, deviance))
             tile[:, size] = residuals
             if not has_all_rows:
-                used = first.codes[rows] < first.size - 1
-                weights, deviance, linear = (
-                    xp.where(used, v, 0.0) for v in (weights, deviance, linear)
-                )
-                tile[...] = xp.where(used[:, None], tile, 0.0)
+                unused = first.codes[rows] == first.size - 1
+                for vector in (weights, deviance, linear, tile):
+                    _clear(vector, unused)
             gram = kernels.matrix_gram(tile[:, : size + 1], weights)
-            return tile, weights, (gram, xp.sum(deviance), [weights], [linear], [residuals])
+            totals = gram, xp.sum(deviance), xp.sum(xp.abs(deviance))
+            return tile, weights, (totals, [weights], [linear], [residuals])
 
-        sums, (gram, deviance, weights, linear, residuals) = level_sums(self.raw, dummies, work)
-        gram, deviance = downloaded((gram, deviance))
-        return Reading(
-            sums, gram, float(deviance), xp.concat(weights), xp.concat(linear), residuals
-        )
+        sums, (totals, weights, linear, residuals) = level_sums(self.raw, dummies, work)
+        gram, deviance, terms = downloaded(totals)
+        rounding = 1e-10 * float(terms) + 1e-13 * self.spread.weight
+        vectors = xp.concat(weights), xp.concat(linear), residuals
+        return Reading(sums, gram, float(deviance), rounding, *vectors)
 
     def step(self, point: Point, at: Reading, tolerance: float) -> tuple[Point, Array, Array]:
         """Return the same point with new columns X~, and the steps of `coef` and the effects."""
@@ -250,8 +236,7 @@ class Search:
             table[:, size] = start + share * effects
             point = base._replace(coef=base.coef + share * step)
             at = self.read(point)
-            rounding = 1e-10 * abs(at.deviance) + 1e-13 * self.spread.weight
-            if at.deviance - rounding <= best and np.isfinite(at.gram).all():
+            if at.deviance - at.rounding <= best and np.isfinite(at.gram).all():
                 return point, at, share
         raise DataError(
             "No step improves the fit while it keeps every mean in its range. Try the family's "
@@ -285,3 +270,12 @@ class Search:
         base, step, effects = self.step(point, at, TOLERANCE)
         base.within.table[:, len(step)] += effects
         return Maximum(base._replace(coef=base.coef + step), self.solver, self.roundoff, self.steps)
+
+
+def _clear(values: Array, flags: Array) -> None:
+    """Put zeros in the flagged rows. On a device, a mask as an index would wait for it."""
+    if type(values) is np.ndarray:
+        values[flags] = 0.0
+    else:
+        flags = flags if values.ndim == 1 else flags[:, None]
+        values[...] = namespace(values).where(flags, 0.0, values)

@@ -19,6 +19,7 @@ from gpureg.backend.kernels.levels import of_rows
 from gpureg.backend.place import Array, to_host
 from gpureg.data.design.design import Design, Opened
 from gpureg.data.design.reshaping import with_terms
+from gpureg.data.tables.containers import has_rows
 from gpureg.errors import DataError, listed
 from gpureg.inference.coefficients import CLUSTERED, Covariance, CovarianceChoice
 from gpureg.inference.residuals import FittedRows
@@ -150,6 +151,9 @@ class Absorbing(WaldFit):
     def _new_design(self, new: Any, offset: Any, absorb: Any, unseen: str) -> Opened:
         estimates, (columns, encoding, _) = self._absorbed.estimates, self._absorbed.new_rows
         fitted = [name for levels in estimates.levels for name in levels.columns]
+        # With one effect, a list of texts is its labels, even if none repeats.
+        if fitted == [None] and isinstance(absorb, list) and not any(map(has_rows, absorb)):
+            absorb = [absorb]
         given = [factor for effect in given_effects(absorb) for factor in effect.factors]
         if len(given) not in (len(fitted), fitted.count(None)):
             raise DataError(

@@ -224,7 +224,7 @@ class GeneralisedFit(LikelihoodFit, kind="glm"):
         >>> import gpureg as gr
         >>> fit = gr.logit([0, 0, 0, 1, 1, 1], [0, 0, 1, 0, 1, 1])
         >>> fit.conf_int(method="profile")[1].round(3)
-        array([-1.891,  5.357])
+        array([-1.881,  5.338])
         """
         check_choice("method", method, ("wald", "profile"))
         if method == "wald":

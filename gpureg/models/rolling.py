@@ -111,7 +111,7 @@ def ols_rolling(
     >>> import gpureg as gr
     >>> fits = gr.ols_rolling([0, 1, 2, 3, 4, 5], [0.0, 1.1, 2.0, 4.1, 6.0, 8.1], window=3)
     >>> fits.coef[:, 1].round(2)
-    array([ nan,  nan, 1.  , 1.5 , 2.  , 2.  ])
+    array([nan, nan, 1. , 1.5, 2. , 2. ])
     >>> fits[-1].nobs
     3
     """

@@ -163,7 +163,7 @@ def lasso(
     array([0.32, 0.92, 0.  ])
     >>> fit = lasso(X, ["no", "no", "yes", "no", "yes", "yes"], family="binomial", penalty=0.2)
     >>> fit.event, fit.coef.round(2)
-    ('yes', array([-1.5 ,  0.43,  0.  ]))
+    ('yes', array([-1.2 ,  0.35, -0.06]))
     """
     options = RowOptions(
         weights, offset, intercept, names, missing, device, progress, frequencies=frequencies

@@ -49,7 +49,9 @@ class Standardised:
         """Return a row of intercept and slopes, in the data's units, for each row of solutions."""
         models = np.zeros((len(solutions), len(self.data.means)))
         slopes = models[:, 1:]
-        (used,) = np.nonzero(solutions.any(axis=0))
+        is_used = solutions.any(axis=0)
+        # Picking out nearly all columns would only copy them.
+        used = slice(None) if 2 * is_used.sum() > len(is_used) else np.flatnonzero(is_used)
         slopes[:, self.penalised[used]] = solutions[:, used] / self.units[used]
         on_a, on_b = self.unpenalised_coef[:, :-1], self.unpenalised_coef[:, -1]
         slopes[:, self.unpenalised] = on_b - solutions @ on_a.T

@@ -152,6 +152,10 @@ class Family:
         bend = self.link.curvature(linear) - slope * self.variance_growth(mean)
         return with_share(found, 1 - found.working_residual * bend, least)
 
+    def for_step(self, y: Array, linear: Array) -> Evaluation:
+        """Do as `observed`, but the deviances may lack terms that are in y alone."""
+        return self.observed(y, linear)
+
     def score(self, y: Array, linear: Array) -> Array:
         """A family may give this with less work than `evaluate` does."""
         found = self.evaluate(y, linear)

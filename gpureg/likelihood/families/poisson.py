@@ -29,12 +29,16 @@ class Poisson(Family):
     def evaluate(self, y: Array, linear: Array) -> Evaluation:
         if not isinstance(self.link, Log):
             return super().evaluate(y, linear)
-        xp = namespace(y)
-        mean = xp.exp(xp.maximum(linear, -FAR))
-        residual = y - mean
-        variance = xp.maximum(mean, y * math.exp(-MISFIT))
+        mean, residual, variance = _under_log_link(y, linear)
         deviance = count_deviance(y, mean, residual, linear)
         return Evaluation(residual, residual / variance, variance, deviance)
+
+    def for_step(self, y: Array, linear: Array) -> Evaluation:
+        """Two of a row's three logarithms and exponentials serve only its exact deviance."""
+        if not isinstance(self.link, Log):
+            return super().for_step(y, linear)
+        mean, residual, variance = _under_log_link(y, linear)
+        return Evaluation(residual, residual / variance, variance, 2 * (mean - y * linear))
 
     def score(self, y: Array, linear: Array) -> Array:
         return y - self.link.mean(linear) if self.is_canonical else super().score(y, linear)
@@ -50,6 +54,13 @@ class Poisson(Family):
 
 class QuasiPoisson(Poisson):
     name, label, estimates_dispersion = "quasipoisson", "Quasi-Poisson", True
+
+
+def _under_log_link(y: Array, linear: Array) -> tuple[Array, Array, Array]:
+    """Return the mean, the residual and the variance."""
+    xp = namespace(y)
+    mean = xp.exp(xp.maximum(linear, -FAR))
+    return mean, y - mean, xp.maximum(mean, y * math.exp(-MISFIT))
 
 
 def log_or_zero(counts: Array) -> Array:

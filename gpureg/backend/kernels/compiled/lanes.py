@@ -32,7 +32,9 @@ _LANES = Lanes()
 def _cell(context: Any, builder: Any, signature: Any, arguments: Any, step: int = 0) -> Any:
     """Point at `matrix[row + step, column]`, for the first three arguments."""
     kind = signature.args[0]
-    row, column = (context.cast(builder, arguments[i], signature.args[i], types.intp) for i in (1, 2))
+    row, column = (
+        context.cast(builder, arguments[i], signature.args[i], types.intp) for i in (1, 2)
+    )
     matrix = context.make_array(kind)(context, builder, arguments[0])
     at = [builder.add(row, row.type(step)), column]
     return cgutils.get_item_pointer(context, builder, kind, matrix, at)

@@ -88,7 +88,9 @@ def sweep(
             left = zeros() if own is None else across(own, level, j)
             if slopes is not None:
                 for k in range(1, count):
-                    put_across(sums, k, 0, zeros() if own is None else across(own, k * size + level, j))
+                    put_across(
+                        sums, k, 0, zeros() if own is None else across(own, k * size + level, j)
+                    )
             for i in range(start, stop):
                 row, weight = zeros(), 1.0 if weights is None else weights[i]
                 for t in range(len(codes)):
