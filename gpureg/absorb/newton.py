@@ -37,7 +37,7 @@ _MOST_HALVINGS = 40
 # After a step that moves no linear predictor by more than this, the next would be its square.
 _CONVERGED = 2e-5
 # The shares of its residual that the solver may leave: at most, at least, and in the first step.
-_ROUGH, _FINE, _FIRST = 1e-2, 1e-3, 1e-6
+_ROUGH, _FINE, _FIRST = 1e-2, 1e-3, 1e-5
 # A step shows separation if it moves rows towards their responses, and others by only this share.
 # If the regressors make the step, the share is smaller, or one far value would pass for separation.
 _UNMOVED, _UNMOVED_BY_COLUMNS = 1e-6, 1e-9
@@ -246,11 +246,11 @@ class Search:
     def _judge(self, before: Array, after: Array, step: Array) -> tuple[float, Array | None]:
         """Return how far a step moved the linear predictor, and any rows that it separates."""
         family, xp, moves = self.response.family, self.raw.place.xp, after - before
-        sizes = xp.abs(moves)
         if family.link.has_units:
+            sizes = xp.abs(moves)
             scale = xp.abs(after) if family.bounds[0] == 0 else xp.max(xp.abs(after))
             return float(xp.max(xp.where(sizes > 0, sizes / scale, 0.0))), None
-        move = float(xp.max(sizes))
+        move = float(xp.maximum(xp.max(moves), -xp.min(moves)))
         if move < _ROUGH:
             return move, None
         spread = self.spread
@@ -259,7 +259,7 @@ class Search:
         # The rows nearest to the start are enough to refute separation, nearly always.
         for rows in (slice(0, min(4096, moves.shape[0])), slice(None)):
             towards = xp.astype(self.signs[rows], xp.float64) * moves[rows]
-            if float(xp.max(sizes[rows] - towards)) > share * move:
+            if float(xp.max(xp.abs(moves[rows]) - towards)) > share * move:
                 return move, None
         return move, to_host(towards > 1e-3 * move)
 

@@ -72,12 +72,13 @@ class Solver:
         # Every column is solved at the norm 1, so no decision depends on its units.
         norms = place.xp.where(norms > 0, norms, 1.0)
         right = (rest - self.sweep(place.zeros(rest.shape), first)[0]) / norms
-        table = self._reduced(right, tolerance) * norms
+        table = self._reduced(_by_column(right), tolerance) * norms
+        table = np.ascontiguousarray(table) if place is HOST else table
         return place.xp.concat([self.sweep(table, first)[1], table])
 
     def _times(self, table: Array) -> Array:
         assert self.sweep is not None
-        return self.explicit(table) if self.explicit else self.sweep(table, None)[0]
+        return _by_column(self.explicit(table) if self.explicit else self.sweep(table, None)[0])
 
     def _by_levels(self, table: Array) -> Array:
         dummies, start, parts = self.dummies, 0, []
@@ -124,7 +125,7 @@ class Solver:
         if place is HOST:
             self.explicit = matrix.__matmul__
         if solve is not None:
-            self.better = lambda table: place.put(np.ascontiguousarray(solve(to_host(table))))
+            self.better = lambda table: place.put(np.asfortranarray(solve(to_host(table))))
             return math.inf
         if all(term.values is None for term in dummies.others):
             own = matrix.diagonal()
@@ -174,6 +175,11 @@ def _steps_needed(gaps: list[float]) -> float:
     reach = len(gaps) // 3
     rate = math.log(gaps[-1 - reach] / gaps[-1]) / reach
     return min(math.log(gaps[-1]) / rate, MOST_STEPS) if rate > 0 else MOST_STEPS
+
+
+def _by_column(table: Array) -> Array:
+    """NumPy's loops are fast along long axes only."""
+    return np.asfortranarray(table) if type(table) is np.ndarray else table
 
 
 def _ratio(above: Array, below: Array) -> Array:

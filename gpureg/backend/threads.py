@@ -2,8 +2,9 @@
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
@@ -29,6 +30,12 @@ class _Hold:
     owner: int | None = None
     user_limit: int = 1
     limiter: Any = None
+    # By their number of workers. Starting threads takes as long as a short pass does.
+    pools: dict[int, ThreadPoolExecutor] = field(default_factory=dict)
+
+    def end_pools(self) -> None:
+        while self.pools:
+            self.pools.popitem()[1].shutdown(cancel_futures=True)
 
 
 _hold = _Hold()
@@ -75,6 +82,7 @@ def holding_cores() -> Iterator[bool]:
         stack.callback(setattr, hold, "owner", None)
         hold.user_limit, hold.owner = thread_limit(), threading.get_ident()
         hold.limiter = stack.enter_context(_blas().limit(limits=1))
+        stack.callback(hold.end_pools)
         yield True
 
 
@@ -89,7 +97,7 @@ def in_order(
     """Give the results of `work` on each task, in task order, from threads where that helps.
 
     The event that `work` receives is set once its result is no longer wanted, as after Ctrl-C.
-    No thread outlives the call, so there is no pool to repair after a fork.
+    No thread outlives the hold on the cores, so there is no pool to repair after a fork.
     """
     stop = threading.Event()
 
@@ -110,10 +118,24 @@ def in_order(
                 stack.enter_context(_blas().limit(limits=limit))
             yield (work(task, stop) for task in tasks)
             return
-        pool = ThreadPoolExecutor(workers, thread_name_prefix="gpureg")
-        stack.callback(pool.shutdown, cancel_futures=True)
-        stack.callback(stop.set)
-        yield pool.map(in_worker, tasks)
+        if workers not in _hold.pools:
+            _hold.pools[workers] = ThreadPoolExecutor(workers, thread_name_prefix="gpureg")
+        pending: deque[Future[Result]] = deque()
+        stack.callback(_abandon, pending, stop)
+        pending.extend(_hold.pools[workers].submit(in_worker, task) for task in tasks)
+        yield _results(pending)
+
+
+def _results(pending: deque[Future[Result]]) -> Iterator[Result]:
+    """Let go of each result once it is taken."""
+    while pending:
+        pending[0].result()
+        yield pending.popleft().result()
+
+
+def _abandon(pending: deque[Future[Result]], stop: threading.Event) -> None:
+    stop.set()
+    wait([future for future in pending if not future.cancel()])
 
 
 def _forget_parent_pass() -> None:
