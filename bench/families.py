@@ -115,4 +115,4 @@ def wide_logistic(bench):
         bench.compare(f"{len(y):,} x 100, logistic, {label} columns", logistic_entries(bench, X, y))
 
 
-SUITES = {"families": families, "factors": factors, "wide-logistic": wide_logistic}
+SUITES = {"families": families, "dummies": factors, "wide-logistic": wide_logistic}

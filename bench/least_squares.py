@@ -116,7 +116,7 @@ def avx2(bench):
     if not optional("llvmlite.binding").get_host_cpu_features().get("avx2"):
         return
     print("\nNumba and OpenBLAS held to AVX2. Other libraries choose for themselves.", flush=True)
-    command = [sys.executable, Path(__file__).with_name("run.py"), "headline", "factors"]
+    command = [sys.executable, Path(__file__).with_name("run.py"), "headline", "dummies"]
     command += ["--device=cpu", f"--scale={bench.scale}", *["--no-peers"] * bench.only_gpureg]
     bench.agreed &= not subprocess.run(command, env=os.environ | _AVX2, check=False).returncode
 
