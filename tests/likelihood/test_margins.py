@@ -36,7 +36,10 @@ def by_differences(fit, d, name="x"):
 @pytest.mark.parametrize(
     "term",
     [
-        *(f"{f}(x{' + 1' * f.endswith('cosh')})" for f in sorted(UNARY.keys() - STEPS - {"not", "offset"})),
+        *(
+            f"{f}(x{' + 1' * f.endswith('cosh')})"
+            for f in sorted(UNARY.keys() - STEPS - {"not", "offset"})
+        ),
         *(f"I((x + 1) {sign} (x * z + 5))" for sign in ("+", "-", "*", "/", "**")),
         *(f"{f}(x, z * z)" for f in ("power", "minimum", "maximum")),
         *(f"{f}(log(x), df=4)" for f in ("bs", "ns")),
