@@ -59,7 +59,10 @@ def anova(*fits: Any) -> "pd.DataFrame":
         fit.kind.removeprefix("absorbed ") if isinstance(fit, WaldFit) else None for fit in fits
     }
     if len(fits) < 2 or len(kinds) > 1 or None in kinds:
-        raise DataError("anova compares two or more fits of one kind. For one, call its anova().")
+        raise DataError(
+            "anova compares two or more fits of one kind, from ols or glm. For one fit, or a "
+            "multinomial one, call its anova()."
+        )
     if "iv" in kinds:
         raise DataError(
             "Two-stage fits have no sums of squares to compare. Use the largest fit's test()."
