@@ -131,7 +131,8 @@ def to_host(array: Array) -> Array:
     if compat.is_jax_array(array) or not hasattr(array, "__dlpack__"):
         # DLPack refuses an array that is sharded over several devices, and sparse rows lack it.
         return np.asarray(array)
-    return np.from_dlpack(array, device="cpu")
+    # NumPy 2.1 imports every array as read-only.
+    return np.require(np.from_dlpack(array, device="cpu"), requirements="W")
 
 
 def to_host_together(arrays: Sequence[Array]) -> list[Array]:

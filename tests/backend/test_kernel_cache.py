@@ -158,9 +158,8 @@ def test_every_kernel_uses_the_decorator_and_the_stamp_covers_its_sources():
     assert users >= 6
 
 
-@pytest.mark.parametrize("xp", ["cupy"], indirect=True)
 @pytest.mark.parametrize("fault", ["no folder", "folder lost"])
-def test_cupy_compiles_without_its_cache(xp, fault, tmp_path):
+def test_cupy_compiles_without_its_cache(cupy_backend, fault, tmp_path):
     (tmp_path / "file").touch()
     folder = tmp_path / ("file/cache" if fault == "no folder" else "cache")
     code = (

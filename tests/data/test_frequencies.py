@@ -76,7 +76,7 @@ def test_huge_counts_take_no_time_or_memory(rows):
 
 @pytest.mark.parametrize("bad", [0.5, -1, np.inf])
 def test_only_counts_are_taken(rows, bad):
-    rows["f"] = rows.f.where(rows.index != 7, bad)
+    rows["f"] = np.where(rows.index == 7, bad, rows.f)
     with pytest.raises(gr.DataError, match="row 7"):
         gr.ols("y ~ x", rows, frequencies="f")
     with pytest.raises(gr.DataError, match=r"whole numbers .* row 7"):

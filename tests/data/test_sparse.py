@@ -256,7 +256,7 @@ def test_a_fit_is_saved_and_notices_changed_rows(tmp_path, rng):
     fit = gr.ols(matrix := sp.csr_array(X), y)
     fit.save(tmp_path / "fit.gpureg")
     for again in (gr.load(tmp_path / "fit.gpureg"), pickle.loads(pickle.dumps(fit))):
-        assert_close(again.predict(matrix[4]), fit.predict(X[4]), 1e-12)
+        assert_close(again.predict(matrix[[4]]), fit.predict(X[4]), 1e-12)
     matrix.data[9] += 1
     with pytest.raises(gr.DataError, match="has changed"):
         _ = fit.residuals
@@ -272,7 +272,7 @@ def test_host_rows_are_sent_to_a_gpu(cupy_backend, many_blocks, rng):
 
 @pytest.mark.parametrize("kind", KINDS[1::2])
 def test_the_matrix_is_never_written_out(kind, monkeypatch, fused_kernels, rng):
-    X = sp.random_array((60_000, 200), density=0.02, format=kind[:3], rng=rng)
+    X = sp.random_array((60_000, 200), density=0.02, format=kind[:3], random_state=rng)
     y = rng.poisson(np.exp(X @ rng.normal(size=200) / 4))
     gr.ols(X, y)
     cells, written_out = [], sparse_rows.SparseRows.written_out

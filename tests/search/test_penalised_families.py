@@ -347,7 +347,7 @@ def test_wide_counts_without_a_penalty_are_interpolated(copies, container, inter
 @pytest.mark.parametrize("name", ["gaussian", "binomial"])
 @pytest.mark.parametrize("fitter", [gr.lasso, gr.ridge])
 def test_wide_sparse_rows_are_never_written_out(name, fitter, rng):
-    X = sparse.random_array((4000, 30_000), density=5e-4, rng=rng, format="csr")
+    X = sparse.random_array((4000, 30_000), density=5e-4, random_state=rng, format="csr")
     y = FAMILIES[name][1](rng, X @ rng.normal(0, 0.5, 30_000))
     options = {"penalty": [0.03, 0.02], "cv": 2, **FAMILIES[name][0]}
     fitter(X[:50], y[:50], **options)
