@@ -85,19 +85,24 @@ class Shared(NamedTuple):
     """The design's solution, how it was found, and every response's projection on it.
 
     `inexact` flags, on the host, the responses whose rows have shown that their fit is not exact.
+    A saved batch has its `coef`, whose last digits would differ if found on another device.
     """
 
     solution: Solution
     solver: str
     projections: Projections
     inexact: Array | None = None
+    coef: Array | None = None
 
     def unjudged(self, number: int | None = None) -> Solution:
         """Return the solution for one response or for all, whose residuals may be rounding."""
         own = (each if number is None else each[number, ...] for each in self.projections)
         roundoff = self.solution.roundoff
         open_ended = self.solution._replace(roundoff=(*roundoff[:-1], CONFIRMED))
-        return for_responses(open_ended, *own)._replace(roundoff=roundoff)
+        found = for_responses(open_ended, *own)._replace(roundoff=roundoff)
+        if self.coef is None:
+            return found
+        return found._replace(coef=self.coef if number is None else self.coef[number])
 
 
 def withholding(solution: Solution, sample: EstimationSample) -> Solution:
@@ -355,6 +360,7 @@ class Factored:
             "solution": records.solution_record(self.shared.solution),
             "solver": self.shared.solver,
             "inexact": records.host(self.shared.inexact),
+            "coef": records.host(self.shared.unjudged().coef),
             **arrays(self.shared.projections),
         }
         own = self.own and {
@@ -390,6 +396,7 @@ class Factored:
                 field(saved, "solver", str),
                 Projections(array(saved, "effects", n_fits, size), **vectors),
                 None if inexact is None else inexact != 0,
+                _optional(saved, "coef", n_fits, size),
             )
         choice, lengths = read_choice(record), [n_fits] * bool(shared) + [n_own] * bool(own)
         middles = tuple(
