@@ -437,6 +437,7 @@ class FitBatch(Result, kind="batch"):
         each = zip(headings, fits.nobs, coef, se, t, p, rse, rsquared, strict=True)
         return batches.one_by_one(title, errors, self.names, [batches.Fit(*a) for a in each], notes)
 
+    @on_device
     def _record(self) -> Record:
         keys = [list(key) if isinstance(key, tuple) else key for key in self._keys]
         shared = {"design": self._sample.record(), "keys": keys, "by": list(self._by)}
