@@ -42,11 +42,20 @@ def _crossed(first: Term, second: Term, weights: Array | None) -> Any:
         cells = np.bincount(first.codes * second.size + second.codes, values, shape[0] * shape[1])
         matrix = cells.reshape(shape).astype(float)
     else:
-        values = np.ones(len(first.codes)) if values is None else values
-        matrix = sparse.coo_array((values, (first.codes, second.codes)), shape=shape)
+        matrix = sparse.coo_array(_spells(first.codes, second.codes, values), shape=shape)
     matrix = sparse.csr_array(matrix)
     matrix.data[matrix.indptr[-2] :] = 0.0
     return matrix
+
+
+def _spells(first: Array, second: Array, values: Array | None) -> tuple[Array, tuple[Array, Array]]:
+    """Merge runs of rows in one cell, such as a worker's years at a firm, before the sort."""
+    is_new = np.append(True, (first[1:] != first[:-1]) | (second[1:] != second[:-1]))
+    if 2 * np.count_nonzero(is_new) > len(first):
+        return np.ones(len(first)) if values is None else values, (first, second)
+    starts = np.flatnonzero(is_new)
+    sums = np.diff(starts, append=len(first)) if values is None else np.add.reduceat(values, starts)
+    return sums.astype(float), (first[starts], second[starts])
 
 
 def _joined(blocks: list[list[Any]]) -> Any:

@@ -141,6 +141,19 @@ def test_hard_graph(rng, kernels):
     np.testing.assert_allclose(fit.residuals, means.y - means.drop(columns="y") @ exact, atol=1e-8)
 
 
+@pytest.mark.parametrize("weights", [None, "w"])
+def test_hard_graph_of_long_spells(weights, rng):
+    d = ring(120, rng).loc[lambda d: d.index.repeat(4)]
+    d = d.assign(y=d.y + rng.standard_normal(len(d)), w=rng.uniform(1, 9, len(d)))
+    fit, shuffled = (
+        gr.ols("y ~ x | a + b", rows, weights=weights)
+        for rows in (d, d.sample(frac=1, random_state=0))
+    )
+    assert fit._projection.solver.explicit is not None
+    assert_same(fit, shuffled)
+    assert_close(fit.rss, shuffled.rss, 1e-12)
+
+
 def test_failure_to_converge_raises(rng, monkeypatch):
     monkeypatch.setattr(solver, "MOST_STEPS", 3)
     with pytest.raises(gr.DataError, match="did not converge"):
