@@ -143,7 +143,7 @@ def test_hard_graph(rng, kernels):
 
 @pytest.mark.parametrize("weights", [None, "w"])
 def test_hard_graph_of_long_spells(weights, rng):
-    d = ring(120, rng).loc[lambda d: d.index.repeat(4)]
+    d = ring(200, rng).loc[lambda d: d.index.repeat(4)]
     d = d.assign(y=d.y + rng.standard_normal(len(d)), w=rng.uniform(1, 9, len(d)))
     fit, shuffled = (
         gr.ols("y ~ x | a + b", rows, weights=weights)
