@@ -170,6 +170,10 @@ def test_several_classes_meet_the_optimality_conditions(
     assert moved.any() and slack.max() < 2e-9 and np.abs(errors.mean(axis=0)).max() < 2e-9
 
 
+@pytest.mark.skipif(
+    "alphas" in linear_model.LogisticRegressionCV().get_params(),
+    reason="scikit-learn 1.10 gives other fits for the folds than 1.9, which gpureg follows",
+)
 @pytest.mark.parametrize("legacy", [True, False])
 @pytest.mark.parametrize("n_classes", [2, 3])
 def test_logistic_validation(n_classes, legacy, rng):

@@ -66,7 +66,7 @@ class LogisticRegressionCV(Validated, Classifier):
 
     __metadata_request__score: ClassVar = {"sample_weight": UNUSED}
     _parameter_constraints = constraints_of(
-        linear_model.LogisticRegressionCV, penalty="no_validation"
+        linear_model.LogisticRegressionCV, penalty="no_validation", l1_ratios="no_validation"
     )
     _default_scoring, _fewest_rows = "accuracy", 2
     Cs: Any
