@@ -15,6 +15,7 @@ from numpy.testing import assert_allclose
 from scipy.special import softmax
 
 import gpureg as gr
+from gpureg.backend.place import to_host
 
 FOLDER = Path(__file__).with_name("multinom")
 D = pd.read_csv(FOLDER / "rows.csv").assign(t=np.arange(150), c=np.arange(150) % 25)
@@ -175,6 +176,25 @@ def test_complete_separation():
         fit = gr.multinomial(np.arange(9.0), list("aaabbbccc"))
     assert np.isnan(fit.se).all() and fit.deviance < 1e-12
     assert fit.predict(np.arange(9.0), "class").tolist() == list("aaabbbccc")
+
+
+@pytest.mark.filterwarnings("ignore::gpureg.FitWarning")
+@pytest.mark.parametrize("gap", [1, 1e-4])
+def test_a_class_apart_leaves_the_fit_of_the_others_in_any_order_and_units(xp, gap, rng):
+    X = rng.normal(size=(120, 3))
+    y = 1.0 * (rng.logistic(size=120) < X @ [8, -6, 5])
+    apart = X[:, 0] > 0.7
+    X[apart, 0] += X[~apart, 0].max() + gap - X[apart, 0].min()
+    y[apart] = 2
+    rest = gr.logit(X[~apart], y[~apart])
+    assert not rest.separated
+    for _ in range(6):
+        order, units = rng.permutation(120), 10.0 ** rng.integers(-3, 4, 3)
+        fit = gr.multinomial(xp(X[order] * units), xp(y[order]))
+        assert_allclose(fit.deviance, rest.deviance, 1e-12)
+        assert_allclose(to_host(fit.coef)[1:, 0] * units, rest.coef[1:], 1e-8)
+        assert_allclose(to_host(fit.se)[1:, 0] * units, rest.se[1:], 1e-7)
+        assert_allclose(to_host(fit.fitted)[:, 2], apart[order], atol=1e-18)
 
 
 @pytest.mark.filterwarnings("ignore::gpureg.FitWarning")

@@ -8,14 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.linalg import LinAlgError, cho_factor, cho_solve
 
-from gpureg.backend.place import Array, to_host
+from gpureg.backend.kernels.block import Block
+from gpureg.backend.kernels.passes import Pass
+from gpureg.backend.place import UNIT_ROUNDOFF, Array, to_host
 from gpureg.data.design.reshaping import projected, thinned
 from gpureg.errors import DataError
+from gpureg.inference.prediction import for_rows
 from gpureg.likelihood.families import FAMILIES
 from gpureg.likelihood.families.base import Response
 from gpureg.likelihood.multinomial.expanded import margins_design
-from gpureg.likelihood.multinomial.sums import Model, Sums
-from gpureg.likelihood.separation import SEPARATED, find_separation, null_space
+from gpureg.likelihood.multinomial.sums import Model, Sums, lags, log_odds
+from gpureg.likelihood.separation import find_separation, null_space
 from gpureg.linalg.moments import working_place
 
 _MOST_STEPS = 100
@@ -69,7 +72,8 @@ def maximise(model: Model, start: Array) -> Optimum:
         direction, null = separated
         both = np.linalg.qr(null, mode="complete")[0]
         unbounded, free = both[:, : null.shape[1]], both[:, null.shape[1] :]
-        start = free @ (free.T @ start) + direction * (_FAR / (2 * SEPARATED))
+        # Steps taken far along the direction would lose their digits to it.
+        model, start = model._replace(separating=direction), free @ (free.T @ start)
     if (found := _climb(model, start, free, _CONVERGED, is_proved=True)) is None:
         raise DataError(
             "The fit did not converge. Look for extreme values in the predictors, the offset or "
@@ -78,7 +82,26 @@ def maximise(model: Model, start: Array) -> Optimum:
     coef, deviance, information = found
     if free is not None:
         information = free @ information @ free.T + unbounded @ unbounded.T
+        coef = _near_limit(model, coef)
     return Optimum(coef, deviance, information, unbounded)
+
+
+def _near_limit(model: Model, coef: Array) -> Array:
+    """Go along the separating direction just until all that it rules out is `_FAR` behind."""
+    place, kernels, xp = model.design.place, model.design.kernels, model.design.place.xp
+    centre = place.put(model.centre)
+    matrix, away = (for_rows(model.slopes(each), place) for each in (coef, model.separating))
+
+    def work(block: Block) -> Array:
+        linear = log_odds(block, kernels.times(block, centre, matrix), block.offset)
+        behind = lags(block, kernels.times(block, centre, away))
+        out = (behind > 0) & (block.row_weights() > 0)
+        best = xp.max(xp.where(out, -math.inf, linear), axis=0)
+        needed = xp.where(out, (_FAR + linear - best) / xp.where(out, behind, 1.0), 0.0)
+        return xp.max(needed) if block.n_rows else xp.sum(needed)
+
+    job = Pass(work, xp.maximum, row_cells=4 * len(model.codes), streaming=True)
+    return coef + float(model.design.reduce(job)) * model.separating
 
 
 def _separation(model: Model) -> tuple[Array, Array] | None:
@@ -130,7 +153,8 @@ def _climb(
         step = _step(factor, free, sums.score)
         size, gain = float(np.linalg.norm(step)) / unit, float(step @ sums.score)
         # With little information, the rounding of the score keeps the steps from shrinking.
-        at_floor = is_proved and gain < 1e-20 * model.weight and size > last / 2
+        is_noise = gain < (100 * _rounding(model, coef)) ** 2 * model.weight
+        at_floor = is_proved and is_noise and size > last / 2
         if size <= tolerance or at_floor:
             return coef + step, max(sums.deviance - gain, 0.0), information
         # Far from the maximum the information all but vanishes, and a step has no natural length.
@@ -168,7 +192,7 @@ def _followed(
             break
         if size * size <= 0.3 * tolerance * before:
             return coef + step
-        if _is_worse(trial := model.sums(coef + step, informed=False), sums):
+        if (trial := _no_worse(model, coef + step, sums)) is None:
             break
         history.append(_Secant(step, sums.score - trial.score))
         coef, sums = coef + step, trial
@@ -203,14 +227,21 @@ def _step(factor: Any, free: Array | None, score: Array) -> Array:
     return free @ cho_solve(factor, free.T @ score, check_finite=False)
 
 
-def _is_worse(new: Sums, old: Sums) -> bool:
-    return not new.deviance <= old.deviance * (1 + 1e-12)
+def _rounding(model: Model, coef: Array) -> float:
+    """Return a bound on the error of the log odds, and so on the deviance's relative error."""
+    return max(1e-12, 16 * UNIT_ROUNDOFF * float(np.linalg.norm(coef)) / math.sqrt(model.weight))
+
+
+def _no_worse(model: Model, coef: Array, old: Sums) -> Sums | None:
+    """Return the sums at `coef`, unless the deviance there is higher by more than rounding."""
+    new = model.sums(coef, informed=False)
+    return new if new.deviance <= old.deviance * (1 + _rounding(model, coef)) else None
 
 
 def _searched(model: Model, coef: Array, step: Array, sums: Sums) -> tuple[Array, Sums] | None:
     """Take the step, or the first of its halves that does not raise the deviance."""
     for _ in range(_MOST_HALVINGS):
-        if not _is_worse(trial := model.sums(coef + step, informed=False), sums):
+        if (trial := _no_worse(model, coef + step, sums)) is not None:
             return coef + step, trial
         step = step / 2
     return None

@@ -16,8 +16,11 @@ from gpureg.backend.place import Array, to_host
 from gpureg.data.design.design import Design
 from gpureg.errors import DataError, LabelCountError
 from gpureg.inference.prediction import for_rows
+from gpureg.likelihood.separation import SEPARATED
 
 MOST_CLASSES = 200
+# The log odds of a class that is ruled out. Unlike -inf, 0 times this is 0.
+_NEVER = -1e300
 
 
 def class_weights(design: Design) -> dict[float, float]:
@@ -53,6 +56,25 @@ def class_weights(design: Design) -> dict[float, float]:
     return dict(sorted(found.items()))
 
 
+def log_odds(block: Block, product: Array, offset: Array | None = None) -> Array:
+    """Turn `product`, as rows x classes but the first, into the log odds of all classes."""
+    place, linear = block.place, product.mT
+    shape = (linear.shape[0] + 1, block.n_rows)
+    every = place.xp.empty(shape, dtype=place.xp.float64, device=place.device)
+    every[0, :], every[1:, :] = 0.0, linear if offset is None else linear + place.float64(offset)
+    return every
+
+
+def lags(block: Block, moves: Array) -> Array:
+    """Return how far a separating direction, which `moves` the log odds, leaves each class behind.
+
+    That is 0 for the classes that it does not rule out.
+    """
+    xp, every = block.place.xp, log_odds(block, moves)
+    behind = xp.max(every, axis=0) - every
+    return xp.where(behind > SEPARATED, behind, 0.0)
+
+
 class Softmax(NamedTuple):
     """The probabilities, whose logarithms are `shifted` less those of the `totals`."""
 
@@ -61,16 +83,11 @@ class Softmax(NamedTuple):
     totals: Array
 
     @classmethod
-    def of(cls, block: Block, product: Array) -> "Softmax":
+    def of(cls, block: Block, product: Array, ruled_out: Array | None = None) -> "Softmax":
         """Start from the log odds, as rows x classes and before the offset."""
-        place, linear = block.place, product.mT
-        xp = place.xp
-        if block.offset is not None:
-            linear = linear + place.float64(block.offset)
-        shifted = xp.empty(
-            (linear.shape[0] + 1, block.n_rows), dtype=xp.float64, device=place.device
-        )
-        shifted[0, :], shifted[1:, :] = 0.0, linear
+        xp, shifted = block.place.xp, log_odds(block, product, block.offset)
+        if ruled_out is not None:
+            shifted = xp.where(ruled_out, _NEVER, shifted)
         shifted -= xp.max(shifted, axis=0)
         probabilities = xp.exp(shifted)
         totals = xp.sum(probabilities, axis=0)
@@ -95,7 +112,8 @@ class Model(NamedTuple):
     """The log odds of each class are (X - `centre`) `basis` times its own coefficients.
 
     The columns that the basis makes are orthonormal under the weights, whose sum is `weight`.
-    `codes` has the value of the response for each class. All arrays are on the host.
+    `codes` has the value of the response for each class. All arrays are on the host. With a
+    `separating` direction, the model is its limit along that, where some classes are ruled out.
     """
 
     design: Design
@@ -103,6 +121,7 @@ class Model(NamedTuple):
     centre: Array
     basis: Array
     weight: float
+    separating: Array | None = None
 
     @property
     def size(self) -> int:
@@ -118,11 +137,13 @@ class Model(NamedTuple):
         place, kernels, layout = design.place, design.kernels, design.columns.layout
         xp, centre, codes = place.xp, place.put(self.centre), place.put(self.codes)
         matrix = for_rows(self.slopes(coef), place)
+        away = None if self.separating is None else for_rows(self.slopes(self.separating), place)
         pairs = list(combinations(range(count), 2)) if informed else []
 
         def work(block: Block) -> tuple[Any, ...]:
             block = block._replace(response=place.float64(block.response))
-            found = Softmax.of(block, kernels.times(block, centre, matrix))
+            out = None if away is None else lags(block, kernels.times(block, centre, away)) > 0
+            found = Softmax.of(block, kernels.times(block, centre, matrix), out)
             p, own = found.probabilities, indicators(block, codes)
             losses = xp.log(found.totals) - xp.sum(own * found.shifted, axis=0)
             residuals, weighted = own[1:, :] - p[1:, :], p
