@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Literal, get_args
 
 import numpy as np
-from scipy import special
 
 from gpureg.backend import tails
 from gpureg.backend.place import Array
@@ -82,6 +81,8 @@ def adjusted_pairs(
 
 
 def _f_critical(level: float, df_num: int, df_den: float) -> float:
+    from scipy import special
+
     if math.isinf(df_den):
         return special.chdtri(df_num, 1 - level) / df_num
     return special.fdtri(df_num, df_den, level)

@@ -14,7 +14,6 @@ from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
-from scipy import special
 
 from gpureg.backend import tails
 from gpureg.backend.place import Array
@@ -25,6 +24,7 @@ _WIDEST = 51.5
 
 @lru_cache(maxsize=8)
 def _log_range_tail(n_means: int) -> Callable[[Array], Array]:
+    from scipy import special
     from scipy.interpolate import make_interp_spline
 
     widths, step = np.linspace(0, _WIDEST, 1200), 0.08
