@@ -1,6 +1,7 @@
 """Worker threads for passes over host memory."""
 
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +12,6 @@ from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from gpureg.backend.quotas import usable_cores
 
@@ -41,8 +41,15 @@ class _Hold:
 _hold = _Hold()
 
 
-@cache
 def _blas() -> Any:
+    # SciPy brings a BLAS of its own, and may be imported after the first fit.
+    return _find_blas("scipy.linalg.lapack" in sys.modules)
+
+
+@cache
+def _find_blas(_has_scipy: bool) -> Any:
+    from threadpoolctl import ThreadpoolController
+
     return ThreadpoolController().select(user_api="blas")
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.linalg import eigh_tridiagonal
 
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, namespace, place_of, to_host
 
@@ -71,6 +70,8 @@ def _stieltjes(values: Array, start: Array, degree: int) -> Recurrence:
 
 
 def _gauss_rule(rule: Recurrence, origin: float) -> Array:
+    from scipy.linalg import eigh_tridiagonal
+
     nodes, vectors = eigh_tridiagonal(np.array(rule.centres) - origin, np.array(rule.steps))
     return np.stack([nodes, rule.n_values * vectors[0] ** 2])
 

@@ -16,18 +16,18 @@ from gpureg.inference.goodness import Goodness, goodness
 from gpureg.inference.hypotheses import Test
 from gpureg.inference.residuals import FittedRows
 from gpureg.linalg.climb import Estimate
-from gpureg.models import validation
 from gpureg.models.parameters import Unseen, documented
 from gpureg.models.result import EstimationSample, on_device
 from gpureg.models.wald import WaldFit
 from gpureg.report import numbers, plots
 from gpureg.report.summary import Summary
 from gpureg.report.tables import Interval, frame_of_rows
-from gpureg.search.crossvalidation import Curve
 from gpureg.storage.archive import Record, field, items
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from gpureg.search.crossvalidation import Curve
 
 _EXACT = (
     "The fit is exact: the residuals are zero to within rounding. Standard errors are 0, and "
@@ -190,7 +190,9 @@ class LinearFit(WaldFit, kind="ols"):
 
     def _held_out_errors(
         self, rows: FittedRows, folds: FoldChoice | None
-    ) -> tuple[list[str], Curve]:
+    ) -> tuple[list[str], "Curve"]:
+        from gpureg.models import validation
+
         if folds is None:
             return ["mse"], validation.one_out_errors(rows)
         return ["mse"], validation.least_squares_errors(rows.design, folds)

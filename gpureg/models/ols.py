@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
-from gpureg.absorb.opening import open_model
 from gpureg.backend.place import HOST
 from gpureg.data.design.inputs import open_design
 from gpureg.data.design.options import RowOptions
@@ -15,7 +14,6 @@ from gpureg.inference.coefficients import choose_covariance
 from gpureg.linalg.climb import SOLVERS, least_squares
 from gpureg.linalg.moments import first_pass
 from gpureg.linalg.single import from_single, has_true_single
-from gpureg.models.absorbed_linear import absorbed_ols
 from gpureg.models.linear import LinearFit
 from gpureg.models.parameters import Cov, Missing, fitter
 from gpureg.models.result import EstimationSample
@@ -101,6 +99,9 @@ def ols(
         frequencies=frequencies,
     )
     if absorbs(X, absorb):
+        from gpureg.absorb.opening import open_model
+        from gpureg.models.absorbed_linear import absorbed_ols
+
         model = open_model(X, y, options, absorb)
         if model.effects:
             return absorbed_ols(model, solver, choice)
