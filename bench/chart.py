@@ -6,11 +6,18 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
 
-def draw(ratios, shapes, path):
+def _text(ratio):
+    return f"{ratio:,.0f}" if ratio >= 10 else f"{ratio:.{1 + (ratio < 1)}f}"
+
+
+def draw(ratios, first_ratios, shapes, path):
     """`ratios` maps a size, a feature and an interface to the fastest peer's time over gpureg's."""
     sizes, features, interfaces = (list(dict.fromkeys(each)) for each in zip(*ratios, strict=True))
-    figure = Figure(figsize=(8, 0.5 + 3.9 * len(sizes)), layout="constrained")
-    figure.suptitle("The fastest peer's time over gpureg's: above 1, gpureg is faster")
+    figure = Figure(
+        figsize=(9.5, 0.5 + (0.7 + 0.26 * len(features)) * len(sizes)), layout="constrained"
+    )
+    title = "The fastest peer's time over gpureg's: above 1, gpureg is faster"
+    figure.suptitle(title + "\nIn brackets, for the first call of a process" * bool(first_ratios))
     for axes, size in zip(
         figure.subplots(len(sizes), squeeze=False)[:, 0], sizes[::-1], strict=True
     ):
@@ -18,7 +25,8 @@ def draw(ratios, shapes, path):
         axes.pcolormesh(cells, cmap="RdBu", norm=LogNorm(1 / 16, 16), edgecolor="white", lw=1)
         for (row, column), ratio in np.ndenumerate(cells):
             if not np.isnan(ratio):
-                text = f"{ratio:,.0f}" if ratio >= 10 else f"{ratio:.{1 + (ratio < 1)}f}"
+                first = first_ratios.get((size, features[row], interfaces[column]))
+                text = _text(ratio) + (f" ({_text(first)})" if first else "")
                 colour = "black" if 1 / 5 < ratio < 5 else "white"
                 axes.text(column + 0.5, row + 0.5, text, ha="center", va="center", color=colour)
         axes.set_xticks(np.arange(len(interfaces)) + 0.5, interfaces)

@@ -57,13 +57,18 @@ def main():
     parser.add_argument("--scale", type=float, default=1, help="multiply the row counts by this")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--only", nargs="+", default=(), help="features and interfaces of the grid")
+    parser.add_argument("--first", action="store_true", help="also time the grid's first calls")
     parser.add_argument("--chart", metavar="FILE", help="draw the grid's ratios, as .svg or .png")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
     on_gpu = options.device == "cuda" or (options.device is None and devices.has_gpu())
     bench = Bench(
-        on_gpu=on_gpu, scale=options.scale, only_gpureg=options.no_peers, cells=options.only
+        on_gpu=on_gpu,
+        scale=options.scale,
+        only_gpureg=options.no_peers,
+        cells=options.only,
+        with_first_calls=options.first,
     )
     print(describe_machine(), "with a GPU" if on_gpu else "")
     # One peer turns on logging for all the others.
@@ -75,7 +80,7 @@ def main():
     for name in options.suites or SUITES:
         SUITES[name](bench)
     if options.chart and bench.ratios:
-        optional("chart").draw(bench.ratios, grid.SHAPES, options.chart)
+        optional("chart").draw(bench.ratios, bench.first_ratios, grid.SHAPES, options.chart)
     return 0 if bench.agreed else "Some answers disagree."
 
 

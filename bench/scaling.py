@@ -6,7 +6,8 @@ import warnings
 from pathlib import Path
 
 import grid
-from grid_peers import Arrays
+from grid_data import Arrays, as_frame
+from grid_tasks import with_functions
 from harness import median_time, peak_bytes
 
 ROWS, WIDTH = 2_000_000, 11
@@ -18,7 +19,7 @@ def scaling(bench):
     warnings.simplefilter("ignore")
     arrays = grid.make_arrays(bench.rows(ROWS), WIDTH)
     arrays = arrays._replace(g=arrays.g % 1000)
-    table, n_rows = grid.as_polars(arrays), len(arrays.y)
+    table, n_rows = as_frame("polars", arrays), len(arrays.y)
     print(f"\n{n_rows:,} x {WIDTH}, and ten times the rows")
     print(f"  {'':28}{'ms':>10}{'ms':>10}{'ratio':>8}{'MB':>8}{'MB':>8}")
     with tempfile.TemporaryDirectory() as name:
@@ -34,10 +35,7 @@ def scaling(bench):
             "CSV": lambda: (f"{folder}/0.csv", f"{folder}/*.csv"),
         }
         for key in (key for key in sources if bench.wants(key, sources)):
-            both = [
-                grid.with_functions(grid.Interface(data, {}), WIDTH, None)
-                for data in sources[key]()
-            ]
+            both = [with_functions(data, WIDTH, None) for data in sources[key]()]
             for feature in (each for each in both[0] if bench.wants(each, both[0])):
                 # The other features read a CSV file just as they read Parquet.
                 if key != "CSV" or feature == "fit":
