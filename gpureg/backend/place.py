@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import array_api_compat as compat
@@ -20,6 +20,7 @@ UNIT_ROUNDOFF = 2.0**-53
 # time there than one launch on a device.
 HOST_FACTOR_LIMIT = 256
 _SMALL_UPLOAD = 1 << 16
+_NO_DEVICE = nullcontext()
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,10 +29,10 @@ class Place:
 
     xp: Any
     device: Any
+    is_cupy: bool = field(init=False, repr=False, compare=False)
 
-    @property
-    def is_cupy(self) -> bool:
-        return self is not HOST and compat.is_cupy_namespace(self.xp)
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "is_cupy", self.xp is not np and compat.is_cupy_namespace(self.xp))
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """A Dask worker has a HOST of its own, and for CuPy uses its own current device."""
@@ -40,6 +41,10 @@ class Place:
     def active(self) -> AbstractContextManager[object]:
         """Make the device current, and let NaN and infinity arise without warnings."""
         return self._on_gpu() if self.is_cupy else np.errstate(all="ignore")
+
+    def current(self) -> AbstractContextManager[object]:
+        """Make the device current, which is all that making and copying arrays needs."""
+        return cuda.using(self.device) if self.is_cupy else _NO_DEVICE
 
     @contextmanager
     def _on_gpu(self) -> Iterator[None]:
@@ -150,6 +155,29 @@ def dot(first: Array, second: Array) -> Array:
     return first.dot(second) if type(first) is np.ndarray else first @ second
 
 
+# These four take one problem or a batch. NumPy's general routines take twice as long to start on
+# one as its `dot` does, and its arrays without axes take five times as long as its scalars.
+def entry(vector: Array, index: int) -> Array:
+    return vector[index] if vector.ndim == 1 else vector[..., index]
+
+
+def vecdot(first: Array, second: Array) -> Array:
+    if type(first) is np.ndarray and first.ndim == second.ndim == 1:
+        return first.dot(second)
+    return namespace(first).vecdot(first, second)
+
+
+def matvec(matrix: Array, vector: Array) -> Array:
+    if type(matrix) is np.ndarray and matrix.ndim + vector.ndim == 3:
+        return matrix.dot(vector)
+    return (matrix @ vector[..., None])[..., 0]
+
+
+def ratios(value: Array, vector: Array) -> Array:
+    """Return `value` divided by each entry of `vector`."""
+    return (value[..., None] if value.ndim else value) / vector
+
+
 def row_dots(first: Array, second: Array) -> Array:
     """Return the dot product of each row of `first` with the same row of `second`."""
     place = place_of(first)
@@ -169,7 +197,7 @@ def factor_place(rows_place: Place, n_columns: int, *, batched: bool = False) ->
 def roundoff(array: Array) -> float:
     """Return the relative rounding error of the array's values once they are float64."""
     if isinstance(array, _HOST_TYPES):
-        coarse = array.dtype.kind == "f" and array.dtype.itemsize < 8
+        coarse = array.itemsize < 8 and array.dtype.kind == "f"
         return float(np.finfo(array.dtype.char).eps) / 2 if coarse else UNIT_ROUNDOFF
     xp = namespace(array)
     if xp.isdtype(array.dtype, "real floating"):

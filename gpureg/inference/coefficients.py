@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpureg.backend.place import Array, Place, namespace, row_dots
+from gpureg.backend.place import Array, Place, entry, namespace, ratios, row_dots
 from gpureg.data.tables.containers import column_names, is_frame
 from gpureg.errors import DataError, check_choice, check_count
 from gpureg.inference.satterthwaite import Satterthwaite
@@ -44,6 +44,8 @@ class Covariance(NamedTuple):
         return self.df if self.satterthwaite is None else self.satterthwaite.least
 
     def moved(self, place: Place) -> "Covariance":
+        if self.middle is None:
+            return self
         middle, unknown = (None if each is None else place.put(each) for each in self[2:4])
         return self._replace(middle=middle, unknown=unknown)
 
@@ -76,12 +78,12 @@ def blank_aliased(solution: Solution, values: Array) -> Array:
 
 def standard_errors(solution: Solution, sigma: Array, covariance: Covariance = CLASSICAL) -> Array:
     spread = covariance.variances(solution.root) ** 0.5
-    return blank_aliased(solution, spread * (sigma[..., None] / solution.factor.scale[..., :-1]))
+    return blank_aliased(solution, spread * ratios(sigma, solution.factor.scale[..., :-1]))
 
 
 def covariance_matrix(solution: Solution, sigma: Array, covariance: Covariance) -> Array:
     xp, root, middle = namespace(solution.root), solution.root, covariance.middle
-    units = blank_aliased(solution, sigma[..., None] / solution.factor.scale[..., :-1])
+    units = blank_aliased(solution, ratios(sigma, solution.factor.scale[..., :-1]))
     if covariance.unknown is not None or covariance.floor:
         units = xp.where(xp.isnan(covariance.variances(root)), xp.nan, units)
     product = (root if middle is None else root @ middle) @ root.mT
@@ -106,7 +108,7 @@ def checked_level(level: float) -> float:
 
 def residual_error(solution: Solution, df_resid: Array) -> Array:
     """Return sqrt(RSS / df)."""
-    return solution.residual * solution.factor.scale[..., -1] / df_resid**0.5
+    return solution.residual * entry(solution.factor.scale, -1) / df_resid**0.5
 
 
 _NAMES = ("classical", "HC0", "HC1", "HC2", "HC3", "HAC", "DK", "cluster", "CR2", "CR3")

@@ -2,7 +2,17 @@
 
 from typing import Any, NamedTuple
 
-from gpureg.backend.place import UNIT_ROUNDOFF, Array, dot, namespace, place_of
+from gpureg.backend.place import (
+    UNIT_ROUNDOFF,
+    Array,
+    dot,
+    entry,
+    matvec,
+    namespace,
+    place_of,
+    ratios,
+    vecdot,
+)
 from gpureg.linalg.factor import Factor
 from gpureg.linalg.rank import (
     CONFIRMED,
@@ -10,7 +20,6 @@ from gpureg.linalg.rank import (
     LAST_DIGIT,
     MOST_GROWTH,
     NORM_NOISE,
-    Reduced,
     rank_noise,
     stored_noise,
     without_aliased,
@@ -115,8 +124,10 @@ class Solution(NamedTuple):
         if not factor.intercept:
             return self.coef
         slopes, remainders = self.coef[..., 1:], factor.r[..., 0, :] * factor.scale
-        constant = remainders[..., -1] - xp.vecdot(remainders[..., 1:-1], slopes)
-        return xp.concat([(constant / remainders[..., 0])[..., None], slopes], axis=-1)
+        constant = entry(remainders, -1) - vecdot(remainders[..., 1:-1], slopes)
+        coef = xp.asarray(self.coef, copy=True)
+        coef[..., 0] = constant / entry(remainders, 0)
+        return coef
 
 
 def solve(factor: Factor, roundoff: tuple[float, ...]) -> Solution:
@@ -126,7 +137,7 @@ def solve(factor: Factor, roundoff: tuple[float, ...]) -> Solution:
     norms = xp.hypot(offsets[..., :-1], place.full((), 1.0))
     spreads = xp.sqrt(xp.vecdot(varying, varying, axis=-2))
     noise = _bounded(rank_noise(place.asarray(roundoff[:-1]), norms, spreads, 1.0))
-    return judged_exact(_solution(factor, roundoff, offsets, without_aliased(factor.r, noise)))
+    return judged_exact(_solution(factor, roundoff, offsets, *without_aliased(factor.r, noise)))
 
 
 def for_responses(
@@ -188,8 +199,7 @@ def solve_inverted(
     noise = max(*roundoff, NORM_NOISE) * (1 + float(dot(offsets, offsets)) ** 0.5)
     if not MOST_GROWTH * (noise + FACTOR_NOISE) * inverse_bound < 0.5:
         return solve(factor, roundoff)
-    reduced = Reduced(inverse[:-1, :-1], r[:-1, -1], r[-1, -1])
-    return _solution(factor, roundoff, offsets, reduced)
+    return _solution(factor, roundoff, offsets, inverse[:-1, :-1], r[:-1, -1], r[-1, -1])
 
 
 def _stored_levels(factor: Factor, roundoff: tuple[float, ...]) -> Array:
@@ -207,30 +217,30 @@ def _bounded(noise: Array) -> Array:
 def _carried(solution: Solution, noise: Array) -> Array:
     """Return the noise in the residuals, given that in each column."""
     xp = namespace(noise)
-    carried = (solution.inverse @ solution.effects[..., None])[..., 0] * noise[..., :-1]
+    carried = matvec(solution.inverse, solution.effects) * noise[..., :-1]
     return xp.sqrt(xp.vecdot(carried, carried) + noise[..., -1] ** 2)
 
 
 def _solution(
-    factor: Factor, roundoff: tuple[float, ...], offsets: Array, reduced: Reduced
-) -> Solution:
-    inverse, effects, residual, dependence = reduced
+    factor: Factor, roundoff: tuple[float, ...], offsets: Array, inverse: Array, effects: Array,
+    residual: Array, dependence: Array | None = None,
+) -> Solution:  # fmt: skip
     root = inverse
     if factor.intercept:
         root = namespace(inverse).asarray(inverse, copy=True)
-        root[..., :1, :] -= offsets[..., None, :-1] @ inverse
+        root[..., 0, :] = root[..., 0, :] - matvec(root.mT, offsets[..., :-1])
     coef = _coefficients(factor, inverse, effects)
     return Solution(factor, roundoff, inverse, root, effects, residual, coef, dependence)
 
 
 def _coefficients(factor: Factor, inverse: Array, effects: Array) -> Array:
-    xp, scale = namespace(inverse), factor.scale
-    coef = (inverse @ effects[..., None])[..., 0] * (scale[..., -1:] / scale[..., :-1])
-    if factor.intercept:
-        coef[..., 0] += factor.centre[..., -1] - xp.vecdot(factor.centre[..., :-1], coef)
+    _, scale, centre, intercept = factor
+    coef = matvec(inverse, effects) * ratios(entry(scale, -1), scale[..., :-1])
+    if intercept:
+        coef[..., 0] = entry(coef, 0) + (entry(centre, -1) - vecdot(centre[..., :-1], coef))
     return coef
 
 
 def centre_norms(factor: Factor) -> Array:
     """Return the norm of the constant `centre` in each column, signed, in units of `scale`."""
-    return factor.centre * (factor.scale[..., :1] / factor.scale)
+    return factor.centre * ratios(entry(factor.scale, 0), factor.scale)

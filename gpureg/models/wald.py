@@ -32,11 +32,12 @@ from gpureg.models.resampling import Resampling
 from gpureg.models.result import EstimationSample, on_device
 from gpureg.report import numbers
 from gpureg.report.tables import Influence, Interval, frame
-from gpureg.search.crossvalidation import Curve
 from gpureg.storage.archive import Record, count
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from gpureg.search.crossvalidation import Curve
 
 
 class _Estimates(NamedTuple):
@@ -368,7 +369,7 @@ class WaldFit(Resampling, Freedom, Questions):
 
     def _held_out_errors(
         self, rows: FittedRows, folds: FoldChoice | None
-    ) -> tuple[list[str], Curve]:
+    ) -> tuple[list[str], "Curve"]:
         raise NotImplementedError
 
     @on_device
@@ -505,4 +506,6 @@ class WaldFit(Resampling, Freedom, Questions):
         )
 
     def _aliased_notes(self) -> list[str]:
+        if self._solution.dependence is None:
+            return []
         return aliasing_notes(self._solution, self._sample.columns)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -31,6 +31,11 @@ class Layout:
         return self.n_columns + 1 - sum(part.stop - part.start for part in self.coded)
 
     @cached_property
+    def row_cells(self) -> int:
+        """The cells that a row takes in a tile."""
+        return self.n_dense + 2 * len(self.coded)
+
+    @cached_property
     def dense(self) -> "Layout":
         """The layout of the dense columns alone."""
         return Layout(self.n_dense - 1, self.intercept)
@@ -57,6 +62,11 @@ class Layout:
                 runs.append((slice(start, stop), slice(seen, seen + stop - start)))
                 seen += stop - start
         return runs
+
+
+@lru_cache(maxsize=16)
+def _bare_layout(n_columns: int) -> Layout:
+    return Layout(n_columns, intercept=False)
 
 
 class Coded(NamedTuple):
@@ -103,8 +113,9 @@ class Block(NamedTuple):
         """Return the block whose Z is `matrix`."""
         n_rows, width = matrix.shape
         dense = (matrix[:, :-1],) if width > 1 else ()
-        layout = Layout(width - 1, intercept=False)
-        return cls(place_of(matrix), layout, n_rows, dense, (), matrix[:, -1], weights)
+        return cls(
+            place_of(matrix), _bare_layout(width - 1), n_rows, dense, (), matrix[:, -1], weights
+        )
 
     def dense_part(self) -> "Block":
         return self._replace(layout=self.layout.dense, coded=()) if self.coded else self

@@ -96,10 +96,5 @@ def fold_spans(
     return total
 
 
-def is_one_block(job: Pass, layout: Layout, n_rows: int) -> bool:
-    """Say whether the rows are so few that no kernels would cut them."""
-    return n_rows * row_width(job, layout) <= SMALL_CELLS
-
-
 def row_width(job: Pass, layout: Layout) -> int:
-    return max(job.row_cells, layout.n_dense + 2 * len(layout.coded))
+    return max(job.row_cells, layout.row_cells)

@@ -14,7 +14,7 @@ from gpureg.backend.kernels.marks import row_marks
 from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.kernels.rowwise import Outputs, Reweighting, Row, RowFunction, Totals
 from gpureg.backend.kernels.sizes import Reading
-from gpureg.backend.kernels.tile import make_tile
+from gpureg.backend.kernels.tile import Tile, make_tile, pack
 from gpureg.backend.place import HOST, Array, dot, place_of, to_host
 
 Result = TypeVar("Result")
@@ -75,8 +75,7 @@ class Kernels:
 
         `single` allows dense products in float32.
         """
-        block = self.reweighted(block, reweighting) if reweighting else block
-        xp, tile = block.place.xp, make_tile(block, centre)
+        xp, (block, tile) = block.place.xp, self._reweighted_tile(block, centre, reweighting)
         dense = self._cross_products(xp.astype(tile.dense, xp.float32) if single else tile.dense)
         marks = row_marks(block) if marked else None
         marked_sums = () if marks is None else (dot(marks, tile.dense),)
@@ -99,6 +98,23 @@ class Kernels:
         if marks is not None:
             marked_sums += tuple(sum_by(codes, n, marks, values) for (codes, values), n in parts)
         return Gram(dense, cross, squares, pairs, marked_sums, block.totals)
+
+    def _reweighted_tile(
+        self, block: Block, centre: Array, reweighting: Reweighting | None
+    ) -> tuple[Block, Tile]:
+        """A row function about the same centre takes its products from the same tile."""
+        if reweighting is None:
+            return block, make_tile(block, centre)
+        if reweighting.matrix is None or reweighting.centre is not centre or block.coded:
+            block = self.reweighted(block, reweighting)
+            return block, make_tile(block, centre)
+        dense = pack(block, centre)
+        row = Row(block, dense @ reweighting.matrix, reweighting.n_whitened)
+        block = self._mapped(block, reweighting, row)
+        dense[:, -1] = block.target() - centre[-1]
+        if block.weights is not None:
+            dense *= block.place.xp.sqrt(block.place.float64(block.weights))[:, None]
+        return block, Tile(block.place, block.layout, dense, ())
 
     def _cross_products(self, matrix: Array) -> Array:
         """Return `matrix`' `matrix`, summed in short runs of rows.

@@ -22,8 +22,13 @@ class Tile(NamedTuple):
 
     def times(self, matrix: Array) -> Array:
         """Return this tile times `matrix`, which has a row for each column of Z."""
-        product = self.dense @ dense_rows(self.layout, matrix, self.place)
-        return coded.add_times(product, self.layout, self.coded, matrix) if self.coded else product
+        dense = self.dense
+        if self.coded:
+            product = dense @ dense_rows(self.layout, matrix, self.place)
+            return coded.add_times(product, self.layout, self.coded, matrix)
+        # The product is stored as the tile is, and for the same reason.
+        is_by_column = self.place is HOST and dense.flags.f_contiguous
+        return matrix.T.dot(dense.T).T if is_by_column else dense @ matrix
 
     def transposed_times(self, matrix: Array) -> Array:
         """Return the transpose of this tile times `matrix`, which has a row for each row."""
@@ -99,7 +104,7 @@ def _pack_on_host(block: Block) -> Array:
     for piece in block.dense_pieces():
         dense[:, column : column + piece.shape[1]] = piece
         column += piece.shape[1]
-    dense[:, column] = block.target()
+    dense[:, column] = 0.0 if block.response is None else block.target()
     return dense
 
 

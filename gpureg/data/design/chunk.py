@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpureg.backend.kernels.block import Block, Layout
-from gpureg.backend.kernels.passes import Pass, fold_spans, is_one_block
+from gpureg.backend.kernels.passes import SMALL_CELLS, Pass, fold_spans
 from gpureg.backend.kernels.portable import Kernels
 from gpureg.backend.kernels.resident import Uploaded, Whole
 from gpureg.backend.kernels.sizes import Reading
@@ -102,25 +102,25 @@ class Chunk(NamedTuple):
 
         Return the whole vectors, with NaN for the rows that are left out, and the combined total.
         """
-        xp, device = self.home.xp, self.home.device
-        with self.home.active():
+        home, n_rows, xp = self.home, self.n_rows, self.home.xp
+        with home.current():
             outputs = [
-                xp.empty(self.n_rows, dtype=xp.float64, device=device) for _ in range(n_outputs)
+                xp.empty(n_rows, dtype=xp.float64, device=home.device) for _ in range(n_outputs)
             ]
 
         def work(rows: slice) -> Any:
             block = self.block(rows)
             vectors, total = job.work(block)
-            with self.home.active():
-                for output, vector in zip(outputs, vectors, strict=True):
-                    output[rows] = self._spread(self.home.put(vector), rows, block)
+            has_gaps = self.left_out is not None and block.pick is not None
+            with home.current():
+                for output, vector in zip(outputs, map(home.put, vectors), strict=True):
+                    output[rows] = self._spread(vector, rows, block) if has_gaps else vector
             return total
 
         return tuple(outputs), self._fold(work, job, kernels, advance)
 
     def _spread(self, vector: Array, rows: slice, block: Block) -> Array:
-        if self.left_out is None or block.pick is None:
-            return vector
+        assert self.left_out is not None
         xp, flags = self.home.xp, self.left_out.flags(rows, self.home)
         sources = xp.where(flags, block.n_rows, xp.cumulative_sum(xp.astype(~flags, xp.int64)) - 1)
         return xp.take(xp.concat([vector, self.home.full(1, np.nan)]), sources)
@@ -128,7 +128,9 @@ class Chunk(NamedTuple):
     def _fold(
         self, work: Callable[[slice], Any], job: Pass, kernels: Kernels, advance: Advance
     ) -> Any:
-        if advance is None and self.place is HOST and is_one_block(job, self.layout, self.n_rows):
+        # No kernels would cut so few rows.
+        cells = self.n_rows * max(job.row_cells, self.layout.row_cells)
+        if cells <= SMALL_CELLS and advance is None and self.place is HOST:
             return work(slice(0, self.n_rows))
         copied = self.copied
         if self.home != self.place:

@@ -25,6 +25,7 @@ from gpureg.data.tables.table import InMemory, Source, Stream
 from gpureg.errors import DataError
 
 _TRACKED_CELLS = 100_000
+_EAGER = (InMemory, Stream)
 
 
 class NotFiniteError(Exception):
@@ -127,11 +128,10 @@ class Design(NamedTuple):
         """Do as `reduce`, and also return the design with its number of rows."""
         kernels, job = self.kernels, self._reweighted(job)
 
-        def work(chunk: Chunk, advance: Advance) -> tuple[Any, int]:
+        def work(chunk: Chunk, advance: Advance = None) -> tuple[Any, int]:
             return chunk.reduce(job, kernels, advance), chunk.n_rows
 
         total, n_rows = self._run(work, job)
-        self._check_length(n_rows)
         return self._replace(n_rows=n_rows) if self.n_rows is None else self, total
 
     def _reweighted(self, job: Pass) -> Pass:
@@ -173,53 +173,69 @@ class Design(NamedTuple):
         for the total, and computing them later raises unless they come out as they did then.
         """
         kernels, job = self.kernels, self._reweighted(job)
-        if not isinstance(self.chunks, InMemory | Stream):
+        if not isinstance(self.chunks, _EAGER):
             return _lazy_rows(self.chunks, job, n_outputs, kernels, guarded)
+        vectors = _Vectors(self.home, n_outputs, self.n_rows)
 
-        home, known = self.home, None if isinstance(self.chunks, InMemory) else self.n_rows
-        with home.active():
-            outputs = [[] if known is None else [home.zeros(known)] for _ in range(n_outputs)]
-        filled = 0
-
-        def work(chunk: Chunk, advance: Advance) -> tuple[Any, int]:
-            nonlocal filled
-            vectors, total = chunk.map_rows(job, n_outputs, kernels, advance)
-            rows, filled = slice(filled, filled + chunk.n_rows), filled + chunk.n_rows
-            with home.active():
-                for parts, vector in zip(outputs, map(home.put, vectors), strict=True):
-                    if known is None:
-                        parts.append(vector)
-                    elif filled <= known:
-                        parts[0][rows] = vector
+        def work(chunk: Chunk, advance: Advance = None) -> tuple[Any, int]:
+            own, total = chunk.map_rows(job, n_outputs, kernels, advance)
+            vectors.add(own, chunk.n_rows)
             return total, chunk.n_rows
 
-        total, n_rows = self._run(work, job)
-        self._check_length(n_rows)
-        with home.active():
-            # Each vector's parts are let go before the next is joined.
-            each = (outputs.pop(0) for _ in range(n_outputs))
-            return tuple(own[0] if len(own) == 1 else home.xp.concat(own) for own in each), total
+        total, _ = self._run(work, job)
+        return vectors.whole(), total
 
-    def _run(self, work: Callable[[Chunk, Advance], Any], job: Pass) -> Any:
+    def _run(self, work: Callable[..., tuple[Any, int]], job: Pass) -> tuple[Any, int]:
+        """Combine the result and the rows of `work` on each chunk, which may show progress."""
+
         def combine(first: Any, second: Any) -> tuple[Any, int]:
             return job.combine(first[0], second[0]), first[1] + second[1]
 
+        chunks, known = self.chunks, self.n_rows
         small = (
-            type(self.chunks) is InMemory
-            and self.chunks.part.n_rows * self.columns.layout.n_columns < _TRACKED_CELLS
+            type(chunks) is InMemory
+            and chunks.part.n_rows * self.columns.layout.n_columns < _TRACKED_CELLS
         )
         # Dask has progress displays of its own.
-        if (small and not self.progress.wanted) or not isinstance(self.chunks, InMemory | Stream):
-            return self.chunks.fold(lambda chunk: work(chunk, None), combine)
-        with self.progress.stage(self.n_rows) as stage:
-            return self.chunks.fold(lambda chunk: work(chunk, stage.advance), combine)
-
-    def _check_length(self, n_rows: int) -> None:
-        if self.n_rows not in (None, n_rows):
+        if (small and not self.progress.wanted) or not isinstance(chunks, _EAGER):
+            total, n_rows = chunks.fold(work, combine)
+        else:
+            with self.progress.stage(known) as stage:
+                total, n_rows = chunks.fold(lambda chunk: work(chunk, stage.advance), combine)
+        if known is not None and known != n_rows:
             raise DataError(
-                f"The data has changed since it was first read: it had {self.n_rows:,} rows and "
+                f"The data has changed since it was first read: it had {known:,} rows and "
                 f"now has {n_rows:,}. Fit again."
             )
+        return total, n_rows
+
+
+class _Vectors:
+    """Joins the vectors of consecutive chunks at `home`, in place if `n_rows` is known."""
+
+    def __init__(self, home: Place, count: int, n_rows: int | None) -> None:
+        self._home, self._count, self._n_rows, self._filled = home, count, n_rows, 0
+        self._parts: list[list[Array]] = []
+
+    def add(self, vectors: tuple[Array, ...], length: int) -> None:
+        home, n_rows, start = self._home, self._n_rows, self._filled
+        self._filled += length
+        own = list(map(home.put, vectors))
+        if n_rows is None or (length == n_rows and not start):
+            self._parts.append(own)
+        elif length and self._filled <= n_rows:
+            with home.current():
+                self._parts = self._parts or [[home.zeros(n_rows) for _ in own]]
+                for whole, vector in zip(self._parts[0], own, strict=True):
+                    whole[start : self._filled] = vector
+
+    def whole(self) -> tuple[Array, ...]:
+        if len(parts := self._parts) == 1:
+            return tuple(parts[0])
+        with self._home.current():
+            # Each vector's parts are let go before the next is joined.
+            each = ([own.pop(0) for own in parts] for _ in range(self._count))
+            return tuple(map(self._home.xp.concat, each))
 
 
 @contextmanager

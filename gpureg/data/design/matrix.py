@@ -1,7 +1,7 @@
 """Designs whose predictors are one matrix."""
 
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from gpureg.backend.devices import choose_kernels, choose_place, sparse_kernels
 from gpureg.backend.kernels.block import Block, Layout, copied_cells
@@ -35,33 +35,45 @@ def matrix_design(predictors: Any, response: Any, options: RowOptions, start: in
     matrix, home = opened_matrix(predictors, label)
     sparse, (n_rows, width) = isinstance(matrix, SparseMatrix), matrix.shape
     options.check_for_array(response)
-    vectors = {"y": response, "weights": options.weights, "offset": options.offset}
-    for name, value in vectors.items():
-        if value is not None:
-            vectors[name] = as_vector(value, name, n_rows, home)
+    weights, offset = options.weights, options.offset
+    y = None if response is None else as_vector(response, "y", n_rows, home)
+    weights = None if weights is None else as_vector(weights, "weights", n_rows, home)
+    offset = None if offset is None else as_vector(offset, "offset", n_rows, home)
     given = None if options.names is None else options.given_names(width)
     stored = matrix.values if sparse else matrix
-    errors = roundoff(stored), UNIT_ROUNDOFF if response is None else roundoff(vectors["y"])
+    errors = roundoff(stored), UNIT_ROUNDOFF if y is None else roundoff(y)
     columns = _matrix_columns(width, bool(options.intercept), given, errors)
-    layout, names = columns.layout, columns.names[columns.intercept :]
+    layout = columns.layout
     if sparse:
         place = choose_place(options.device, home, n_rows, int(matrix.row_entries))
-        kernels = sparse_kernels(place, n_rows, matrix.row_entries)
+        kernels, copied = sparse_kernels(place, n_rows, matrix.row_entries), matrix.copied
     else:
         place = choose_place(options.device, home, n_rows, width)
-        kernels = choose_kernels(place, layout, n_rows)
-    chunk = MatrixRows(
-        label, names, layout, matrix, vectors["y"], vectors["weights"], vectors["offset"], start
-    ).chunk(place)
+        kernels, copied = choose_kernels(place, layout, n_rows), copied_cells(matrix)
+
+    def read(rows: slice) -> Block:
+        piece = matrix.read(rows) if sparse else rows_of(matrix, rows)
+        return Block(
+            home, layout, piece.shape[0], (piece,), (),
+            None if y is None else rows_of(y, rows),
+            None if weights is None else rows_of(weights, rows),
+            None if offset is None else rows_of(offset, rows),
+            (), start + rows.start,
+        )  # fmt: skip
+
+    def inputs(rows: slice) -> list[Input]:
+        return _inputs_of(read(rows), label, columns)
+
+    chunk = Chunk(n_rows, layout, home, place, read, inputs, copied, start)
+    chunk = chunk if sparse else chunk.kept_at_place()
     if options.groups:
         with home.active():
-            chunk = _with_groups(chunk, options, vectors["weights"])
+            chunk = _with_groups(chunk, options, weights)
     progress = Progress(options.progress)
 
     def reopen(groups: Any) -> Design:
-        return matrix_design(
-            matrix, vectors["y"], options._replace(groups=(*groups, *options.groups))
-        ).provisional
+        chosen = options._replace(groups=(*groups, *options.groups))
+        return matrix_design(matrix, y, chosen).provisional
 
     result = home if sparse else result_place(predictors)
     chunks = InMemory(chunk)
@@ -82,47 +94,14 @@ def _with_groups(chunk: Chunk, options: RowOptions, weights: Array | None) -> Ch
     return chunk._replace(table=table, keys=keys, left_out=unlabelled)
 
 
-class MatrixRows(NamedTuple):
-    label: str
-    names: tuple[str, ...]
-    layout: Layout
-    matrix: Array
-    response: Array | None
-    weights: Array | None
-    offset: Array | None
-    start: int = 0
-
-    def chunk(self, place: Place) -> Chunk:
-        matrix, n_rows = self.matrix, self.matrix.shape[0]
-        sparse = isinstance(matrix, SparseMatrix)
-        home = matrix.home if sparse else place_of(matrix)
-        copied = matrix.copied if sparse else copied_cells(matrix)
-        chunk = Chunk(n_rows, self.layout, home, place, self.read, self.inputs, copied, self.start)
-        return chunk if sparse else chunk.kept_at_place()
-
-    def read(self, rows: slice) -> Block:
-        sparse = isinstance(self.matrix, SparseMatrix)
-        matrix = self.matrix.read(rows) if sparse else rows_of(self.matrix, rows)
-        return Block(
-            matrix.place if sparse else place_of(matrix),
-            self.layout,
-            matrix.shape[0],
-            (matrix,),
-            response=None if self.response is None else rows_of(self.response, rows),
-            weights=None if self.weights is None else rows_of(self.weights, rows),
-            offset=None if self.offset is None else rows_of(self.offset, rows),
-            start=self.start + rows.start,
-        )
-
-    def inputs(self, rows: slice) -> list[Input]:
-        block = self.read(rows)
-        inputs = [
-            Input(self.label, block.dense[0], self.names),
-            Input("y", block.response),
-            Input("weights", block.weights, is_weights=True),
-            Input("offset", block.offset),
-        ]
-        return [each for each in inputs if each.values is not None]
+def _inputs_of(block: Block, label: str, columns: Columns) -> list[Input]:
+    inputs = [
+        Input(label, block.dense[0], columns.names[columns.intercept :]),
+        Input("y", block.response),
+        Input("weights", block.weights, is_weights=True),
+        Input("offset", block.offset),
+    ]
+    return [each for each in inputs if each.values is not None]
 
 
 def is_sparse_design(design: Design) -> bool:

@@ -38,8 +38,8 @@ def _kind_of(value: Any) -> Kind:
     # A lazy polars frame, a DuckDB relation, an Arrow dataset or scanner, and an Arrow reader.
     if has("explain", "select") or has("to_table", "to_batches") or has("read_next_batch"):
         return "query"
-    # Arrays of other libraries come here too, and need not wait for narwhals to load.
-    if has("__array_namespace__"):
+    # Files and other libraries' arrays come here too, and need not wait for narwhals to load.
+    if has("__array_namespace__") or library_of(value) in ("gpureg", "pathlib"):
         return ""
     from narwhals import dependencies as known
 
