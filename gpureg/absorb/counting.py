@@ -4,6 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+# Imported ahead of any absorbed fit, so that SciPy's BLAS too is held to one thread.
+from scipy.linalg.lapack import dpstrf
+
 from gpureg.absorb.dummies import Dummies
 from gpureg.absorb.panel import Panel, chunk_codes, gathered, with_shared_codes
 from gpureg.backend.place import HOST, Array
@@ -37,8 +40,6 @@ def n_parameters(panel: Panel, nested: Sequence[bool] = ()) -> int:
 def _redundant(pair: Dummies, uses_all: bool) -> int:
     first, second = pair.effects
     if (first.slopes or second.slopes) and pair.effects[pair.order[1]].n_dummies <= _MOST_DENSE:
-        from scipy.linalg.lapack import dpstrf
-
         from gpureg.absorb.schur import Parts
 
         inverses = pair.level_inverses(None)

@@ -3,22 +3,22 @@
 import math
 from dataclasses import dataclass
 
-from gpureg.backend.kernels.passes import Pass
-from gpureg.backend.kernels.portable import assemble
 from gpureg.backend.kernels.rowwise import Outputs, Row
-from gpureg.backend.place import Array, place_of
+from gpureg.backend.place import HOST, Array, place_of
 from gpureg.inference.prediction import whitening
 from gpureg.likelihood.approach import approach, pays
 from gpureg.likelihood.families.base import Response
 from gpureg.likelihood.stages import Stage
 from gpureg.likelihood.steps import reach_of, recentred, step_within, whitened_step
-from gpureg.likelihood.working import Point, at_point
+from gpureg.likelihood.working import Point, at_point, reweighted_gram
 
 # The root mean square change of the linear predictor at which the Hessian counts as exact.
 TOLERANCE = 2e-10
 # After a failed step, the next has at most this root mean square change of the linear predictor.
 _LONGEST_MOVE = 10.0
 _LEAST_CURVATURE = 1e-3
+# A first step is corrected as if the linear predictor had at most this variance.
+_MOST_VARIANCE = 1.5
 
 
 @dataclass
@@ -44,6 +44,8 @@ class StepControl:
             step = exact if reach_of(exact, point.centre, first) <= self.reach else step
         if is_limited and reach_of(step, point.centre, first) > self.reach:
             return point.moved(step_within(self.reach, stage.working, point.centre, first)), True
+        if stage is self.first and not is_limited:
+            step = _from_constant(stage, self.response)
         point = point.moved(step)
         plain = self.may_reuse_hessian and not is_limited and not stage.one_sided
         if plain and pays(design) and 1e-5 * stage.unit < stage.size < 0.1 * stage.unit:
@@ -77,6 +79,25 @@ class StepControl:
         self.length = 1.0
 
 
+def _from_constant(stage: Stage, response: Response) -> Array:
+    """Return the first step, corrected for the bend of the link if it leaves a constant mean.
+
+    Newton's step takes the mean to be linear. If the step spreads the linear predictor normally
+    with the variance v, and c is the link's curvature, then the mean of the means rises as by a
+    shift of c v / 2, and their slope changes by the share c' v / 2. Undoing both saves a pass.
+    """
+    link, step, slopes = response.family.link, stage.step, stage.optimum.point.coef[1:]
+    place = place_of(step)
+    if link.has_units or not stage.working.factor.intercept or place.xp.count_nonzero(slopes):
+        return step
+    half = min((stage.size / stage.unit) ** 2, _MOST_VARIANCE) / 2
+    at = response.typical_linear
+    below, above = link.curvature(HOST.asarray([at - 0.5, at + 0.5])).tolist()
+    step = step * min(1 + (below - above) * half, 1.5)
+    step[0] -= (below + above) / 2 * half
+    return step
+
+
 def _exact_step(stage: Stage, response: Response) -> Array:
     """Return Newton's own step, without the floor that keeps each row's observed weight positive.
 
@@ -84,7 +105,7 @@ def _exact_step(stage: Stage, response: Response) -> Array:
     not concave, the step stays within reach of the stage's.
     """
     design, point, solution = stage.optimum.design, stage.optimum.point, stage.working
-    family, kernels, layout = response.family, design.kernels, design.columns.layout
+    family = response.family
 
     def outputs(row: Row, y: Array, linear: Array) -> Outputs:
         floored = family.observed(y, linear).working_weight
@@ -93,16 +114,10 @@ def _exact_step(stage: Stage, response: Response) -> Array:
         added = row.place.xp.where(floored > exact, floored - exact, 0.0)
         return Outputs(row.weighted(added), 0 * y)
 
-    reweighting = at_point(design, response, point, outputs)
-    job = Pass(
-        lambda block: kernels.gram(block, reweighting.centre, reweighting),
-        result_cells=layout.gram_cells,
-        streaming=True,
-        reweighting=reweighting,
-    )
+    gram = reweighted_gram(design, at_point(design, response, point, outputs))[0]
     place = place_of(point.coef)
     basis = recentred(whitening(solution), solution.factor.centre, point.centre)
-    added = basis.mT @ place.put(assemble(design.reduce(job), layout))[:-1, :-1] @ basis
+    added = basis.mT @ gram[:-1, :-1] @ basis
     lost, axes = place.xp.linalg.eigh(added)
     gains = 1 / place.xp.maximum(1 - lost, _LEAST_CURVATURE)
     return basis @ (axes @ (gains * (whitened_step(solution) @ axes)))

@@ -4,10 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from scipy import special
-
 from gpureg.backend.place import Array, namespace, place_of
 from gpureg.backend.special import erfc
+from gpureg.backend.tails import normal_quantiles
 
 # Beyond this the slope is held constant, so that weights and working residuals stay in range.
 FAR = 200.0
@@ -82,7 +81,7 @@ class Probit(Link):
     name = "probit"
 
     def linear(self, mean: float) -> float:
-        return float(special.ndtri(mean))
+        return float(normal_quantiles(mean))
 
     def mean(self, linear: Array) -> Array:
         return erfc(linear * -math.sqrt(0.5)) / 2

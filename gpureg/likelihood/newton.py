@@ -174,7 +174,7 @@ def _informed(response: Response, stage: Stage) -> Optimum:
         return optimum
     # Near an edge, even the last small step could leave the range.
     point = (stage.optimum if response.family.has_edge else optimum).point._replace(step=None)
-    last = stage_at(optimum.design, response, point, False, optimum.passes + 1, "expected")
+    last = stage_at(optimum, response, point, False, "expected")
     # Where a mean has run off towards the end of its range, only the observed step has vanished.
     if last is None or last.rank < stage.rank or last.size > 1e-4 * last.unit:
         raise _no_maximum(response)

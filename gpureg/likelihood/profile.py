@@ -94,7 +94,7 @@ class Profile:
     def _by_newton(self, column: int, side: int) -> float | None:
         """Step to the end of the interval of each stage's quadratic model."""
         first = stage = self._first
-        design, target, before = first.optimum.design, first.objective + self.rise, math.inf
+        target, before = first.objective + self.rise, math.inf
         enough = _TOLERANCE * math.sqrt(self.rise) + 1e-13 * first.unit
         enough += 1e-15 * abs(target) / math.sqrt(self.rise)
         for _ in range(_MOST_FIRTH_STEPS if self.firth else _MOST_STEPS):
@@ -113,7 +113,7 @@ class Profile:
             worst = max(stage.objective, target + 4 * self.rise)
             for _ in range(_MOST_STEPS):
                 found = stage_at(
-                    design, self.response, point.moved(step), self.firth, 0, "observed"
+                    first.optimum, self.response, point.moved(step), self.firth, "observed"
                 )
                 if found and found.rank == first.rank and found.objective <= worst:
                     break

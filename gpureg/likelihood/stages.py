@@ -12,17 +12,22 @@ from gpureg.data.design.fingerprint import Fingerprint
 from gpureg.errors import DataError, NoRowsError
 from gpureg.likelihood.families.base import Response
 from gpureg.likelihood.firth import correction, log_determinant
-from gpureg.likelihood.steps import (
-    next_centre,
-    not_converged,
-    recentred,
-    solved,
-    step_of,
-    step_size,
+from gpureg.likelihood.steps import next_centre, not_converged, recentred, sized_step, solved
+from gpureg.likelihood.working import (
+    Correction,
+    Information,
+    Point,
+    reweighted_gram,
+    working_design,
 )
-from gpureg.likelihood.working import Correction, Information, Point, working_design
+from gpureg.linalg.climb import is_small
 from gpureg.linalg.moments import Moments, first_pass
 from gpureg.linalg.solve import Solution
+
+# No search ends at a step that changes the linear predictor by more than this root mean square.
+_FAR = 1e-4
+# After a step this long, the next is probably still over `_FAR`.
+_LONG = 2e-2
 
 
 class BadStartError(DataError):
@@ -125,9 +130,9 @@ def first_stage(
     place = place_of(start.centre)
     # The working residuals have the centre 0.
     point = Point(place.xp.concat([start.centre[:-1], place.zeros(1)]), start.coef)
-    trial = _trial(design, response, point)
+    trial = _first_trial(design, response, point)
     trial = None if trial and fallback and trial.deviance > fallback.deviance else trial
-    stage = _stage(design, response, point, trial, firth, 1) if trial else None
+    stage = _stage(design, response, point, trial, firth, 1, is_far=True) if trial else None
     if fallback and (stage is None or stage.rank < fallback.rank):
         # No column may be aliased for the weights that a start happens to give.
         return first_stage(design, response, fallback.point, None, firth)
@@ -160,36 +165,41 @@ def next_stage(
     information: Information = "observed",
 ) -> Stage | None:  # fmt: skip
     """Return the stage at a point unless it is worse than the last."""
-    trial = _trial(design, response, point, information=information)
+    trial = _trial(design, response, point, last.optimum, information=information)
     allowed = last.objective + last.rounding
     if trial is None or not (firth or trial.deviance <= allowed):
         return None
-    stage = _stage(design, response, point, trial, firth, passes)
+    is_far = last.size > _LONG * last.unit
+    stage = _stage(design, response, point, trial, firth, passes, is_far=is_far)
     # Firth's penalty has a rounding error of its own.
     return stage if stage.objective <= allowed + 1e-13 else None
 
 
 def stage_at(
-    design: Design, response: Response, point: Point, firth: bool, passes: int,
-    information: Information,
-) -> Stage | None:  # fmt: skip
+    last: Optimum, response: Response, point: Point, firth: bool, information: Information
+) -> Stage | None:
     """Return the stage at a point unless some mean is out of range there."""
-    trial = _trial(design, response, point, information=information)
-    return _stage(design, response, point, trial, firth, passes) if trial else None
+    trial = _trial(last.design, response, point, last, information=information)
+    return _stage(last.design, response, point, trial, firth, last.passes + 1) if trial else None
 
 
 def _stage(
-    design: Design, response: Response, point: Point, trial: _Trial, firth: bool, passes: int
-) -> Stage:
-    moments, objective = trial.moments, trial.deviance
-    working = solution = (estimate := solved(trial.working, moments)).solution
+    design: Design, response: Response, point: Point, trial: _Trial, firth: bool, passes: int,
+    *, is_far: bool = False,
+) -> Stage:  # fmt: skip
+    """If the point `is_far` from the maximum, as far as is known, a rough factor is tried first."""
+    moments, objective, is_rough = trial.moments, trial.deviance, is_far and not firth
+    estimate = solved(trial.working, moments, is_rough=is_rough)
+    working = solution = estimate.solution
     if firth:
         objective -= log_determinant(solution)
-        corrected = _trial(
-            design, response, point, correction(response.family, solution, point.centre)
-        )
+        change = correction(response.family, solution, point.centre)
+        corrected = _trial(design, response, point, moments, change)
         assert corrected is not None
         working = solved(corrected.working, corrected.moments).solution
+    (step, size), unit = sized_step(working), math.sqrt(_total_weight(trial, solution, point))
+    if is_rough and not size > _FAR * unit and is_small(design, moments):
+        return _stage(design, response, point, trial, firth, passes)
     centre = next_centre(design, moments)
     point = Point(centre, recentred(point.coef, point.centre, centre))
     pearson = float(moments.gram[-1, -1])
@@ -198,9 +208,9 @@ def _stage(
         Optimum(design, point, trial.deviance, solution, estimate.solver, *counts, None, pearson),
         objective,
         working,
-        step_of(working, centre),
-        step_size(working),
-        math.sqrt(_total_weight(trial, solution, point)),
+        recentred(step, working.factor.centre, centre),
+        size,
+        unit,
         max(trial.towards, trial.away),
         one_sided=not firth and trial.towards > 0.1 and trial.away < 1e-6,
         least_weight=trial.least_weight,
@@ -208,19 +218,34 @@ def _stage(
     )
 
 
-def _trial(
-    design: Design, response: Response, point: Point, change: Correction | None = None,
-    information: Information = "expected",
-) -> _Trial | None:  # fmt: skip
-    """Make a pass, and return None if some mean is out of range."""
-    working = working_design(design, response, point, change, information)
+def _first_trial(design: Design, response: Response, point: Point) -> _Trial | None:
+    """Make a pass that also counts the rows and takes their fingerprint."""
     try:
-        working, moments = first_pass(working, centre=point.centre)
+        working, moments = first_pass(working_design(design, response, point), centre=point.centre)
     except NoRowsError:
         if response.family.is_canonical and not response.family.link.has_units:
             raise
         # Every weight is NaN, since no mean is in range.
         return None
+    return _in_range(working, moments, response, point, "expected")
+
+
+def _trial(
+    design: Design, response: Response, point: Point, counted: Optimum | Moments,
+    change: Correction | None = None, information: Information = "expected",
+) -> _Trial | None:  # fmt: skip
+    """Make a pass over rows that have been `counted`."""
+    working = working_design(design, response, point, change, information)
+    assert working.reweighting is not None
+    gram, totals = reweighted_gram(design, working.reweighting)
+    moments = Moments(gram, point.centre, counted.n_kept, counted.nobs, 0.0, totals=totals)
+    return _in_range(working, moments, response, point, information)
+
+
+def _in_range(
+    working: Design, moments: Moments, response: Response, point: Point, information: Information
+) -> _Trial | None:
+    """Return what a pass has found, or None if some mean is out of range."""
     deviance, *rest = moments.totals
     if not math.isfinite(deviance):
         return None

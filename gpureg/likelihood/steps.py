@@ -1,8 +1,10 @@
 """A Newton step, as the coefficients of a weighted least-squares fit, and changes of centre."""
 
+import math
+
 import numpy as np
 
-from gpureg.backend.place import Array, namespace, place_of, to_host
+from gpureg.backend.place import Array, dot, namespace, place_of, to_host
 from gpureg.data.design.design import Design
 from gpureg.errors import DataError
 from gpureg.inference.prediction import whitening
@@ -11,8 +13,9 @@ from gpureg.linalg.moments import Moments, predictor_means
 from gpureg.linalg.solve import Solution
 
 
-def solved(working: Design, moments: Moments) -> Estimate:
-    return factorise(working, moments, "auto", small=is_small(working, moments))
+def solved(working: Design, moments: Moments, *, is_rough: bool = False) -> Estimate:
+    """A factor that gives only a step, and no standard errors, `is_rough`."""
+    return factorise(working, moments, "auto", small=not is_rough and is_small(working, moments))
 
 
 def next_centre(working: Design, moments: Moments) -> Array:
@@ -29,18 +32,23 @@ def step_of(solution: Solution, centre: Array) -> Array:
     return recentred(solution.centred_coef, factor.centre, centre, factor.centre[-1])
 
 
+def sized_step(solution: Solution) -> tuple[Array, float]:
+    """Return the step about the factor's centre, and its length in standard errors.
+
+    The square of the length is the deviance that the step promises.
+    """
+    whitened = whitened_step(solution)
+    step = dot(solution.inverse, whitened) / solution.factor.scale[:-1]
+    return step, math.sqrt(float(dot(whitened, whitened)))
+
+
 def recentred(coef: Array, old: Array, new: Array, constant: Array = 0.0) -> Array:
     """Turn coefficients about the centre `old` into those about `new`, and add a constant.
 
     Without an intercept both centres are 0. `coef` may be a matrix, with a column for each model.
     """
-    shift = constant + (new - old)[:-1] @ coef
+    shift = constant + dot((new - old)[:-1], coef)
     return namespace(coef).concat([coef[:1, ...] + shift, coef[1:, ...]])
-
-
-def step_size(solution: Solution) -> float:
-    """Return the step's length in standard errors. Its square is the deviance that it promises."""
-    return float(namespace(solution.effects).linalg.vector_norm(whitened_step(solution)))
 
 
 def whitened_step(solution: Solution) -> Array:

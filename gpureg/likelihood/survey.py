@@ -11,7 +11,7 @@ from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.passes import Pass, downloaded
 from gpureg.backend.kernels.rowwise import Outputs, Row
 from gpureg.backend.kernels.rowwise import Totals as RowTotals
-from gpureg.backend.place import Array, namespace, to_host
+from gpureg.backend.place import HOST, Array, namespace, to_host
 from gpureg.data.design.design import Design
 from gpureg.errors import DataError
 
@@ -76,7 +76,7 @@ def survey_of(
         return totals_of(block), kernels.mark_sums(block, zeros), block.n_rows
 
     design, found = design.counted(Pass(work, row_cells=0, streaming=True))
-    totals, sums, n_kept = downloaded(found)
+    totals, sums, n_kept = found if design.place is HOST else downloaded(found)
     design.confirm(is_finite=bool(np.isfinite(sums).all()))
     (weight, y, offset, *own), (below, highest, inside) = _on_host(totals)
     survey = Survey(weight, y, offset, (*own,), 0.0 - below, highest, inside > 0, abs(sums[:-1]))

@@ -4,13 +4,15 @@ import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from gpureg.backend.kernels.passes import Pass
-from gpureg.backend.kernels.rowwise import Outputs, Reweighting, Row
+from gpureg.backend.kernels.passes import Pass, downloaded
+from gpureg.backend.kernels.portable import assemble
+from gpureg.backend.kernels.rowwise import Outputs, Reweighting, Row, RowFunction
 from gpureg.backend.place import Array, place_of
 from gpureg.data.design.design import Design
 from gpureg.inference.prediction import for_rows
 from gpureg.likelihood.families.base import Evaluation, Response
 from gpureg.likelihood.links import LEAST_SLOPE
+from gpureg.linalg.moments import working_place
 
 # A row whose weight has reached its floor does not delay convergence. Until then it does, since
 # with a large enough predictor value it still holds the information of a whole column.
@@ -92,15 +94,30 @@ def working_design(
             weight, residual = correction.function(found, linear, row.spread)
         return Outputs(row.weighted(weight), residual, (*sums,), maxima)
 
-    xp = place_of(point.coef).xp
-    matrix = xp.stack([point.step, point.coef], axis=1) if has_step else point.coef[:, None]
+    place, n_whitened = design.place, 0 if correction is None else correction.whitening.shape[1]
+    # The last row is the response's, and stays 0.
+    matrix = place_of(point.coef).zeros((point.centre.shape[0], n_whitened + 1 + has_step))
+    matrix[:-1, -1] = point.coef
+    if has_step:
+        matrix[:-1, -2] = point.step
     if correction is not None:
-        matrix = xp.concat([correction.whitening, matrix], axis=1)
-    place, n_whitened = design.place, matrix.shape[1] - 1 - has_step
-    reweighting = Reweighting(
-        function, place.put(point.centre), for_rows(matrix, place), n_whitened
-    )
+        matrix[:-1, :n_whitened] = correction.whitening
+    reweighting = Reweighting(function, place.put(point.centre), place.put(matrix), n_whitened)
     return design._replace(reweighting=reweighting)
+
+
+def reweighted_gram(design: Design, reweighting: Reweighting) -> tuple[Array, list[float]]:
+    """Return the cross-products about a row function's centre, under it, and its totals."""
+    kernels, layout, place = design.kernels, design.columns.layout, working_place(design)
+    job = Pass(
+        lambda block: kernels.gram(block, reweighting.centre, reweighting),
+        row_cells=reweighting.width if reweighting.n_whitened else 0,
+        result_cells=layout.gram_cells,
+        streaming=True,
+        reweighting=reweighting,
+    )
+    parts = design.reduce(job) if place is design.place else downloaded(design.reduce(job))
+    return place.put(assemble(parts, layout)), parts.totals.on_host()
 
 
 def at_point(
@@ -114,6 +131,10 @@ def at_point(
     def function(row: Row) -> Outputs:
         return outputs(row, *usable_pair(response, row, row.products[0]))
 
+    return _seeing(design, point, function)
+
+
+def _seeing(design: Design, point: Point, function: RowFunction) -> Reweighting:
     place = design.place
     return Reweighting(function, place.put(point.centre), for_rows(point.coef[:, None], place))
 
@@ -125,7 +146,10 @@ def totals_at(
     outputs: Callable[[Row, Array, Array], Outputs],
 ) -> list[float]:
     """Return the sums and the maxima of some `outputs` over all rows."""
-    reweighting = at_point(design, response, point, outputs)
+    return _totals_of(design, at_point(design, response, point, outputs))
+
+
+def _totals_of(design: Design, reweighting: Reweighting) -> list[float]:
     job = Pass(lambda block: block.totals, streaming=True)
     return design._replace(reweighting=reweighting).reduce(job).on_host()
 
@@ -146,7 +170,4 @@ def longest_move(design: Design, step: Point) -> float:
             maxima=(move if row.weights is None else xp.where(row.weights > 0, move, 0.0),)
         )
 
-    place = design.place
-    reweighting = Reweighting(function, place.put(step.centre), for_rows(step.coef[:, None], place))
-    job = Pass(lambda block: block.totals, streaming=True)
-    return design._replace(reweighting=reweighting).reduce(job).on_host()[0]
+    return _totals_of(design, _seeing(design, step, function))[0]

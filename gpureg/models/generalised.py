@@ -20,7 +20,7 @@ from gpureg.likelihood.families.base import Response
 from gpureg.likelihood.fitting import Fitted, deviance_within, solution_at
 from gpureg.likelihood.profile import Profile
 from gpureg.likelihood.working import Point
-from gpureg.models import glm_report, records, validation
+from gpureg.models import glm_report, records
 from gpureg.models.family_records import family_record, read_family
 from gpureg.models.likelihood_fit import LikelihoodFit
 from gpureg.models.parameters import Unseen, documented
@@ -28,11 +28,12 @@ from gpureg.models.result import EstimationSample, on_device
 from gpureg.report import numbers
 from gpureg.report.summary import Summary
 from gpureg.report.tables import Interval, frame, frame_of_rows
-from gpureg.search.crossvalidation import Curve
 from gpureg.storage.archive import Record, count, field, items, optional_array
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from gpureg.search.crossvalidation import Curve
 
 _MOST_REFITS = 10_000
 
@@ -99,7 +100,9 @@ class GeneralisedFit(LikelihoodFit, kind="glm"):
 
     def _held_out_errors(
         self, rows: FittedRows, folds: FoldChoice | None
-    ) -> tuple[list[str], Curve]:
+    ) -> tuple[list[str], "Curve"]:
+        from gpureg.models import validation
+
         if folds is None and self._sample.n_rows > _MOST_REFITS:
             raise DataError(
                 f'cv="loo" refits this model for each row, and the limit is {_MOST_REFITS:,} rows. '

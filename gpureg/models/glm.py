@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from gpureg.absorb.opening import open_model
 from gpureg.data.design.design import Opened
 from gpureg.data.design.inputs import open_design
 from gpureg.data.design.options import RowOptions
@@ -13,7 +12,6 @@ from gpureg.inference.coefficients import CovarianceChoice, choose_covariance
 from gpureg.likelihood.families import FamilyName, LinkName, family_of
 from gpureg.likelihood.families.base import Family
 from gpureg.likelihood.fitting import fit_likelihood
-from gpureg.models.absorbed_glm import absorbed_glm
 from gpureg.models.generalised import GeneralisedFit
 from gpureg.models.parameters import Cov, Missing, fitter
 
@@ -120,6 +118,9 @@ def glm(
     )
     if not absorbs(X, absorb):
         return fit_opened(open_design(X, y, options), chosen, event, options, bool(firth), choice)
+    from gpureg.absorb.opening import open_model
+    from gpureg.models.absorbed_glm import absorbed_glm
+
     model = open_model(X, y, options, absorb)
     if model.effects:
         return absorbed_glm(model, chosen, event, choice, firth=firth)

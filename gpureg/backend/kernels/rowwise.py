@@ -8,6 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.marks import row_marks
 from gpureg.backend.place import HOST, Array, Place, namespace, row_dots
@@ -25,10 +27,8 @@ class Row:
     """
 
     def __init__(self, block: Block, product: Array = None, n_whitened: int = 0) -> None:
-        self.place, self._block = block.place, block
-        vectors: list[Array] = [
-            None if vector is None else block.place.float64(vector) for vector in row_vectors(block)
-        ]
+        self.place, self._block, float64 = block.place, block, block.place.float64
+        vectors: list[Array] = [None if v is None else float64(v) for v in row_vectors(block)]
         self.response, self.weights, self.offset, self.frequencies, self.trials = vectors
         width = 0 if product is None else product.shape[1]
         self.products = [product[:, j] for j in range(n_whitened, width)]
@@ -95,10 +95,10 @@ class Totals:
     @classmethod
     def of(cls, outputs: Outputs, place: Place, n_rows: int) -> "Totals":
         xp, (sums, maxima) = place.xp, outputs[2:]
-        values = [
-            xp.count_nonzero(each) if each.dtype == xp.bool else xp.sum(each) for each in sums
-        ]
-        values += [xp.max(each) if n_rows else place.full((), -xp.inf) for each in maxima]
+        # NumPy's functions take longer to start than to reduce a small block.
+        total, largest = (np.add.reduce, np.maximum.reduce) if place is HOST else (xp.sum, xp.max)
+        values = [xp.count_nonzero(each) if each.dtype == xp.bool else total(each) for each in sums]
+        values += [largest(each) if n_rows else place.full((), -xp.inf) for each in maxima]
         if place is HOST or not values:
             return cls(place.asarray(values), len(sums))
         return cls(xp.stack([place.float64(each) for each in values]), len(sums))

@@ -6,6 +6,7 @@ branch on a value.
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
 
 from gpureg.backend.kernels.block import Block
@@ -81,7 +82,7 @@ class Family:
     def title(self) -> str:
         return self.label
 
-    @property
+    @cached_property
     def is_canonical(self) -> bool:
         return self.link.name == self.canonical
 
@@ -95,7 +96,7 @@ class Family:
         """Whether the fit of some row can improve without end."""
         return self.allows_zero and not self.link.has_units
 
-    @property
+    @cached_property
     def has_edge(self) -> bool:
         """Whether a response can lie at one of the `bounds`, and so draw the maximum there."""
         is_bounded = self.bounds != (-math.inf, math.inf)
@@ -115,7 +116,7 @@ class Family:
         """The parameters that the information criteria count beside the coefficients."""
         return int(self.estimates_dispersion)
 
-    @property
+    @cached_property
     def bounds(self) -> tuple[float, float]:
         """The open interval of the linear predictors whose means are in range."""
         link, (low, high) = self.link, self.means

@@ -97,7 +97,7 @@ class Binomial(Family):
     def separation_sign(self, y: Array) -> Array:
         least, most = self.bounds
         if not self.has_shares and most == math.inf:
-            return 2 * y - 1
+            return y + y - 1.0
         rises = place_of(y).float64(y == 1) if most == math.inf else 0 * y
         return rises if least > -math.inf else rises - place_of(y).float64(y == 0)
 
@@ -162,15 +162,15 @@ class QuasiBinomial(Binomial):
 
 
 def _logit_of_labels(y: Array, linear: Array) -> Evaluation:
-    xp, sign = namespace(y), 2 * y - 1
+    xp, sign = namespace(y), y + y - 1.0
     # Everything is written with the odds against the observed value, which cannot cancel.
     against = -sign * linear
     odds = xp.exp(xp.minimum(xp.maximum(against, -FAR), MISFIT))
-    hit = 1 / (1 + odds)
-    miss = odds * hit
-    deviance = 2 * (xp.log1p(odds) + xp.maximum(against - MISFIT, 0.0))
-    residual, variance = sign * miss, miss * hit
-    return Evaluation(residual, residual / variance, variance, deviance)
+    total = 1.0 + odds
+    miss = odds / total
+    # Beyond MISFIT, the logarithm is that of the odds themselves.
+    surprise = xp.maximum(xp.log1p(odds), against)
+    return Evaluation(sign * miss, sign * total, miss / total, surprise + surprise)
 
 
 def _logit_of_shares(y: Array, linear: Array) -> Evaluation:
