@@ -5,8 +5,8 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
-from scipy.linalg import LinAlgError, cholesky
 
+from gpureg.backend.decompose import cholesky
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, to_host
 from gpureg.data.design.design import Design
 from gpureg.data.design.inputs import open_design
@@ -149,14 +149,13 @@ def _estimates(nested: Nested, optimum: Optimum) -> Estimates:
     coef, upper = np.zeros(len(kept)), np.eye(len(kept))
     unbounded = np.zeros((len(kept), optimum.unbounded.shape[1]))
     coef[kept], unbounded[kept] = optimum.coef, optimum.unbounded
-    try:
-        upper[np.ix_(kept, kept)] = cholesky(optimum.information)
-    except LinAlgError:
+    if (factor := cholesky(optimum.information)) is None:
         raise DataError(
             "The information at the maximum is singular in float64. Look for extreme values in "
             "the predictors, the offset or the weights."
-        ) from None
-    shares = np.diagonal(upper)[kept] ** 2 / np.diagonal(optimum.information)
+        )
+    upper[np.ix_(kept, kept)] = factor
+    shares = np.diagonal(factor) ** 2 / np.diagonal(optimum.information)
     if not unbounded.size:
         warn_of_lost_digits(UNIT_ROUNDOFF / shares.min(initial=math.inf))
     return Estimates(nested.solution, nested.codes, coef, upper, unbounded)

@@ -82,6 +82,8 @@ class MultinomialFit(Result, kind="multinomial"):
             array(record, "upper", size, size),
             array(record, "unbounded", size, None),
         )
+        if not (found.upper.diagonal() > 0).all():
+            raise ValueError("its information is singular.")
         covariance = read_covariance(record["covariance"], size)
         joint = JointFit.of(sample, classes, found, count(record, "nobs", 1), covariance)
         deviances = (field(record, name, float) for name in ("deviance", "null_deviance"))

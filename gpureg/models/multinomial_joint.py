@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
-from scipy.linalg import solve_triangular
 
+from gpureg.backend.decompose import invert_upper
 from gpureg.backend.kernels.block import Layout
 from gpureg.backend.place import HOST, UNIT_ROUNDOFF, Array
 from gpureg.data.design.design import Design
@@ -53,7 +53,7 @@ class Estimates(NamedTuple):
     def solution(self) -> Solution:
         """Return the solution of a design with all the columns for each class in turn."""
         own, unit, size = self.design, np.eye(self.n_odds), len(self.coef)
-        factor, inverse = own.factor, solve_triangular(self.upper, np.eye(size))
+        factor, inverse = own.factor, invert_upper(self.upper)
         scale, roots = np.tile(factor.scale[:-1], self.n_odds), np.kron(unit, own.root)
         r = np.eye(size + 1)
         r[:-1, :-1] = self.upper @ np.kron(unit, factor.r[:-1, :-1])

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import LinAlgError, cho_factor, cho_solve
 
+from gpureg.backend.decompose import cholesky, invert_upper
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, to_host
@@ -145,12 +145,11 @@ def _climb(
         information = sums.information if free is None else free.T @ sums.information @ free
         if not len(information):
             return coef, sums.deviance, information
-        factor = _factored(information, damped=is_proved)
-        if factor is None:
+        upper = _factored(information, damped=is_proved)
+        if upper is None or (not is_proved and upper.diagonal().min() ** 2 < _WEAK):
             return None
-        if not is_proved and np.diagonal(factor[0]).min() ** 2 < _WEAK:
-            return None
-        step = _step(factor, free, sums.score)
+        solve = partial(_step, invert_upper(upper) if free is None else free @ invert_upper(upper))
+        step = solve(sums.score)
         size, gain = float(np.linalg.norm(step)) / unit, float(step @ sums.score)
         # With little information, the rounding of the score keeps the steps from shrinking.
         is_noise = gain < (100 * _rounding(model, coef)) ** 2 * model.weight
@@ -162,10 +161,7 @@ def _climb(
         if (moved := _searched(model, coef, step * min(longest / size, 1.0), sums)) is None:
             return None
         history = [_Secant(moved[0] - coef, sums.score - moved[1].score)]
-        last, coef = (
-            size,
-            _followed(model, *moved, partial(_step, factor, free), history, tolerance),
-        )
+        last, coef = size, _followed(model, *moved, solve, history, tolerance)
     return None
 
 
@@ -209,22 +205,19 @@ def _updated_step(solve: Callable[[Array], Array], score: Array, history: list[_
     return inner + step * (share - fall @ inner / (step @ fall))
 
 
-def _factored(information: Array, *, damped: bool) -> Any:
+def _factored(information: Array, *, damped: bool) -> Array | None:
     """Return the Cholesky factor, if need be and if `damped` of a matrix with a larger diagonal."""
     if not np.isfinite(information).all():
         return None
     for ridge in (0.0, 1e-12, 1e-6)[: 3 if damped else 1]:
-        try:
-            return cho_factor(information + ridge * np.eye(len(information)), check_finite=False)
-        except LinAlgError:
-            continue
+        if (upper := cholesky(information + ridge * np.eye(len(information)))) is not None:
+            return upper
     return None
 
 
-def _step(factor: Any, free: Array | None, score: Array) -> Array:
-    if free is None:
-        return cho_solve(factor, score, check_finite=False)
-    return free @ cho_solve(factor, free.T @ score, check_finite=False)
+def _step(root: Array, score: Array) -> Array:
+    """`root` times its transpose is the inverse of the information."""
+    return root @ (score @ root)
 
 
 def _rounding(model: Model, coef: Array) -> float:
