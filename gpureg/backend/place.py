@@ -178,6 +178,11 @@ def ratios(value: Array, vector: Array) -> Array:
     return (value[..., None] if value.ndim else value) / vector
 
 
+def total_of(vector: Array) -> Array:
+    """Return the sum. NumPy's function of that name takes as long to start as to add 5,000."""
+    return np.add.reduce(vector) if type(vector) is np.ndarray else namespace(vector).sum(vector)
+
+
 def row_dots(first: Array, second: Array) -> Array:
     """Return the dot product of each row of `first` with the same row of `second`."""
     place = place_of(first)

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import compress, product
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +19,8 @@ _MARKS = {"treatment": "T.", "sum": "S.", "helmert": "H."}
 _DEGREES = {1: ".L", 2: ".Q", 3: ".C"}
 
 
-class Part(NamedTuple):
+@dataclass(frozen=True)
+class Part:
     """A factor as one term codes it. `levels` is None for numbers.
 
     `dropped` is the level that has no column of its own, or None if all have one.
@@ -27,17 +30,17 @@ class Part(NamedTuple):
     levels: tuple[Any, ...] | None = None
     dropped: int | None = None
 
-    @property
+    @cached_property
     def width(self) -> int:
         if self.levels is None:
             return len(column_labels(self.factor.tree) or [0])
         return len(self.levels) - (self.dropped is not None)
 
-    @property
+    @cached_property
     def sums_to_zero(self) -> bool:
         return self.factor.coding == "sum" and self.dropped is not None
 
-    @property
+    @cached_property
     def is_dense(self) -> bool:
         """Whether its contrasts are other than dummies, and than their differences."""
         return self.factor.coding in ("helmert", "poly") and self.dropped is not None
@@ -53,8 +56,9 @@ class Part(NamedTuple):
         levels = self.factor.labels or self.levels
         return [f"{shown}[{mark}{level}]" for i, level in enumerate(levels) if i != self.dropped]
 
+    @cached_property
     def column_of_level(self) -> Array:
-        """Return each level's column, or -1 for the dropped one."""
+        """Each level's column, or -1 for the dropped one."""
         columns = np.arange(len(self.levels or ()))
         if self.dropped is None:
             return columns
@@ -64,7 +68,7 @@ class Part(NamedTuple):
         """Return the columns x levels matrix of the values that each level takes."""
         if self.is_dense:
             return (_polynomials if self.factor.coding == "poly" else _helmert)(self.width + 1)
-        matrix = (np.arange(self.width)[:, None] == self.column_of_level()).astype(np.float64)
+        matrix = (np.arange(self.width)[:, None] == self.column_of_level).astype(np.float64)
         if self.sums_to_zero:
             matrix[:, self.dropped] = -1
         return matrix

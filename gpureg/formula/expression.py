@@ -14,6 +14,7 @@ from gpureg.formula.transforms import TRANSFORMS
 __all__ = ["Expression", "Node", "column", "column_labels", "parse_expression"]
 
 
+@lru_cache(maxsize=1024, typed=True)
 def column(name: str) -> Expression:
     return Expression(name, Node("column", value=name))
 

@@ -49,7 +49,7 @@ class Formula:
     # the texts of its factors.
     pinned: frozenset[frozenset[str]] = frozenset()
 
-    @property
+    @cached_property
     def has_trials(self) -> bool:
         """Whether the response is cbind(successes, failures)."""
         return self.response is not None and self.response.tree.operation == "cbind"
@@ -58,9 +58,19 @@ class Formula:
     def factors(self) -> list[Expression]:
         return list(dict.fromkeys(factor for term in self.terms for factor in term))
 
-    @property
+    @cached_property
     def with_response(self) -> list[Expression]:
         return [*self.factors, self.response] if self.response else self.factors
+
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        """The columns that the terms use."""
+        return frozenset(name for factor in self.factors for name in factor.tree.variables)
+
+    @cached_property
+    def with_labels(self) -> "Formula":
+        """The formula whose response may be text."""
+        return replace(self, labelled=True)
 
     @cached_property
     def stateful(self) -> list[Expression]:

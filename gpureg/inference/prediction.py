@@ -7,7 +7,7 @@ from typing import Any
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.kernels.tile import make_tile
-from gpureg.backend.place import HOST, UNIT_ROUNDOFF, Array, Place, place_of
+from gpureg.backend.place import HOST, UNIT_ROUNDOFF, Array, Place, place_of, total_of
 from gpureg.data.design.design import Design, Opened
 from gpureg.errors import warn
 from gpureg.inference.coefficients import CLASSICAL, Covariance
@@ -31,6 +31,12 @@ class Predictor:
     # Combinations of columns that were zero in every fitted row, and how nearly.
     dependence: Array | None = None
     slack: Array | None = None
+
+    def with_errors(
+        self, spread: Array, covariance: Covariance = CLASSICAL, sigma: float = 1.0
+    ) -> "Predictor":
+        line = self.centre, self.coef, self.constant
+        return Predictor(*line, spread, covariance, sigma, self.dependence, self.slack)
 
     def matrix(self) -> Array:
         """Return `spread`, if there is one, with `coef` as a further column."""
@@ -110,7 +116,7 @@ def _job(design: Design, predictor: Predictor, finish: Any) -> Pass:
     def work(block: Block) -> tuple[Any, Any]:
         product = kernels.times(block, centre, matrix)
         prediction, se, n_broken = linear_predictor(block, product, predictor.constant), None, 0
-        total = xp.sum(prediction)
+        total = total_of(prediction)
         if block.weights is not None:
             total = total + xp.sum(xp.sqrt(place.float64(block.weights)))
         if predictor.spread is not None:

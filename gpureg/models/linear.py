@@ -182,7 +182,7 @@ class LinearFit(WaldFit, kind="ols"):
             sample.rows(),
             self._solution,
             self._predictor,
-            self.rse,
+            float(self._sigma),
             self.nobs,
             self.df_resid,
             sample.n_kept,
@@ -255,17 +255,26 @@ class LinearFit(WaldFit, kind="ols"):
         array([8.04])
         """
         check_choice("kind", kind, ("confidence", "prediction"))
-        critical, sigma = self._critical(level), self.rse
-        weights = self._sample.new_weights(weights) if kind == "prediction" else None
-        opened = self._sample.new_design(new, offset, weights, unseen=unseen)
+        sample, critical, predictor = (
+            self._sample,
+            self._critical(level),
+            self._predictor_with_errors(),
+        )
+        is_response, sigma = kind == "prediction", predictor.sigma
+        has_weights = is_response and (weights is not None or sample.weighted)
+        weights = sample.new_weights(weights) if has_weights else None
+        opened = sample.new_design(new, offset, weights, unseen=unseen)
 
         def finish(block: Block, mean: Array, se: Array) -> tuple[Array, ...]:
-            xp, spread = block.place.xp, se
+            place, spread = block.place, se
             if block.weights is not None:
-                spread = xp.hypot(se, sigma / xp.sqrt(block.place.float64(block.weights)))
-            return mean, se, mean - critical * spread, mean + critical * spread
+                spread = place.xp.hypot(se, sigma / place.xp.sqrt(place.float64(block.weights)))
+            elif is_response:
+                spread = place.xp.hypot(se, place.full((), sigma))
+            margin = critical * spread
+            return mean, se, mean - margin, mean + margin
 
-        vectors = prediction.predict(opened, self._predictor_with_errors(), finish, 4)
+        vectors = prediction.predict(opened, predictor, finish, 4)
         return Interval(*vectors, _index=opened.provisional.index)
 
     @on_device

@@ -6,10 +6,9 @@ from functools import partial
 from typing import Any, Literal
 
 from gpureg.backend.place import HOST
-from gpureg.data.design.inputs import open_design
+from gpureg.data.design.inputs import absorbs, open_design
 from gpureg.data.design.options import RowOptions
 from gpureg.errors import check_choice, warn
-from gpureg.formula.parts import absorbs
 from gpureg.inference.coefficients import choose_covariance
 from gpureg.linalg.climb import SOLVERS, least_squares
 from gpureg.linalg.moments import first_pass
@@ -88,16 +87,9 @@ def ols(
     check_choice("precision", precision, ("double", "single"))
     choice = choose_covariance(cov, cluster, lags, time)
     options = RowOptions(
-        weights,
-        offset,
-        intercept,
-        names,
-        missing,
-        device,
-        progress,
-        choice.groups,
+        weights, offset, intercept, names, missing, device, progress, choice.groups,
         frequencies=frequencies,
-    )
+    )  # fmt: skip
     if absorbs(X, absorb):
         from gpureg.absorb.opening import open_model
         from gpureg.models.absorbed_linear import absorbed_ols

@@ -122,11 +122,12 @@ class WaldFit(Resampling, Freedom, Questions):
         return condition_number(self._solution)
 
     @cached_property
-    @on_device
     def _estimates(self) -> _Estimates:
-        coef = coefficients.blank_aliased(self._solution, self._solution.coef)
-        se = coefficients.standard_errors(self._solution, self._sigma, self._covariance)
-        return _Estimates(coef, se, coefficients.t_statistics(coef, se))
+        solution = self._solution
+        with self._sample.active():
+            coef = coefficients.blank_aliased(solution, solution.coef)
+            se = coefficients.standard_errors(solution, self._sigma, self._covariance)
+            return _Estimates(coef, se, coefficients.t_statistics(coef, se))
 
     @property
     def coef(self) -> Array:
@@ -464,9 +465,7 @@ class WaldFit(Resampling, Freedom, Questions):
         spread = prediction.whitening(self._solution)
         # A predictor is sent to Dask's workers, which need neither of these.
         covariance = self._covariance._replace(satterthwaite=None, labels=())
-        return replace(
-            self._predictor, spread=spread, sigma=float(self._sigma), covariance=covariance
-        )
+        return self._predictor.with_errors(spread, covariance, float(self._sigma))
 
     def _about(self) -> list[str]:
         rows = numbers.count(self.nobs, "row")

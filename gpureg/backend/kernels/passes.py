@@ -28,14 +28,16 @@ def downloaded(result: Any) -> Any:
 
     def mapped(part: Any, change: Callable[[Array], Any]) -> Any:
         if isinstance(part, Totals):
-            return Totals(change(part.values), part.n_sums)
+            return Totals(mapped(part.values, change), part.n_sums)
         if isinstance(part, tuple | list):
             parts = [mapped(each, change) for each in part]
             return type(part)(parts) if type(part) in (tuple, list) else type(part)(*parts)
         return change(part) if hasattr(part, "shape") and place_of(part) is not HOST else part
 
     mapped(result, arrays.append)
-    copies = iter(to_host_together(arrays) if arrays else ())
+    if not arrays:
+        return result
+    copies = iter(to_host_together(arrays))
     return mapped(result, lambda _: next(copies))
 
 

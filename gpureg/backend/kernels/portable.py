@@ -219,7 +219,7 @@ class Kernels:
         )
 
     def _weight_totals_by(self, block: Block, codes: Array, n_groups: int) -> tuple[Array, ...]:
-        functions = () if block.weights is None else (_has_weight, _log_weight)
+        functions = () if block.weights is None else (_observations, _log_weight)
         return tuple(self.sum_by(block, function, codes, n_groups) for function in functions)
 
     def grams_by_fold(
@@ -232,7 +232,7 @@ class Kernels:
         ]
 
     def weight_totals(self, block: Block) -> tuple[Array, Array]:
-        """Return the number of rows with a positive weight, and the sum of those weights' logs."""
+        """Return how many observations have a positive weight, and the sum of its logs."""
         if block.weights is None:
             return block.n_rows, 0.0
         values = self.totals(block._replace(response=None, offset=None), _weight_tallies).values
@@ -275,17 +275,24 @@ def split_rows(block: Block, codes: Array, n_groups: int) -> list[Block]:
     return [block.take(order[start:stop]) for start, stop in zip([0, *stops], stops, strict=False)]
 
 
-def _has_weight(row: Row) -> Outputs:
-    return Outputs(row.place.float64(row.weights > 0))
+# A row is as many observations as its frequency says, and its weight has that as a factor.
+def _observations(row: Row) -> Outputs:
+    used = row.weights > 0
+    if row.frequencies is None:
+        return Outputs(row.place.float64(used))
+    return Outputs(row.place.xp.where(used, row.frequencies, 0.0))
 
 
 def _log_weight(row: Row) -> Outputs:
-    xp = row.place.xp
-    return Outputs(xp.log(xp.where(row.weights > 0, row.weights, 1.0)))
+    xp, used = row.place.xp, row.weights > 0
+    weights = xp.where(used, row.weights, 1.0)
+    if row.frequencies is None:
+        return Outputs(xp.log(weights))
+    return Outputs(row.frequencies * xp.log(weights / xp.where(used, row.frequencies, 1.0)))
 
 
 def _weight_tallies(row: Row) -> Outputs:
-    return Outputs(sums=(row.weights > 0, _log_weight(row).weights))
+    return Outputs(sums=(_observations(row).weights, _log_weight(row).weights))
 
 
 def assemble(parts: Gram, layout: Layout) -> Array:

@@ -49,7 +49,7 @@ def encoded(
                 was, now = ("numbers", "dates") if is_dated else ("dates", "numbers")
                 raise DataError(f"Column {name!r} held {was}, but now holds {now}.")
     response, factors = encoding.formula.response, {}
-    with table.place.active():
+    with table.place.current():
         for factor, levels in encoding.levels.items():
             if fitting or factor != response:
                 factors[factor], table = _matched(
@@ -115,14 +115,10 @@ class _Reader:
         ]
         self._dense: list[Callable[[TableRows], Array]] = []
         self._coded = [self._coded_piece(piece) for piece in encoding.coded_pieces]
-        # The few bytes of a code do not count, unlike the values that come with it.
-        self.copied = 2 * sum(
-            part.levels is None for piece in encoding.coded_pieces for part in piece
-        ) + sum(factor == response for factor in (*self._computed, *factors))
+        self.copied = encoding.computed_cells + [*self._computed, *factors].count(response)
         for plain, pieces in encoding.dense_runs:
             if not plain:
                 self._dense += map(self._dense_piece, pieces)
-                self.copied += sum(map(piece_width, pieces))
                 continue
             vectors = [numbers_in(table, piece[0].factor.tree.value).values for piece in pieces]
             for matrix in _side_by_side(vectors):
@@ -130,18 +126,18 @@ class _Reader:
                 self.copied += copied_cells(matrix)
 
     def read(self, rows: slice) -> Block:
-        scope, (weights, offset, *_) = TableRows(self._table, rows), self._keys
-        columns = self._table.columns
+        table, (weights, offset, _) = self._table, self._keys
+        scope, columns = TableRows(table, rows), table.columns
         return Block(
-            scope.place,
+            table.place,
             self._layout,
-            len(range(*rows.indices(self._table.n_rows))),
+            len(range(table.n_rows)[rows]),
             tuple([piece(scope) for piece in self._dense]),
             tuple([piece(scope) for piece in self._coded]),
             response=None if self._response is None else self._response_in(scope, self._response),
             weights=None if weights is None else scope.stored(weights),
             offset=None if offset is None else scope.stored(offset),
-            start=self._table.start + rows.start,
+            start=table.start + rows.start,
             frequencies=scope.stored(FREQUENCIES) if FREQUENCIES in columns else None,
             trials=scope.stored(TRIALS) if TRIALS in columns else None,
         )
@@ -172,7 +168,7 @@ class _Reader:
         if part.is_dense:
             table = place.asarray(part.contrasts()[:, positions])
             return lambda scope: place.xp.take(table, codes[scope.rows], axis=1)
-        columns = place.asarray(part.column_of_level()[positions])
+        columns = place.asarray(part.column_of_level[positions])
         steps = place.asarray(np.arange(part.width)[:, None])
 
         def dummies(scope: TableRows) -> Array:
@@ -203,7 +199,7 @@ class _Reader:
         for part in piece:
             if part.levels is not None:
                 codes, positions = self._factors[part.factor]
-                columns = part.column_of_level()[positions]
+                columns = part.column_of_level[positions]
                 steps = np.where(columns < 0, width, columns * stride).astype(np.int32)
                 lookups.append((codes, place.put(steps)))
                 stride *= part.width

@@ -48,8 +48,7 @@ class Fingerprint(NamedTuple):
     def about(self, centre: Array) -> "Fingerprint":
         """Return the fingerprint for another centre. They differ only if the ones come first."""
         own = self.on_host()
-        shift = own.centre - centre
-        if not shift.any():
+        if centre is own.centre or not (shift := own.centre - centre).any():
             return own
         sums, squares = own.sums + shift * own.sums[0], own.squares + shift**2 * own.squares[0]
         return own._replace(centre=centre, sums=sums, squares=squares)
@@ -74,10 +73,10 @@ class Fingerprint(NamedTuple):
     def probe(self, centre: Array, combination: Array, *, intercept: bool) -> "Probe | None":
         """Return the probe of a combination of the columns, if a change to any shows in it."""
         known = self.about(centre)
-        parts = np.abs(combination) * known.slack
-        slack = float(parts.sum())
-        shows = self.is_direct and parts[intercept:].min() > 1e-7 * slack
-        return Probe(float(known.sums @ combination), slack) if shows else None
+        parts = (np.abs(combination) * known.slack).tolist()
+        slack = sum(parts)
+        shows = self.is_direct and min(parts[intercept:]) > 1e-7 * slack
+        return Probe(float(known.sums.dot(combination)), slack) if shows else None
 
 
 class Probe(NamedTuple):

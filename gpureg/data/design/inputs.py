@@ -21,7 +21,16 @@ from gpureg.data.tables.sparse import is_sparse
 from gpureg.data.tables.table import RESPONSE, Labels, TableInput
 from gpureg.errors import DataError, FormulaError, NoRowsError, UnknownColumnError, warn
 from gpureg.formula.expression import Expression, Node, column
+from gpureg.formula.parts import split_parts
 from gpureg.formula.terms import Formula, parse_formula, variables_in
+
+PATHS = (str, os.PathLike, CsvFile)
+
+
+def absorbs(first: Any, absorb: Any) -> bool:
+    """Say whether a call of `ols` or `glm` asks for more than a plain design."""
+    has_bar = isinstance(first, str) and "|" in first
+    return absorb is not None or (has_bar and split_parts(first).main != first)
 
 
 def open_design(first: Any, second: Any, options: RowOptions) -> Opened:
@@ -57,8 +66,8 @@ def _stating(design: Design, stated: Stated) -> Design:
 def has_columns(value: Any) -> bool:
     """Say whether `value` is a table or a series, whose columns have names and types."""
     return (
-        (isinstance(value, Mapping) and not is_sparse(value))
-        or container_kind(value) in ("frame", "series", "query")
+        container_kind(value) in ("frame", "series", "query")
+        or (isinstance(value, Mapping) and not is_sparse(value))
         or bool(field_names(value))
     )
 
@@ -72,7 +81,7 @@ def as_table(value: Any, name: Any = None) -> Any:
 
 
 def table_input(data: Any) -> TableInput:
-    if isinstance(data, str | os.PathLike | CsvFile):
+    if isinstance(data, PATHS):
         return file_input(data)
     if isinstance(data, list | tuple):
         if any(isinstance(each, str | os.PathLike) for each in data):
@@ -85,11 +94,14 @@ def table_input(data: Any) -> TableInput:
 
 def reserved(options: RowOptions, known: Collection[str] = ()) -> tuple[str, ...]:
     """Return the columns that a dot leaves out. A cluster may well be a predictor too."""
-    others = [value for option, value in options.groups if option not in ("cluster", "time")]
-    vectors = options.weights, options.offset, options.frequencies
-    texts = [text for text in vectors if isinstance(text, str)]
-    names = [name for text in texts for name in ((text,) if text in known else variables_in(text))]
-    return (*names, *(name for name in others if isinstance(name, str)), *options.apart)
+    names: list[str] = []
+    for text in (options.weights, options.offset, options.frequencies):
+        if isinstance(text, str):
+            names += (text,) if text in known else variables_in(text)
+    for option, name in options.groups:
+        if isinstance(name, str) and option not in ("cluster", "time"):
+            names.append(name)
+    return (*names, *options.apart)
 
 
 def _formula_design(text: str, data: TableInput, options: RowOptions) -> Opened:

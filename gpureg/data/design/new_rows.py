@@ -1,21 +1,26 @@
 """From new rows to a design like the fitted one."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from gpureg.data.csv_options import CsvFile
 from gpureg.data.design.design import Opened
-from gpureg.data.design.inputs import array_design, as_table, has_columns, reserved, table_input
+from gpureg.data.design.inputs import (
+    PATHS,
+    array_design,
+    as_table,
+    has_columns,
+    reserved,
+    table_input,
+)
 from gpureg.data.design.options import RowOptions
 from gpureg.data.design.reshaping import with_terms
 from gpureg.data.design.tabular import new_design
 from gpureg.data.encoding.encoding import Columns, Encoding
 from gpureg.data.tables.arrays import as_matrix, as_rows
-from gpureg.data.tables.containers import is_lazy, is_series, native
+from gpureg.data.tables.containers import is_frame, is_lazy, is_series, native
 from gpureg.data.tables.levels import as_value
 from gpureg.data.tables.pairing import unwrapped
 from gpureg.errors import DataError
@@ -26,8 +31,7 @@ from gpureg.formula.terms import Formula
 def _is_table(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return bool(value) and has_columns(value[0]) and not is_series(value[0])
-    is_path = isinstance(value, str | os.PathLike | CsvFile)
-    return is_path or (has_columns(value) and not is_series(value))
+    return isinstance(value, PATHS) or (has_columns(value) and not is_series(value))
 
 
 def _with_names(new: Any, names: Sequence[str], encoding: Encoding | None) -> Any:
@@ -49,7 +53,7 @@ def open_new(new: Any, columns: Columns, encoding: Encoding | None, options: Row
     """Return the design of new rows. They are matched by name when both sides have names."""
     names = columns.names[columns.intercept :]
     options = options._replace(intercept=columns.intercept, missing="drop")
-    if type(new) is not np.ndarray:
+    if type(new) is not np.ndarray and not is_frame(new):
         new = native(new)
         new = _with_names(new, names, encoding) if is_series(new) else new
         new = unwrapped({"new": new})["new"]

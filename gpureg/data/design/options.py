@@ -60,6 +60,13 @@ class RowOptions(NamedTuple):
                 label = "new" if response is None else "X"
                 raise DataError(f"{name}={value!r} names a column, but {label} is a plain array.")
 
+    @property
+    def has_vectors(self) -> bool:
+        """Whether anything stands beside the predictors and the response."""
+        if self.weights is None and self.offset is None and self.frequencies is None:
+            return bool(self.groups or self.written_offset)
+        return True
+
     def group_keys(self) -> list[str]:
         """Return a table key for each of `groups`, which shows as the option's name."""
         return ["\0" * (i + 1) + name for i, (name, _) in enumerate(self.groups)]

@@ -1,7 +1,7 @@
 """Designs whose predictors are the columns of a table."""
 
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 from gpureg.backend.devices import choose_kernels, choose_place
@@ -13,6 +13,7 @@ from gpureg.data.design.encoded import encoded
 from gpureg.data.design.options import RowOptions
 from gpureg.data.design.progress import Progress
 from gpureg.data.encoding.encoding import Encoding, learn_encoding, learned_factors
+from gpureg.data.encoding.scope import screened
 from gpureg.data.tables.files.keeping import FileStream, keep_parsed
 from gpureg.data.tables.table import (
     RESPONSE,
@@ -31,6 +32,8 @@ from gpureg.errors import DataError, FormulaError, NoRowsError
 from gpureg.formula.expression import Expression
 from gpureg.formula.terms import Formula, unknown_name
 
+_NO_KEYS = Keys()
+
 
 def fitted_design(
     data: TableInput,
@@ -47,10 +50,11 @@ def fitted_design(
     The result then says how many rows that found complete, and how to start again if other
     columns turn out to have gaps of their own.
     """
-    formula = replace(formula, labelled=True) if options.labelled else formula
-    options = options._replace(written_offset=formula.offset)
+    formula = formula.with_labels if options.labelled else formula
+    if options.written_offset != formula.offset:
+        options = options._replace(written_offset=formula.offset)
     left = formula.response
-    every = [*filter(None, [formula.response]), *formula.factors]
+    every = [left, *formula.factors] if left else formula.factors
     rows = _read(
         data,
         every,
@@ -61,21 +65,16 @@ def fitted_design(
     )
     if not rows.first.n_rows and isinstance(rows.tables, InMemory):
         raise NoRowsError(0, 0)
-    scanned, needed = rows, learned_factors(formula, rows.first)
-    partial = (
-        bool(needed)
-        and not thorough
-        and not options.learner
-        and not isinstance(rows.tables, InMemory)
-        and not keep_parsed(rows.tables)
-    )
-    if partial:
+    is_reread = not (isinstance(rows.tables, InMemory) or thorough or options.learner)
+    scanned, needed = rows, learned_factors(formula, rows.first) if is_reread else []
+    is_partial = bool(needed) and not keep_parsed(rows.tables)
+    if is_partial:
         fewer = options._replace(offset=None, written_offset="", groups=())
         scanned = _read(data, needed, (), fewer, response, left)
     encoding, n_complete = (options.learner or learn_encoding)(
         formula, rows.first, scanned.tables, scanned.keys.weights
     )
-    if left and left in formula.factors and left in encoding.levels:
+    if left and left in encoding.levels and left in formula.factors:
         raise FormulaError(f"{left.text} is the response, so it cannot be a factor on the right.")
 
     stated = Stated.of(options, has_trials=formula.has_trials)
@@ -96,15 +95,14 @@ def fitted_design(
             response_levels=encoding.levels.get(left, (False, True) * is_truth)
         )
     design = design._replace(n_complete=n_complete, reopen=reopen, stated=stated)
-    return Opened(design, options.missing or "drop", relearn if partial else None)
+    return Opened(design, options.missing or "drop", relearn if is_partial else None)
 
 
 def new_design(data: TableInput, encoding: Encoding, options: RowOptions) -> Opened:
     """Return the design of new rows, under what was learned from the fitted ones."""
-    factors = encoding.formula.factors
-    for name in {name for factor in factors for name in factor.tree.variables} - set(data.names):
+    for name in encoding.formula.variables.difference(data.names):
         raise DataError(unknown_name(name, data.names, "new") + data.advice)
-    rows = _read(data, factors, encoding.levels, options, every_row=True)
+    rows = _read(data, encoding.formula.factors, encoding.levels, options, every_row=True)
     return Opened(_design(data, encoding, rows, options, fitting=False), "drop")
 
 
@@ -126,11 +124,16 @@ def _read(
     every_row: bool = False,
 ) -> _Tables:
     """`response` holds the values if they are not a column, and `left` is the left side."""
-    beside = beside_of(data, options, left)
-    keys, extras = beside.keys, beside.extras | {RESPONSE: response}
-    request = request_for([*beside.expressions, *factors], categorical, keys, extras)
+    keys, extras, is_stored = _NO_KEYS, {RESPONSE: response}, True
+    finished: Callable[..., Table] = partial(screened, weights=None)
+    if options.has_vectors or (left and left.tree.operation == "cbind"):
+        beside = beside_of(data, options, left)
+        keys, extras, is_stored = beside.keys, beside.extras | extras, beside.is_stored
+        # This goes to every worker, which must not be sent whole vectors.
+        factors, finished = [*beside.expressions, *factors], beside._replace(extras={}).finished
+    request = request_for(factors, categorical, keys, extras, every_row)
     with data.place.active():
-        tables = data.open(request._replace(every_row=every_row))
+        tables = data.open(request)
     # Labels beside the rows are numbered in a pass of their own.
     if keys.groups and not every_row:
         keep_parsed(tables)
@@ -143,14 +146,11 @@ def _read(
     else:
         first = tables.part
         # A NaN in a plain column shows in the first pass, which is soon enough to look for it.
-        plain = all(factor.tree.operation == "column" for factor in factors) and not first.labels
-        plain = plain and beside.is_stored
-        if plain and not any(isinstance(column, Labels) for column in first.columns.values()):
+        plain = is_stored and {factor.tree.operation for factor in factors} <= {"column"}
+        if plain and not first.labels and Labels not in map(type, first.columns.values()):
             return _Tables(tables, first, keys)
     missing = options.missing or "drop"
-    # This goes to every worker, which must not be sent whole vectors.
-    finished = beside._replace(extras={}).finished
-    return _Tables(tables.map(lambda table: finished(table, missing)), first, keys)
+    return _Tables(tables.map(partial(finished, missing=missing)), first, keys)
 
 
 def _probed(tables: Source) -> Table:
@@ -190,14 +190,15 @@ def request_for(
     categorical: Iterable[Expression],
     keys: Keys,
     extras: dict[str, Any],
+    every_row: bool = False,
 ) -> Request:
     """Ask for the columns of `factors`, as labels where they are known to be wanted so."""
-    columns, labels = dict[str, None](), dict.fromkeys(keys.groups)
-    known = set(categorical)
+    columns: dict[str, None] = {}
+    labels, known = dict.fromkeys(keys.groups), set(categorical)
     for factor in factors:
         tree = factor.tree
         if tree.operation == "column":
-            (labels if factor.coding or factor in known else columns)[tree.value] = None
+            (labels if factor.coding or (known and factor in known) else columns)[tree.value] = None
             continue
         for node in tree.walk():
             for operand in node.operands:
@@ -205,7 +206,7 @@ def request_for(
                     as_labels = node.operation in ("is", "interaction")
                     (labels if as_labels else columns)[operand.value] = None
     used = {key: value for key, value in extras.items() if key in columns or key in labels}
-    return Request(tuple(columns), tuple(labels), used)
+    return Request(tuple(columns), tuple(labels), used, every_row)
 
 
 def _design(

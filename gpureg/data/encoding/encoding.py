@@ -148,6 +148,13 @@ class Encoding:
         return [(plain, list(pieces)) for plain, pieces in runs]
 
     @cached_property
+    def computed_cells(self) -> int:
+        """The cells that are made for each row. The few bytes of a code do not count."""
+        dense = [piece for plain, pieces in self.dense_runs if not plain for piece in pieces]
+        values = [part for piece in self.coded_pieces for part in piece if part.levels is None]
+        return sum(map(piece_width, dense)) + 2 * len(values)
+
+    @cached_property
     def _stored(self) -> list[str | None]:
         """For each column of Z, the input that it is, or None if it is computed."""
         stored: list[str | None] = [None] if self.formula.intercept else []
@@ -237,12 +244,13 @@ def _is_coded(piece: Piece) -> bool:
 
 def categorical_factors(formula: Formula, first: Table) -> list[Expression]:
     """Return the factors that are wrapped in C(), or are columns of text in the `first` part."""
-
-    def is_text(tree: Node) -> bool:
-        return tree.operation == "column" and isinstance(first.columns.get(tree.value), Labels)
-
-    every = formula.with_response if formula.labelled else formula.factors
-    return [factor for factor in every if factor.coding or is_text(factor.tree)]
+    texts = {name for name, column in first.columns.items() if isinstance(column, Labels)}
+    return [
+        factor
+        for factor in (formula.with_response if formula.labelled else formula.factors)
+        if factor.coding
+        or (texts and factor.tree.operation == "column" and factor.tree.value in texts)
+    ]
 
 
 def learned_factors(formula: Formula, first: Table) -> list[Expression]:
@@ -258,25 +266,32 @@ def learn_encoding(
 ) -> tuple[Encoding, int | None]:
     """Learn from the used rows of screened `tables`. Also return how many rows are complete."""
     if not learned_factors(formula, first):
-        return _plain_encoding(formula, dated_columns(first)), None
+        return _shared_encoding(formula, dated_columns(first)), None
     check_large_integers(formula, first, tables, weights)
     if formula.stateful:
         formula = _with_states(formula, tables, weights)
     found, n_used, n_complete = scan_levels(categorical_factors(formula, first), tables, weights)
-    check_levels(found, n_used, formula)
-    levels = {factor: factor.levels or seen.ordered() for factor, seen in found.items()}
+    levels = check_levels(found, n_used, formula)
     if (left := formula.response) and left.coding:
         # The first of a response's classes is its reference.
         first_class = levels[left][baseline(left, levels[left])]
         if first_class != levels[left][0]:
             levels[left] = (first_class, *(each for each in levels[left] if each != first_class))
-    return Encoding(formula, levels, dated_columns(first)), n_complete
+    if formula.stateful:
+        return Encoding(formula, levels, dated_columns(first)), n_complete
+    spelled = repr([(own, getattr(own, "is_order_unknown", False)) for own in levels.values()])
+    return _shared_encoding(formula, dated_columns(first), (*levels.items(),), spelled), n_complete
 
 
 @lru_cache(maxsize=16)
-def _plain_encoding(formula: Formula, dated: frozenset[str]) -> Encoding:
-    """The cache serves loops of small fits, in which laying out the columns would take a third."""
-    return Encoding(formula, {}, dated)
+def _shared_encoding(
+    formula: Formula, dated: frozenset[str], levels: tuple[Any, ...] = (), _spelled: str = ""
+) -> Encoding:
+    """The cache serves loops of small fits, in which laying out the columns would take a third.
+
+    The levels' spelling is in its key, because 1, 1.0 and True are equal but name other columns.
+    """
+    return Encoding(formula, dict(levels), dated)
 
 
 def dated_columns(table: Table) -> frozenset[str]:
@@ -350,20 +365,26 @@ def _seen(table: Table, factor: Expression, weights: str | None, used: Array | N
     return seen
 
 
-def check_levels(found: Mapping[Expression, Seen], n_used: int, formula: Formula) -> None:
+def check_levels(
+    found: Mapping[Expression, Seen], n_used: int, formula: Formula
+) -> dict[Expression, tuple[Any, ...]]:
+    """Return each factor's levels in their order, having checked that they make a factor."""
+    ordered = {}
     for factor, seen in found.items():
         if factor == formula.response:
+            ordered[factor] = factor.levels or seen.ordered()
             continue
         _check_kind(factor, seen, n_used)
         if factor.coding is None:
             warn_of_doubtful_levels(factor.text, seen)
-        levels = factor.levels or seen.ordered()
+        levels = ordered[factor] = factor.levels or seen.ordered()
         if len(levels) < 2:
             raise DataError(
                 f"{factor.text} has only the level {excerpt(repr(levels[0]))} in the rows that are "
                 "used, so it has no effect to estimate. Leave it out."
             )
         baseline(factor, levels)
+    return ordered
 
 
 def _check_kind(factor: Expression, seen: Seen, n_used: int) -> None:

@@ -1,6 +1,7 @@
 """What kind of container a value is, told without importing its library."""
 
 from collections.abc import Collection
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ _INDEX_PREFIXES = ("__index_level_", "__null_dask_index__")
 # A query has rows only once it is run, and "dask" is a Dask object that is no frame or series.
 Kind = Literal["frame", "series", "query", "dask", "xarray", "narwhals", ""]
 _kinds: dict[type, Kind] = {}
+# Asking a type for a name that it lacks takes as long as reading a column does.
+type_has = cache(hasattr)
 
 
 def container_kind(value: Any) -> Kind:
@@ -26,7 +29,7 @@ def container_kind(value: Any) -> Kind:
 
 def _kind_of(value: Any) -> Kind:
     def has(*names: str) -> bool:
-        return all(hasattr(type(value), name) for name in names)
+        return all(type_has(type(value), name) for name in names)
 
     if is_xarray(value):
         return "frame" if has("data_vars") else "xarray"
@@ -50,7 +53,12 @@ def _kind_of(value: Any) -> Kind:
 
 
 def library_of(value: Any) -> str:
-    return type(value).__module__.partition(".")[0].lstrip("_")
+    return _package(type(value).__module__)
+
+
+@cache
+def _package(module: str) -> str:
+    return module.partition(".")[0].lstrip("_")
 
 
 def is_frame(value: Any) -> bool:
@@ -68,15 +76,15 @@ def is_query(value: Any) -> bool:
 def is_lazy(value: Any) -> bool:
     """Say whether `value` is a Dask array, frame or series."""
     kind = type(value)
-    return kind is not np.ndarray and hasattr(kind, "to_delayed") and hasattr(kind, "ndim")
+    return kind is not np.ndarray and type_has(kind, "to_delayed") and type_has(kind, "ndim")
 
 
 def is_xarray(value: Any) -> bool:
-    return hasattr(type(value), "isel")
+    return type_has(type(value), "isel")
 
 
 def is_pandas(value: Any) -> bool:
-    return hasattr(type(value), "iloc") and not hasattr(type(value), "to_cupy")
+    return type_has(type(value), "iloc") and not type_has(type(value), "to_cupy")
 
 
 def is_pandas_array(value: Any) -> bool:
@@ -86,15 +94,15 @@ def is_pandas_array(value: Any) -> bool:
 
 def native(value: Any) -> Any:
     """Return the frame or series that narwhals has wrapped, or else `value`."""
-    return value.to_native() if hasattr(type(value), "to_native") else value
+    return value.to_native() if type_has(type(value), "to_native") else value
 
 
 def column_names(frame: Any) -> list[Any]:
-    if hasattr(type(frame), "column_names"):
+    if type_has(type(frame), "column_names"):
         return list(frame.column_names)
-    if hasattr(type(frame), "iloc"):
+    if type_has(type(frame), "iloc"):
         return frame.columns.tolist()
-    return list(frame.columns if hasattr(type(frame), "columns") else frame.data_vars)
+    return list(frame.columns if type_has(type(frame), "columns") else frame.data_vars)
 
 
 def field_names(value: Any) -> tuple[str, ...]:
@@ -124,9 +132,12 @@ class PandasRecord(NamedTuple):
             raise ValueError("its pandas metadata is damaged.") from None
 
 
+_NO_RECORD = PandasRecord()
+
+
 def pandas_record(table: Any) -> PandasRecord:
     try:
-        return PandasRecord.of(table.schema) if library_of(table) == "pyarrow" else PandasRecord()
+        return PandasRecord.of(table.schema) if library_of(table) == "pyarrow" else _NO_RECORD
     except ValueError:
         raise DataError("The table's pandas metadata is damaged.") from None
 
@@ -145,7 +156,7 @@ def has_rows(value: Any) -> bool:
         return True
     if isinstance(ndim := getattr(value, "ndim", None), int):
         return ndim > 0
-    return hasattr(type(value), "__len__") and not isinstance(value, str | bytes)
+    return type_has(type(value), "__len__") and not isinstance(value, str | bytes)
 
 
 def unpaired(names: Any, remedy: str) -> DataError:
@@ -159,4 +170,4 @@ def unpaired(names: Any, remedy: str) -> DataError:
 
 
 def is_lazy_frame(value: Any) -> bool:
-    return is_lazy(value) and hasattr(type(value), "divisions")
+    return is_lazy(value) and type_has(type(value), "divisions")

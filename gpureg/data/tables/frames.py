@@ -24,6 +24,7 @@ from gpureg.data.tables.containers import (
     library_of,
     native,
     pandas_record,
+    type_has,
 )
 from gpureg.data.tables.levels import plain_label
 from gpureg.data.tables.pairing import check_coordinates, loaded
@@ -54,7 +55,7 @@ _known_levels: dict[int, tuple[Any, ...]] = {}
 
 
 def by_name(keys: Sequence[Any]) -> dict[str, Any]:
-    names = {str(key): key for key in keys}
+    names = dict(zip(map(str, keys), keys, strict=True))
     if len(names) < len(keys):
         repeated = Counter(map(str, keys)).most_common(1)[0][0]
         raise DataError(f"The data has more than one column named {repeated!r}.")
@@ -65,7 +66,7 @@ def frame_input(frame: Any) -> TableInput:
     """Describe a pandas, polars, PyArrow or cuDF frame."""
     keys, declared = by_name(column_names(frame)), pandas_record(frame).categorical
     n_rows, was_read = len(frame), False
-    index = frame.index if hasattr(type(frame), "iloc") else None
+    index = frame.index if type_has(type(frame), "iloc") else None
     place = HOST if index is None or is_pandas(frame) else current_gpu()
 
     # The named levels of an index count as columns, unless a column has the same name.
@@ -164,7 +165,7 @@ def shared_index(values: Mapping[str, Any], index: Any = None) -> Any:
         if isinstance(value, PLAIN):
             continue
         value = native(value)
-        if hasattr(type(value), "iloc") and not is_lazy(value):
+        if type_has(type(value), "iloc") and not is_lazy(value):
             if index is None:
                 index, owner = value.index, name.strip("\0")
             elif len(index) == len(value) and not index.equals(value.index):
@@ -276,11 +277,11 @@ def from_series(series: Any, name: str, as_labels: bool, *, declared: bool = Fal
         from gpureg.data.tables.arrow import from_arrow
 
         return without_its_order(from_arrow(series, name, as_labels=True))
-    # Wrapping each of hundreds of plain columns in narwhals would take a third as long as the fit.
+    # Wrapping one column in narwhals takes longer than a small fit, so the usual types skip it.
     if is_pandas(series):
-        if isinstance(series.dtype, np.dtype):
-            return _from_array(series.values, name, as_labels)
-    elif library_of(series) == "polars" or hasattr(type(series), "num_chunks"):
+        if (column := _from_pandas(series, name, as_labels)) is not None:
+            return column
+    elif library_of(series) == "polars" or type_has(type(series), "num_chunks"):
         kind = str(getattr(series, "dtype", None) or series.type)
         if kind in _FLOAT_TYPES:
             return Numbers(series.to_numpy())
@@ -289,6 +290,8 @@ def from_series(series: Any, name: str, as_labels: bool, *, declared: bool = Fal
         # Without nulls they are a view, which is coded by its range where that is short.
         if kind in _INTEGER_TYPES and (values := series.to_numpy()).dtype.kind == "i":
             return Numbers(values, "integer")
+        if kind == "String":
+            return from_series(series.to_arrow(), name, as_labels)
     elif is_pandas_array(series):
         import pandas as pd
 
@@ -297,20 +300,37 @@ def from_series(series: Any, name: str, as_labels: bool, *, declared: bool = Fal
         import pyarrow as pa
 
         return from_series(pa.chunked_array([pa.array(series)]), name, as_labels, declared=declared)
-    if is_pandas(series) and hasattr(series.dtype, "fill_value"):
+    if library_of(series) != "pyarrow":
+        return _through_narwhals(series, name, as_labels)
+    from gpureg.data.tables.arrow import from_arrow, with_order_in_doubt
+
+    column = from_arrow(series, name, as_labels, declared=declared)
+    return with_order_in_doubt(column) if hasattr(series.type, "index_type") else column
+
+
+def _from_pandas(series: Any, name: str, as_labels: bool) -> Column | None:
+    """Return None for a type that narwhals is to convert."""
+    if isinstance(dtype := series.dtype, np.dtype):
+        return _from_array(series.values, name, as_labels)
+    if hasattr(dtype, "fill_value"):
         return _from_array(np.asarray(series), name, as_labels)
-    if is_pandas(series) and series.dtype.name.startswith("period"):
+    if dtype.name == "category":
+        return _from_categorical(series.array)
+    if dtype.name in ("str", "string"):
+        import pyarrow as pa
+
+        return from_series(pa.array(series.array), name, as_labels)
+    if dtype.name.startswith("period"):
         series = series.astype("string") if as_labels else series.dt.to_timestamp()
         return from_series(series, name, as_labels)
+    return None
+
+
+def _through_narwhals(series: Any, name: str, as_labels: bool) -> Column:
     import narwhals as nw
 
     from gpureg.data.tables.arrow import from_arrow, from_objects, with_order_in_doubt
 
-    if is_pandas(series) and series.dtype.name == "category":
-        return _from_categorical(series.array)
-    if library_of(series) == "pyarrow":
-        column = from_arrow(series, name, as_labels, declared=declared)
-        return with_order_in_doubt(column) if hasattr(series.type, "index_type") else column
     wrapped = nw.from_native(series, series_only=True)
     dtype = wrapped.dtype
     if hasattr(series, "to_cupy") and (dtype.is_float() or dtype.is_integer()):

@@ -4,10 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from gpureg.data.tables.containers import (
+    container_kind,
     field_names,
-    is_frame,
     is_lazy_frame,
-    is_query,
     is_xarray,
     native,
 )
@@ -19,20 +18,20 @@ from gpureg.formula.terms import unknown_name
 
 
 def one_input(data: Any) -> TableInput:
-    data = native(data)
+    kind = container_kind(data := native(data))
     if is_lazy_frame(data):
         from gpureg.data.tables import partitions
 
         return partitions.frame_input(data)
-    if is_query(data):
+    if kind == "query":
         from gpureg.data.tables.query_inputs import query_input
 
         return query_input(data)
-    if is_frame(data) and is_xarray(data):
+    if kind == "frame" and is_xarray(data):
         from gpureg.data.tables.gridded import dataset_input
 
         return dataset_input(data)
-    if is_frame(data):
+    if kind == "frame":
         return frame_input(data)
     if isinstance(data, Mapping):
         return mapping_input(data)

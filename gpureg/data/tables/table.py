@@ -195,20 +195,21 @@ def read_table(
     start: int = 0,
 ) -> Table:
     """Read the columns of `request`, whose extras are already columns of the whole input."""
-    is_fit = not request.every_row
+    is_fit, extras = not request.every_row, request.extras
 
     def fetch(name: str, as_labels: bool) -> Any:
-        if read and name not in request.extras:
+        if read and name not in extras:
             column = read(name, as_labels)
         else:
-            column = request.extras[name]
+            column = extras[name]
             column = column.with_array(column.array[start : start + n_rows])
         if isinstance(column, Numbers):
             if as_labels:
                 column = labels_of(column)
             elif column.kind == "integer" and is_fit and has_large_integers(column.values):
                 column = Numbers(column.values, "large integer")
-        return column.with_array(place.put(column.array))
+        array = place.put(column[0])
+        return column if array is column[0] else column.with_array(array)
 
     columns = {name: fetch(name, False) for name in request.columns}
     labels = {name: fetch(name, True) for name in request.labels}
