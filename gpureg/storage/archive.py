@@ -1,21 +1,29 @@
 """The saved format: an uncompressed ZIP of one JSON header and float64 arrays in .npy form."""
 
+import io
 import json
 import math
 import os
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
 from gpureg.errors import DataError
 from gpureg.storage.files import Path, replacing
 
+if TYPE_CHECKING:
+    from zipfile import ZipFile
+
 FORMAT = "gpureg"
 VERSION = 1
 _HEADER = "model.json"
+# zipfile seeks several times for each entry, so a file up to this size is handled in memory.
+_SMALL_BYTES = 1 << 20
+# A .npy entry starts with a magic string of 8 bytes, and 2 for the length of its description.
+_LEAD = 10
 
 # Nested dicts and lists of JSON values and NumPy arrays.
 Record = dict[str, Any]
@@ -30,21 +38,43 @@ def write(path: Path, record: Record) -> None:
         return {"$array": f"{len(arrays) - 1}.npy"}
 
     header = json.dumps({"format": FORMAT, "version": VERSION, **record}, default=reference)
-    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with replacing(path) as file:
+        if len(header) + sum(array.nbytes for array in arrays) > _SMALL_BYTES:
+            _pack(file, header, arrays)
+        else:
+            _pack(whole := io.BytesIO(), header, arrays)
+            file.write(whole.getvalue())
+
+
+def _pack(file: BinaryIO, header: str, arrays: list[Any]) -> None:
+    from zipfile import ZipFile, ZipInfo
+
+    with ZipFile(file, "w") as archive:
         # An entry made this way has a fixed date, so the same model gives the same bytes.
-        archive.writestr(zipfile.ZipInfo(_HEADER), header)
+        archive.writestr(ZipInfo(_HEADER), header)
         for number, array in enumerate(arrays):
-            with archive.open(zipfile.ZipInfo(f"{number}.npy"), "w", force_zip64=True) as entry:
-                np.lib.format.write_array(entry, array, version=(1, 0), allow_pickle=False)
+            with archive.open(ZipInfo(f"{number}.npy"), "w", force_zip64=True) as entry:
+                entry.write(_description(array.shape))
+                entry.write(array.reshape(-1).view(np.uint8))
+
+
+@lru_cache(maxsize=64)
+def _description(shape: tuple[int, ...]) -> bytes:
+    facts = {"descr": "<f8", "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(written := io.BytesIO(), facts)
+    return written.getvalue()
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[Record]:
     """Give a file's record. Whatever goes wrong in making sense of it is reported as damage."""
+    from zipfile import ZipFile
+
     with open(os.path.expanduser(path), "rb") as file:
         try:
-            with zipfile.ZipFile(file) as archive:
-                _check_sizes(archive, os.fstat(file.fileno()).st_size)
+            size = os.fstat(file.fileno()).st_size
+            with ZipFile(file if size > _SMALL_BYTES else io.BytesIO(file.read(size))) as archive:
+                _check_sizes(archive, size)
                 text = archive.read(_HEADER)
                 _check_version(json.loads(text), path)
                 unread = set(archive.namelist())
@@ -71,9 +101,11 @@ class _TooNew(DataError):
     pass
 
 
-def _check_sizes(archive: zipfile.ZipFile, file_size: int) -> None:
+def _check_sizes(archive: "ZipFile", file_size: int) -> None:
+    from zipfile import ZIP_STORED
+
     entries = archive.infolist()
-    if any(entry.compress_type != zipfile.ZIP_STORED for entry in entries):
+    if any(entry.compress_type != ZIP_STORED for entry in entries):
         raise ValueError("it is compressed.")
     if sum(max(entry.file_size, entry.compress_size) for entry in entries) > file_size:
         raise ValueError("it declares more bytes than it has.")
@@ -89,17 +121,19 @@ def _check_version(header: Record, path: Path) -> None:
         )
 
 
-def _read_array(archive: zipfile.ZipFile, name: str) -> Any:
-    with archive.open(name) as entry:
-        np.lib.format.read_magic(entry)
-        shape, by_column, dtype = np.lib.format.read_array_header_1_0(entry)
-        if (
-            by_column
-            or dtype != "<f8"
-            or 8 * math.prod(shape) != archive.getinfo(name).file_size - entry.tell()
-        ):
-            raise ValueError(f"{name} declares a size or a type that it does not have.")
-        return np.frombuffer(entry.read(), dtype).astype(np.float64).reshape(shape)
+def _read_array(archive: "ZipFile", name: str) -> Any:
+    content = archive.read(name)
+    start = _LEAD + int.from_bytes(content[_LEAD - 2 : _LEAD], "little")
+    shape, by_column, dtype = _described(content[:start])
+    if by_column or dtype != "<f8" or 8 * math.prod(shape) != len(content) - start:
+        raise ValueError(f"{name} declares a size or a type that it does not have.")
+    return np.frombuffer(content, dtype, offset=start).astype(np.float64).reshape(shape)
+
+
+@lru_cache(maxsize=64)
+def _described(description: bytes) -> tuple[tuple[int, ...], bool, Any]:
+    np.lib.format.read_magic(stream := io.BytesIO(description))
+    return np.lib.format.read_array_header_1_0(stream)
 
 
 def field(record: Record, name: str, *kinds: type) -> Any:

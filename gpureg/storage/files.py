@@ -1,8 +1,7 @@
 """Writing a file so that a failure leaves whatever was there before."""
 
 import os
-import secrets
-import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
@@ -33,25 +32,28 @@ def replacing_packed(path: Path) -> Iterator[Any]:
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Give a new file that takes the place of `path` once it is complete."""
     path = os.path.expanduser(path)
-    if os.path.exists(path) and not os.path.isfile(path):
+    try:
+        mode = os.stat(path).st_mode
+    except FileNotFoundError:
+        mode = None
+    if mode is not None and not stat.S_ISREG(mode):
         # A pipe or a device cannot be replaced, and a folder raises here.
         with open(path, "wb") as special:
             yield special
         return
-    target = os.path.realpath(path)
-    temporary = os.path.join(os.path.dirname(target), f".gpureg-{secrets.token_hex(8)}")
+    target = os.path.realpath(path) if os.path.islink(path) else path
+    temporary = os.path.join(os.path.dirname(target), f".gpureg-{os.urandom(8).hex()}")
     try:
         with open(temporary, "xb") as file:
-            with suppress(FileNotFoundError):
-                shutil.copymode(target, temporary)
+            if mode is not None:
+                os.chmod(temporary, stat.S_IMODE(mode))
             yield file
             file.flush()
             os.fsync(file.fileno())
         os.replace(temporary, target)
-    except OSError as error:
-        if error.filename == temporary:
-            raise OSError(error.errno, error.strerror, path) from None
-        raise
-    finally:
+    except BaseException as error:
         with suppress(OSError):
             os.remove(temporary)
+        if isinstance(error, OSError) and error.filename == temporary:
+            raise OSError(error.errno, error.strerror, path) from None
+        raise
