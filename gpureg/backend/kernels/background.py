@@ -6,12 +6,15 @@ They are fresh interpreters, so the user's script is never imported again.
 
 import atexit
 import os
-import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gpureg.backend.kernels import store
+
+if TYPE_CHECKING:
+    import subprocess
 
 _SCRIPT = Path(__file__).with_name("background_main.py")
 _started: dict[store.Key, "subprocess.Popen[bytes]"] = {}
@@ -21,6 +24,8 @@ _foreign: list["subprocess.Popen[bytes]"] = []
 
 def start(key: store.Key) -> bool:
     """Start compiling, unless that has been tried or cannot work."""
+    import subprocess
+
     # In a frozen or embedding program, the executable is that program.
     is_python = Path(sys.executable or "").name.lower().startswith("python")
     if key in _started or not is_python or hasattr(sys, "frozen") or not store.is_writable():
@@ -63,6 +68,8 @@ def stop(key: store.Key) -> None:
 
 def _end(process: "subprocess.Popen[bytes]") -> None:
     """The kernels that it has finished stay in the cache, so a later process goes on from there."""
+    import subprocess
+
     process.kill()
     with suppress(subprocess.TimeoutExpired):
         process.wait(1)

@@ -1,6 +1,6 @@
 """When the Numba kernels are loaded, and where they are compiled.
 
-Loading takes about half a second, and compiling many. So a process starts on NumPy, and loads a
+Loading takes about 0.3 s, and compiling many seconds. So a process starts on NumPy, and loads a
 module of kernels once it has spent as long without them. What the cache lacks is compiled by
 another process meanwhile. A fit asks once, at its start, and keeps the answer.
 """
@@ -21,7 +21,7 @@ SMALLEST_JOB = 200_000
 CELLS_PER_SECOND = 500_000_000
 
 # All in seconds of portable work, as estimated from sizes. No clock has a say in the path.
-_LOAD = 0.4
+_LOAD = 0.3
 _COMPILE_AFTER = 0.04
 # One plain fit this long repays the load. For a stream the cores are shared with the reading.
 _LONG_FIT, _LONG_STREAM = 8.0, 0.6
@@ -52,6 +52,11 @@ def for_job(cells: int, *, streamed: bool = False) -> Any:
     """Record that a job of this size starts on the host. Return the dense kernels, if due."""
     module = for_cells(DENSE, cells=cells, long=_LONG_STREAM if streamed else _LONG_FIT)
     return module and module.NUMBA
+
+
+def is_ready(*key: Any) -> bool:
+    """Load these kernels if the cache has them, and otherwise have them compiled meanwhile."""
+    return obtain(*key, seconds=_LOAD) is not None
 
 
 def for_cells(*key: Any, cells: float, long: float = _LONG_STREAM) -> Any:

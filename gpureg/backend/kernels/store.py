@@ -1,6 +1,5 @@
 """The folder of compiled kernels. Looking into it needs no import of Numba."""
 
-import hashlib
 import os
 import sys
 import threading
@@ -83,4 +82,6 @@ def report_missing() -> None:
 
 
 def _digest(value: object) -> str:
+    import hashlib
+
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]

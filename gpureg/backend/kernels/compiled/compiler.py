@@ -19,6 +19,8 @@ import llvmlite
 import numba
 import numpy as np
 from numba.core.caching import CompileResultCacheImpl, FunctionCache
+from numba.core.environment import Environment
+from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 from numba.extending import is_jitted
 
@@ -86,7 +88,10 @@ class _Cache(FunctionCache):
         self.enable()
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        found = super().load_overload(signature, context)
+        # Numba would first import and register all that it can compile, which takes longer than
+        # the load. Code that is compiled already needs only the runtime.
+        rtsys.initialize(context)
+        found = self._load_overload(signature, context)
         if found is None:
             store.report_missing()
         return found
@@ -103,6 +108,20 @@ class _Results(CompileResultCacheImpl):
 
     def check_cachable(self, compiled: Any) -> bool:
         return not compiled.library.has_dynamic_globals
+
+    def reduce(self, compiled: Any) -> tuple[Any, ...]:
+        *parts, environments = super().reduce(compiled)
+        return *parts, tuple(map(_without_globals, environments))
+
+
+def _without_globals(environment: Any) -> Any:
+    """Return a callee's constants alone. Only object mode reads its globals.
+
+    To restore those, a load would import the callee's module, and `numba.np` imports SciPy.
+    """
+    bare = Environment({"__name__": "builtins"})
+    bare.consts[:], bare.env_name = environment.consts, environment.env_name
+    return bare
 
 
 class _Entries:
