@@ -2,9 +2,13 @@
 
 import math
 from contextlib import suppress
+from functools import cache
+from typing import Any
 
 import numpy as np
-from scipy.linalg import lapack
+
+# The routines behind np.linalg, whose wrappers would add a tenth to a small fit. Failure gives NaN.
+from numpy.linalg import _umath_linalg as routines
 
 from gpureg.backend import cuda
 from gpureg.backend.kernels.card.opening import card_at
@@ -15,14 +19,26 @@ from gpureg.backend.selfcheck import KernelFaultError
 _BATCHED_QR_CELLS = 1 << 15
 # On the host, matrices up to this size are inverted side by side, so many cells at a time.
 _SMALL_SIZE, _SMALL_CELLS = 32, 1 << 16
+# Up to this size NumPy is about as fast as SciPy, whose import takes a tenth of a second.
+MOST_FOR_NUMPY = 32
+
+
+@cache
+def lapack() -> Any:
+    from scipy.linalg import lapack
+
+    return lapack
 
 
 def cholesky(gram: Array) -> Array | None:
     """Return the upper triangular R with R'R = `gram`, or None if there is none."""
     place = place_of(gram)
+    if place is HOST and len(gram) <= MOST_FOR_NUMPY:
+        upper = routines.cholesky_up(gram)
+        return upper if not upper.size or upper[-1, -1] > 0 else None
     if place is HOST:
         # The transpose is the same matrix in LAPACK's order, which saves a strided copy.
-        lower, info = lapack.dpotrf(gram.T, lower=1)
+        lower, info = lapack().dpotrf(gram.T, lower=1)
         return None if info else lower.T
     try:
         lower = cuda.cholesky_lower(gram) if place.is_cupy else place.xp.linalg.cholesky(gram)
@@ -37,7 +53,9 @@ def invert_upper(upper: Array) -> Array:
     if not upper.shape[-1]:
         return upper
     if place is HOST and upper.ndim == 2:
-        return lapack.dtrtri(upper.T, lower=1)[0].T
+        if len(upper) <= MOST_FOR_NUMPY:
+            return routines.inv(upper)
+        return lapack().dtrtri(upper.T, lower=1)[0].T
     if place.is_cupy:
         return cuda.solve_upper(upper, place.zeros(upper.shape) + place.eye(upper.shape[-1]))
     if place is HOST and upper.ndim == 3 and upper.shape[-1] <= _SMALL_SIZE < len(upper):
@@ -83,9 +101,7 @@ def qr_upper(matrix: Array) -> Array:
 def singular_values(matrix: Array) -> Array:
     """Return the singular values, largest first."""
     place = place_of(matrix)
-    if place is HOST and matrix.ndim == 2:
-        return lapack.dgesdd(matrix, compute_uv=0)[1]
-    return place.xp.linalg.svdvals(matrix)
+    return routines.svd(matrix) if place is HOST else place.xp.linalg.svdvals(matrix)
 
 
 def diagonal(matrix: Array) -> Array:

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 
-from gpureg.backend import cuda, selfcheck
+from gpureg.backend import cuda, decompose, selfcheck
 from gpureg.backend.kernels import jit, sizes
 from gpureg.backend.kernels.block import Layout
 from gpureg.backend.kernels.passes import SMALL_CELLS
@@ -63,6 +63,9 @@ def working(place: Place, n_rows: int | None, n_columns: int) -> AbstractContext
     small = n_rows is not None and n_rows * n_columns <= SMALL_CELLS
     if place is not HOST or small or n_columns > _THREADED_FACTOR:
         return place.active()
+    if n_columns >= decompose.MOST_FOR_NUMPY:
+        # SciPy has a BLAS of its own, which can be held only once it is loaded.
+        decompose.lapack()
     return _on_one_blas_thread()
 
 
@@ -116,18 +119,31 @@ def _gpu_index(place: Place) -> int | None:
     return int(place.device.index) if is_torch_gpu else None
 
 
-def choose_kernels(place: Place, layout: Layout, n_rows: int, *, streamed: bool = False) -> Kernels:
+def choose_kernels(
+    place: Place, layout: Layout, n_rows: int, *, streamed: bool = False, by_dask: bool = False
+) -> Kernels:
     """Return the fastest kernels that are worth having for so many rows at `place`."""
     if place is HOST:
         cells = n_rows * layout.n_dense
         if cells < sizes.SMALLEST_BLOCK and not streamed:
             return PORTABLE
-        return jit.for_job(cells, streamed=streamed) or PORTABLE
+        compiled = jit.for_job(cells, streamed=streamed)
+        return compiled if compiled and (not by_dask or _workers_have_kernels()) else PORTABLE
     if not place.is_cupy or why_portable(place.device):
         return PORTABLE
     from gpureg.backend.kernels.on_cuda import CUDA
 
     return CUDA
+
+
+def _workers_have_kernels() -> bool:
+    """Say whether every worker of a Dask cluster has loaded them. The others start to compile."""
+    from dask.base import get_scheduler
+
+    client = getattr(get_scheduler(), "__self__", None)
+    if not hasattr(client, "run") or jit.setting() == "compiled":
+        return True
+    return all(client.run(jit.is_ready, jit.DENSE).values())
 
 
 def sparse_kernels(place: Place, n_rows: int, row_entries: float) -> Kernels:

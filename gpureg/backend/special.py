@@ -1,11 +1,20 @@
 """Special functions of each row, on the rows' own device. All can be traced into a CUDA kernel."""
 
-from scipy import special
+from functools import cache
+from typing import Any
 
 from gpureg.backend.place import Array, namespace, place_of, to_host
 
 # From here on, the series below are exact to about 1e-14.
 _ASYMPTOTIC = 10
+
+
+@cache
+def from_scipy() -> Any:
+    """Return `scipy.special`, whose import takes longer than all the rest of a small fit."""
+    from scipy import special
+
+    return special
 
 
 def erfc(values: Array) -> Array:
@@ -14,7 +23,9 @@ def erfc(values: Array) -> Array:
         from cupyx.scipy.special import erfc as on_gpu
 
         return on_gpu(values)
-    return values.erfc() if hasattr(values, "erfc") else place.put(special.erfc(to_host(values)))
+    if hasattr(values, "erfc"):
+        return values.erfc()
+    return place.put(from_scipy().erfc(to_host(values)))
 
 
 def digamma_excess(values: Array) -> tuple[Array, Array]:

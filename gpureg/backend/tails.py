@@ -5,13 +5,13 @@ returned where the statistic lives.
 """
 
 import math
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
-from scipy import special
 
 from gpureg.backend import cuda
 from gpureg.backend.place import HOST, Array, place_of, to_host
+from gpureg.backend.special import from_scipy
 from gpureg.backend.threads import in_order
 
 _SMALLEST_ACCURATE = 1e-290
@@ -27,7 +27,7 @@ def t_two_sided(t: Array, df: float | Array) -> Array:
     """Return P(|T| > |t|)."""
     values, df = to_host(t), _on_host(df)
     if values.size < _MANY or values.ndim != 2 or np.shape(df) != (len(values), 1):
-        return place_of(t).put(2 * special.stdtr(df, -np.abs(values)))
+        return place_of(t).put(2 * from_scipy().stdtr(df, -np.abs(values)))
     tails, step = np.empty(values.shape), max(_SLAB_CELLS // values.shape[1], 1)
 
     def work(start: int, _: object) -> None:
@@ -73,44 +73,56 @@ def _rows_of_tails(t: Array, df: Array) -> Array:
         polynomial += term
         polynomial *= exponents
     roots = np.sqrt(exponents)
-    tails = (special.erfcx(roots) + roots * (polynomial + terms[0])) * np.exp(-exponents)
+    tails = (from_scipy().erfcx(roots) + roots * (polynomial + terms[0])) * np.exp(-exponents)
     # Past an exponent of 750 the tail underflows, whatever the series says.
     tails[exponents > 750] = 0.0
     beyond = ((logs > _MOST_LOG) & (exponents <= 750)) | (df < _LEAST_DF) | (df == np.inf)
     if beyond.any():
-        tails[beyond] = 2 * special.stdtr(np.broadcast_to(df, t.shape)[beyond], -np.abs(t[beyond]))
+        tails[beyond] = 2 * from_scipy().stdtr(
+            np.broadcast_to(df, t.shape)[beyond], -np.abs(t[beyond])
+        )
     return np.minimum(tails, 1.0)
 
 
+def _t_quantile(df: float | Array, tail: float) -> Array:
+    """Take a Newton step from SciPy's quantile, which in its older releases has only ten digits."""
+    t, nu = from_scipy().stdtrit(df, tail), np.minimum(df, 1e12)
+    with np.errstate(all="ignore"):
+        density = np.exp(-from_scipy().betaln(nu / 2, 0.5) - (nu + 1) / 2 * np.log1p(t * t / nu))
+        step = (from_scipy().stdtr(df, t) - tail) * np.sqrt(nu) / density
+    return np.where(np.abs(step) < 1e-6 * np.abs(t), t - step, t)
+
+
+@lru_cache
 def t_critical(level: float, df: float) -> float:
     """Return the q for which P(|T| < q) is `level`."""
-    return -float(special.stdtrit(df, (1 - level) / 2))
+    return -float(_t_quantile(df, (1 - level) / 2))
 
 
 def t_criticals(level: float, df: Array) -> Array:
     """Do as `t_critical` for each of many degrees of freedom, few of which are distinct."""
     distinct, which = np.unique(to_host(df), return_inverse=True)
-    return place_of(df).put(-special.stdtrit(distinct, (1 - level) / 2)[which])
+    return place_of(df).put(-_t_quantile(distinct, (1 - level) / 2)[which])
 
 
 def f_upper(f: float | Array, df_num: float | Array, df_den: float | Array) -> Array:
     """Return P(F > f)."""
     if isinstance(df_den, float) and df_den == np.inf:
-        return special.chdtrc(df_num, f * df_num)
-    tail = special.fdtrc(_on_host(df_num), _on_host(df_den), _on_host(f))
+        return from_scipy().chdtrc(df_num, f * df_num)
+    tail = from_scipy().fdtrc(_on_host(df_num), _on_host(df_den), _on_host(f))
     return tail if isinstance(f, float) else place_of(f).put(np.asarray(tail))
 
 
 def chi2_upper(statistic: float, df: float) -> float:
-    return float(special.chdtrc(df, statistic))
+    return float(from_scipy().chdtrc(df, statistic))
 
 
 def normal_lower(z: float) -> float:
-    return float(special.ndtr(z))
+    return float(from_scipy().ndtr(z))
 
 
 def normal_quantiles(shares: Array) -> Array:
-    return special.ndtri(shares)
+    return from_scipy().ndtri(shares)
 
 
 def log10_t_two_sided(t: Array, df: float | Array) -> Array:
@@ -126,7 +138,7 @@ def log10_t_two_sided(t: Array, df: float | Array) -> Array:
 def _log_far_tail(t: Array, df: Array) -> Array:
     """Return log I_x(df/2, 1/2) at x = df / (df + t^2), by the continued fraction DLMF 8.17.22."""
     if np.isinf(df).all():
-        return special.log_ndtr(-t) + np.log(2)
+        return from_scipy().log_ndtr(-t) + np.log(2)
     a, b = df / 2, 0.5
     log_odds = 2 * np.log(t) - np.log(df)
     log_x, log_rest = -np.logaddexp(0, log_odds), -np.logaddexp(0, -log_odds)
@@ -136,7 +148,7 @@ def _log_far_tail(t: Array, df: Array) -> Array:
         even = (m + 1) * (b - m - 1) * x / ((a + 2 * m + 1) * (a + 2 * m + 2))
         odd = -(a + m) * (a + b + m) * x / ((a + 2 * m) * (a + 2 * m + 1))
         fraction = 1 + odd / (1 + even / fraction)
-    return a * log_x + b * log_rest - np.log(a) - special.betaln(a, b) - np.log(fraction)
+    return a * log_x + b * log_rest - np.log(a) - from_scipy().betaln(a, b) - np.log(fraction)
 
 
 def _on_host(value: float | Array) -> Array:
@@ -151,5 +163,5 @@ def log_gamma(values: Array) -> Array:
     return (
         values.lgamma()
         if hasattr(values, "lgamma")
-        else place.put(special.gammaln(to_host(values)))
+        else place.put(from_scipy().gammaln(to_host(values)))
     )

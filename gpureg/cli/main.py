@@ -9,7 +9,6 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,6 @@ from gpureg.cli.arguments import parser
 from gpureg.cli.streams import pipe_as_file, write_tables
 from gpureg.data.tables.files.folders import matching_paths
 from gpureg.formula.parts import split_parts
-from gpureg.models.compiling import compile_kernels
 from gpureg.storage.files import replacing
 
 _LIBRARIES = ("numpy", "scipy", "numba", "pandas", "pyarrow", "matplotlib", "dask")
@@ -45,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 "select": _select,
                 "predict": _predict,
                 "compare": _compare,
-                "compile": lambda _: print(f"The kernels are in {compile_kernels()}."),
+                "compile": _compile,
                 "info": _info,
             }
             commands[options.command](options)
@@ -94,30 +92,35 @@ def _given(options: Namespace, *names: str) -> dict[str, Any]:
 
 
 def _fit(options: Namespace) -> None:
-    least_squares: Any = gr.ols_by if options.by else gr.ols
-    if options.window is not None:
-        least_squares = gr.ols_rolling
-    fitters: dict[str, Any] = {
-        "ols": least_squares, "logit": gr.logit,
-        "poisson": partial(gr.glm, family="poisson"), "ridge": gr.ridge, "lasso": gr.lasso,
-        "elastic-net": gr.elastic_net, "pcr": gr.pcr, "pls": gr.pls, "iv": gr.iv, "glm": gr.glm,
-        "multinomial": gr.multinomial,
-    }  # fmt: skip
     if options.model is None:
         has_instruments = split_parts(options.formula).instruments is not None
         options.model = "iv" if has_instruments else "glm" if options.family else "ols"
     if options.model == "poisson" and options.family:
         raise gr.DataError("--family does not apply to --model poisson.")
-    fitter = fitters[options.model]
+    fitter = _fitter(options)
     own, resample = _given(options, *_MODEL_FLAGS), _resampling(options)
     if options.window == "expanding":
         own["window"] = None
     if resample:
         own.pop("seed", None)
     for name in sorted(own.keys() - inspect.signature(fitter).parameters.keys()):
-        model = f"--model {options.model}" + (" with --by" if fitter is gr.ols_by else "")
+        model = f"--model {options.model}" + (" with --by" if _is_by_group(options) else "")
         raise gr.DataError(f"--{name.replace('_', '-')} does not apply to {model}.")
+    if options.plot and _is_by_group(options):
+        raise gr.DataError("--plot does not apply with --by.")
     _run_fitter(fitter, options, own, resample)
+
+
+def _is_by_group(options: Namespace) -> bool:
+    return options.model == "ols" and bool(options.by) and options.window is None
+
+
+def _fitter(options: Namespace) -> Any:
+    if options.model == "poisson":
+        return partial(gr.glm, family="poisson")
+    if options.model == "ols" and options.window is not None:
+        return gr.ols_rolling
+    return gr.ols_by if _is_by_group(options) else getattr(gr, options.model.replace("-", "_"))
 
 
 def _resampling(options: Namespace) -> Callable[[Any], Any] | None:
@@ -184,8 +187,6 @@ def _run_fitter(
         raise gr.DataError(
             f"--plot needs a name that ends in .png, .pdf or .svg; got {options.plot}."
         )
-    if options.plot and fitter is gr.ols_by:
-        raise gr.DataError("--plot does not apply with --by.")
     shared = _given(options, "weights", "frequencies", "offset", "missing", "device")
     result = fitter(options.formula, _data(options), **shared, **own)
     text, figure = gr.export(result, options.format), options.plot and result.plot()
@@ -209,10 +210,8 @@ def _predict(options: Namespace) -> None:
     write_tables(_predictions(gr.load(options.model), options), output)
 
 
-def _predictions(model: Any, options: Namespace) -> Iterator[Any]:
-    """Yield a table for each batch of the data, with a row for each of its rows."""
-    import pyarrow as pa
-
+def _predictions(model: Any, options: Namespace) -> Iterator[dict[str, Any]]:
+    """Yield named columns for each batch of the data, with a row for each of its rows."""
     if not hasattr(model, "predict_interval" if options.interval else "predict"):
         missing = "intervals" if options.interval else "predictions"
         raise gr.DataError(
@@ -224,11 +223,12 @@ def _predictions(model: Any, options: Namespace) -> Iterator[Any]:
         model._sample.new_weights(options.weights) if options.interval == "prediction" else None
     )
     data, unseen = _data(options), options.unseen
-    if isinstance(model, gr.RollingFit):
+    if model.kind == "rolling":
         raise gr.DataError(
             f"{options.model} holds a fit for each window. Predict from it in Python."
         )
-    if isinstance(model, gr.FitBatch):
+    is_batch = model.kind == "batch"
+    if is_batch:
         opened = model._open_new(data, None, options.offset, unseen)
     elif getattr(model, "absorbed", None):
         opened = model._new_design(data, options.offset, None, unseen)
@@ -237,15 +237,12 @@ def _predictions(model: Any, options: Namespace) -> Iterator[Any]:
     for piece in opened.pieces():
         if options.interval:
             interval = model.predict_interval(piece, options.interval, options.level)
-            yield pa.table(
-                {name: getattr(interval, name) for name in ("fit", "se", "lower", "upper")}
-            )
+            yield {name: getattr(interval, name) for name in ("fit", "se", "lower", "upper")}
         elif (found := model.predict(piece, unseen=unseen)).ndim == 2:
-            is_batch = isinstance(model, gr.FitBatch)
             names = [f"fit[{key}]" for key in (model.keys if is_batch else model.classes)]
-            yield pa.table(dict(zip(names, found.T, strict=True)))
+            yield dict(zip(names, found.T, strict=True))
         else:
-            yield pa.table({"fit": found})
+            yield {"fit": found}
 
 
 def _compare(options: Namespace) -> None:
@@ -257,7 +254,15 @@ def _compare(options: Namespace) -> None:
     print(gr.export(table, options.format), end="")
 
 
+def _compile(_: Namespace) -> None:
+    from gpureg.models.compiling import compile_kernels
+
+    print(f"The kernels are in {compile_kernels()}.")
+
+
 def _info(_: Namespace) -> None:
+    from importlib import metadata
+
     print(f"gpureg {gr.__version__} on Python {sys.version.split()[0]}")
     for name in _LIBRARIES:
         print(

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import wraps
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar, cast
 
 from gpureg.backend.calls import one_call
@@ -27,6 +28,15 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+
+# The module of each kind of saved file, which is imported when such a file is first loaded.
+_MODULES = {
+    "ols": "linear", "glm": "generalised", "multinomial": "multinomial_fit",
+    "absorbed ols": "absorbed_linear", "absorbed glm": "absorbed_glm",
+    "iv": "instrumented", "absorbed iv": "instrumented",
+    "penalised": "shrinkage", "pcr": "components", "pls": "components", "select": "selected",
+    "batch": "batch", "rolling": "rolling", "bootstrap": "resampling", "accumulator": "accumulator",
+}  # fmt: skip
 
 
 def on_device(method: Method) -> Method:
@@ -168,7 +178,7 @@ class EstimationSample(NamedTuple):
         """Return `array` in the input's library, in a form that cannot change the result."""
         if self.home is HOST:
             view = HOST.put(array).view()
-            view.flags.writeable = False
+            view.setflags(write=False)
             return view
         with self.home.active():
             return self.home.xp.asarray(self.home.put(array), copy=True)
@@ -241,6 +251,7 @@ def load(path: Path) -> Any:
     array([9.])
     """
     with archive.reading(path) as record:
+        import_module(f"gpureg.models.{_MODULES[record['kind']]}")
         return Saved._kinds[record["kind"]]._read(record)
 
 
