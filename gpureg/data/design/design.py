@@ -247,6 +247,11 @@ def _in_one_call(context: AbstractContextManager[object]) -> Iterator[None]:
 def _lazy_rows(
     chunks: Any, job: Pass, n_outputs: int, kernels: Kernels, guarded: bool
 ) -> tuple[tuple[Array, ...], Any]:
+    if hasattr(chunks, "as_collections"):
+        # The rows are at hand, so the vectors are computed now, and need no guard.
+        own, total = chunks.fold(lambda chunk: chunk.map_rows(job, n_outputs, kernels))
+        return chunks.as_collections(own), total if guarded else None
+
     def first(chunk: Chunk) -> tuple[Any, dict[tuple[int, int], Any]]:
         vectors, total = chunk.map_rows(job, n_outputs, kernels)
         return total, {(chunk.start, chunk.n_rows): list(map(of_vector, vectors))}

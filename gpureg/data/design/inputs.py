@@ -81,6 +81,8 @@ def as_table(value: Any, name: Any = None) -> Any:
 
 
 def table_input(data: Any) -> TableInput:
+    if isinstance(data, TableInput):
+        return data
     if isinstance(data, PATHS):
         return file_input(data)
     if isinstance(data, list | tuple):

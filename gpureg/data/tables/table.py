@@ -172,6 +172,8 @@ class TableInput(NamedTuple):
     index_names: tuple[str, ...] = ()
     # For a lazy table, an empty one with its columns.
     outline: "TableInput | None" = None
+    # Whether reading one column takes a parse of them all, as in a CSV file.
+    is_text: bool = False
 
 
 def shown(key: str) -> str:
