@@ -22,7 +22,8 @@ class Rows(NamedTuple):
     """Rows under a fit. For a generalised model, residuals and weights are the working ones.
 
     `linear` is the linear predictor. `whitened` is the design in coordinates where X'WX is the
-    identity, if that was asked for. Within a row function there is no `block`.
+    identity, if that was asked for. `own_spread` is its rows' squared norms, if they were asked
+    for instead. Within a row function there is no `block`.
     """
 
     linear: Array
@@ -32,6 +33,7 @@ class Rows(NamedTuple):
     block: Any = None
     whitened: Array = None
     other_spread: Callable[[Block], Array] | None = None
+    own_spread: Array = None
 
     def weighted(self, values: Array) -> Array:
         return values if self.weights is None else values * self.weights
@@ -72,7 +74,7 @@ class Rows(NamedTuple):
     @property
     def spread(self) -> Array:
         """Each row's leverage for a weight of 1."""
-        own = row_dots(self.whitened, self.whitened)
+        own = row_dots(self.whitened, self.whitened) if self.own_spread is None else self.own_spread
         return own if self.other_spread is None else own + self.other_spread(self.block)
 
     def leverage(self) -> Array:
@@ -98,10 +100,15 @@ class FittedRows:
     n_kept: int
     # What absorbed effects add to the leverage of each row of a block, for a weight of 1.
     other_spread: Callable[[Block], Array] | None = field(default=None, kw_only=True)
+    spread_only: bool = field(default=False, kw_only=True)
 
     def whitened(self) -> "FittedRows":
         """Return the rows with `whitened` blocks."""
         return replace(self, predictor=replace(self.predictor, spread=whitening(self.solution)))
+
+    def leveraged(self) -> "FittedRows":
+        """Return the rows with blocks that have their `leverage`, but need not be `whitened`."""
+        return replace(self.whitened(), spread_only=bool(self.solution.factor.n_columns))
 
     def observed(self) -> "FittedRows":
         """Return the rows whose weights are the observed information, as Newton's steps need."""
@@ -186,13 +193,21 @@ class FittedRows:
         """Give `work` blocks under the fit, and pair its results with what `_check` needs."""
         kernels, under_fit = self.design.kernels, self._under_fit()
         is_marked, other = self._probe is not None, self.other_spread
-        _, centre, matrix, n_whitened = self._reweighting(None)
-        has_columns = bool(self.solution.factor.n_columns)
+        _, centre, matrix, n_whitened = products = self._reweighting(None)
+        has_columns, spread_only = bool(self.solution.factor.n_columns), self.spread_only
 
         def checked(block: Block) -> tuple[Any, Any]:
-            row = Row(block, kernels.times(block, centre, matrix), n_whitened)
-            whitened = row.whitened if has_columns else block.place.zeros((block.n_rows, 0))
-            rows = under_fit(row)._replace(block=block, whitened=whitened, other_spread=other)
+            if spread_only:
+                row = kernels.spread_row(block, products)
+                known = {"own_spread": row.spread}
+            else:
+                row = Row(block, kernels.times(block, centre, matrix), n_whitened)
+                known = {
+                    "whitened": row.whitened
+                    if has_columns
+                    else block.place.zeros((block.n_rows, 0))
+                }
+            rows = under_fit(row)._replace(block=block, other_spread=other, **known)
             marked = dot(row.marks, rows.standardised(rows.residuals)) if is_marked else 0.0
             return work(rows), (marked, block.n_rows)
 

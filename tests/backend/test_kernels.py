@@ -10,7 +10,7 @@ from helpers import assert_close
 
 import gpureg as gr
 from gpureg.backend.kernels.block import Block, Coded, Layout, side_by_side
-from gpureg.backend.kernels.compiled import simd, tiled
+from gpureg.backend.kernels.compiled import series, simd, tiled
 from gpureg.backend.kernels.marks import row_marks
 from gpureg.backend.kernels.on_numba import NUMBA
 from gpureg.backend.kernels.portable import PORTABLE, assemble
@@ -167,7 +167,7 @@ def test_thin_products_centre_before_they_sum(order, rng):
 @pytest.mark.parametrize("size", [1, 1e-200, 1e200])
 def test_weight_totals(size, rng):
     weights = size * rng.uniform(size=1000) * (rng.random(1000) > 0.3)
-    count, total = tiled.weight_totals(weights)
+    count, total = series.weight_totals(weights)
     assert count == np.count_nonzero(weights)
     assert_close(total, np.log(weights[weights > 0]).sum(), 1e-13)
 

@@ -15,6 +15,9 @@ from gpureg.backend.selfcheck import KernelFaultError
 # way. So runs of so many rows, or so many for each group, have sums of their own.
 _RUN_ROWS = 256
 _RUN_ROWS_EACH = 8
+# So many cells are summed in the time that it takes to make a sparse matrix, or to call BLAS.
+_SPARSE_CELLS = 20_000
+_CALL_CELLS = 3_000
 
 
 def group_sums(codes: Array, n_groups: int, matrix: Array, factors: Array | None = None) -> Array:
@@ -38,6 +41,22 @@ def group_sums(codes: Array, n_groups: int, matrix: Array, factors: Array | None
     return xp.reshape(place.full(n_runs, 1.0) @ xp.reshape(sums, (n_runs, -1)), (n_groups, width))
 
 
+def group_grams(codes: Array, n_groups: int, matrix: Array) -> Array:
+    """Return the cross-products of the rows of a float64 `matrix` that have each code."""
+    place, (n_rows, width) = place_of(matrix), matrix.shape
+    if place is HOST and n_groups * _CALL_CELLS < (n_rows * width + _SPARSE_CELLS) * width:
+        # NumPy sorts small integers by radix.
+        rows = matrix[codes.astype(np.min_scalar_type(n_groups)).argsort(kind="stable")]
+        stops = np.bincount(codes, minlength=n_groups).cumsum().tolist()
+        grams = np.empty((n_groups, width, width))
+        for gram, start, stop in zip(grams, [0, *stops], stops, strict=False):
+            np.dot(rows[start:stop].T, rows[start:stop], out=gram)
+        return grams
+    rows = np.ascontiguousarray(matrix) if place is HOST else matrix
+    sums = [group_sums(codes, n_groups, rows, rows[:, j]) for j in range(width)]
+    return place.xp.stack(sums, axis=1)
+
+
 def _running_sums(codes: Array, n_groups: int, matrix: Array, factors: Array | None) -> Array:
     place = place_of(matrix)
     if place is HOST:
@@ -51,10 +70,12 @@ def _running_sums(codes: Array, n_groups: int, matrix: Array, factors: Array | N
 
 def _host_sums(codes: Array, n_groups: int, matrix: Array, factors: Array | None) -> Array:
     n_rows, width = matrix.shape
-    if width == 1:
-        values = matrix[:, 0] if factors is None else matrix[:, 0] * factors
+    if width == 1 or matrix.size <= _SPARSE_CELLS:
+        values = matrix.T if factors is None else matrix.T * factors
+        cells = codes if width == 1 else codes + n_groups * np.arange(width)[:, None]
+        sums = np.bincount(cells.ravel(), values.ravel(), width * n_groups)
         # Without any rows, bincount gives integers.
-        return np.bincount(codes, values, n_groups).astype(np.float64, copy=False)[:, None]
+        return sums.astype(np.float64, copy=False).reshape(width, n_groups).T
     from scipy.sparse import csc_array
 
     values = np.ones(n_rows) if factors is None else HOST.float64(factors)

@@ -2,14 +2,14 @@
 
 from gpureg.backend.kernels import sizes
 from gpureg.backend.kernels.block import Block, Layout
-from gpureg.backend.kernels.compiled import by_level, tiled
+from gpureg.backend.kernels.compiled import by_group, by_level, by_row, series, tiled
 from gpureg.backend.kernels.compiled.simd import LANES
 from gpureg.backend.kernels.fused import FusedKernels
 from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.kernels.portable import Gram, GroupGrams
-from gpureg.backend.kernels.rowwise import Reweighting
+from gpureg.backend.kernels.rowwise import Reweighting, Row
 from gpureg.backend.kernels.sizes import Reading
-from gpureg.backend.place import HOST, Array
+from gpureg.backend.place import HOST, Array, place_of
 from gpureg.backend.quotas import usable_cores
 from gpureg.backend.threads import SCRATCH_BYTES
 
@@ -25,6 +25,17 @@ def _beats_blas(layout: Layout) -> bool:
     )
 
 
+class _SpreadRow(Row):
+    def __init__(self, block: Block, product: Array) -> None:
+        """The first column of `product` is the spread."""
+        super().__init__(block, product[:, 1:])
+        self._spread = product[:, 0]
+
+    @property
+    def spread(self) -> Array:
+        return self._spread
+
+
 class NumbaKernels(FusedKernels):
     name = "Numba"
     most_outputs, most_transposed_outputs = float("inf"), 8
@@ -37,7 +48,8 @@ class NumbaKernels(FusedKernels):
         return (sizes.for_numba if _beats_blas(reading.layout) else sizes.for_tiles)(job, reading)
 
     def _dense_gram(self, block: Block, centre: Array, *, single: bool, marked: bool) -> Gram:
-        product, marks = tiled.gram(block, centre, marked=marked)
+        gram = by_row.gram if by_row.suits(block) else tiled.gram
+        product, marks = gram(block, centre, marked=marked)
         return Gram(product, marks=(marks,) if marked else ())
 
     def _coded_gram(self, block: Block, centre: Array, *, single: bool, marked: bool) -> Gram:
@@ -51,6 +63,18 @@ class NumbaKernels(FusedKernels):
     def _dense_times(self, block: Block, centre: Array, matrix: Array) -> Array:
         return tiled.times(block, centre, matrix)
 
+    def spread_row(self, block: Block, reweighting: Reweighting) -> Row:
+        _, centre, matrix, n_whitened = reweighting
+        if not n_whitened or block.coded or not self._takes(block):
+            return super().spread_row(block, reweighting)
+        return _SpreadRow(block, tiled.spread_times(block, centre, matrix, n_whitened))
+
+    def moving_sums(self, matrix: Array, length: int) -> Array:
+        if place_of(matrix) is not HOST or len(matrix) < length:
+            return super().moving_sums(matrix, length)
+        series.to_moving_sums(matrix.T, length)
+        return matrix[: len(matrix) - length + 1]
+
     def _dense_transposed_times(self, block: Block, centre: Array, matrix: Array) -> Array:
         return tiled.transposed_times(block, centre, matrix)
 
@@ -63,24 +87,24 @@ class NumbaKernels(FusedKernels):
     def _dense_sums(self, block: Block, centre: Array, codes: Array, n_groups: int) -> Array:
         if not self._takes(block):
             return super()._dense_sums(block, centre, codes, n_groups)
-        return tiled.group_sums(block, centre, codes, n_groups)
+        return by_group.sums(block, centre, codes, n_groups)
 
     def grams_by(self, block: Block, centre: Array, codes: Array, n_groups: int) -> GroupGrams:
         if block.coded or not self._takes(block):
             return super().grams_by(block, centre, codes, n_groups)
-        grams, n_rows, marks = tiled.group_grams(block, centre, codes, n_groups)
+        grams, n_rows, marks = by_group.grams(block, centre, codes, n_groups)
         nobs, logs = self._weight_totals_by(block, codes, n_groups) or (n_rows, 0 * n_rows)
         return GroupGrams(grams, n_rows, nobs, logs, marks)
 
     def _grams_by(self, block: Block, centre: Array, codes: Array, n_groups: int) -> Array:
         if block.coded or not self._takes(block):
             return super()._grams_by(block, centre, codes, n_groups)
-        return tiled.group_grams(block, centre, codes, n_groups)[0]
+        return by_group.grams(block, centre, codes, n_groups)[0]
 
     def weight_totals(self, block: Block) -> tuple[Array, Array]:
         if block.weights is None or not self._takes(block):
             return super().weight_totals(block)
-        return tiled.weight_totals(block.weights)
+        return series.weight_totals(tiled._plain(block.weights))
 
 
 NUMBA = NumbaKernels()

@@ -9,7 +9,6 @@ from gpureg.backend.kernels.compiled.compiler import kernel
 from gpureg.backend.kernels.compiled.simd import LANES, LONG, copy_pairs
 from gpureg.backend.kernels.compiled.tiled import (
     _BLOCK,
-    _GROUP_RUN,
     _RUN,
     _add_products,
     _cache_lines,
@@ -24,6 +23,7 @@ from gpureg.backend.kernels.compiled.tiled import (
     _weights,
 )
 from gpureg.backend.kernels.compiled.vectors import aligned, load, spread, store
+from gpureg.backend.kernels.marks import LINEAR
 from gpureg.backend.kernels.portable import Gram
 from gpureg.backend.place import Array
 
@@ -94,36 +94,36 @@ def _add_times(out: Array, codes: Array, values: Array, bounds: Array, vectors: 
 
 
 @_step
-def _add_rows(rows: Array, factors: Array, cells: Array, count: int, sums: Array) -> None:
-    """Add each row times its factor to the sums that start at its cell."""
-    for row in range(count):
-        factor, cell, source = spread(factors[row]), cells[row], row * rows.shape[1]
-        stop = source + rows.shape[1]
-        # A range would be unrolled, which costs more than the few steps of a narrow row.
-        while source < stop:
-            store(sums, cell, load(sums, cell) + factor * load(rows, source))
-            cell, source = cell + LANES, source + LANES
+def _add_rows(rows: Array, factors: Array, codes: Array, length: int, sums: Array) -> None:
+    """Add each row times its factor to the sums of its code, which are `length` apart."""
+    width = rows.shape[1]
+    for at in range(0, width, LANES):
+        for row in range(len(codes)):
+            cell, values = codes[row] * length + at, load(rows, row * width + at)
+            store(sums, cell, load(sums, cell) + spread(factors[row]) * values)
 
 
 @_step
-def _add_each(first: Array, second: Array, cells: Array, steps: Array, sums: Array) -> None:
-    """Add the product of each row's two factors to the sum that is its step after its cell."""
-    for row in range(len(steps)):
-        sums[np.uint64(cells[row] + steps[row])] += first[row] * second[row]
-
-
-@_step
-def _locate(codes: Array, length: int, cells: Array, counts: Array, due: Array) -> int:
-    """Find where each row's sums start. List the levels that finish a run, and count those."""
-    n_due = 0
+def _add_each(
+    first: Array, second: Array, codes: Array, length: int, steps: Array, sums: Array
+) -> None:
+    """Add the product of each row's two factors to the sum of its code that its step names."""
     for row in range(len(codes)):
-        code = np.uint32(codes[row])
-        cells[row] = code * length
-        counts[code] = seen = counts[code] + 1
-        if seen % _GROUP_RUN == 0:
-            due[n_due] = code * length
-            n_due += 1
-    return n_due
+        sums[np.uint64(codes[row] * length + steps[row])] += first[row] * second[row]
+
+
+@_step
+def _settle_some(codes: Array, turn: int, length: int, sums: Array, earlier: Array) -> None:
+    """Move the sums of the levels of two rows, which `turn` picks as if by chance, to `earlier`.
+
+    Rounding errors of one long running sum all lean the same way on data with few distinct
+    values. This ends a level's run after half a tile of its rows on average, without counting.
+    """
+    for draw in range(2 * turn, 2 * turn + 2):
+        row = (draw * LINEAR & 0xFFFFFFFF) * len(codes) >> 32
+        for at in range(codes[row] * length, (codes[row] + 1) * length, LANES):
+            store(earlier, at, load(earlier, at) + load(sums, at))
+            store(sums, at, spread(0.0))
 
 
 @kernel(
@@ -134,7 +134,6 @@ def _gram(
     start: int, codes: Array, values: Array, shapes: Array, sums: Array, earlier: Array,
     product: Array,
 ) -> None:  # fmt: skip
-    """A level's sums join the `earlier` ones every so many rows, as in `tiled.group_sums`."""
     width, (starts, sizes, lengths) = len(centre), shapes
     n_parts, padded = len(codes), width + 1 + -(width + 1) % LANES
     tile, height = _new_tile(padded)
@@ -142,14 +141,13 @@ def _gram(
     recent = np.zeros_like(product) if n_rows > _RUN * height else product
     rows = aligned(height * padded).reshape((height, padded))
     factors, zeros, ones = np.empty((n_parts, height)), np.zeros(height), np.ones(LANES)
-    cells, due = np.empty(height, np.int64), np.empty(height, np.int64)
-    counts, stride = np.zeros((n_parts, sizes.max()), np.uint32), tile.strides[0]
+    stride = tile.strides[0]
     for first in range(0, n_rows, height):
         count = min(height, n_rows - first)
         span = slice(first, first + count)
         _fill(tile, table, pick, first, count, intercept, centre, weights)
         if start >= 0:
-            _fill_marks(tile, width, pick, first, count, start)
+            _fill_marks(tile[width], pick, first, count, start)
         ahead = _source_row(pick, first + height)
         _add_products(tile, width, count, start >= 0, lines, ahead, recent)
         _settle(product, recent, width, first, height, n_rows)
@@ -164,20 +162,16 @@ def _gram(
                 factors[part, row] = roots[row] * values[part, first + row]
         for part in range(n_parts):
             own, length = factors[part] if len(values) else roots, lengths[part]
-            level_sums, level_earlier = sums[starts[part] :], earlier[starts[part] :]
-            n_due = _locate(codes[part, span], length, cells, counts[part], due)
-            _add_rows(rows, own, cells, count, level_sums)
+            levels, level_sums = codes[part, span], sums[starts[part] :]
+            _add_rows(rows, own, levels, length, level_sums)
             # For a plain dummy, the product with the ones is the square.
             for row in range(count if len(values) or not intercept else 0):
-                level_sums[np.uint64(cells[row] + padded)] += own[row] * own[row]
+                level_sums[np.uint64(levels[row] * length + padded)] += own[row] * own[row]
             skip = padded + 1
             for other in range(part + 1, n_parts):
                 theirs = factors[other] if len(values) else roots
-                _add_each(own, theirs, cells, codes[other, span], level_sums[skip:])
+                _add_each(own, theirs, levels, length, codes[other, span], level_sums[skip:])
                 skip += sizes[other]
-            for left in due[:n_due]:
-                for at in range(left, left + length, LANES):
-                    store(level_earlier, at, load(level_earlier, at) + load(level_sums, at))
-                    store(level_sums, at, spread(0.0))
+            _settle_some(levels, first // height, length, level_sums, earlier[starts[part] :])
     for place in range(len(sums)):
         sums[place] += earlier[place]

@@ -18,6 +18,8 @@ LANES = 8 if "+avx512f" in _FEATURES else 4 if "+avx" in _FEATURES else 2
 # The grid is SHORT x LONG. AVX2's 16 registers have no room for 16 sums and their operands.
 LONG = 4
 SHORT = 3 if LANES == 4 else 4
+# A grid of outer products is OUTER x LANES.
+OUTER = 3
 
 _DOUBLE = ir.DoubleType()
 _VECTOR = ir.VectorType(_DOUBLE, LANES)
@@ -41,8 +43,8 @@ def _at(builder: Any, kind: Any, base: Any, *steps: tuple[Any, Any]) -> Any:
     return builder.inttoptr(base, kind.as_pointer())
 
 
-def _grid(builder: Any) -> list[list[Any]]:
-    grid = [[cgutils.alloca_once(builder, _VECTOR) for _ in range(LONG)] for _ in range(SHORT)]
+def _grid(builder: Any, height: int = SHORT, width: int = LONG) -> list[list[Any]]:
+    grid = [[cgutils.alloca_once(builder, _VECTOR) for _ in range(width)] for _ in range(height)]
     for row in grid:
         for cell in row:
             builder.store(_VECTOR([0.0] * LANES), cell)
@@ -87,25 +89,100 @@ def _lane_sums(builder: Any, vectors: list[Any]) -> Any:
     return total if width == len(vectors) else fold(total, total, width)
 
 
+def _add_to(builder: Any, value: Any, base: Any, *steps: tuple[Any, Any]) -> None:
+    target = _at(builder, value.type, base, *steps)
+    builder.store(builder.fadd(builder.load(target, align=8), value), target, align=8)
+
+
+def _prefetch(builder: Any, base: Any, *steps: tuple[Any, Any]) -> None:
+    line = _at(builder, ir.IntType(8), base, *steps)
+    kind = ir.FunctionType(ir.VoidType(), [line.type, _INT, _INT, _INT])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [line, _INT(0), _INT(2), _INT(1)])
+
+
+def _dots(
+    builder: Any, short: Any, long: Any, stride: Any, n_rows: Any, out: Any, out_stride: Any,
+    soon: Any = None, step: Any = None,
+) -> None:  # fmt: skip
+    """Without `long`, the columns meet themselves, and only the upper triangle is summed."""
+    grid = _grid(builder)
+    with cgutils.for_range(builder, builder.udiv(n_rows, n_rows.type(LANES))) as loop:
+        if soon is not None:
+            _prefetch(builder, soon, (loop.index, step))
+        if long is None:
+            own = list(_vectors(builder, short, stride, loop.index, LONG))
+            for i, row in enumerate(grid):
+                _add_outer(builder, [row[i:]], [own[i]], own[i:])
+        else:
+            left = _vectors(builder, short, stride, loop.index, SHORT)
+            _add_outer(builder, grid, left, _vectors(builder, long, stride, loop.index, LONG))
+    for i, row in enumerate(grid):
+        sums = _lane_sums(builder, [builder.load(cell) for cell in row])
+        _add_to(builder, sums, out, (i, out_stride))
+
+
 @intrinsic
 def add_dots(
     _context: Any, short: Any, long: Any, stride: Any, n_rows: Any, out: Any, out_stride: Any
 ) -> Any:
     """Add to a grid at `out` the dot products of SHORT columns with LONG columns."""
+    return _on_integers(6, _dots)
+
+
+@intrinsic
+def add_upper_dots(
+    _context: Any, short: Any, long: Any, stride: Any, n_rows: Any, out: Any, out_stride: Any,
+    soon: Any, step: Any,
+) -> Any:  # fmt: skip
+    """Do as `add_dots` for the upper triangle of a symmetric product.
+
+    Meanwhile prefetch an address for each vector of rows, `step` bytes apart from `soon`. There
+    they cost nothing, since the loop waits for its multiplications.
+    """
+
+    def generate(builder: Any, short: Any, long: Any, *others: Any) -> None:
+        with builder.if_else(builder.icmp_signed("==", short, long)) as (diagonal, beside):
+            with diagonal:
+                _dots(builder, short, None, *others)
+            with beside:
+                _dots(builder, short, long, *others)
+
+    return _on_integers(8, generate)
+
+
+@intrinsic
+def add_outers(
+    _context: Any, left: Any, right: Any, n_vectors: Any, stride: Any, n_rows: Any, out: Any,
+    out_stride: Any, soon: Any, step: Any,
+) -> Any:  # fmt: skip
+    """Add at `out` the outer products of each row's vector at `left` and `n_vectors` at `right`.
+
+    Those are at most OUTER. An address is prefetched for each row, `step` bytes apart from `soon`.
+    """
 
     def generate(
-        builder: Any, short: Any, long: Any, stride: Any, n_rows: Any, out: Any, out_stride: Any
-    ) -> None:
-        grid = _grid(builder)
-        with cgutils.for_range(builder, builder.udiv(n_rows, n_rows.type(LANES))) as loop:
-            left = _vectors(builder, short, stride, loop.index, SHORT)
-            _add_outer(builder, grid, left, _vectors(builder, long, stride, loop.index, LONG))
-        for i, row in enumerate(grid):
-            sums = _lane_sums(builder, [builder.load(cell) for cell in row])
-            target = _at(builder, sums.type, out, (i, out_stride))
-            builder.store(builder.fadd(builder.load(target, align=8), sums), target, align=8)
+        builder: Any, left: Any, right: Any, n_vectors: Any, stride: Any, n_rows: Any, out: Any,
+        out_stride: Any, soon: Any, step: Any,
+    ) -> None:  # fmt: skip
+        for count in range(1, OUTER + 1):
+            with builder.if_then(builder.icmp_signed("==", n_vectors, n_vectors.type(count))):
+                grid = _grid(builder, count, LANES)
+                with cgutils.for_range(builder, n_rows) as loop:
+                    down = loop.index, stride
+                    _prefetch(builder, soon, (loop.index, step))
+                    runs = (
+                        _at(builder, _VECTOR, right, down, (j, _VECTOR_BYTES)) for j in range(count)
+                    )
+                    cells = (_at(builder, _DOUBLE, left, down, (i, 8)) for i in range(LANES))
+                    numbers = (_spread(builder, builder.load(cell)) for cell in cells)
+                    _add_outer(builder, grid, (builder.load(run, align=8) for run in runs), numbers)
+                for j, column in enumerate(grid):
+                    for i, cell in enumerate(column):
+                        steps = (i, out_stride), (j, _VECTOR_BYTES)
+                        _add_to(builder, builder.load(cell), out, *steps)
 
-    return _on_integers(6, generate)
+    return _on_integers(9, generate)
 
 
 @intrinsic
@@ -124,9 +201,7 @@ def add_last_dots(
             _add_outer(builder, grid, _vectors(builder, last, stride, loop.index, 1), columns)
         sums = _lane_sums(builder, [builder.load(cell) for cell in grid[0]])
         for i in range(SHORT):
-            target = _at(builder, _DOUBLE, out, (i, out_stride))
-            total = builder.fadd(builder.load(target), builder.extract_element(sums, _INT(i)))
-            builder.store(total, target)
+            _add_to(builder, builder.extract_element(sums, _INT(i)), out, (i, out_stride))
 
     return _on_integers(6, generate)
 
@@ -200,9 +275,7 @@ def _on_lines(*, shares_centre: bool, adds_lines: bool) -> Any:
             else:
                 _add_outer(builder, [totals], [vector], runs)
         if not adds_lines:
-            sums = _lane_sums(builder, [builder.load(total) for total in totals])
-            target = _at(builder, sums.type, each)
-            builder.store(builder.fadd(builder.load(target, align=8), sums), target, align=8)
+            _add_to(builder, _lane_sums(builder, [builder.load(total) for total in totals]), each)
 
     @intrinsic
     def on_lines(
@@ -222,14 +295,7 @@ add_columns = _on_lines(shares_centre=False, adds_lines=True)
 @intrinsic
 def prefetch(_context: Any, address: Any) -> Any:
     """Start to bring a cache line into the second-level cache. Any address is allowed."""
-
-    def generate(builder: Any, address: Any) -> None:
-        line = _at(builder, ir.IntType(8), address)
-        kind = ir.FunctionType(ir.VoidType(), [line.type, _INT, _INT, _INT])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [line, _INT(0), _INT(2), _INT(1)])
-
-    return _on_integers(1, generate)
+    return _on_integers(1, _prefetch)
 
 
 @intrinsic

@@ -17,8 +17,8 @@ from gpureg.backend.kernels.compiled.simd import (
     LANES,
     LONG,
     SHORT,
-    add_dots,
     add_last_dots,
+    add_upper_dots,
     centred,
     combine_columns,
     copy_pairs,
@@ -29,6 +29,7 @@ from gpureg.backend.kernels.marks import PAGE, PAGE_ROWS, scrambled
 from gpureg.backend.place import Array
 
 _LINE = 64
+_RUN_LINES = 16
 # The rows that one call of `combine_columns` writes. A tile's height is a multiple of it.
 _STRIP = LONG * LANES
 # This many tile columns fit in the second-level cache. It is a multiple of SHORT and of LONG.
@@ -37,8 +38,6 @@ _PANEL = 144
 _RUN = 24
 # A product with up to this many columns is quicker without a tile.
 _THIN = 2
-# A group's sums join its totals after so many rows.
-_GROUP_RUN = 128
 _DIRECT = (np.dtype(np.float64), np.dtype(np.float32))
 _NO_WEIGHTS = np.empty(0)
 _EVERY_ROW = np.empty(0, np.int64)
@@ -65,9 +64,22 @@ def times(block: Block, centre: Array | None, matrix: Array) -> Array:
         out = np.empty((n_outputs, block.n_rows))
         thin.multiply(*arguments, np.array(matrix.T, dtype=np.float64, order="C"), out, False)
         return out.T
-    out = np.empty((n_outputs + -n_outputs % SHORT, block.n_rows + -block.n_rows % _STRIP + 8))
-    _times(*arguments, _plain(matrix), out)
+    out = _outputs(n_outputs + -n_outputs % SHORT, block)
+    _times(*arguments, _plain(matrix), 0, out)
     return out[:n_outputs, : block.n_rows].T
+
+
+def spread_times(block: Block, centre: Array, matrix: Array, n_whitened: int) -> Array:
+    """Do as `times`, with the first `n_whitened` columns replaced by the sum of their squares."""
+    _pieces, arguments = _describe(block, centre)
+    out = _outputs(1 + matrix.shape[1] - n_whitened, block)
+    _times(*arguments, _plain(matrix), n_whitened, out)
+    return out[:, : block.n_rows].T
+
+
+def _outputs(count: int, block: Block) -> Array:
+    length = block.n_rows + -block.n_rows % _STRIP + 8
+    return np.empty((count, length))
 
 
 def transposed_times(block: Block, centre: Array, matrix: Array) -> Array:
@@ -87,41 +99,8 @@ def score_sums(block: Block, centre: Array, coef: Array, *, is_logistic: bool) -
     return sums
 
 
-def group_sums(block: Block, centre: Array, codes: Array, n_groups: int) -> Array:
-    _pieces, arguments = _describe(block, centre, codes)
-    sums = np.zeros((n_groups, block.layout.n_dense))
-    _group_sums(*arguments, _codes(codes), _weights(block), sums, np.zeros(sums.shape))
-    return sums
-
-
-def group_grams(block: Block, centre: Array, codes: Array, n_groups: int) -> tuple[Array, ...]:
-    """Return each group's cross-products and number of rows, and the marked sums of all rows."""
-    _pieces, arguments = _describe(block, centre, codes)
-    width = block.layout.n_dense
-    # Each run has the products of the columns with those a fixed distance on, around the end.
-    run, column = width + -width % LANES, np.arange(width)
-    length = (width // 2 + 1) * run
-    sums = aligned(n_groups * length).reshape(n_groups, length)
-    earlier = np.zeros(sums.shape)
-    counts, marks = np.zeros(n_groups, np.uint32), np.zeros(width)
-    _group_grams(
-        *arguments, _codes(codes), _weights(block), block.start, sums, earlier, counts, marks
-    )
-    distance = (column - column[:, None]) % width
-    cells = np.minimum(distance * run + column[:, None], distance.T * run + column)
-    return np.take(sums, cells, axis=1), counts.astype(np.float64), marks
-
-
-def weight_totals(weights: Array) -> tuple[int, float]:
-    return _weight_totals(_plain(weights))
-
-
 def _weights(block: Block) -> Array:
     return _NO_WEIGHTS if block.weights is None else _plain(block.weights)
-
-
-def _codes(codes: Array) -> Array:
-    return codes if codes.dtype == np.int32 and codes.flags.carray else codes.astype(np.int32)
 
 
 def _plain(array: Array) -> Array:
@@ -163,34 +142,42 @@ def _new_tile(width: int) -> tuple[Array, int]:
 
 @kernel()
 def _cache_lines(table: Array, height: int) -> Array:
-    """List the cache lines of the first tile's rows, each with its distance to the next row."""
-    lines = np.empty((table[:, 1].sum() * (height // 8 + 1) + height * len(table), 2), np.int64)
-    count = 0
+    """List the first tile's rows in runs of `_RUN_LINES` cache lines.
+
+    A run has its address, the distance to the next row, and that between its lines.
+    """
+    most = (table[:, 1].sum() + 2 * len(table)) * (height // _RUN_LINES + 1)
+    runs, count, whole = np.empty((most, 3), np.int64), 0, _RUN_LINES * _LINE
     for piece in range(len(table)):
         address, width, down, across, size = table[piece]
+        # A line that is shared with the rows before has come with those.
+        start, length = address + _LINE - 1, width * size
         if down == size:
-            runs, step, length = width, across, height * size
-        elif across == size or width == 1:
-            runs, step, length = height, down, width * size
-            if 0 < down <= length + _LINE:
-                runs, length = 1, height * down
-        else:
+            n_sets, apart, extent, step = width, across, height * size, _LINE
+        elif across != size and width > 1:
             continue
-        for run in range(runs):
-            for byte in range(0, length, _LINE):
-                if count < len(lines):
-                    lines[count, 0] = address + run * step + byte
-                    lines[count, 1] = down
-                    count += 1
-    return lines[:count]
+        elif 0 < down <= length + _LINE:
+            n_sets, apart, extent, step = 1, 0, height * down, _LINE
+        else:
+            # The rows have gaps between them, so each run goes down one line of each.
+            start, n_sets = address, (length - size + _LINE - 1) // _LINE + 1
+            apart, extent, step = _LINE, height * _LINE, down
+        for each in range(n_sets):
+            for run in range(-(-extent // whole)):
+                runs[count, 0] = start + each * apart + run * _RUN_LINES * step
+                runs[count, 1], runs[count, 2] = down, step
+                count += 1
+    return runs[:count]
 
 
 @_step
 def _fetch(lines: Array, done: int, count: int, row: int) -> int:
-    """Prefetch `count` more lines of the tile that starts at `row`."""
+    """Prefetch `count` more runs of lines of the tile that starts at `row`."""
     stop = min(done + count, len(lines))
-    for line in range(np.uint64(done), np.uint64(stop)):
-        prefetch(lines[line, 0] + row * lines[line, 1])
+    for run in range(np.uint64(done), np.uint64(stop)):
+        start, step = lines[run, 0] + row * lines[run, 1], lines[run, 2]
+        for line in range(_RUN_LINES):
+            prefetch(start + line * step)
     return stop
 
 
@@ -261,17 +248,17 @@ def _fill(
 
 
 @_step
-def _fill_marks(tile: Array, column: int, pick: Array, first: int, n_rows: int, start: int) -> None:
+def _fill_marks(marks: Array, pick: Array, first: int, n_rows: int, start: int) -> None:
     """Write the same numbers as `marks.row_marks` gives."""
     page, own = divmod(start + first, PAGE_ROWS)
     if not len(pick) and own + n_rows <= PAGE_ROWS:
         factor = _scrambled(page) * 2.0**-32 + 1
         for row in range(np.uint64(n_rows)):
-            tile[column, row] = PAGE[np.uint64(own) + row] * factor
+            marks[row] = PAGE[np.uint64(own) + row] * factor
         return
     for row in range(n_rows):
         page, own = divmod(start + _source_row(pick, first + row), PAGE_ROWS)
-        tile[column, row] = PAGE[own] * (_scrambled(page) * 2.0**-32 + 1)
+        marks[row] = PAGE[own] * (_scrambled(page) * 2.0**-32 + 1)
 
 
 @_step
@@ -279,19 +266,27 @@ def _add_products(
     tile: Array, width: int, count: int, marked: bool, lines: Array, ahead: int, product: Array
 ) -> None:
     """Add the tile's cross-products to the upper triangle, and prefetch the rows from `ahead`."""
-    per_call = len(lines) // max(1, width * (width + LONG) // (2 * SHORT * LONG)) + 1
+    n_calls = max(1, width * (width + LONG) // (2 * SHORT * LONG))
+    # A call fetches a run as it multiplies. There may be calls to spare, or runs.
+    every, further = max(n_calls // max(len(lines), 1), 1), (len(lines) - 1) // n_calls
     base, stride = np.int64(tile.ctypes.data), tile.strides[0]
     out, out_stride = np.int64(product.ctypes.data), product.strides[0]
-    fetched, count = 0, count + -count % LANES
+    fetched, waited, count = 0, 0, count + -count % LANES
+    share = 1024 * _RUN_LINES * LANES // count
     for panel in range(0, width, _PANEL):
         for j in range(panel, width, LONG):
             for i in range(panel, min(panel + _PANEL, j + LONG, width), SHORT):
-                fetched = _fetch(lines, fetched, per_call, ahead)
-                cell = out + i * out_stride + 8 * j
-                add_dots(base + i * stride, base + j * stride, stride, count, cell, out_stride)
+                soon, step, waited = base, 0, waited + 1
+                if waited >= every and fetched < len(lines):
+                    soon = lines[fetched, 0] + ahead * lines[fetched, 1]
+                    step, waited = lines[fetched, 2] * share >> 10, 0
+                    fetched = _fetch(lines, fetched + 1, further, ahead)
+                short, cell = base + i * stride, out + i * out_stride + 8 * j
+                add_upper_dots(
+                    short, base + j * stride, stride, count, cell, out_stride, soon, step
+                )
     # The last block of columns has room for the marks, unless it is full.
     for i in range(0, width if marked and width % LONG == 0 else 0, SHORT):
-        fetched = _fetch(lines, fetched, per_call, ahead)
         cell, last = out + i * out_stride + 8 * width, base + width * stride
         add_last_dots(base + i * stride, last, stride, count, cell, out_stride)
 
@@ -336,13 +331,27 @@ def _gram(
         count = min(height, n_rows - first)
         _fill(tile, table, pick, first, count, intercept, centre, weights)
         if start >= 0:
-            _fill_marks(tile, width, pick, first, count, start)
+            _fill_marks(tile[width], pick, first, count, start)
         ahead = _source_row(pick, first + height)
         _add_products(tile, width, count, start >= 0, lines, ahead, recent)
         _settle(product, recent, width, first, height, n_rows)
 
 
-@kernel(f"void({_BLOCK}, f8[:, ::1], f8[:, ::1])")
+@_step
+def _keep_squares(strip: Array, n_squared: int, out: Array, first: int) -> None:
+    """Write the sum of the squares of the strip's first rows, and then its other rows."""
+    for at in range(0, _STRIP, LANES):
+        total = spread(0.0)
+        for row in range(n_squared):
+            values = load(strip, row * _STRIP + at)
+            total = total + values * values
+        store(out, first + at, total)
+        for row in range(1, len(out)):
+            values = load(strip, (n_squared + row - 1) * _STRIP + at)
+            store(out, row * out.shape[1] + first + at, values)
+
+
+@kernel(f"void({_BLOCK}, f8[:, ::1], i8, f8[:, ::1])")
 def _times(
     table: Array,
     pick: Array,
@@ -350,10 +359,11 @@ def _times(
     intercept: bool,
     centre: Array,
     matrix: Array,
+    n_squared: int,
     out: Array,
 ) -> None:
     width, n_outputs = matrix.shape
-    n_groups = len(out) // SHORT
+    n_groups = -(-n_outputs // SHORT)
     factors = np.zeros((n_groups, width, SHORT))
     # Trailing zeros are skipped, which halves the work for a triangular matrix.
     used = np.zeros(n_groups, np.int64)
@@ -366,124 +376,24 @@ def _times(
     used[-1] = width
     tile, height = _new_tile(width)
     lines = _cache_lines(table, height)
-    per_call = len(lines) // (n_groups * height // _STRIP) + 1
+    n_calls = n_groups * height // _STRIP
     base, stride = np.int64(tile.ctypes.data), tile.strides[0]
-    target, out_stride = np.int64(out.ctypes.data), out.strides[0]
+    scratch = aligned(n_groups * SHORT * _STRIP).reshape((-1, _STRIP))
+    products = scratch if n_squared else out
+    target, out_stride = np.int64(products.ctypes.data), products.strides[0]
     no_weights = np.empty(0)
     for first in range(0, n_rows, height):
         count = min(height, n_rows - first)
         _fill(tile, table, pick, first, count, intercept, centre, no_weights)
-        fetched, ahead = 0, _source_row(pick, first + height)
+        fetched, due, ahead = 0, 0, _source_row(pick, first + height)
         for strip in range(0, count, _STRIP):
+            top = target if n_squared else target + 8 * (first + strip)
             for group in range(n_groups):
-                fetched = _fetch(lines, fetched, per_call, ahead)
+                due += len(lines)
+                while fetched * n_calls < due:
+                    fetched = _fetch(lines, fetched, 1, ahead)
                 own = np.int64(factors.ctypes.data) + group * factors.strides[0]
-                cell = target + group * SHORT * out_stride + 8 * (first + strip)
+                cell = top + group * SHORT * out_stride
                 combine_columns(base + 8 * strip, stride, used[group], own, cell, out_stride)
-
-
-@inlined
-def _count_row(counts: Array, code: int, sums: Array, earlier: Array) -> None:
-    """Rounding errors of one running sum all lean the same way on data with few distinct values."""
-    counts[code] += 1
-    if counts[code] % _GROUP_RUN == 0:
-        for cell in range(sums.shape[1]):
-            earlier[code, cell] += sums[code, cell]
-            sums[code, cell] = 0.0
-
-
-@inlined
-def _add_earlier(counts: Array, sums: Array, earlier: Array) -> None:
-    for code in range(len(counts)):
-        for cell in range(sums.shape[1] if counts[code] >= _GROUP_RUN else 0):
-            sums[code, cell] += earlier[code, cell]
-
-
-@kernel(f"void({_BLOCK}, i4[::1], f8[::1], f8[:, ::1], f8[:, ::1])")
-def _group_sums(
-    table: Array, pick: Array, n_rows: int, intercept: bool, centre: Array, codes: Array,
-    factors: Array, sums: Array, earlier: Array,
-) -> None:  # fmt: skip
-    tile, height = _new_tile(len(centre))
-    lines, no_weights = _cache_lines(table, height), np.empty(0)
-    counts = np.zeros(len(sums), np.uint32)
-    for first in range(0, n_rows, height):
-        count = min(height, n_rows - first)
-        _fill(tile, table, pick, first, count, intercept, centre, no_weights)
-        fetched, ahead = 0, _source_row(pick, first + height)
-        for row in range(count):
-            fetched = _fetch(lines, fetched, len(lines) // height + 1, ahead)
-            code, factor = (
-                np.uint64(codes[first + row]),
-                factors[first + row] if len(factors) else 1.0,
-            )
-            for column in range(len(centre)):
-                sums[code, column] += factor * tile[column, row]
-            _count_row(counts, code, sums, earlier)
-    _add_earlier(counts, sums, earlier)
-
-
-@_step
-def _add_rotations(
-    rows: Array, width: int, codes: Array, count: int, sums: Array, earlier: Array, counts: Array
-) -> None:
-    run, length, base = width + -width % LANES, sums.shape[1], np.int64(sums.ctypes.data)
-    for row in range(count):
-        group = np.int64(codes[np.uint64(row)]) * length
-        soon = base + 8 * length * np.int64(codes[np.uint64(min(row + 16, len(codes) - 1))])
-        for at in range(0, run, LANES):
-            source, cell = 2 * run * row + at, at
-            values = load(rows, source)
-            while cell < length:
-                prefetch(soon + 8 * cell)
-                store(sums, group + cell, load(sums, group + cell) + values * load(rows, source))
-                source, cell = source + 1, cell + run
-        _count_row(counts, np.uint64(codes[np.uint64(row)]), sums, earlier)
-
-
-@kernel(f"void({_BLOCK}, i4[::1], f8[::1], i8, f8[:, ::1], f8[:, ::1], u4[::1], f8[::1])")
-def _group_grams(
-    table: Array, pick: Array, n_rows: int, intercept: bool, centre: Array, codes: Array,
-    weights: Array, start: int, sums: Array, earlier: Array, counts: Array, marks: Array,
-) -> None:  # fmt: skip
-    """Add each row's products to its group's runs, as `group_grams` lays them out."""
-    width = len(centre)
-    tile, height = _new_tile(width)
-    run, marked = width + -width % LANES, aligned(width * LANES)
-    # Each row is written twice over, so that every rotation of it is a run of memory.
-    rows = aligned(height * 2 * run)
-    for first in range(0, n_rows, height):
-        count = min(height, n_rows - first)
-        _fill(tile, table, pick, first, count, intercept, centre, weights)
-        _fill_marks(tile, width, pick, first, count, start)
-        for j in range(width):
-            total = spread(0.0)
-            for at in range(0, count, LANES):
-                own, mark = j * tile.shape[1] + at, width * tile.shape[1] + at
-                total = total + load(tile, own) * load(tile, mark)
-            store(marked, j * LANES, load(marked, j * LANES) + total)
-        for j in range(width + width // 2):
-            column = tile[j % width]
-            for row in range(np.uint64(count)):
-                rows[np.uint64(2 * run) * row + np.uint64(j)] = column[row]
-        _add_rotations(rows, width, codes[first:], count, sums, earlier, counts)
-    for cell in range(len(marked)):
-        marks[cell // LANES] += marked[cell]
-    _add_earlier(counts, sums, earlier)
-
-
-@kernel("Tuple((i8, f8))(f8[::1])", fastmath={"reassoc"})
-def _weight_totals(weights: Array) -> tuple[int, float]:
-    count, total = 0, 0.0
-    for first in range(0, len(weights), 128):
-        # One logarithm serves many weights, unless their product leaves the range of float64.
-        product, own = 1.0, weights[first : first + 128]
-        for row in range(len(own)):
-            count += own[row] > 0
-            product *= own[row] if own[row] > 0 else 1.0
-        if 1e-280 < product < 1e280:
-            total += np.log(product)
-        else:
-            for weight in own:
-                total += np.log(weight) if weight > 0 else 0.0
-    return count, total
+            if n_squared:
+                _keep_squares(scratch, n_squared, out, first + strip)

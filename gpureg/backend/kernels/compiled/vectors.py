@@ -58,6 +58,18 @@ def load(_context: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
+def load_at(_context: Any, address: Any, like: Any) -> Any:
+    """Return as a vector the numbers at `address`, which have the type of `like`."""
+
+    def codegen(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        kind = ir.VectorType(context.get_value_type(like), LANES)
+        values = builder.load(builder.inttoptr(arguments[0], kind.as_pointer()), align=1)
+        return values if kind == _VECTOR else builder.fpext(values, _VECTOR)
+
+    return VECTOR(types.int64, like), codegen
+
+
+@intrinsic
 def store(_context: Any, array: Any, index: Any, value: Any) -> Any:
     def codegen(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         pointer = _pointer(context, builder, array, *arguments[:2])
