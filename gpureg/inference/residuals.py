@@ -14,7 +14,7 @@ from gpureg.backend.place import UNIT_ROUNDOFF, Array, dot, namespace, row_dots,
 from gpureg.data.design.design import Design
 from gpureg.data.design.fingerprint import Probe, changed
 from gpureg.inference.prediction import Predictor, for_rows, whitening
-from gpureg.linalg.condition import kept_conditions
+from gpureg.linalg.cholesky import squared_condition
 from gpureg.linalg.solve import Solution
 
 
@@ -104,7 +104,7 @@ class FittedRows:
 
     def whitened(self) -> "FittedRows":
         """Return the rows with `whitened` blocks."""
-        return replace(self, predictor=replace(self.predictor, spread=whitening(self.solution)))
+        return replace(self, predictor=self.predictor.with_errors(whitening(self.solution)))
 
     def leveraged(self) -> "FittedRows":
         """Return the rows with blocks that have their `leverage`, but need not be `whitened`."""
@@ -117,7 +117,9 @@ class FittedRows:
     @property
     def full_leverage(self) -> float:
         """The leverage from which a row counts as fitting itself exactly."""
-        return 1 - min(1e-9 + 100 * UNIT_ROUNDOFF * kept_conditions(self.solution)[0], 1e-3)
+        # A condition number under 1e4 adds too little to be worth finding exactly.
+        squared = squared_condition(self.solution.factor.r, self.solution.inverse, 1e8)
+        return 1 - min(1e-9 + 100 * UNIT_ROUNDOFF * squared**0.5, 1e-3)
 
     def deletion(self) -> Callable[..., tuple[Array, ...]] | None:
         """Return how a model other than least squares standardises its residuals."""

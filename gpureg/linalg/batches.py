@@ -11,7 +11,6 @@ from gpureg.backend.kernels.portable import GroupGrams
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, place_of, row_dots, to_host, to_host_together
 from gpureg.data.design.design import Design
 from gpureg.data.design.fingerprint import Fingerprint
-from gpureg.data.design.frequencies import tallies_by
 from gpureg.data.encoding.encoding import Columns
 from gpureg.linalg.climb import TOLERANCE
 from gpureg.linalg.factor import SMALLEST_SCALE, Factor, stacked_qr
@@ -86,11 +85,7 @@ def group_factors(design: Design, count: int) -> tuple[Design, FactorBatch]:
     centre = xp.where(xp.isfinite(centre), centre, 0.0)
 
     def work(block: Block) -> GroupGrams:
-        sums = kernels.grams_by(block, centre, block.groups[-1], count)
-        if block.frequencies is None:
-            return sums
-        nobs, log_weights = tallies_by(kernels, block, block.groups[-1], count)
-        return sums._replace(nobs=nobs, log_weights=log_weights)
+        return kernels.grams_by(block, centre, block.groups[-1], count)
 
     job = Pass(
         work, row_cells=size if layout.coded else 0, result_cells=count * size**2, streaming=True

@@ -102,7 +102,7 @@ class NumbaKernels(FusedKernels):
         return by_group.grams(block, centre, codes, n_groups)[0]
 
     def weight_totals(self, block: Block) -> tuple[Array, Array]:
-        if block.weights is None or not self._takes(block):
+        if block.weights is None or block.frequencies is not None or not self._takes(block):
             return super().weight_totals(block)
         return series.weight_totals(tiled._plain(block.weights))
 
