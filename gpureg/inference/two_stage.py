@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpureg.backend.decompose import cholesky, invert_upper
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, row_dots, to_host
@@ -13,7 +14,7 @@ from gpureg.data.design.design import Design
 from gpureg.data.design.selecting import column_numbers, of_terms, rewritten, selection
 from gpureg.data.encoding.encoding import Columns
 from gpureg.inference.prediction import Predictor, whitening
-from gpureg.linalg.climb import Estimate, least_squares
+from gpureg.linalg.climb import SMALL_TOLERANCE, TOLERANCE, Estimate, is_small, least_squares
 from gpureg.linalg.moments import Moments, first_pass
 from gpureg.linalg.solve import Solution
 
@@ -160,9 +161,40 @@ class Stages(NamedTuple):
         )
 
 
-def second_stage(stages: Stages) -> tuple[Design, Moments, Estimate]:
-    """Find the coefficients, and then fit again with the residuals that they leave."""
-    design, own = first_pass(stages.design())
-    coef = to_host(least_squares(design, own).solution.coef)
-    design, own = first_pass(stages.design(coef[stages.n_exogenous :]))
-    return design, own, least_squares(design, own)
+def second_stage(stages: Stages, moments: Moments) -> tuple[Design, Moments, Estimate]:
+    """Fit with the residuals that the coefficients leave. `moments` are the whole design's.
+
+    Those give the coefficients without a pass. If the fit shows them to lack digits, it is redone.
+    """
+    gram, own = to_host(moments.gram), slice(stages.n_exogenous, None)
+    coef, centre = _from_products(stages, gram), _centre(stages, gram, to_host(moments.centre))
+    norms = np.sqrt(np.abs(np.vecdot(stages.residuals, gram @ stages.residuals, axis=0)))
+    for _ in range(2):
+        design, found = first_pass(stages.design(coef), centre=centre)
+        estimate = least_squares(design, found)
+        solution, before = estimate.solution, coef
+        coef, left = to_host(solution.coef)[own], solution.residual * solution.factor.scale[-1]
+        tolerance = SMALL_TOLERANCE if is_small(design, found) else TOLERANCE
+        if np.abs(coef - before) @ norms <= tolerance / 10 * float(left):
+            break
+    return design, found, estimate
+
+
+def _from_products(stages: Stages, gram: Array) -> Array:
+    """Return the endogenous columns' coefficients, or zeros if the cross-products are singular."""
+    size = stages.n_exogenous
+    columns = np.hstack([np.eye(len(gram), size), stages.fitted])
+    crossed = columns.T @ gram
+    if (r := cholesky(crossed @ columns)) is None:
+        return np.zeros(len(stages.constants))
+    inverse = invert_upper(r)
+    coef = inverse[size:] @ (crossed[:, -1] @ inverse)
+    return np.where(np.isfinite(coef), coef, 0.0)
+
+
+def _centre(stages: Stages, gram: Array, centre: Array) -> Array:
+    """Return a centre for the second stage's design, given the whole design's."""
+    fitted = 0 * stages.constants
+    if stages.whole.columns.intercept:
+        fitted = stages.constants + (centre - stages.centre + gram[0] / gram[0, 0]) @ stages.fitted
+    return np.concatenate([centre[: stages.n_exogenous], fitted, centre[-1:]])

@@ -105,11 +105,12 @@ def _estimates_theta(response: Response) -> bool:
 def _maximised(
     design: Design, response: Response, start: Point, null: Fallback, *, goal: Goal, **options: Any
 ) -> tuple[Optimum, Response]:
-    def fit(response: Response, last: Optimum | None) -> Optimum:
+    def fit(response: Response, last: Optimum | None, is_rough: bool = False) -> Optimum:
         is_usable = last is not None and last.unbounded is None and not last.at_edge
         point = last.point._replace(step=None) if last and is_usable else start
         fallback = None if point is null.point else null
-        return maximise(design, response, point, fallback=fallback, goal=goal, **options)
+        own = "start" if is_rough else goal
+        return maximise(design, response, point, fallback=fallback, goal=own, **options)
 
     if not _estimates_theta(response):
         return fit(response, None), response

@@ -93,8 +93,14 @@ def _search(
     A full step that leaves every row in place proves that there is a maximum. At the first sign
     that none may come, the rows are tested for separation, once.
     """
-    first = stage = first_stage(design, response, start, fallback, firth)
-    design, family = first.optimum.design, response.family
+    family = response.family
+    # No errors are taken from a start, and under a link without units any step is in range.
+    is_rough = goal == "start" and not (family.link.has_units or family.has_edge)
+    information: Information = "observed" if is_rough else "expected"
+    first = stage = first_stage(design, response, start, fallback, firth, information)
+    design = first.optimum.design
+    if is_rough and _suffices(goal, first, first):
+        return first.finished()
     if not firth and not (family.link.has_units or family.has_edge) and _is_there(first, tolerance):
         return first.finished()
     untested = goal == "estimates" and not firth and family.may_separate

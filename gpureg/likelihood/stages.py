@@ -124,18 +124,19 @@ class Stage(NamedTuple):
 
 
 def first_stage(
-    design: Design, response: Response, start: Point, fallback: Fallback | None, firth: bool
-) -> Stage:
+    design: Design, response: Response, start: Point, fallback: Fallback | None, firth: bool,
+    information: Information = "expected",
+) -> Stage:  # fmt: skip
     """Make the first pass, which also settles the rank."""
     place = place_of(start.centre)
     # The working residuals have the centre 0.
     point = Point(place.xp.concat([start.centre[:-1], place.zeros(1)]), start.coef)
-    trial = _first_trial(design, response, point)
+    trial = _first_trial(design, response, point, information)
     trial = None if trial and fallback and trial.deviance > fallback.deviance else trial
     stage = _stage(design, response, point, trial, firth, 1, is_far=True) if trial else None
     if fallback and (stage is None or stage.rank < fallback.rank):
         # No column may be aliased for the weights that a start happens to give.
-        return first_stage(design, response, fallback.point, None, firth)
+        return first_stage(design, response, fallback.point, None, firth, information)
     if trial is None or stage is None:
         raise BadStartError(*not_converged().args)
     if stage.optimum.solution.dependence is None:
@@ -218,16 +219,19 @@ def _stage(
     )
 
 
-def _first_trial(design: Design, response: Response, point: Point) -> _Trial | None:
+def _first_trial(
+    design: Design, response: Response, point: Point, information: Information
+) -> _Trial | None:
     """Make a pass that also counts the rows and takes their fingerprint."""
+    working = working_design(design, response, point, information=information)
     try:
-        working, moments = first_pass(working_design(design, response, point), centre=point.centre)
+        working, moments = first_pass(working, centre=point.centre)
     except NoRowsError:
         if response.family.is_canonical and not response.family.link.has_units:
             raise
         # Every weight is NaN, since no mean is in range.
         return None
-    return _in_range(working, moments, response, point, "expected")
+    return _in_range(working, moments, response, point, information)
 
 
 def _trial(

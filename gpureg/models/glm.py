@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpureg.data.design.design import Opened
-from gpureg.data.design.inputs import open_design
+from gpureg.data.design.inputs import absorbs, open_design
 from gpureg.data.design.options import RowOptions
 from gpureg.errors import check_choice
-from gpureg.formula.parts import absorbs
 from gpureg.inference.coefficients import CovarianceChoice, choose_covariance
 from gpureg.likelihood.families import FamilyName, LinkName, family_of
 from gpureg.likelihood.families.base import Family

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from gpureg.absorb.linear import Projection, projected
 from gpureg.absorb.opening import Model, open_instrumented, open_model
-from gpureg.backend.place import to_host
+from gpureg.backend.place import place_of, to_host
 from gpureg.data.design.design import Design
 from gpureg.data.design.options import RowOptions
 from gpureg.data.design.selecting import column_numbers, of_terms
@@ -22,6 +22,8 @@ from gpureg.models.instrumented import AbsorbedInstrumentedFit, InstrumentedFit,
 from gpureg.models.linear import LinearFit
 from gpureg.models.parameters import Cov, Missing, fitter
 from gpureg.models.result import EstimationSample
+
+Fit = TypeVar("Fit", bound=LinearFit)
 
 
 @fitter
@@ -129,7 +131,7 @@ def _two_stages(model: Model) -> InstrumentedFit:
             "endogenous too, so write them beside it."
         )
     first = {
-        name: _first_stage(model, whole, projection, outside, j)
+        name: _first_stage(model, whole, moments, projection, outside, j)
         for name, j in zip(names, endogenous, strict=True)
     }
     some = first[names[0]]
@@ -150,7 +152,7 @@ def _two_stages(model: Model) -> InstrumentedFit:
         [fit._predictor for fit in first.values()],
         [not fit.rse for fit in first.values()],
     )
-    design, own, estimate = second_stage(stages)
+    design, own, estimate = second_stage(stages, moments)
     aliased = to_host(estimate.solution.aliased)[size:]
     if lost := [name for name, flag in zip(names, aliased, strict=True) if flag]:
         raise DataError(
@@ -181,7 +183,9 @@ def _check_coding(whole: Design, outside: list[int]) -> None:
             )
 
 
-def _fit_of(kind: Any, model: Model, design: Design, moments: Moments, estimate: Estimate) -> Any:
+def _fit_of(
+    kind: type[Fit], model: Model, design: Design, moments: Moments, estimate: Estimate
+) -> Fit:
     sample = EstimationSample.of(design, model.options, moments.n_kept)
     return kind._of(sample, estimate, moments.nobs, moments.log_weights)
 
@@ -198,21 +202,29 @@ def _narrowed(projection: Projection, terms: Sequence[int], kept: list[int]) -> 
 
 
 def _first_stage(
-    model: Model, whole: Design, projection: Projection | None, terms: list[int], j: int
-) -> LinearFit:
+    model: Model, whole: Design, moments: Moments, projection: Projection | None,
+    terms: list[int], j: int,
+) -> LinearFit:  # fmt: skip
     """Regress one column of the whole design on the exogenous terms and the instruments."""
     kept = [*column_numbers(whole.columns, terms), j]
     model = model._replace(options=model.options._replace(offset=None, formula=None))
+    stated = whole.stated._replace(formula=None, written_offset="", has_offset=False)
     if projection is None:
-        design = of_terms(whole, terms, j)
-    else:
-        projection = _narrowed(projection, terms, kept)
-        roundoff = (*(whole.columns.roundoff[at] for at in kept[:-1]), whole.columns.roundoff[-1])
-        design = projection.within.design(projection.raw, roundoff)
-    stated = design.stated._replace(formula=None, written_offset="", has_offset=False)
+        assert whole.fingerprint is not None
+        known, own = whole.fingerprint.of_columns(kept), _of_columns(moments, kept)
+        design = of_terms(whole, terms, j)._replace(stated=stated, fingerprint=known)
+        return _fit_of(LinearFit, model, design, own, least_squares(design, own))
+    projection = _narrowed(projection, terms, kept)
+    roundoff = (*(whole.columns.roundoff[at] for at in kept[:-1]), whole.columns.roundoff[-1])
+    design = projection.within.design(projection.raw, roundoff)
+    # This design's response is rounded otherwise than the whole one's column, so it is read anew.
     design, own = first_pass(design._replace(stated=stated))
-    estimate = least_squares(design, own)
-    if projection is None:
-        return _fit_of(LinearFit, model, design, own, estimate)  # type: ignore[no-any-return]
-    fit = _fit_of(AbsorbedFit, model, design, own, estimate)
-    return fit._absorbing(model._replace(regressors=tuple(terms)), projection)  # type: ignore[no-any-return]
+    fit = _fit_of(AbsorbedFit, model, design, own, least_squares(design, own))
+    return fit._absorbing(model._replace(regressors=tuple(terms)), projection)
+
+
+def _of_columns(moments: Moments, kept: list[int]) -> Moments:
+    place = place_of(moments.gram)
+    take, chosen = place.xp.take, place.put(np.array(kept))
+    gram = take(take(moments.gram, chosen, axis=0), chosen, axis=1)
+    return moments._replace(gram=gram, centre=take(moments.centre, chosen))
