@@ -9,7 +9,7 @@ import numpy as np
 from gpureg.backend.decompose import cholesky, diagonal, invert_upper
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.passes import Pass
-from gpureg.backend.place import HOST, UNIT_ROUNDOFF, Array, dot, namespace, place_of, to_host
+from gpureg.backend.place import UNIT_ROUNDOFF, Array, dot, namespace, place_of, to_host
 from gpureg.data.design.design import Design
 from gpureg.linalg.condition import kept_conditions, product_norm, spectral_norm
 from gpureg.linalg.factor import SMALLEST_SCALE, Factor, with_diagonal
@@ -181,7 +181,7 @@ def _products_pass(work: Callable[[Block], Any], size: int, count: int) -> Pass:
 
 def squared_condition(r: Array, inverse: Array, enough: float) -> float:
     """Return cond(R)^2 for unit columns, or a cheap bound on it if that is below `enough`."""
-    cells = inverse.ravel("K") if place_of(r) is HOST else namespace(r).reshape(inverse, (-1,))
+    cells = inverse.ravel("K") if type(r) is np.ndarray else namespace(r).reshape(inverse, (-1,))
     bound = r.shape[0] * float(dot(cells, cells))
     if bound <= enough or not math.isfinite(bound):
         return bound

@@ -58,13 +58,14 @@ def is_small(design: Design, moments: Moments) -> bool:
 
 def least_squares(design: Design, moments: Moments, solver: str = "auto") -> Estimate:
     """Solve a design whose first pass has been made, reading its rows again only if need be."""
-    small = is_small(design, moments)
-    if moments.nobs <= design.columns.layout.n_columns:
+    small, n_columns = is_small(design, moments), design.columns.layout.n_columns
+    if is_wide := moments.nobs <= n_columns:
         check_enough_rows(moments.nobs, _leading_rank(moments))
     estimate = factorise(design, moments, solver, small=small)
-    check_enough_rows(moments.nobs, estimate.solution.rank)
+    if is_wide:
+        check_enough_rows(moments.nobs, estimate.solution.rank)
     # Absorbed effects may be all that a model has.
-    if estimate.solver == "cholesky" or not design.columns.layout.n_columns:
+    if estimate.solver == "cholesky" or not n_columns:
         return estimate
     solution = estimate.solution
     predictors, whole = (UNIT_ROUNDOFF * value for value in kept_conditions(solution))

@@ -13,7 +13,7 @@ from gpureg.backend.kernels.passes import Pass, add, downloaded
 from gpureg.backend.kernels.portable import assemble
 from gpureg.backend.kernels.rowwise import Outputs, Reweighting, Row
 from gpureg.backend.kernels.tile import pack
-from gpureg.backend.place import HOST, Array, Place, dot, factor_place, namespace
+from gpureg.backend.place import Array, Place, dot, factor_place, namespace, to_host
 from gpureg.backend.quotas import free_memory
 from gpureg.data.design.design import Design
 from gpureg.data.design.fingerprint import ROUNDING, SINGLE_ROUNDING, Fingerprint
@@ -56,13 +56,15 @@ def first_pass(
     `centre` is a rough one, if that is known already.
     """
     design, split = folds.apply(design) if folds else (design, None)
-    check_size(design.columns.layout.n_columns, split.n_folds if split else 0)
+    layout = design.columns.layout
+    check_size(layout.n_columns, split.n_folds if split else 0)
     design, moments = _moments(design, split, single, centre)
     if not moments.nobs:
         raise NoRowsError(design.n_rows or 0, (design.n_rows or 0) - moments.n_kept)
-    sampled = centre is None and design.columns.intercept and not _is_own_sample(design)
-    for _ in range(_MOST_CENTRES * sampled):
-        if (better := _better_centre(moments, design.columns.layout)) is None:
+    if centre is not None or not layout.intercept or _is_own_sample(design):
+        return design, moments
+    for _ in range(_MOST_CENTRES):
+        if (better := _better_centre(moments, layout)) is None:
             break
         design, moments = _moments(design, split, single, better)
     return design, moments
@@ -136,11 +138,11 @@ def sample_means(block: Block) -> Array:
     """Return a block's rough centre, on the host."""
     layout, dense = block.layout, pack(block)
     weights = dense[:, 0] if block.weights is None else block.place.float64(block.weights)
-    totals = HOST.put(dot(weights, dense))
-    if not totals[0]:
+    totals = to_host(dot(weights, dense))
+    if not (weight := totals[0]):
         # No sampled row counts, so the first pass will have to find the centre.
         return np.zeros(layout.n_columns + 1)
-    means = totals / totals[0]
+    means = totals / weight
     means[0] = 0.0
     return (
         side_by_side(layout, means, *map(np.zeros, layout.coded_sizes)) if layout.coded else means
@@ -186,28 +188,32 @@ def _gram_pass(design: Design, split: Split | None, single: bool, centre: Array)
     )
 
 
+def _assembled(folds: list[Any], layout: Layout) -> list[tuple[Array, int]]:
+    return [(assemble(parts, layout), int(nobs)) for parts, (nobs, _) in folds]
+
+
 def _moments(
     design: Design, split: Split | None, single: bool, centre: Array
 ) -> tuple[Design, Moments]:
-    layout, place, reweighting = design.columns.layout, working_place(design), design.reweighting
+    layout, rows_place, reweighting = design.columns.layout, design.place, design.reweighting
+    place = factor_place(rows_place, layout.n_columns)
     centre = _sampled_centre(design) if centre is None else centre
-    if not math.isfinite(float(dot(centre, centre))):
+    if not math.isfinite(dot(centre, centre)):
         design.confirm(is_finite=False)
         centre = namespace(centre).where(namespace(centre).isfinite(centre), centre, 0.0)
 
-    job = _gram_pass(design, split, single, design.place.put(centre))
+    job = _gram_pass(design, split, single, rows_place.put(centre))
     read, total = (design._replace(reweighting=None) if reweighting else design).counted(job)
-    n_kept, *each = downloaded(total) if place is not design.place else total
+    n_kept, *each = downloaded(total) if place is not rows_place else total
     parts, counts = reduce(add, each)
     gram, centre = place.put(assemble(parts, layout)), place.put(centre)
     # Every column meets the response, so a bad value anywhere shows in the last row.
     if not design.is_screened:
         last = gram[-1, :]
-        design.confirm(is_finite=math.isfinite(float(dot(last, last))))
-    totals = parts.totals.on_host() if reweighting else []
-    nobs, log_weights = counts or (totals[0], 0.0)
-    totals = totals[1:]
-    folds = [(assemble(own, layout), int(n)) for own, (n, _) in each] if split else ()
+        design.confirm(is_finite=math.isfinite(dot(last, last)))
+    n_weighted, *totals = parts.totals.on_host() if reweighting else [None]
+    nobs, log_weights = counts or (n_weighted, 0.0)
+    folds = _assembled(each, layout) if split else ()
     marks, squares = side_by_side(layout, *parts.marks), +diagonal(gram)
     fingerprint = Fingerprint(centre, marks, squares, SINGLE_ROUNDING if single else ROUNDING)
     design = design._replace(

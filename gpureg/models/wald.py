@@ -82,9 +82,8 @@ class WaldFit(Resampling, Freedom, Questions):
     @property
     def rank(self) -> int:
         """The number of design columns that are not aliased, with the intercept."""
-        if self._solution.dependence is None:
-            return len(self._sample.columns.names)
-        return len(self._sample.columns.names) - len(self.aliased)
+        n_columns = len(self._sample.columns.names)
+        return n_columns if self._solution.dependence is None else n_columns - len(self.aliased)
 
     @property
     def df_model(self) -> int:

@@ -12,6 +12,8 @@ from gpureg.backend.kernels.sparse_rows import SparseRows
 from gpureg.backend.place import HOST, Array, Place, namespace, place_of
 from gpureg.errors import DataError
 
+_FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -226,7 +228,7 @@ class Block(NamedTuple):
 def copied_cells(piece: Array) -> int:
     """Return how many cells of a matrix's row are converted before the kernels can read them."""
     if isinstance(piece, np.ndarray):
-        in_place = type(piece) is np.ndarray and piece.dtype.char in "df" and piece.dtype.isnative
+        in_place = type(piece) is np.ndarray and piece.dtype in _FLOATS
     else:
         # The CUDA kernels also read integers. The portable ones convert straight into their tile.
         in_place = getattr(piece.dtype, "char", "d") in "df?bBhilq"

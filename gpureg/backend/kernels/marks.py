@@ -25,16 +25,17 @@ PAGE.flags.writeable = False
 
 def row_marks(block: Block) -> Array:
     """Return a number between -1.5 and 1.5 for each row, by its place in the input."""
-    place = block.place
+    place, start, pick = block.place, block.start, block.pick
     if place is not HOST:
         numbers = block.row_numbers()
         pages = place.float64(scrambled(numbers // PAGE_ROWS)) * 2.0**-32 + 1
         return namespace(pages).take(place.put(PAGE), numbers % PAGE_ROWS) * pages
-    page, first = divmod(block.start, PAGE_ROWS)
-    stop = first + (block.n_rows if block.pick is None else block.n_stored)
-    if not page and stop <= PAGE_ROWS:
-        marks = PAGE[first:stop]
-    else:
-        pages = [scrambled(page + i) * 2.0**-32 + 1 for i in range(-(-stop // PAGE_ROWS))]
-        marks = (np.array(pages)[:, None] * PAGE).ravel()[first:stop]
-    return marks if block.pick is None else marks[block.pick]
+    stop = start + (block.n_rows if pick is None else block.n_stored)
+    marks = PAGE[start:stop] if stop <= PAGE_ROWS else _over_pages(start, stop)
+    return marks if pick is None else marks[pick]
+
+
+def _over_pages(start: int, stop: int) -> Array:
+    pages = range(start // PAGE_ROWS, -(-stop // PAGE_ROWS))
+    factors = np.array([scrambled(page) * 2.0**-32 + 1 for page in pages])
+    return (factors[:, None] * PAGE).ravel()[start % PAGE_ROWS :][: stop - start]

@@ -75,36 +75,19 @@ class Kernels:
 
         `single` allows dense products in float32.
         """
-        xp, (block, tile) = block.place.xp, self._reweighted_tile(block, centre, reweighting)
-        dense = self._cross_products(xp.astype(tile.dense, xp.float32) if single else tile.dense)
-        marks = row_marks(block) if marked else None
-        marked_sums = () if marks is None else (dot(marks, tile.dense),)
-        if not tile.coded:
-            return Gram(dense, marks=marked_sums, totals=block.totals)
-
-        def sum_by(codes: Array, size: int, first: Array, second: Array) -> Array:
-            return group_sums(codes, size, first[:, None], second)[:, 0]
-
-        parts = list(zip(tile.coded, block.layout.coded_sizes, strict=True))
-        cross = tuple(group_sums(codes, n, tile.dense, values) for (codes, values), n in parts)
-        squares = tuple(
-            sums[:, 0] if block.layout.intercept and own.values is None else sum_by(codes, n, v, v)
-            for ((codes, v), n), own, sums in zip(parts, block.coded, cross, strict=True)
-        )
-        pairs = tuple(
-            xp.reshape(sum_by(coded.crossed(a, b, n_b), n_a * n_b, u, v), (n_a, n_b))
-            for ((a, u), n_a), ((b, v), n_b) in combinations(parts, 2)
-        )
-        if marks is not None:
-            marked_sums += tuple(sum_by(codes, n, marks, values) for (codes, values), n in parts)
-        return Gram(dense, cross, squares, pairs, marked_sums, block.totals)
+        if reweighting is None:
+            tile = make_tile(block, centre)
+        else:
+            block, tile = self._reweighted_tile(block, centre, reweighting)
+        xp, rows, marks = block.place.xp, tile.dense, row_marks(block) if marked else None
+        dense = self._cross_products(xp.astype(rows, xp.float32) if single else rows)
+        gram = Gram(dense, (), (), (), () if marks is None else (dot(marks, rows),), block.totals)
+        return _with_coded(gram, block, tile, marks) if block.coded else gram
 
     def _reweighted_tile(
-        self, block: Block, centre: Array, reweighting: Reweighting | None
+        self, block: Block, centre: Array, reweighting: Reweighting
     ) -> tuple[Block, Tile]:
         """A row function about the same centre takes its products from the same tile."""
-        if reweighting is None:
-            return block, make_tile(block, centre)
         if reweighting.matrix is None or reweighting.centre is not centre or block.coded:
             block = self.reweighted(block, reweighting)
             return block, make_tile(block, centre)
@@ -122,9 +105,9 @@ class Kernels:
         On data with few distinct values, the rounding errors of one long running sum all lean the
         same way. The host's BLAS sums in runs by itself, and its blocks are short.
         """
-        place, (n_rows, width) = place_of(matrix), matrix.shape
-        if place is HOST:
+        if type(matrix) is np.ndarray:
             return matrix.T.dot(matrix)
+        place, (n_rows, width) = place_of(matrix), matrix.shape
         xp, run = place.xp, max(_RUN_ROWS, 2 * width)
         count = n_rows // run
         whole = count * run
@@ -259,6 +242,26 @@ class Kernels:
 
 
 PORTABLE = Kernels()
+
+
+def _with_coded(gram: Gram, block: Block, tile: Tile, marks: Array | None) -> Gram:
+    """Add the products of a tile's coded columns to those of its dense ones."""
+
+    def sum_by(codes: Array, size: int, first: Array, second: Array) -> Array:
+        return group_sums(codes, size, first[:, None], second)[:, 0]
+
+    parts = list(zip(tile.coded, block.layout.coded_sizes, strict=True))
+    cross = tuple(group_sums(codes, n, tile.dense, values) for (codes, values), n in parts)
+    squares = tuple(
+        sums[:, 0] if block.layout.intercept and own.values is None else sum_by(codes, n, v, v)
+        for ((codes, v), n), own, sums in zip(parts, block.coded, cross, strict=True)
+    )
+    pairs = tuple(
+        block.place.xp.reshape(sum_by(coded.crossed(a, b, n_b), n_a * n_b, u, v), (n_a, n_b))
+        for ((a, u), n_a), ((b, v), n_b) in combinations(parts, 2)
+    )
+    marked = () if marks is None else [sum_by(codes, n, marks, v) for (codes, v), n in parts]
+    return Gram(gram.dense, cross, squares, pairs, (*gram.marks, *marked), gram.totals)
 
 
 def split_rows(block: Block, codes: Array, n_groups: int) -> list[Block]:

@@ -76,11 +76,11 @@ def make_tile(block: Block, centre: Array | None) -> Tile:
 
 def pack(block: Block, centre: Array | None = None) -> Array:
     """Return the dense columns of Z, less `centre`, as one new float64 matrix."""
-    place, block = block.place, block.written_out()
+    place = block.place
     if place is HOST:
         dense = _pack_on_host(block)
     elif place.is_cupy:
-        return _pack_on_gpu(block, centre)
+        return _pack_on_gpu(block.written_out(), centre)
     else:
         ones = [place.full((block.n_rows, 1), 1.0)] if block.layout.intercept else []
         pieces = [*ones, *block.dense_pieces(), block.target()[:, None]]
@@ -92,20 +92,21 @@ def pack(block: Block, centre: Array | None = None) -> Array:
 
 def _pack_on_host(block: Block) -> Array:
     """Make one copy instead of two, in the memory order that is fastest."""
-    width = block.layout.n_dense
-    by_row = width > _NARROW and any(
-        piece.shape[1] > _NARROW and abs(piece.strides[0]) > abs(piece.strides[1])
-        for piece in block.dense
-    )
+    layout, pieces = block.layout, block.written_out().dense_pieces()
+    width, column = layout.n_dense, int(layout.intercept)
+    by_row = width > _NARROW and any(map(_has_long_rows, pieces))
     dense = np.empty((block.n_rows, width), order="C" if by_row else "F")
-    column = int(block.layout.intercept)
+    columns = dense.T
     if column:
-        dense[:, 0] = 1.0
-    for piece in block.dense_pieces():
-        dense[:, column : column + piece.shape[1]] = piece
-        column += piece.shape[1]
-    dense[:, column] = 0.0 if block.response is None else block.target()
+        columns[0] = 1.0
+    for piece in pieces:
+        columns[column : (column := column + piece.shape[1])] = piece.T
+    columns[column] = 0.0 if block.response is None else block.target()
     return dense
+
+
+def _has_long_rows(piece: Array) -> bool:
+    return piece.shape[1] > _NARROW and abs(piece.strides[0]) > abs(piece.strides[1])
 
 
 def _pack_on_gpu(block: Block, centre: Array | None) -> Array:

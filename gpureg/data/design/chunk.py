@@ -1,6 +1,7 @@
 """Rows that are in memory together, and the passes over them."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,10 +91,20 @@ class Chunk(NamedTuple):
     def on_sample(self, work: Callable[[Block], Any], count: int, kernels: Kernels) -> Any:
         """Return `work` of about `count` rows, evenly spaced."""
         rows = slice(0, self.n_rows, max(self.n_rows // count, 1))
-        return kernels.run(lambda: work(self.block(rows)))
+        return kernels.run(partial(self._on_block, work, rows))
 
     def reduce(self, job: Pass, kernels: Kernels, advance: Advance = None) -> Any:
-        return self._fold(lambda rows: job.work(self.block(rows)), job, kernels, advance)
+        if advance is None and self._is_one_block(job):
+            return job.work(self.block(slice(0, self.n_rows)))
+        return self._fold(partial(self._on_block, job.work), job, kernels, advance)
+
+    def _on_block(self, work: Callable[[Block], Any], rows: slice) -> Any:
+        return work(self.block(rows))
+
+    def _is_one_block(self, job: Pass) -> bool:
+        """Say whether the rows are so few that no kernels would cut them."""
+        width = max(job.row_cells, self.layout.row_cells)
+        return self.n_rows * width <= SMALL_CELLS and self.place is HOST
 
     def map_rows(
         self, job: Pass, n_outputs: int, kernels: Kernels, advance: Advance = None
@@ -117,6 +128,8 @@ class Chunk(NamedTuple):
                     output[rows] = self._spread(vector, rows, block) if has_gaps else vector
             return total
 
+        if advance is None and self._is_one_block(job):
+            return tuple(outputs), work(slice(0, n_rows))
         return tuple(outputs), self._fold(work, job, kernels, advance)
 
     def _spread(self, vector: Array, rows: slice, block: Block) -> Array:
@@ -128,10 +141,6 @@ class Chunk(NamedTuple):
     def _fold(
         self, work: Callable[[slice], Any], job: Pass, kernels: Kernels, advance: Advance
     ) -> Any:
-        # No kernels would cut so few rows.
-        cells = self.n_rows * max(job.row_cells, self.layout.row_cells)
-        if cells <= SMALL_CELLS and advance is None and self.place is HOST:
-            return work(slice(0, self.n_rows))
         copied = self.copied
         if self.home != self.place:
             copied = 0 if self.keep and self.keep() else self.layout.n_dense + 2

@@ -6,6 +6,7 @@ first pass runs on the rows as they are, and again on the screened ones only if 
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from gpureg.backend.calls import one_call
@@ -100,16 +101,10 @@ class Design(NamedTuple):
 
     def on_sample(self, work: Callable[[Block], Any], count: int) -> Any:
         """Return `work` of about `count` rows, from the first chunk that has any."""
-        kernels = self.kernels
         work = self._reweighted(Pass(work)).work if self.reweighting else work
-        if type(self.chunks) is InMemory:
-            return self.chunks.part.on_sample(work, count, kernels)
-
-        def attempt(chunk: Chunk) -> tuple[bool, Any]:
-            n_left_out = chunk.left_out.count if chunk.left_out else 0
-            return chunk.n_rows > n_left_out, chunk.on_sample(work, count, kernels)
-
-        for has_rows, result in self.chunks.each(attempt):
+        if type(chunks := self.chunks) is InMemory:
+            return chunks.part.on_sample(work, count, self.kernels)
+        for has_rows, result in chunks.each(partial(_sampled, work, count, self.kernels)):
             if has_rows:
                 return result
         return result
@@ -126,12 +121,8 @@ class Design(NamedTuple):
 
     def counted(self, job: Pass) -> tuple["Design", Any]:
         """Do as `reduce`, and also return the design with its number of rows."""
-        kernels, job = self.kernels, self._reweighted(job)
-
-        def work(chunk: Chunk, advance: Advance = None) -> tuple[Any, int]:
-            return chunk.reduce(job, kernels, advance), chunk.n_rows
-
-        total, n_rows = self._run(work, job)
+        job = self._reweighted(job) if self.reweighting else job
+        total, n_rows = self._run(partial(_reduced, job, self.kernels), job)
         return self._replace(n_rows=n_rows) if self.n_rows is None else self, total
 
     def _reweighted(self, job: Pass) -> Pass:
@@ -187,11 +178,7 @@ class Design(NamedTuple):
 
     def _run(self, work: Callable[..., tuple[Any, int]], job: Pass) -> tuple[Any, int]:
         """Combine the result and the rows of `work` on each chunk, which may show progress."""
-
-        def combine(first: Any, second: Any) -> tuple[Any, int]:
-            return job.combine(first[0], second[0]), first[1] + second[1]
-
-        chunks, known = self.chunks, self.n_rows
+        chunks, known, combine = self.chunks, self.n_rows, partial(_with_rows, job.combine)
         small = (
             type(chunks) is InMemory
             and chunks.part.n_rows * self.columns.layout.n_columns < _TRACKED_CELLS
@@ -201,13 +188,27 @@ class Design(NamedTuple):
             total, n_rows = chunks.fold(work, combine)
         else:
             with self.progress.stage(known) as stage:
-                total, n_rows = chunks.fold(lambda chunk: work(chunk, stage.advance), combine)
+                total, n_rows = chunks.fold(partial(work, advance=stage.advance), combine)
         if known is not None and known != n_rows:
             raise DataError(
                 f"The data has changed since it was first read: it had {known:,} rows and "
                 f"now has {n_rows:,}. Fit again."
             )
         return total, n_rows
+
+
+def _sampled(work: Any, count: int, kernels: Kernels, chunk: Chunk) -> tuple[bool, Any]:
+    """Say whether the chunk has any rows, and return `work` of a sample of them."""
+    n_left_out = chunk.left_out.count if chunk.left_out else 0
+    return chunk.n_rows > n_left_out, chunk.on_sample(work, count, kernels)
+
+
+def _reduced(job: Pass, kernels: Kernels, chunk: Chunk, advance: Advance = None) -> tuple[Any, int]:
+    return chunk.reduce(job, kernels, advance), chunk.n_rows
+
+
+def _with_rows(combine: Any, first: tuple[Any, int], second: tuple[Any, int]) -> tuple[Any, int]:
+    return combine(first[0], second[0]), first[1] + second[1]
 
 
 class _Vectors:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -113,7 +114,7 @@ class _Reader:
             for factor in (*encoding.formula.factors, response)
             if factor and factor.tree.operation != "column" and factor not in factors
         ]
-        self._dense: list[Callable[[TableRows], Array]] = []
+        self._dense: list[Callable[[TableRows], list[Array]]] = []
         self._coded = [self._coded_piece(piece) for piece in encoding.coded_pieces]
         self.copied = encoding.computed_cells + [*self._computed, *factors].count(response)
         for plain, pieces in encoding.dense_runs:
@@ -121,9 +122,9 @@ class _Reader:
                 self._dense += map(self._dense_piece, pieces)
                 continue
             vectors = [numbers_in(table, piece[0].factor.tree.value).values for piece in pieces]
-            for matrix in _side_by_side(vectors):
-                self._dense.append(partial(_rows_of, matrix))
-                self.copied += copied_cells(matrix)
+            matrices = _side_by_side(vectors)
+            self._dense.append(partial(_rows_of, matrices))
+            self.copied += sum(map(copied_cells, matrices))
 
     def read(self, rows: slice) -> Block:
         table, (weights, offset, _) = self._table, self._keys
@@ -132,7 +133,7 @@ class _Reader:
             table.place,
             self._layout,
             len(range(table.n_rows)[rows]),
-            tuple([piece(scope) for piece in self._dense]),
+            tuple([piece for run in self._dense for piece in run(scope)]),
             tuple([piece(scope) for piece in self._coded]),
             response=None if self._response is None else self._response_in(scope, self._response),
             weights=None if weights is None else scope.stored(weights),
@@ -179,17 +180,17 @@ class _Reader:
 
         return dummies
 
-    def _dense_piece(self, piece: Piece) -> Callable[[TableRows], Array]:
+    def _dense_piece(self, piece: Piece) -> Callable[[TableRows], list[Array]]:
         xp, (first, *others) = self._table.place.xp, map(self._dense_part, piece)
 
-        def columns(scope: TableRows) -> Array:
+        def columns(scope: TableRows) -> list[Array]:
             product = first(scope)
             for other in others:
                 product = other(scope)[:, None, :] * product[None, :, :]
                 product = xp.reshape(
                     product, (product.shape[0] * product.shape[1], product.shape[2])
                 )
-            return product.mT
+            return [product.mT]
 
         return columns
 
@@ -214,8 +215,8 @@ class _Reader:
         return coded
 
 
-def _rows_of(matrix: Array, scope: TableRows) -> Array:
-    return matrix[scope.rows, :]
+def _rows_of(matrices: list[Array], scope: TableRows) -> list[Array]:
+    return list(map(itemgetter((scope.rows, ...)), matrices))
 
 
 def _side_by_side(vectors: list[Array]) -> list[Array]:

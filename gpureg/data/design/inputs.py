@@ -45,8 +45,8 @@ def open_design(first: Any, second: Any, options: RowOptions) -> Opened:
         opened = (_labelled_design if options.labelled else array_design)(first, second, options)
         if opened.provisional.n_rows == 0:
             raise NoRowsError(0, 0)
-        if any(stated := Stated.of(options)):
-            opened = opened._replace(provisional=_stating(opened.provisional, stated))
+        if options.has_vectors or options.formula:
+            opened = opened._replace(provisional=_stating(opened.provisional, Stated.of(options)))
     check_columns(opened)
     return opened
 
@@ -201,12 +201,8 @@ def _unwrapped(predictors: Any, beside: dict[str, Any]) -> tuple[Any, dict[str, 
 
 
 def array_design(predictors: Any, response: Any, options: RowOptions) -> Opened:
-    given: tuple[Any, ...] = predictors, response, options.weights, options.offset
-    if options.frequencies is not None:
-        given += (options.frequencies,)
-    if options.groups:
-        given += tuple(value for _, value in options.groups)
-    if not any(map(container_kind, given)):
+    given = options.beside(response).values() if options.has_vectors else (response,)
+    if not (container_kind(predictors) or any(map(container_kind, given))):
         return repeated_design(predictors, response, options)
     predictors, beside = _unwrapped(predictors, options.beside(response))
     if is_lazy(predictors):

@@ -49,15 +49,11 @@ class RowOptions(NamedTuple):
             )
 
     def check_for_array(self, response: Any) -> None:
-        for name, value in (
-            ("y", response),
-            ("weights", self.weights),
-            ("offset", self.offset),
-            ("frequencies", self.frequencies),
-            *self.groups,
-        ):
+        if not (self.has_vectors or isinstance(response, str)):
+            return
+        for key, value in self.beside(response).items():
             if isinstance(value, str):
-                label = "new" if response is None else "X"
+                name, label = key.lstrip("\0"), "new" if response is None else "X"
                 raise DataError(f"{name}={value!r} names a column, but {label} is a plain array.")
 
     @property

@@ -47,15 +47,15 @@ def as_array(value: Any, name: str) -> Array:
 def as_vector(value: Any, name: str, n_rows: int, home: Place) -> Array:
     """Return one value for each of `n_rows`, at `home`. A single weight or offset serves all."""
     vector = as_array(value, name)
-    if vector.ndim == 0 and name != "y":
-        return home.xp.broadcast_to(home.asarray([float(vector)]), (n_rows,))
-    if vector.ndim == 2 and vector.shape[1] == 1:
+    if (shape := vector.shape) != (n_rows,):
+        if not shape and name != "y":
+            return home.xp.broadcast_to(home.asarray([float(vector)]), (n_rows,))
+        if not shape or shape[1:] not in ((), (1,)):
+            hint = " The order is (X, y). For many responses, use ols_many." if name == "y" else ""
+            raise DataError(f"{name} must be one column, but has shape {tuple(shape)}.{hint}")
+        if shape[0] != n_rows:
+            raise DataError(f"{name} has {shape[0]:,} rows, but the predictors have {n_rows:,}.")
         vector = vector[:, 0]
-    if vector.ndim != 1:
-        hint = " The order is (X, y). For many responses, use ols_many." if name == "y" else ""
-        raise DataError(f"{name} must be one column, but has shape {tuple(vector.shape)}.{hint}")
-    if vector.shape[0] != n_rows:
-        raise DataError(f"{name} has {vector.shape[0]:,} rows, but the predictors have {n_rows:,}.")
     if name == "y":
         check_integers(vector, name)
     if home is not HOST and hasattr(vector, "filled"):
