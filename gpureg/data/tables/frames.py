@@ -49,6 +49,7 @@ from gpureg.errors import DataError
 # As polars and PyArrow name them.
 _FLOAT_TYPES = ("Float64", "Float32", "double", "float")
 _INTEGER_TYPES = ("Int64", "Int32", "int64", "int32")
+_NUMBERS = ({bool}, {int}, {float})
 # What NumPy, pandas and Arrow raise for values that they cannot convert.
 _UNREADABLE = (ValueError, TypeError, OverflowError, NotImplementedError)
 _known_levels: dict[int, tuple[Any, ...]] = {}
@@ -205,6 +206,9 @@ def _as_column(value: Any, name: str, as_labels: bool) -> Column:
             )
         value = np.asarray(value)
     if isinstance(value, list | tuple):
+        # Plain numbers need not wait for Arrow to load.
+        if set(map(type, value)) in _NUMBERS and (array := np.array(value)).dtype == type(value[0]):
+            return _from_array(array, name, as_labels)
         if not (value and isinstance(value[0], list | tuple)):
             from gpureg.data.tables.arrow import from_objects
 
