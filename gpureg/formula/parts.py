@@ -58,11 +58,6 @@ def split_parts(text: str) -> Parts:
     return Parts(f"{left} ~ {main}", others[0] if others[1:] else None, others[-1], right[1])
 
 
-def absorbs(first: Any, absorb: Any) -> bool:
-    """Say whether a call of `ols` or `glm` asks for more than a plain design."""
-    return absorb is not None or (isinstance(first, str) and split_parts(first).main != first)
-
-
 def parse_effects(text: str) -> list[Effect]:
     """Read "a + b:c + d[t]". The cells of b by c may also be written b^c."""
     return [] if text == "0" else list(map(_effect, split_outside_brackets(text, "+")))

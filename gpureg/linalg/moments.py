@@ -17,7 +17,6 @@ from gpureg.backend.place import Array, Place, dot, factor_place, namespace, to_
 from gpureg.backend.quotas import free_memory
 from gpureg.data.design.design import Design
 from gpureg.data.design.fingerprint import ROUNDING, SINGLE_ROUNDING, Fingerprint
-from gpureg.data.design.frequencies import tallies, tallies_by
 from gpureg.data.design.splits import FoldChoice, Split
 from gpureg.data.encoding.encoding import check_width
 from gpureg.data.tables.table import InMemory
@@ -169,15 +168,11 @@ def _gram_pass(design: Design, split: Split | None, single: bool, centre: Array)
 
     def work(block: Block) -> tuple[Any, ...]:
         if split:
-            codes = split.codes(block)
-            folds = kernels.grams_by_fold(block, centre, codes, split.n_folds)
-            if block.frequencies is not None:
-                nobs, logs = tallies_by(kernels, block, codes, split.n_folds)
-                folds = [(gram, (nobs[i], logs[i])) for i, (gram, _) in enumerate(folds)]
+            folds = kernels.grams_by_fold(block, centre, split.codes(block), split.n_folds)
             return block.n_rows, *folds
         gram = kernels.gram(block, centre, reweighting, single=single, marked=True)
         is_counted = reweighting and block.frequencies is None
-        return block.n_rows, (gram, None if is_counted else tallies(kernels, block))
+        return block.n_rows, (gram, None if is_counted else kernels.weight_totals(block))
 
     return Pass(
         work,

@@ -452,7 +452,7 @@ class WaldFit(Resampling, Freedom, Questions):
         array([0.7, 0.3, 0.3, 0.7])
         """
         rows = self._with_leverage(self._rows())
-        vectors = rows.whitened().map_rows(influence_measures(rows), len(MEASURES))
+        vectors = rows.leveraged().map_rows(influence_measures(rows), len(MEASURES))
         return Influence(*vectors, _index=rows.design.row_labels())
 
     @cached_property

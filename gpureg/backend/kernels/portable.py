@@ -9,7 +9,7 @@ import numpy as np
 from gpureg.backend import cuda_blas
 from gpureg.backend.kernels import coded, sizes
 from gpureg.backend.kernels.block import Block, Layout, dense_rows, side_by_side
-from gpureg.backend.kernels.groups import group_sums
+from gpureg.backend.kernels.groups import group_grams, group_sums
 from gpureg.backend.kernels.marks import row_marks
 from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.kernels.rowwise import Outputs, Reweighting, Row, RowFunction, Totals
@@ -195,11 +195,7 @@ class Kernels:
         return GroupGrams(grams, n_rows, nobs, log_weights, self.mark_sums(block, centre))
 
     def _grams_by(self, block: Block, centre: Array, codes: Array, n_groups: int) -> Array:
-        rows = make_tile(block, centre).expanded()
-        rows = np.ascontiguousarray(rows) if block.place is HOST else rows
-        return block.place.xp.stack(
-            [group_sums(codes, n_groups, rows, rows[:, j]) for j in range(rows.shape[1])], axis=1
-        )
+        return group_grams(codes, n_groups, make_tile(block, centre).expanded())
 
     def _weight_totals_by(self, block: Block, codes: Array, n_groups: int) -> tuple[Array, ...]:
         functions = () if block.weights is None else (_observations, _log_weight)
@@ -227,7 +223,17 @@ class Kernels:
 
     def reweighted(self, block: Block, reweighting: Reweighting) -> Block:
         """Return the block with the weights, the response and the totals of a row function."""
-        return self._mapped(block, reweighting, self._row(block, reweighting))
+        return self._mapped(block, reweighting, self.spread_row(block, reweighting))
+
+    def spread_row(self, block: Block, reweighting: Reweighting) -> Row:
+        """Return what a row function sees. It has the `spread`, but may lack `whitened`."""
+        return self._row(block, reweighting)
+
+    def moving_sums(self, matrix: Array, length: int) -> Array:
+        """Return the sum of each run of `length` rows. `matrix` may be overwritten."""
+        running = place_of(matrix).xp.cumulative_sum(matrix.mT, axis=1, include_initial=True).mT
+        count = max(running.shape[0] - length, 0)
+        return running[running.shape[0] - count :, :] - running[:count, :]
 
     def _row(self, block: Block, reweighting: Reweighting) -> Row:
         _, centre, matrix, n_whitened = reweighting

@@ -8,7 +8,6 @@ from typing import Any
 
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.portable import Kernels
-from gpureg.backend.kernels.rowwise import Outputs, Row
 from gpureg.backend.place import Array, place_of
 from gpureg.data.design.chunk import Chunk
 from gpureg.data.design.design import Design, Opened
@@ -75,36 +74,4 @@ def _with_frequencies(design: Design, counts: Array) -> Design:
 
 
 def tallies(kernels: Kernels, block: Block) -> tuple[Array, Array]:
-    """Return how many observations have a positive weight, and the sum of their weights' logs."""
-    if block.frequencies is None:
-        return kernels.weight_totals(block)
-    values = kernels.totals(_counted(block), _both_tallies).values
-    return values[0], values[1]
-
-
-def tallies_by(kernels: Kernels, block: Block, codes: Array, n_groups: int) -> tuple[Array, Array]:
-    """Return the `tallies` of the rows with each code, for a block that has frequencies."""
-    block = _counted(block)
-    return (
-        kernels.sum_by(block, _observations, codes, n_groups),
-        kernels.sum_by(block, _log_weights, codes, n_groups),
-    )
-
-
-def _counted(block: Block) -> Block:
-    """Show the frequencies to a row function as its response."""
-    return block._replace(response=block.frequencies, offset=None)
-
-
-def _observations(row: Row) -> Outputs:
-    return Outputs(row.place.xp.where(row.weights > 0, row.response, 0.0))
-
-
-def _log_weights(row: Row) -> Outputs:
-    xp, used = row.place.xp, row.weights > 0
-    own = xp.where(used, row.weights, 1.0) / xp.where(used, row.response, 1.0)
-    return Outputs(row.response * xp.log(own))
-
-
-def _both_tallies(row: Row) -> Outputs:
-    return Outputs(sums=(_observations(row).weights, _log_weights(row).weights))
+    return kernels.weight_totals(block)

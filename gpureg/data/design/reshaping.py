@@ -9,7 +9,7 @@ from gpureg.backend.place import HOST, UNIT_ROUNDOFF, Array, place_of
 from gpureg.data.design.chunk import Chunk
 from gpureg.data.design.design import Design
 from gpureg.data.design.encoded import encoded
-from gpureg.data.encoding.encoding import INTERCEPT, Columns, Term
+from gpureg.data.encoding.encoding import INTERCEPT, Columns, Encoding, Term
 from gpureg.data.tables.screening import Input, rows_of
 from gpureg.data.tables.table import InMemory, Table
 from gpureg.formula.terms import variables_in
@@ -62,11 +62,7 @@ def without_ones(design: Design) -> Design:
 def with_terms(design: Design, chosen: Sequence[int]) -> Design:
     """Return the design of some terms. It keeps the rows that all terms were complete in."""
     old, encoding = design.columns, design.encoding
-    terms, start = [], int(old.intercept)
-    kept = list(range(start))
-    for term in (old.terms[number] for number in chosen):
-        terms.append(Term(term.name, range(len(kept), len(kept) + len(term.columns)), term.factors))
-        kept += term.columns
+    kept, start = column_numbers(old, chosen), int(old.intercept)
     positions = tuple(j - start for j in kept[start:])
     if encoding is None:
         layout = Layout(len(kept), old.intercept)
@@ -96,37 +92,12 @@ def with_terms(design: Design, chosen: Sequence[int]) -> Design:
 
         chunks = design.chunks.map(narrowed)
     else:
-        formula = replace(
-            encoding.formula, terms=tuple(encoding.formula.terms[number] for number in chosen)
-        )
-        levels = {
-            f: each
-            for f, each in encoding.levels.items()
-            if f in formula.factors or f == formula.response
-        }
-        variables = {
-            name
-            for factor in (formula.response, *formula.factors)
-            if factor
-            for name in factor.tree.variables
-        }
-        variables.update(variables_in(formula.offset) if formula.offset else ())
-        full = encoding
-        smaller = replace(
-            encoding, formula=formula, levels=levels, dated=encoding.dated & variables
-        )
+        full, smaller = encoding, encoding_of_terms(encoding, chosen)
         chunks = with_table(
             design._replace(encoding=replace(smaller, dated=full.dated)), lambda table: table
         ).chunks
         encoding, layout = smaller, smaller.layout
-    columns = replace(
-        old,
-        names=tuple(old.names[j] for j in kept),
-        layout=layout,
-        roundoff=tuple(old.roundoff[j] for j in [*kept, -1]),
-        grouping=tuple(terms),
-        chosen_from=(len(old.names) - start, positions),
-    )
+    columns = columns_of_terms(old, chosen, layout, (len(old.names) - start, positions))
     reopen, known = design.reopen, design.fingerprint
 
     def reopened(groups: object) -> Design:
@@ -140,6 +111,39 @@ def with_terms(design: Design, chosen: Sequence[int]) -> Design:
         reopen=reopened,
         fingerprint=known.of_columns([*kept, -1]) if known and known.is_direct else None,
     )
+
+
+def column_numbers(columns: Columns, terms: Sequence[int]) -> list[int]:
+    return [*range(columns.intercept), *(j for term in terms for j in columns.terms[term].columns)]
+
+
+def columns_of_terms(
+    old: Columns, chosen: Sequence[int], layout: Layout,
+    chosen_from: tuple[int, tuple[int, ...]] | None = None,
+) -> Columns:  # fmt: skip
+    terms, kept = [], list(range(old.intercept))
+    for term in (old.terms[number] for number in chosen):
+        terms.append(Term(term.name, range(len(kept), len(kept) + len(term.columns)), term.factors))
+        kept += term.columns
+    return replace(
+        old,
+        names=tuple(old.names[j] for j in kept),
+        layout=layout,
+        roundoff=tuple(old.roundoff[j] for j in [*kept, -1]),
+        grouping=tuple(terms),
+        chosen_from=chosen_from,
+    )
+
+
+def encoding_of_terms(encoding: Encoding, chosen: Sequence[int]) -> Encoding:
+    formula = replace(
+        encoding.formula, terms=tuple(encoding.formula.terms[number] for number in chosen)
+    )
+    factors = [factor for factor in (formula.response, *formula.factors) if factor]
+    levels = {f: each for f, each in encoding.levels.items() if f in factors}
+    variables = {name for factor in factors for name in factor.tree.variables}
+    variables.update(variables_in(formula.offset) if formula.offset else ())
+    return replace(encoding, formula=formula, levels=levels, dated=encoding.dated & variables)
 
 
 def with_blocks(design: Design, change: Callable[[Block], Block]) -> Design:

@@ -4,13 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-import numpy as np
-
 from gpureg.backend.kernels.block import Block, Layout
 from gpureg.backend.place import Array
 from gpureg.data.design.chunk import Chunk
 from gpureg.data.design.design import Design
-from gpureg.data.design.reshaping import with_terms
+from gpureg.data.design.reshaping import column_numbers, columns_of_terms, encoding_of_terms
 from gpureg.data.encoding.encoding import Columns
 
 # Takes a block with all of its rows, and where those are in the whole input.
@@ -62,12 +60,9 @@ def rewritten(design: Design, columns: Columns, rewrite: Rewrite, copied: int) -
 def of_terms(design: Design, terms: Sequence[int], response: int | None = None) -> Design:
     """Return the design of some terms. One of the columns may become its `response`."""
     old = design.columns
-    # Only the description is taken from this, since the blocks may be rewritten ones.
-    described = with_terms(design._replace(fingerprint=None), terms)
-    kept = column_numbers(old, terms)
-    layout, cut = selection(old.layout, kept)
-    columns = replace(described.columns, layout=layout, chosen_from=None)
-    design = design._replace(encoding=described.encoding)
+    layout, cut = selection(old.layout, column_numbers(old, terms))
+    columns = columns_of_terms(old, terms, layout)
+    design = design._replace(encoding=design.encoding and encoding_of_terms(design.encoding, terms))
     if response is None:
         return rewritten(design, columns, lambda block, _: cut(block), 0)
     roundoff = (*columns.roundoff[:-1], old.roundoff[response])
@@ -77,10 +72,6 @@ def of_terms(design: Design, terms: Sequence[int], response: int | None = None) 
         return cut(block)._replace(response=column_of(block, response), offset=None)
 
     return rewritten(design, columns, rewrite, 0)
-
-
-def column_numbers(columns: Columns, terms: Sequence[int]) -> list[int]:
-    return [*range(columns.intercept), *(j for term in terms for j in columns.terms[term].columns)]
 
 
 def column_of(block: Block, j: int) -> Array:
@@ -112,7 +103,7 @@ def selection(old: Layout, kept: list[int]) -> tuple[Layout, Callable[[Block], B
         slice(position[part.start], position[part.stop - 1] + 1)
         for part in (old.coded[i] for i in parts)
     )
-    wanted = np.isin(_dense_numbers(old), kept).tolist()
+    wanted = [j in position for j in _dense_numbers(old)]
 
     def cut(block: Block) -> Block:
         dense, flags = [], iter(wanted)

@@ -218,7 +218,10 @@ def _design(
     about_rows = tables.about_rows if isinstance(tables, FileStream) else n_rows or 0
     place = choose_place(options.device, data.place, about_rows, columns.layout.n_columns)
     streamed = not isinstance(tables, InMemory)
-    kernels = choose_kernels(place, columns.layout, about_rows or first.n_rows, streamed=streamed)
+    kernels = choose_kernels(
+        place, columns.layout, about_rows or first.n_rows, streamed=streamed,
+        by_dask=streamed and hasattr(tables, "workers"),
+    )  # fmt: skip
     whole = Whole(about_rows) if streamed and fitting and about_rows else None
     chunks: Any = tables.map(
         lambda table: encoded(
