@@ -33,7 +33,7 @@ EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
 def write(request, tmp_path, monkeypatch):
     if request.param == "streamed":
         monkeypatch.setattr(inputs, "KEEP_BYTES", 0)
-        monkeypatch.setattr(csv_reader, "_SLAB_BYTES", 1 << 16)
+        monkeypatch.setattr(csv_reader, "_BATCH_BYTES", 1 << 16)
 
     def write(content, name="data.csv"):
         path = tmp_path / name
@@ -271,7 +271,7 @@ def test_an_open_quote_does_not_swallow_rows(other, write):
 @pytest.mark.parametrize("late", [" NA ,1,a\n", ",,\n", "   \n", "NA,1.5,a\n"])
 def test_an_odd_line_after_many_clean_blocks(late, write, monkeypatch, rng):
     monkeypatch.setattr(csv_reader, "_BLOCK_BYTES", 1000)
-    monkeypatch.setattr(csv_reader, "_SLAB_BYTES", 3000)
+    monkeypatch.setattr(csv_reader, "_BATCH_BYTES", 3000)
     table = pd.DataFrame({"y": rng.normal(size=900), "x": np.arange(900), "g": list("abc") * 300})
     lines = table.to_csv(index=False).splitlines(keepends=True)
     fit = gr.ols("y ~ .", write("".join([*lines[:700], late, *lines[700:]])))
@@ -334,7 +334,7 @@ def test_one_column_with_decimal_commas(write):
 def test_random_files_equal_their_tables(seed, write, monkeypatch):
     rng = np.random.default_rng(seed)
     monkeypatch.setattr(csv_reader, "_BLOCK_BYTES", 700)
-    monkeypatch.setattr(csv_reader, "_SLAB_BYTES", int(rng.integers(700, 3000)))
+    monkeypatch.setattr(csv_reader, "_BATCH_BYTES", int(rng.integers(700, 3000)))
     end, notes = rng.choice(["\n", "\r\n", "\r"]), ["ok", "a, b", '5" nail', "two\nlines"]
     table = pd.DataFrame({"y": rng.normal(size=300), "x": rng.integers(0, 50, 300).astype(object)})
     table["g"], table["note"] = (

@@ -78,7 +78,7 @@ def folder(frame, tmp_path_factory):
 def seen(monkeypatch, tmp_path):
     """Make every file a large one, and record the tables that are parsed and the files made."""
     monkeypatch.setattr(inputs, "KEEP_BYTES", 0)
-    monkeypatch.setattr(csv_reader, "_SLAB_BYTES", 1 << 18)
+    monkeypatch.setattr(csv_reader, "_BATCH_BYTES", 1 << 18)
     monkeypatch.setattr(csv_reader, "_BLOCK_BYTES", 1 << 16)
     monkeypatch.setattr(columnar.ParquetReader, "batch_cells", 1)
     monkeypatch.setattr(room, "_is_in_memory", lambda folder: False)
@@ -147,7 +147,8 @@ def test_a_fit_of_one_pass_keeps_nothing(fitter, folder, seen, monkeypatch):
         most = max(most, sum(len(array) for each in seen.arrays if (array := each()) is not None))
         return original(self, batch, request)
 
-    monkeypatch.setattr(csv_reader, "_SLAB_BYTES", 1 << 15)
+    monkeypatch.setattr(csv_reader, "_BLOCK_BYTES", 1 << 14)
+    monkeypatch.setattr(csv_reader, "_BATCH_BYTES", 1 << 15)
     monkeypatch.setattr(csv_reader.CsvReader, "table", table)
     options = {"penalty": 0.1} if fitter in (gr.ridge, gr.lasso) else {}
     fitter("y ~ x + z + gaps", folder / "rows.csv", **options)

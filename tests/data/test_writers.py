@@ -30,7 +30,7 @@ def reading(request, tmp_path, monkeypatch):
     if request.param == "streamed":
         monkeypatch.setattr(inputs, "KEEP_BYTES", 0)
         monkeypatch.setattr(csv_reader, "_BLOCK_BYTES", 1000)
-        monkeypatch.setattr(csv_reader, "_SLAB_BYTES", 3000)
+        monkeypatch.setattr(csv_reader, "_BATCH_BYTES", 3000)
 
 
 @pytest.fixture
@@ -340,7 +340,7 @@ def test_batches_are_sized_by_what_a_file_unpacks_to(name, monkeypatch):
         by_arrow(rows, name)
     monkeypatch.setattr(inputs, "KEEP_BYTES", 1 << 19)
     monkeypatch.setattr(csv_reader, "_BLOCK_BYTES", 1 << 14)
-    monkeypatch.setattr(csv_reader, "_SLAB_BYTES", 1 << 18)
+    monkeypatch.setattr(csv_reader, "_BATCH_BYTES", 1 << 18)
     for reader in columnar.ParquetReader, columnar.ArrowReader:
         monkeypatch.setattr(reader, "batch_cells", 1 << 15)
     sizes = list(table_input(name).open(Request(("x",), (), {})).each(lambda part: part.n_rows))

@@ -12,7 +12,7 @@ from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from heapq import heappop, heappush
-from itertools import pairwise
+from itertools import compress, pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,8 @@ def as_value(text: Any) -> Any:
     """Return the number or truth value that a text spells, or None."""
     if not isinstance(text, str):
         return text
+    if text.isdigit() and text.isascii() and len(text) <= 300:
+        return int(text)
     if not NUMBER.fullmatch(text) or len(text) > 300:
         return _TRUTH.get(text.lower())
     return int(text) if text.lstrip("+-").isdigit() else float(text)
@@ -78,6 +80,18 @@ def as_decimal(number: Any) -> Any:
     return float(str(single)) if float(single) == number else number
 
 
+def _has_any(labels: Iterable[Any], kind: type) -> bool:
+    """There may be millions of labels, so Python looks only at their distinct types."""
+    return any(issubclass(each, kind) for each in set(map(type, labels)))
+
+
+def _texts_among(labels: set[Any]) -> set[str]:
+    kinds = {issubclass(each, str) for each in set(map(type, labels))}
+    if len(kinds) > 1:
+        return {label for label in labels if isinstance(label, str)}
+    return labels.copy() if True in kinds else set()
+
+
 def are_codes(texts: Iterable[str]) -> bool:
     """Say whether two texts spell one number. Side by side, 1.1 and 1.10 are different codes."""
     values = [value for value in map(as_value, texts) if value is not None]
@@ -86,7 +100,7 @@ def are_codes(texts: Iterable[str]) -> bool:
 
 def unified_numbers(numbers: Collection[Any], *, mixed: bool) -> set[Any]:
     """Return one number for each label. They are `mixed` if some parts held integers."""
-    if not any(isinstance(number, float) for number in numbers):
+    if not _has_any(numbers, float):
         return set(numbers)
     if mixed and all(float(number).is_integer() for number in numbers):
         return set(map(int, numbers))
@@ -120,7 +134,7 @@ class Levels(tuple[Any, ...]):
 
     @cached_property
     def exact(self) -> dict[Any, int]:
-        return {level: at for at, level in enumerate(self)}
+        return dict(zip(self, range(len(self)), strict=True))
 
     @cached_property
     def _numbers(self) -> dict[Any, int]:
@@ -134,11 +148,21 @@ class Levels(tuple[Any, ...]):
         found.pop(None, None)
         return found
 
+    @cached_property
+    def _written(self) -> dict[Any, int]:
+        """`exact`, and the text of each integer, which is how a CSV file has it."""
+        written = {str(x): at for at, x in enumerate(self) if type(x) is int and abs(x) < 1e100}
+        return written | self.exact if written else self.exact
+
     def positions(self, labels: Sequence[Any]) -> Array:
         if labels == self:
-            return np.array([*range(len(self)), -1])
-        exact = self.exact
-        return np.array([*(exact[x] if x in exact else self._alias(x) for x in labels), -1])
+            return np.append(np.arange(len(self)), -1)
+        known = self._written if len(labels) > 1 and isinstance(labels[0], str) else self.exact
+        found = np.full(len(labels) + 1, -1)
+        found[:-1] = np.fromiter(map(known.get, labels, repeat(-1)), int, len(labels))
+        for at in np.flatnonzero(found[:-1] < 0).tolist():
+            found[at] = self._alias(labels[at])
+        return found
 
     def _alias(self, label: Any) -> int:
         """Return the position of the level that `label` is another spelling of, or -1."""
@@ -253,7 +277,7 @@ class Seen:
         return Levels(plain[at] for at in positions if at >= 0)
 
     def _unified(self) -> set[Any]:
-        texts = {level for level in self.levels if isinstance(level, str)}
+        texts = _texts_among(self.levels)
         numbers, known = self.levels - texts, self._known_text()
         mixed = self.has_integers
         if texts:
@@ -261,8 +285,8 @@ class Seen:
             if None in values or are_codes(known):
                 cut = {text for text in texts - known if f"{text}.0" in known}
                 return unified_text(texts - cut, numbers)
-            numbers, mixed = numbers | values, mixed or any(isinstance(x, int) for x in values)
-        if self.n_parts > 1:
+            numbers, mixed = numbers | values, mixed or _has_any(values, int)
+        if self.n_parts > 1 and _has_any(numbers, float):
             numbers -= {
                 x for x in numbers if x != (decimal := as_decimal(x)) and decimal in numbers
             }
@@ -322,13 +346,13 @@ def counts_of(column: Labels, used: Array | None) -> Array:
 
 
 def present_in(column: Labels, used: Array | None) -> set[Any]:
-    return {column.levels[code] for code in np.flatnonzero(counts_of(column, used)).tolist()}
+    return set(compress(column.levels, (counts_of(column, used) > 0).tolist()))
 
 
 def seen_in(column: Labels, used: Array | None) -> Seen:
     present = present_in(column, used)
     seen = Seen(present, [column.levels] if column.declared else [])
-    texts = {level for level in present if isinstance(level, str)}
+    texts = _texts_among(present)
     seen.lost_order = column.lost_order
     if texts:
         seen.has_trimmed, seen.has_verbatim = column.trimmed, not column.trimmed

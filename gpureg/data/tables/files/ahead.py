@@ -1,12 +1,14 @@
-"""Reading on a thread, one step ahead of the work."""
+"""Reading on threads, ahead of the work."""
 
-from collections.abc import Generator, Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import islice
 from typing import TypeVar
 
 Part = TypeVar("Part")
+Made = TypeVar("Made")
 
 
 def read_ahead(parts: Generator[Part, None, None]) -> Iterator[Part]:
@@ -17,3 +19,21 @@ def read_ahead(parts: Generator[Part, None, None]) -> Iterator[Part]:
         while (part := pending.result()) is not None:
             pending = reader.submit(next, parts, None)
             yield part
+
+
+def mapped_ahead(
+    work: Callable[[Part], Made], parts: Iterable[Part], n_threads: int, n_ahead: int
+) -> Generator[Made, None, None]:
+    """Yield `work` of each part in order. At most `n_ahead` parts are in use at a time."""
+    if n_threads == 1:
+        yield from map(work, parts)
+        return
+    parts, pool = iter(parts), ThreadPoolExecutor(n_threads, thread_name_prefix="gpureg")
+    try:
+        pending = deque(pool.submit(work, part) for part in islice(parts, n_ahead))
+        while pending:
+            made = pending.popleft().result()
+            pending.extend(pool.submit(work, part) for part in islice(parts, 1))
+            yield made
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import filterfalse
+from itertools import filterfalse, zip_longest
 from typing import Any, Literal
 
 import numpy as np
@@ -13,7 +13,8 @@ import pyarrow as pa
 
 from gpureg.data.csv_options import CsvFile
 from gpureg.data.tables.arrow import from_arrow
-from gpureg.data.tables.files.csv.layout import CsvLayout, check_escapes, clean_text
+from gpureg.data.tables.files.csv.layout import CsvLayout, clean_text
+from gpureg.data.tables.files.csv.survey import check_escapes
 from gpureg.data.tables.levels import as_value
 from gpureg.data.tables.table import Column, Labels, relabelled
 from gpureg.errors import DataError
@@ -70,6 +71,7 @@ class CsvCells:
         self._sentinels = [float(x) for x in map(as_value, options.na) if x is not None]
         self._guesses: dict[str, Any] = {}
         self._unambiguous: set[str] = set()
+        self._first_cells = list(zip_longest(*layout.rows, fillvalue=""))
 
     def guess(self, name: str, position: int) -> Any:
         """Return the type in which to try a column, going by the first rows."""
@@ -80,7 +82,7 @@ class CsvCells:
         return TEXT if self._seen.kinds.get(name) == "text" else self._guesses[name]
 
     def _first_type(self, position: int) -> Any:
-        cells = [row[position] for row in self._layout.rows if position < len(row)]
+        cells = self._first_cells[position] if position < len(self._first_cells) else ()
         absent = self._missing | {"NA"} if self._na_is_label else self._missing
         present = list(filterfalse(absent.__contains__, cells))
         lines = "\n".join(["", *present])

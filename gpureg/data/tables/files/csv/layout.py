@@ -1,18 +1,16 @@
-"""Where the table is in a CSV file, and faults that Arrow would pass over or not locate."""
+"""Where the table is in a CSV file, going by its first lines."""
 
 import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
+from itertools import cycle, islice
 from typing import IO, Any, NamedTuple
 
-import numpy as np
-
-from gpureg.data.csv_options import ADVICE, MISSING, CsvFile
+from gpureg.data.csv_options import CsvFile
 from gpureg.data.tables.files.formats import EmptyFileError, codec_of, unpacked
 from gpureg.data.tables.levels import NUMBER, as_value
 from gpureg.errors import DataError
@@ -31,8 +29,6 @@ _SPLIT_TIME = re.compile(r"(?:^| )(\d{4}-\d\d-\d\d \d\d:[\d:.]+)")
 _HEAD_LINES = 60
 _HEAD_CHARACTERS = 1 << 20
 _LONGEST_LINE = 1 << 26
-_ANY_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
-_ESCAPED = re.compile(r"\\.")
 
 
 class CsvLayout(NamedTuple):
@@ -230,119 +226,28 @@ def bytes_of(path: str) -> Any:
     return io.BufferedReader(unpacked(path)) if codec_of(path) else open(path, "rb")
 
 
-class Survey(NamedTuple):
-    """What one pass over a file's uncompressed bytes shows. `n_lines` is an estimate."""
+def whole_lines(path: str, size: int, n_buffers: int) -> Generator[memoryview, None, None]:
+    """Yield a file's bytes in pieces of about `size`, which end at line ends.
 
-    n_bytes: int
-    n_lines: float
-    has_line_breaks_in_cells: bool
-
-
-def survey(path: str, options: CsvFile, layout: CsvLayout) -> Survey:
-    """Also refuse bytes that are not UTF-8, and a stray quote, which would swallow later rows."""
-    n_bytes, n_lines, plain = 0, 0.0, True
-    with explaining(path, options), bytes_of(path) as file:
-        while text := file.read(1 << 18) + file.readline(1 << 22):
-            n_bytes, n_lines = n_bytes + len(text), n_lines + _lines_in(text)
-            if plain and b'"' in text:
-                plain = _quotes_are_plain(text, layout.separator)
-            if options.is_utf8 and not text.isascii():
-                try:
-                    text.decode()
-                except UnicodeDecodeError as error:
-                    # Without a line end, a piece may stop and the next start within a character.
-                    if error.end < len(text) and b"\n" in text:
-                        raise
-    return Survey(n_bytes, n_lines, not plain and _follow_quotes(path, options, layout))
-
-
-def _lines_in(text: bytes) -> float:
-    """Estimate from the first few lines, since counting all would treble the survey's time."""
-    stop = text.find(b"\n", 2048) + 1 or len(text)
-    return (text.count(b"\n", 0, stop) or text.count(b"\r") or 1) * len(text) / stop
-
-
-def _quotes_are_plain(text: bytes, separator: str) -> bool:
-    """Say whether every quote opens a cell or closes one on the same line."""
-    codes = np.frombuffer(b"\n" + text + b"\n", np.uint8)
-    is_end = (codes == 10) | (codes == 13) if b"\r" in text else codes == 10
-    quotes, ends = np.flatnonzero(codes == ord('"')), np.flatnonzero(is_end)
-    opens_cell = np.isin(codes[quotes[::2] - 1], list(f'{separator}\r\n"'.encode()))
-    return bool(opens_cell.all() and not (np.searchsorted(quotes, ends) % 2).any())
-
-
-def _follow_quotes(path: str, options: CsvFile, layout: CsvLayout) -> bool:
-    mark, width = re.escape(layout.separator), len(layout.header)
-    cell = rf'(?:"(?:[^"]++|"")*+"|(?!"))[^{mark}]*+'
-    closed = re.compile(rf"{cell}(?:{mark}{cell})*+").fullmatch
-    # The quote that would close the cell is one that opens another.
-    runs_on = re.compile(rf'(?:[^"]++|"")*+" *+[^{mark}\r\n]').match
-    columns = zip(*(row for row in layout.rows if len(row) == width), strict=True)
-    numeric = [j for j, cells in enumerate(columns) if _are_numbers(cells)]
-
-    def looks_like_a_row(line: str) -> bool:
-        cells = line.split(layout.separator)
-        return len(cells) >= width and _are_numbers(cells[j].strip().strip('"') for j in numeric)
-
-    def is_swallowed(line: str) -> bool:
-        # A quote at the end of some text is the proper end of a cell.
-        ends_text = '"' in line and f'{layout.separator}"' not in line
-        return not ends_text and looks_like_a_row(line) and looks_like_a_row(opening)
-
-    found, opened_at, opening = False, 0, ""
-    with text_of(path, options) as file:
-        for number, line in islice(enumerate(file, 1), layout.n_lines_above, None):
-            line = _ESCAPED.sub("_", line) if options.escape else line
-            if not opened_at:
-                if '"' in line and not closed(line):
-                    found, opened_at, opening = True, number, line
-            elif runs_on(line) or is_swallowed(line):
-                break
-            elif closed(f'"{line}'):
-                opened_at = 0
-    if opened_at:
-        check_escapes(path, options, layout)
-        raise DataError(
-            f"Line {opened_at:,} of {path} opens a quote that runs over the rows after it. Close "
-            "or remove it or, if a cell really holds such lines, load the file as a data frame."
-        )
-    return found
-
-
-def check_escapes(path: str, options: CsvFile, layout: CsvLayout) -> None:
-    """Refuse a line whose quotes pair up only if backslashes escape some of them."""
-    if options.escape:
-        return
-    mark = re.escape(layout.separator)
-    cell = rf'(?:"(?:[^"]++|"")*+"|[^"{mark}]*+)'
-    is_proper = re.compile(rf"{cell}(?:{mark}{cell})*+\s*").fullmatch
-    with text_of(path, options) as file:
-        for number, line in enumerate(file, 1):
-            if '\\"' in line and not is_proper(line) and is_proper(_ESCAPED.sub("_", line)):
-                raise DataError(
-                    f'Line {number:,} of {path} has a quote written as \\", as Spark and R do. '
-                    'Pass gr.csv(path, escape="\\\\") or --backslash-escapes.'
-                )
-
-
-def _are_numbers(cells: Iterable[str]) -> bool:
-    present = [cell for cell in cells if cell not in MISSING]
-    return bool(present) and all(map(_ANY_NUMBER.fullmatch, present))
-
-
-def ragged_line(path: str, options: CsvFile, layout: CsvLayout, text: str, width: int) -> DataError:
-    """Return the error for a row of `width` cells, which is found by its `text`."""
-    check_escapes(path, options, layout)
-    wanted = text.splitlines()[0].strip()
-    with text_of(path, options) as file:
-        lines = islice(enumerate(file, 1), layout.n_lines_above, None)
-        where = next((f"Line {n:,}" for n, line in lines if line.strip() == wanted), "A line")
-    remedy = "Correct or remove it."
-    if all(len(row) == len(layout.header) + 1 for row in layout.rows):
-        remedy = ROW_NAMES
-    if f'{layout.separator} "' in text:
-        remedy = "Quotes hold a cell together only if no space comes before them."
-    return DataError(
-        f"{where} of {path} has {width} cell(s), and the header has {len(layout.header)}. "
-        f"{remedy}{ADVICE}"
-    )
+    The buffers take turns, since fresh memory costs more than the reading. A piece is a view of
+    the start of one, and stays as it is while `n_buffers - 1` more are read.
+    """
+    buffers, rest = [bytearray()] * n_buffers, bytearray()
+    with bytes_of(path) as file:
+        for turn in cycle(range(n_buffers)):
+            cut, at_end = 0, False
+            while not (cut or at_end):
+                if len(buffers[turn]) < (needed := max(size, 2 * len(rest))):
+                    buffers[turn] = bytearray(needed)
+                text = memoryview(buffer := buffers[turn])[:needed]
+                text[: len(rest)] = rest
+                stop = len(rest) + file.readinto(text[len(rest) :])
+                if at_end := stop < needed:
+                    cut = stop
+                else:
+                    cut = (buffer.rfind(b"\n", 0, stop) + 1) or (buffer.rfind(b"\r", 0, stop) + 1)
+                rest = buffer[cut:stop]
+            if cut:
+                yield text[:cut]
+            if at_end:
+                return

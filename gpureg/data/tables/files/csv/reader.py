@@ -4,8 +4,9 @@ Arrow's own types come from the first block alone. Here the first rows give only
 which a clean file is converted as it is split. If any cell disagrees, the rest is read as text.
 """
 
+import math
 from collections.abc import Generator, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -17,18 +18,26 @@ import pyarrow.csv
 from gpureg.backend.threads import thread_limit
 from gpureg.data.csv_options import ADVICE, CsvFile
 from gpureg.data.tables.arrow import from_arrow
-from gpureg.data.tables.files.ahead import read_ahead
-from gpureg.data.tables.files.csv import layout as csv_layout
+from gpureg.data.tables.files.ahead import mapped_ahead
 from gpureg.data.tables.files.csv.cells import TEXT, ColumnsSoFar, CsvCells, labels_in
+from gpureg.data.tables.files.csv.joining import joined
+from gpureg.data.tables.files.csv.layout import ROW_NAMES, explaining, find_layout, whole_lines
+from gpureg.data.tables.files.csv.survey import Survey, ragged_line, survey
 from gpureg.data.tables.files.formats import codec_of, unpacked
 from gpureg.data.tables.levels import NUMBER
 from gpureg.data.tables.table import Column, Request, Table, read_table
 from gpureg.errors import DataError
 
-# Arrow gives a thread one block at a time, and its stream reads up to 32 of them ahead.
+_Blocks = Generator[Any, None, None]
+
+# The text that a thread parses at a time. Larger blocks fall out of its cache.
 _BLOCK_BYTES = 1 << 20
-# The most text in a batch. Its columns take up to half as much.
-_SLAB_BYTES = 1 << 25
+# What the columns of a batch take.
+_BATCH_BYTES = 1 << 25
+# The largest block that Arrow allows, so that it cuts no text that it is given.
+_ONE_BLOCK = 2**31 - 1
+# One thread reads for them all.
+_MOST_THREADS = 16
 _NO_HEADER = (
     " The first line holds numbers, so the file may have no header. It needs one, which Spark "
     "writes with header=True."
@@ -43,7 +52,7 @@ class CsvReader:
 
     def __init__(self, path: str, options: CsvFile, seen: ColumnsSoFar) -> None:
         self.path, self._options = path, options
-        self._layout = layout = csv_layout.find_layout(path, options)
+        self._layout = layout = find_layout(path, options)
         self._cells = CsvCells(path, options, layout, seen)
         self._irregular: set[tuple[str, ...]] = set()
         self.advice = _NO_HEADER + ADVICE if any(map(NUMBER.fullmatch, layout.header)) else ADVICE
@@ -98,10 +107,11 @@ class CsvReader:
         yield from [pa.concat_tables(rest)] if whole else rest
 
     def _may_have_empty_rows(self, batch: Any) -> bool:
-        if any(not each.null_count and pa.types.is_primitive(each.type) for each in batch.columns):
-            return False
         empty = np.ones(len(batch), dtype=bool)
-        for cells in batch.columns:
+        # Numbers are the quickest to look at, and one column of them nearly always settles it.
+        numbers = [at for at, kind in enumerate(batch.schema.types) if pa.types.is_primitive(kind)]
+        for at in dict.fromkeys([*numbers, *range(batch.num_columns)]):
+            cells = batch.column(at)
             if pa.types.is_primitive(cells.type):
                 empty &= np.isnan(from_arrow(cells, "", as_labels=False).array)
             else:
@@ -109,7 +119,7 @@ class CsvReader:
                 empty &= np.array([not text.strip() for text in (*column.levels, "")])[column.codes]
             if not empty.any():
                 return False
-        return bool(empty.any())
+        return True
 
     def _as_text(self, names: tuple[str, ...], n_given: int, every_row: bool) -> Iterator[Any]:
         """Yield the rows after the first `n_given`. All columns are read, to find empty rows."""
@@ -134,7 +144,7 @@ class CsvReader:
                 if self._layout.trails and pc.any(is_filled(batch[every[-1]])).as_py():
                     raise DataError(
                         f"The rows of {self.path} have one cell more than the header, and the "
-                        f"last is not always empty. {csv_layout.ROW_NAMES}"
+                        f"last is not always empty. {ROW_NAMES}"
                     )
                 filled = every_row
                 for cells in batch.columns:
@@ -147,7 +157,7 @@ class CsvReader:
         except pa.ArrowInvalid as error:
             if ragged:
                 row = ragged[0].text, ragged[0].actual_columns
-                raise csv_layout.ragged_line(self.path, self._options, self._layout, *row) from None
+                raise ragged_line(self.path, self._options, self._layout, *row) from None
             long_row = "a row is past the limit of 1 MB. Load the file as a data frame."
             reason = long_row if "straddl" in str(error) else str(error)[:300]
             raise DataError(f"Cannot read {self.path}: {reason}") from error
@@ -161,17 +171,6 @@ class CsvReader:
             yield pa.schema(types).empty_table()
             return
         size, n_lines, has_line_breaks = self._survey
-        # Short cells take several times as much room as columns as they do as text.
-        growth = max(2 * self._row_bytes(types) * n_lines / size, 1)
-        slab_bytes = max(min(int(_SLAB_BYTES / growth), size + 1), layout.least_block)
-        block_bytes = min(_SLAB_BYTES // 2, slab_bytes) if whole else _BLOCK_BYTES
-        reading = pyarrow.csv.ReadOptions(
-            use_threads=not judge and size > _SLAB_BYTES // 4 and thread_limit() > 1,
-            block_size=max(block_bytes, layout.least_block),
-            skip_rows=layout.n_lines_above,
-            column_names=self._headings,
-            encoding="utf8" if options.is_utf8 else options.encoding,
-        )
         parsing = pyarrow.csv.ParseOptions(
             delimiter=layout.separator,
             escape_char=options.escape or False,
@@ -188,60 +187,64 @@ class CsvReader:
             strings_can_be_null=layout.quotes_text,
             quoted_strings_can_be_null=not layout.quotes_text,
         )
-        how = reading, parsing, converting
-        # Arrow unpacks ahead of its parser without limit.
-        if whole and not (codec_of(self.path) and size > _SLAB_BYTES):
-            with csv_layout.explaining(self.path, options):
-                yield pyarrow.csv.read_csv(unpacked(self.path), *how)
-            return
+        n_threads = min(thread_limit(), _MOST_THREADS) if size > 2 * _BLOCK_BYTES else 1
+        block_bytes = max(min(_BLOCK_BYTES, size + 1), layout.least_block)
         if options.is_utf8 and not judge and not has_line_breaks:
-            pieces = self._by_slabs(slab_bytes, *how)
+            blocks = self._by_lines(block_bytes, n_threads, parsing, converting)
+        # Arrow unpacks ahead of its parser without limit.
+        elif whole and not (codec_of(self.path) and size > _BATCH_BYTES):
+            blocks = self._at_once(n_threads > 1, parsing, converting)
         else:
-            pieces = self._by_blocks(slab_bytes, *how)
-        with csv_layout.explaining(self.path, options):
-            yield from [pa.concat_tables(pieces)] if whole else pieces
+            blocks = self._as_stream(block_bytes, n_threads > 1 and not judge, parsing, converting)
+        with explaining(self.path, options), closing(blocks):
+            if size < block_bytes and whole:
+                yield pa.concat_tables(blocks)
+            elif whole:
+                # The number of lines is an estimate, and memory that is not used costs nothing.
+                yield pa.concat_tables(joined(blocks, int(1.1 * n_lines), math.inf))
+            else:
+                # The first block is a quick sample.
+                yield from islice(blocks, 1)
+                yield from joined(blocks, _BATCH_BYTES // self._row_bytes(types), _BATCH_BYTES)
 
-    def _by_slabs(self, size: int, reading: Any, parsing: Any, converting: Any) -> Iterator[Any]:
-        """Read on all threads, where Arrow's own stream uses one."""
-        reading.block_size = max(_BLOCK_BYTES, self._layout.least_block)
-        for slab in read_ahead(_slabs(self.path, reading.block_size, size)):
-            yield pyarrow.csv.read_csv(pa.BufferReader(slab), reading, parsing, converting)
-            reading.skip_rows = 0
+    def _by_lines(self, block_bytes: int, n_threads: int, *how: Any) -> _Blocks:
+        """Give each thread its own lines, where Arrow's stream would parse on one."""
+        first = self._reading(_ONE_BLOCK, threaded=False)
+        later = self._reading(_ONE_BLOCK, threaded=False, from_top=False)
 
-    def _by_blocks(self, size: int, reading: Any, parsing: Any, converting: Any) -> Iterator[Any]:
-        reading.block_size = max(_BLOCK_BYTES, self._layout.least_block)
-        with pyarrow.csv.open_csv(unpacked(self.path), reading, parsing, converting) as stream:
-            while blocks := list(islice(stream, max(size // 2 // reading.block_size, 1))):
-                yield pa.Table.from_batches(blocks)
+        def parse(numbered: tuple[int, memoryview]) -> Any:
+            number, text = numbered
+            return pyarrow.csv.read_csv(pa.BufferReader(text), later if number else first, *how)
+
+        n_ahead = 1 if n_threads == 1 else 2 * n_threads + 4
+        with closing(whole_lines(self.path, block_bytes, n_ahead)) as pieces:
+            yield from mapped_ahead(parse, enumerate(pieces), n_threads, n_ahead)
+
+    def _at_once(self, threaded: bool, *how: Any) -> _Blocks:
+        reading = self._reading(max(_BATCH_BYTES // 2, self._layout.least_block), threaded=threaded)
+        yield pyarrow.csv.read_csv(unpacked(self.path), reading, *how)
+
+    def _as_stream(self, block_bytes: int, threaded: bool, *how: Any) -> _Blocks:
+        reading = self._reading(max(block_bytes, _BLOCK_BYTES), threaded=threaded)
+        with pyarrow.csv.open_csv(unpacked(self.path), reading, *how) as stream:
+            yield from (pa.Table.from_batches([block]) for block in stream)
             yield pa.Table.from_batches([], stream.schema)
 
+    def _reading(self, block_bytes: int, *, threaded: bool, from_top: bool = True) -> Any:
+        return pyarrow.csv.ReadOptions(
+            use_threads=threaded,
+            block_size=block_bytes,
+            skip_rows=self._layout.n_lines_above if from_top else 0,
+            column_names=self._headings,
+            encoding="utf8" if self._options.is_utf8 else self._options.encoding,
+        )
+
     @cached_property
-    def _survey(self) -> csv_layout.Survey:
-        return csv_layout.survey(self.path, self._options, self._layout)
+    def _survey(self) -> Survey:
+        return survey(self.path, self._options, self._layout)
 
     def table(self, batch: Any, request: Request) -> Table:
         def read(name: str, as_labels: bool) -> Column:
             return self._cells.column(batch[name], name, as_labels)
 
         return read_table(request, read, len(batch))
-
-
-def _slabs(path: str, first_size: int, size: int) -> Generator[Any, None, None]:
-    """Yield a file's bytes in pieces that end at line ends. The first is a quick sample.
-
-    Two buffers take turns, so a piece stays as it is while the next one is read.
-    """
-    with csv_layout.bytes_of(path) as file:
-        text, other, kept = bytearray(min(first_size, size)), bytearray(), 0
-        while count := file.readinto(memoryview(text)[kept:]):
-            stop = kept + count
-            cut = (text.rfind(b"\n", 0, stop) + 1) or (text.rfind(b"\r", 0, stop) + 1)
-            rest, kept = text[cut:stop], stop - cut
-            if cut:
-                yield memoryview(text)[:cut]
-                text, other = other, text
-            if len(text) < max(size, 2 * kept):
-                text = bytearray(max(size, 2 * kept))
-            text[:kept] = rest
-        if kept:
-            yield memoryview(text)[:kept]
