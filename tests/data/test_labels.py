@@ -187,8 +187,11 @@ def test_a_declared_column_by_itself(table):
     ],
 )
 def test_categories_have_the_same_names_through_arrow(column, table):
-    table = table.assign(g=column)
-    assert gr.ols("y ~ g", pa.Table.from_pandas(table)).names == gr.ols("y ~ g", table).names
+    # PyArrow 18 converts periods, but not a categorical of them.
+    coded = pa.DictionaryArray.from_arrays(column.codes, pa.array(column.categories.array))
+    rows = pa.Table.from_pandas(table[["y"]].assign(g=pd.Categorical(column.codes)))
+    rows = rows.set_column(1, "g", coded)
+    assert gr.ols("y ~ g", rows).names == gr.ols("y ~ g", table.assign(g=column)).names
 
 
 def test_orders_merge_without_breaking_any(rng):

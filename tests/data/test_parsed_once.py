@@ -78,7 +78,7 @@ def folder(frame, tmp_path_factory):
 def seen(monkeypatch, tmp_path):
     """Make every file a large one, and record the tables that are parsed and the files made."""
     monkeypatch.setattr(inputs, "KEEP_BYTES", 0)
-    monkeypatch.setattr(csv_reader, "_BATCH_BYTES", 1 << 18)
+    monkeypatch.setattr(csv_reader, "_BATCH_BYTES", 1 << 16)
     monkeypatch.setattr(csv_reader, "_BLOCK_BYTES", 1 << 16)
     monkeypatch.setattr(columnar.ParquetReader, "batch_cells", 1)
     monkeypatch.setattr(room, "_is_in_memory", lambda folder: False)

@@ -3,6 +3,8 @@
 import datetime as dt
 import gzip
 import os
+import struct
+from pathlib import Path
 
 import dask.dataframe as dd
 import numpy as np
@@ -207,12 +209,28 @@ def test_parts_without_a_header(table):
 
 
 def test_times_far_from_today(rng):
-    ends = [dt.datetime(year, 1, 1, 2) for year in (1500, 2024, 2025, 9999)]
+    # Before 1970, PyArrow 18 can write only midnight as INT96.
+    ends = [dt.datetime(year, 1, 1, 2 * (year > 1970)) for year in (1500, 2024, 2025, 9999)]
     rows = pa.table({"y": rng.normal(size=4), "end": ends})
     pq.write_table(rows, "spark.parquet", use_deprecated_int96_timestamps=True, store_schema=False)
     lines = (f"{y},{end}.000000000 UTC\n" for y, end in zip(rows["y"], ends, strict=True))
     for name in "spark.parquet", write("nine.csv", "y,end\n" + "".join(lines)):
         check_same(name, rows, ["end"])
+
+
+def test_times_that_an_older_pyarrow_stored_as_negative(rng):
+    noons = [dt.datetime(year, 1, 1, 12) for year in (1971, 1990, 2000, 2020)]
+    rows = pa.table({"y": rng.normal(size=4), "born": noons})
+    plain = {"compression": "none", "use_dictionary": False, "store_schema": False}
+    pq.write_table(rows, "old.parquet", use_deprecated_int96_timestamps=True, **plain)
+    # Nanoseconds and a Julian day: 1971 becomes noon on 1968-12-31, as PyArrow 18 writes it.
+    noon, path = 43_200 * 10**9, Path("old.parquet")
+    stored, early = struct.pack("<qi", noon, 2_440_953), struct.pack("<qi", -noon, 2_440_223)
+    path.write_bytes(path.read_bytes().replace(stored, early))
+    assert pq.read_table(path)["born"][0].as_py() == dt.datetime(1968, 12, 31, 12)
+    with pytest.raises(gr.DataError, match="INT96"):
+        gr.ols("y ~ born", path)
+    assert gr.ols("y ~ 1", path).nobs == 4
 
 
 def test_clock_times_and_durations(table):

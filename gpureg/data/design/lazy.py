@@ -72,7 +72,9 @@ def lazy_design(matrix: Any, response: Any, options: RowOptions) -> Opened:
         chunks=chunks,
         n_rows=matrix.shape[0],
         place=place,
-        kernels=choose_kernels(place, outline.columns.layout, matrix.shape[0], streamed=True),
+        kernels=choose_kernels(
+            place, outline.columns.layout, matrix.shape[0], streamed=True, by_dask=True
+        ),
         is_screened=response is None,
         reopen=reopen,
         response_levels=(False, True) * (y_type.kind == "b"),

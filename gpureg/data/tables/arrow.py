@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpureg.data.tables.levels import Levels, merged_order, plain_label, positions_in
-from gpureg.data.tables.table import Column, Labels, Numbers, relabelled, shown
+from gpureg.data.tables.table import Column, Labels, Numbers, labels_of, relabelled, shown
 from gpureg.errors import DataError
 
 TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
@@ -34,6 +34,8 @@ def from_objects(values: Any, name: str, as_labels: bool) -> Column:
 def from_arrow(array: Any, name: str, as_labels: bool, *, declared: bool = False) -> Column:
     """`declared` says that the order of a dictionary is the user's, even if Arrow does not."""
     kind, types = array.type, pa.types
+    if types.is_floating(kind):
+        return Numbers(_to_numpy(array))
     if types.is_dictionary(kind):
         return _from_dictionary(array, declared or kind.ordered)
     if types.is_run_end_encoded(kind):
@@ -42,6 +44,8 @@ def from_arrow(array: Any, name: str, as_labels: bool, *, declared: bool = False
         return from_arrow(pc.run_end_decode(array), name, as_labels)
     if isinstance(kind, pa.BaseExtensionType) and as_labels:
         return relabelled(Labels(np.arange(len(array), dtype=np.int32), ()), _plain_values(array))
+    if as_labels and types.is_integer(kind) and not array.null_count:
+        return labels_of(Numbers(_to_numpy(array), "integer"))
     is_exact = types.is_integer(kind) or types.is_temporal(kind) or types.is_decimal(kind)
     if kind in TEXT_TYPES or (as_labels and is_exact):
         return _labels(array.dictionary_encode())
@@ -52,8 +56,6 @@ def from_arrow(array: Any, name: str, as_labels: bool, *, declared: bool = False
     if types.is_boolean(kind):
         values = _to_numpy(array.cast(pa.int8()))
         return Numbers(values if array.null_count else values.view(bool), "boolean")
-    if types.is_floating(kind):
-        return Numbers(_to_numpy(array))
     if types.is_decimal(kind):
         # Arrow's direct cast is not correctly rounded.
         return Numbers(_to_numpy(array.cast(pa.string()).cast(pa.float64())))

@@ -3,10 +3,12 @@
 Planning and running one graph takes several times as long as the whole fit of such a frame.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
+from uuid import uuid4
 
 import dask.array as da
 
@@ -43,10 +45,15 @@ class Joined:
     def each(self, work: Callable[[Any], Any]) -> Iterator[Any]:
         yield self.fold(work)
 
-    def gather(self, work: Callable[[Any], Any], n_outputs: int) -> tuple[Array, ...]:
-        return tuple(
-            da.from_array(vector, (self.lengths,), name=False) for vector in self.fold(work)
-        )
+    def as_collections(self, vectors: Iterable[Array]) -> tuple[Array, ...]:
+        spans = list(enumerate(pairwise(accumulate(self.lengths, initial=0))))
+
+        def collection(vector: Array) -> Array:
+            name = f"gpureg-{uuid4().hex}"
+            graph = {(name, at): vector[start:stop] for at, (start, stop) in spans}
+            return da.Array(graph, name, (self.lengths,), meta=vector)
+
+        return tuple(map(collection, vectors))
 
 
 def small_tables(frame: Any, request: Request) -> Joined | None:

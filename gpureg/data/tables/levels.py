@@ -346,6 +346,12 @@ def counts_of(column: Labels, used: Array | None) -> Array:
 
 
 def present_in(column: Labels, used: Array | None) -> set[Any]:
+    head = slice(0, 4096 + 16 * len(column.levels))
+    if isinstance(column.codes, np.ndarray) and len(column.codes) > 4 * head.stop:
+        # The first rows often show every level.
+        first = column._replace(codes=column.codes[head])
+        if counts_of(first, None if used is None else used[head]).all():
+            return set(column.levels)
     return set(compress(column.levels, (counts_of(column, used) > 0).tolist()))
 
 

@@ -22,15 +22,15 @@ def read_ahead(parts: Generator[Part, None, None]) -> Iterator[Part]:
 
 
 def mapped_ahead(
-    work: Callable[[Part], Made], parts: Iterable[Part], n_threads: int, n_ahead: int
+    work: Callable[[Part], Made], parts: Iterable[Part], n_threads: int
 ) -> Generator[Made, None, None]:
-    """Yield `work` of each part in order. At most `n_ahead` parts are in use at a time."""
+    """Yield `work` of each part in order, while threads do it for the next few."""
     if n_threads == 1:
         yield from map(work, parts)
         return
     parts, pool = iter(parts), ThreadPoolExecutor(n_threads, thread_name_prefix="gpureg")
     try:
-        pending = deque(pool.submit(work, part) for part in islice(parts, n_ahead))
+        pending = deque(pool.submit(work, part) for part in islice(parts, 2 * n_threads + 4))
         while pending:
             made = pending.popleft().result()
             pending.extend(pool.submit(work, part) for part in islice(parts, 1))

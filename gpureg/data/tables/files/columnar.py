@@ -18,6 +18,9 @@ from gpureg.errors import DataError, warn
 _THREADED_ROWS = 10_000
 # Text that cannot be read as codes is written out for this many rows at a time.
 _TEXT_ROWS = 1 << 14
+_INT96_TIME = pa.timestamp("us")
+# Arrow reads a negative time of day as 2^64 nanoseconds later.
+_WRAPPED_DAYS = 2**64 / 86_400e9
 
 
 class ColumnarReader:
@@ -31,18 +34,20 @@ class ColumnarReader:
         self.path = path
         with self._opened() as source:
             schema, self.n_rows = self._describe(source)
-            self.names = tuple(schema.names)
             self._record = PandasRecord.of(schema)
-        self.categorical = self._record.categorical
+        self.names, self.categorical = tuple(schema.names), self._record.categorical
+        kinds = list(zip(self.names, schema.types, strict=True))
+        others = [(name, kind) for name, kind in kinds if not pa.types.is_primitive(kind)]
+        self._text = {name for name, kind in others if kind in TEXT_TYPES}
+        self._decimals = {name for name, kind in others if pa.types.is_decimal(kind)}
+        self._dictionaries = dictionaries_in(schema) if others else set()
         # Without Arrow's own schema in the file, a categorical's dictionary shows as plain text.
-        text = {field.name for field in schema if field.type in TEXT_TYPES}
-        self._dictionaries = dictionaries_in(schema) | text.intersection(self.categorical)
+        self._dictionaries |= self._text.intersection(self.categorical)
         self.index_names = tuple(name for name in self.names if name in self._record.indexes)
         if len(set(self.names)) < len(self.names):
             raise DataError(f"{path} has more than one column with the same name.")
         if not self.names:
             raise DataError(f"{path} has no columns.")
-        self._decimals = {field.name for field in schema if pa.types.is_decimal(field.type)}
 
     def _describe(self, source: Any) -> tuple[Any, int]:
         """Return the file's schema and its number of rows."""
@@ -55,12 +60,12 @@ class ColumnarReader:
     def memory_needed(self, request: Request) -> int:
         return 8 * self._cells_in_row(request.names) * self.n_rows
 
-    def _batch_rows(self, names: Iterable[str]) -> int:
+    def _batch_rows(self, names: Collection[str]) -> int:
         return max(self.batch_cells // self._cells_in_row(names), 2048)
 
-    def _cells_in_row(self, names: Iterable[str]) -> int:
+    def _cells_in_row(self, names: Collection[str]) -> int:
         """Count in float64s. A decimal has two, and is converted by way of text."""
-        return sum(6 if name in self._decimals else 1 for name in names) or 1
+        return len(names) + 5 * len(self._decimals.intersection(names)) or 1
 
     def table(self, batch: Any, request: Request) -> Table:
         with self._explaining():
@@ -147,9 +152,9 @@ class ParquetReader(ColumnarReader):
 
     def _describe(self, source: Any) -> tuple[Any, int]:
         file = _parquet_file(source)
-        schema = file.schema_arrow
-        self._text = {field.name for field in schema if field.type in TEXT_TYPES}
-        return schema, file.metadata.num_rows
+        schema, metadata = file.schema_arrow, file.metadata
+        self._wrapping = _wrapping_times(metadata) if _INT96_TIME in schema.types else set()
+        return schema, metadata.num_rows
 
     def batches(self, request: Request, *, whole: bool = False) -> Iterator[Any]:
         names = list(request.names or self.names[:1])
@@ -157,14 +162,34 @@ class ParquetReader(ColumnarReader):
         n_rows = self.n_rows if whole else self._batch_rows(names)
         text = self._text.intersection(names)
         with self._opened() as source:
-            metadata = pq.read_metadata(source)
-            spelled = _in_delta_encoding(metadata, text)
-            file = _parquet_file(source, metadata=metadata, read_dictionary=list(text - spelled))
+            file = _parquet_file(source)
+            spelled = _in_delta_encoding(file.metadata, text) if text else set()
+            if coded := list(text - spelled):
+                file = _parquet_file(source, metadata=file.metadata, read_dictionary=coded)
             if not self.n_rows or (whole and not spelled):
                 yield file.read(**how)
             else:
                 step = min(_TEXT_ROWS, n_rows) if spelled else n_rows
                 yield from gathered(file.iter_batches(step, **how), n_rows)
+
+    def table(self, batch: Any, request: Request) -> Table:
+        for name in self._wrapping.intersection(batch.schema.names):
+            days = from_arrow(batch[name], name, as_labels=False).array
+            if ((days > _WRAPPED_DAYS / 2) & (days < _WRAPPED_DAYS)).any():
+                raise DataError(
+                    f"Column {name!r} of {self.path} has times between 2262 and 2554, which is "
+                    "how times before 1970 read if an older PyArrow stored them as INT96. Load "
+                    "the file with pyarrow.parquet.read_table, which takes them for the earlier."
+                )
+        return super().table(batch, request)
+
+
+def _wrapping_times(metadata: Any) -> set[str]:
+    """Name the INT96 columns that PyArrow wrote. Version 18 gave some a negative time of day."""
+    if not (metadata.created_by or "").startswith("parquet-cpp"):
+        return set()
+    columns = map(metadata.schema.column, range(metadata.num_columns))
+    return {column.path for column in columns if column.physical_type == "INT96"}
 
 
 def _parquet_file(source: Any, metadata: Any = None, read_dictionary: Any = None) -> Any:
@@ -183,8 +208,6 @@ def _parquet_file(source: Any, metadata: Any = None, read_dictionary: Any = None
 
 def _in_delta_encoding(metadata: Any, names: set[str]) -> set[str]:
     """Return those of the columns that Arrow cannot read straight into a dictionary."""
-    if not names:
-        return names
     paths = ((at, metadata.schema.column(at).path) for at in range(metadata.num_columns))
     groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
     return {

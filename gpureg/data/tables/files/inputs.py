@@ -105,7 +105,12 @@ def file_input(data: str | os.PathLike[str] | CsvFile) -> TableInput:
     counts = [reader.n_rows for reader in readers]
     names, n_rows = (*first.names, *named), None if None in counts else sum(counts)
     return TableInput(
-        names, open_tables, n_rows, advice=first.advice, index_names=first.index_names
+        names,
+        open_tables,
+        n_rows,
+        advice=first.advice,
+        index_names=first.index_names,
+        is_text=n_rows is None,
     )
 
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import cycle, islice
+from itertools import islice
 from typing import IO, Any, NamedTuple
 
 from gpureg.data.csv_options import CsvFile
@@ -226,28 +226,19 @@ def bytes_of(path: str) -> Any:
     return io.BufferedReader(unpacked(path)) if codec_of(path) else open(path, "rb")
 
 
-def whole_lines(path: str, size: int, n_buffers: int) -> Generator[memoryview, None, None]:
+def whole_lines(path: str, size: int) -> Generator[memoryview, None, None]:
     """Yield a file's bytes in pieces of about `size`, which end at line ends.
 
-    The buffers take turns, since fresh memory costs more than the reading. A piece is a view of
-    the start of one, and stays as it is while `n_buffers - 1` more are read.
+    Each is a view of the start of one buffer, since fresh memory costs more than the reading.
     """
-    buffers, rest = [bytearray()] * n_buffers, bytearray()
+    text, kept = bytearray(size), 0
     with bytes_of(path) as file:
-        for turn in cycle(range(n_buffers)):
-            cut, at_end = 0, False
-            while not (cut or at_end):
-                if len(buffers[turn]) < (needed := max(size, 2 * len(rest))):
-                    buffers[turn] = bytearray(needed)
-                text = memoryview(buffer := buffers[turn])[:needed]
-                text[: len(rest)] = rest
-                stop = len(rest) + file.readinto(text[len(rest) :])
-                if at_end := stop < needed:
-                    cut = stop
-                else:
-                    cut = (buffer.rfind(b"\n", 0, stop) + 1) or (buffer.rfind(b"\r", 0, stop) + 1)
-                rest = buffer[cut:stop]
-            if cut:
-                yield text[:cut]
-            if at_end:
-                return
+        while (stop := kept + file.readinto(memoryview(text)[kept:])) == len(text):
+            if cut := (text.rfind(b"\n") + 1) or (text.rfind(b"\r") + 1):
+                yield memoryview(text)[:cut]
+                kept = stop - cut
+                text[:kept] = text[cut:]
+            else:
+                text, kept = text + bytes(stop), stop
+        if stop:
+            yield memoryview(text)[:stop]

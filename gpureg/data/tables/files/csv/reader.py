@@ -212,13 +212,14 @@ class CsvReader:
         first = self._reading(_ONE_BLOCK, threaded=False)
         later = self._reading(_ONE_BLOCK, threaded=False, from_top=False)
 
-        def parse(numbered: tuple[int, memoryview]) -> Any:
+        def parse(numbered: tuple[int, Any]) -> Any:
             number, text = numbered
-            return pyarrow.csv.read_csv(pa.BufferReader(text), later if number else first, *how)
+            # `read_csv` would wake a thread to watch for signals, which a small file notices.
+            reading = later if number else first
+            return pyarrow.csv.open_csv(pa.BufferReader(text), reading, *how).read_all()
 
-        n_ahead = 1 if n_threads == 1 else 2 * n_threads + 4
-        with closing(whole_lines(self.path, block_bytes, n_ahead)) as pieces:
-            yield from mapped_ahead(parse, enumerate(pieces), n_threads, n_ahead)
+        with closing(whole_lines(self.path, block_bytes)) as pieces:
+            yield from mapped_ahead(parse, enumerate(map(_owned_by_arrow, pieces)), n_threads)
 
     def _at_once(self, threaded: bool, *how: Any) -> _Blocks:
         reading = self._reading(max(_BATCH_BYTES // 2, self._layout.least_block), threaded=threaded)
@@ -248,3 +249,10 @@ class CsvReader:
             return self._cells.column(batch[name], name, as_labels)
 
         return read_table(request, read, len(batch))
+
+
+def _owned_by_arrow(text: memoryview) -> Any:
+    """Copy text. A thread of Arrow's that let go of Python's memory at exit would abort."""
+    copy = pa.allocate_buffer(len(text))
+    memoryview(copy).cast("B")[:] = text
+    return copy

@@ -38,7 +38,7 @@ def survey(path: str, options: CsvFile, layout: CsvLayout) -> Survey:
     n_bytes, n_lines, plain = 0, 0.0, True
     with explaining(path, options):
         size = _PIECE_BYTES if codec_of(path) else min(_PIECE_BYTES, os.path.getsize(path) + 1)
-        for piece in whole_lines(path, size, 1):
+        for piece in whole_lines(path, size):
             text: Any = piece.obj
             n_bytes, n_lines = n_bytes + len(piece), n_lines + _lines_in(text, len(piece))
             if plain and text.find(b'"', 0, len(piece)) >= 0:
