@@ -3,13 +3,12 @@
 import ast
 import difflib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import date
 from typing import Any
 
-from gpureg.errors import FormulaError
-from gpureg.formula.dialect import RANGE
+from gpureg.formula.arguments import CONSTANTS, MOST_ITEMS, TRUTHS, Arguments, dotted, is_text
 from gpureg.formula.functions import BINARY, UNARY
 from gpureg.formula.nodes import Node
 from gpureg.formula.text import Protected, excerpt
@@ -21,10 +20,6 @@ _OPERATORS: dict[type, str] = {
     ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "==", ast.NotEq: "!=",
     ast.USub: "negative", ast.UAdd: "I", ast.Not: "not", ast.Invert: "not",
 }  # fmt: skip
-_TRUTHS = {"TRUE": True, "FALSE": False}
-# As options, where no column can stand.
-_CONSTANTS: dict[Any, Any] = _TRUTHS | {"T": True, "F": False, "NULL": None}
-_INFINITY = ("Inf", "inf", "np.inf")
 _PI = ("np.pi", "numpy.pi", "math.pi")
 _SYNONYMS = {
     "ceiling": "ceil", "as_numeric": "I", "as_double": "I", "as_integer": "trunc", "pow": "power",
@@ -45,33 +40,16 @@ _HINTS = {
     "s": "For a smooth curve of fixed size, write ns(x, df=4).",
     "Error": "For rows that belong together, pass cluster=.",
 }
-_SPELLED = {
-    "Boundary_knots": "Boundary.knots", "include_lowest": "include.lowest",
-    "length_out": "length.out", "na_rm": "na.rm",
-}  # fmt: skip
 # Deeper than the nesting limit, because a + b + c is two levels without any brackets.
 _MOST_DEPTH = 200
-_MOST_ITEMS = 10_000
 
 
 @dataclass(frozen=True)
-class Checker:
-    """`shown` is the factor's text for messages. With `pi`, that name is not a column's."""
+class Checker(Arguments):
+    """Turns arithmetic into nodes. With `pi`, that name is not a column's."""
 
-    shown: str
     protected: Protected
     pi: bool = False
-
-    def refuse(self, reason: str) -> FormulaError:
-        return FormulaError(f"In {self.shown}: {reason}")
-
-    def name(self, syntax: ast.AST) -> str | None:
-        """Return the name that `syntax` spells, which may have dots in it as R's do."""
-        parts = []
-        while isinstance(syntax, ast.Attribute):
-            parts.append(syntax.attr)
-            syntax = syntax.value
-        return ".".join([syntax.id, *reversed(parts)]) if isinstance(syntax, ast.Name) else None
 
     def node(self, syntax: ast.AST, depth: int) -> Node:
         if depth > _MOST_DEPTH:
@@ -128,8 +106,8 @@ class Checker:
     def named(self, name: str) -> Node:
         if name in _PI or (name == "pi" and self.pi):
             return _number(math.pi)
-        if name in _TRUTHS:
-            return _number(_TRUTHS[name])
+        if name in TRUTHS:
+            return _number(TRUTHS[name])
         return Node("column", value=self.protected.names.get(name, name))
 
     def equals(self, subject: Node, value: Any) -> Node:
@@ -144,8 +122,8 @@ class Checker:
     def membership(self, subject: ast.AST, values: ast.AST, depth: int) -> Node:
         node, listed = self.node(subject, depth + 1), self.constants(values)
         # Each test holds the subject, so nested tests would multiply in size.
-        if not listed or len(listed) * sum(1 for _ in node.walk()) > _MOST_ITEMS:
-            raise self.refuse(f"%in% takes from 1 to {_MOST_ITEMS:,} comparisons.")
+        if not listed or len(listed) * sum(1 for _ in node.walk()) > MOST_ITEMS:
+            raise self.refuse(f"%in% takes from 1 to {MOST_ITEMS:,} comparisons.")
         return _folded("|", [self.equals(node, value) for value in listed])
 
     def call(self, syntax: ast.Call, depth: int) -> Node:
@@ -157,7 +135,7 @@ class Checker:
             assert isinstance(syntax.func, ast.Attribute)
             return self.membership(syntax.func.value, arguments[0], depth)
         if name in FACTORS or (name in ("offset", "cbind") and depth):
-            raise self.refuse(f"{_dotted(name)}() must stand by itself.")
+            raise self.refuse(f"{dotted(name)}() must stand by itself.")
         if name in TRANSFORMS and arguments:
             return self.transform(name, syntax, depth)
         if name in _COMPOSED and arguments:
@@ -169,27 +147,23 @@ class Checker:
             )
         if name not in _KNOWN:
             close = difflib.get_close_matches(name[:50], sorted(_KNOWN), n=1, cutoff=0.75)
-            hint = f"Did you mean {_dotted(close[0])}()?" if close else "Make that column first."
+            hint = f"Did you mean {dotted(close[0])}()?" if close else "Make that column first."
             raise self.refuse(
-                f"{excerpt(_dotted(name)) or 'this'} is not a function that a formula may call. "
+                f"{excerpt(dotted(name)) or 'this'} is not a function that a formula may call. "
                 f"{_HINTS.get(name, hint)}"
             )
         if name == "cbind":
             arguments = [*arguments, *(keyword.value for keyword in syntax.keywords)]
         arity = 2 if name in BINARY else 1
         if len(arguments) != arity or (syntax.keywords and name != "cbind"):
-            raise self.refuse(f"{_dotted(written)}() takes {arity} argument(s).")
+            raise self.refuse(f"{dotted(written)}() takes {arity} argument(s).")
         return Node(name, tuple(self.node(argument, depth + 1) for argument in arguments))
-
-    def function(self, syntax: ast.Call) -> str:
-        name = self.name(syntax.func) or ""
-        return name.removeprefix("np.").removeprefix("numpy.").removeprefix("math.")
 
     def transform(self, name: str, syntax: ast.Call, depth: int) -> Node:
         transform = TRANSFORMS[name]
         is_spline = "knots" in transform.defaults
         if name == "poly" and any(
-            self.name(each) not in (None, *_CONSTANTS) for each in syntax.args[1:]
+            self.name(each) not in (None, *CONSTANTS) for each in syntax.args[1:]
         ):
             raise self.refuse(
                 "the degree must be a constant. For two columns, write poly(x, 2) * poly(z, 2)."
@@ -234,75 +208,6 @@ class Checker:
         if not node.variables:
             raise self.refuse("the first argument must use a column of the data.")
         return node
-
-    def bind(self, name: str, syntax: ast.Call, parameters: Sequence[str]) -> dict[str, ast.expr]:
-        """Return the arguments after the first, by name."""
-        given: dict[Any, ast.expr] = dict(zip(parameters, syntax.args[1:], strict=False))
-        given |= {keyword.arg: keyword.value for keyword in syntax.keywords}
-        if len(given) < len(syntax.args) - 1 + len(syntax.keywords) or set(given) - set(parameters):
-            known = ", ".join(_SPELLED.get(each, each) for each in parameters) or "none"
-            raise self.refuse(f"the options of {_dotted(name)}() are {known}.")
-        return given
-
-    def constants(self, syntax: ast.AST) -> tuple[Any, ...]:
-        """Return a list of constants, for which one alone may stand, as in R."""
-        found = self.constant(syntax)
-        return found if isinstance(found, tuple) else (found,)
-
-    def constant(self, syntax: ast.AST) -> Any:
-        """Return a number, text, a truth value, None, or a tuple of numbers or texts."""
-        match syntax:
-            case ast.Constant(value=str() | bool() | None as value):
-                return value
-            case ast.Constant(value=int() | float() as value) if value < 1e308 and math.isfinite(
-                value
-            ):
-                return value
-            case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float()) as operand):
-                return -self.constant(operand)
-            case ast.UnaryOp(op=ast.USub(), operand=operand) if self.name(operand) in _INFINITY:
-                return -math.inf
-            case _ if self.name(syntax) in _INFINITY:
-                return math.inf
-            case ast.Name(id=name) if name in _CONSTANTS:
-                return _CONSTANTS[name]
-            case (
-                ast.List(elts=items)
-                | ast.Tuple(elts=items)
-                | ast.Call(func=ast.Name(id="c"), args=items)
-            ):
-                found: list[Any] = []
-                for item in items:
-                    found += self.constants(item)
-                    if len(found) > 10 * _MOST_ITEMS:
-                        raise self.refuse(f"a list may have {10 * _MOST_ITEMS:,} items.")
-                return tuple(found)
-            case ast.Call(func=ast.Name(id=name), args=[_, *_]) if name in ("seq", RANGE):
-                return self.sequence(syntax)
-        raise self.refuse("a constant must be a finite number, quoted text, True, False or a list.")
-
-    def sequence(self, syntax: ast.Call) -> tuple[Any, ...]:
-        """Return R's seq(from, to, by) or from:to."""
-        given = {"from": syntax.args[0], **self.bind("seq", syntax, ["to", "by", "length_out"])}
-        values = {name: self.constant(each) for name, each in given.items()}
-        finite = all(type(each) in (int, float) and math.isfinite(each) for each in values.values())
-        if not finite or "to" not in values or len(values) > 3:
-            raise self.refuse("write seq(from, to, by), or seq(from, to, length.out=n).")
-        start, span = values["from"], values["to"] - values["from"]
-        step = values.get("by", 1 if span >= 0 else -1)
-        if "length_out" in values:
-            step = span / max(values["length_out"] - 1, 1e-300)
-        if not (step and 0 <= span / step < _MOST_ITEMS) or values.get("length_out", 2) < 2:
-            raise self.refuse(f"a sequence must reach its end within {_MOST_ITEMS:,} steps.")
-        return tuple(start + i * step for i in range(int(span / step + 1e-10) + 1))
-
-
-def is_text(syntax: ast.AST) -> bool:
-    return isinstance(syntax, ast.Constant) and isinstance(syntax.value, str)
-
-
-def _dotted(name: str) -> str:
-    return name.replace("_", ".") if name.startswith(("as_", "is_")) else name
 
 
 def _number(value: Any) -> Node:

@@ -1,5 +1,6 @@
 """One factor of a formula as a checked tree. Whatever is not known here is refused."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import lru_cache
 
@@ -11,7 +12,7 @@ from gpureg.formula.nodes import Expression, Node
 from gpureg.formula.text import excerpt, protect
 from gpureg.formula.transforms import TRANSFORMS
 
-__all__ = ["Expression", "Node", "column", "column_labels", "parse_expression"]
+__all__ = ["Expression", "Node", "column", "column_labels", "parse_expression", "read_factor"]
 
 
 @lru_cache(maxsize=1024, typed=True)
@@ -40,6 +41,14 @@ def parse_expression(text: str, *, pi: bool = False) -> Expression:
     if not expression.tree.variables:
         raise FormulaError(f"{excerpt(text)} uses no column of the data.")
     return replace(expression, has_pi=True) if pi else expression
+
+
+def read_factor(code: str, names: Collection[str]) -> Expression:
+    """Read a factor, in which pi is the number unless it is among the columns' `names`."""
+    expression = parse_expression(code)
+    if "pi" in expression.tree.variables and "pi" not in names:
+        return parse_expression(code, pi=True)
+    return expression
 
 
 def column_labels(node: Node) -> list[int] | None:

@@ -1,28 +1,29 @@
-"""A formula as a response, which is arithmetic, and terms, into which its operators expand."""
+"""A formula as a response, terms and an offset, and how its text becomes these."""
 
-import difflib
-import keyword
-import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from itertools import pairwise
 
-from gpureg.errors import FormulaError, UnknownColumnError, listed
-from gpureg.formula.dialect import QUOTED
-from gpureg.formula.expression import Expression, column, column_labels, parse_expression
-from gpureg.formula.text import Protected, Token, code_token, excerpt, protect, tokenise, unreadable
+from gpureg.errors import FormulaError
+from gpureg.formula.expression import Expression
+from gpureg.formula.operators import Parser
+from gpureg.formula.sides import (
+    one_response,
+    plain_numbers,
+    several_responses,
+    split_sides,
+    variables_in,
+)
+from gpureg.formula.text import Protected, unknown_name
 
-MOST_TERMS = 20_000
-_MOST_PAIRS = 400_000
-
-# A term is its factors in their written order, and is known by their set. The intercept has none.
-Terms = dict[frozenset[Expression], tuple[Expression, ...]]
-_INTERCEPT: Terms = {frozenset(): ()}
-_MARKS = re.compile(rf"{QUOTED}|[][(){{}}~]")
-_WORDS = re.compile(rf"`[^`]*`|{QUOTED}|[\w.]+|[{{}}]")
-_COMMAS = re.compile(rf"`[^`]*`|{QUOTED}|[][(){{}},]")
-_SIGNS = re.compile(rf"`[^`]*`|{QUOTED}|[][(){{}}+-]")
+__all__ = [
+    "Formula",
+    "parse_formula",
+    "parse_sides",
+    "plain_numbers",
+    "unknown_name",
+    "variables_in",
+]
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,7 @@ def _formula(
 ) -> Formula:
     variables = [name for response in responses for name in response.tree.variables]
     taken = {*reserved, *variables}
-    parser = _Parser(right, names, [name for name in names if name not in taken])
+    parser = Parser(right, names, [name for name in names if name not in taken])
     parser.check_known(variables)
     found = parser.terms()
     terms, offsets = _without_offsets([term for term in found.values() if term])
@@ -163,274 +164,3 @@ def _without_offsets(
     if len(offsets) > 1:
         offsets = [replace(each, text=f"({each.text})") for each in offsets]
     return kept, offsets
-
-
-def plain_numbers(text: str, names: Collection[str] = ()) -> Expression:
-    """Read arithmetic that gives one number for each row, from that row alone."""
-    expression = _expression(_as_code(text, names), names)
-    if expression.coding or expression.tree.states() or expression.tree.operation == "cbind":
-        raise FormulaError(
-            f"{excerpt(expression.text)} must be plain arithmetic on each row, such as log(t)."
-        )
-    return expression
-
-
-def variables_in(text: str) -> tuple[str, ...]:
-    """Return the columns that an option's arithmetic uses, or the text if it is none."""
-    try:
-        return plain_numbers(text, ("pi",)).tree.variables
-    except FormulaError:
-        return (text,)
-
-
-def _expression(code: str, names: Collection[str]) -> Expression:
-    """Read a factor, in which pi is the number unless it is among the columns' `names`."""
-    expression = parse_expression(code)
-    if "pi" in expression.tree.variables and "pi" not in names:
-        return parse_expression(code, pi=True)
-    return expression
-
-
-def unknown_name(name: str, names: Collection[str], where: str = "The data") -> str:
-    """Say that a column is absent, and which one may have been meant."""
-    by_lower = {each.lower(): each for each in list(names)[:5000]}
-    close = difflib.get_close_matches(name.lower()[:100], by_lower, n=1)
-    hint = f"Did you mean {by_lower[close[0]]!r}?" if close else ""
-    columns = listed([excerpt(repr(each)) for each in names], 12)
-    return f"{where} has no column {excerpt(name)!r}. {hint or f'Its columns are {columns}.'}"
-
-
-class _Parser:
-    """Expands operators as it reads them. From the loosest: + -, then * / %in%, :, and **."""
-
-    def __init__(self, protected: Protected, names: Sequence[str], rest: Sequence[str]) -> None:
-        """A dot stands for `rest`."""
-        self.tokens = tokenise(protected)[::-1]
-        self._protected, self._names, self._known = protected, names, frozenset(names)
-        self._rest = rest
-        # Terms from / and %in%, which ask for a column within every level.
-        self.nested: set[frozenset[Expression]] = set()
-
-    def terms(self) -> Terms:
-        return self._sum(dict(_INTERCEPT), "")
-
-    def check_known(self, variables: Iterable[str]) -> None:
-        for name in variables:
-            if name not in self._known:
-                raise UnknownColumnError(unknown_name(name, self._names))
-
-    def _take(self, *kinds: str) -> str | None:
-        return self.tokens.pop().text if self.tokens[-1].kind in kinds else None
-
-    def _unexpected(self, wanted: str) -> FormulaError:
-        found = self.tokens[-1].text
-        where = f"before {excerpt(found)!r}" if found else "at the end"
-        return unreadable(self._protected, f"{wanted} is missing {where}")
-
-    def _sum(self, terms: Terms, end: str) -> Terms:
-        sign, first = self._take("+", "-") or "+", not terms
-        while sign:
-            zero = self.tokens[-1] == Token("number", "0") and self._take("number")
-            more, adding = _INTERCEPT if zero else self._product(), (sign == "+") != bool(zero)
-            if first and not adding:
-                raise FormulaError(
-                    "The formula has a 0 or a - with nothing before it. Put it outside brackets."
-                )
-            if adding:
-                _join(terms, more.values())
-            else:
-                for key in more:
-                    terms.pop(key, None)
-            sign, first = self._take("+", "-") or "", False
-        if self._take(end) is None:
-            raise self._unexpected("an operator" if self.tokens[-1].kind else "a closing bracket")
-        return terms
-
-    def _product(self) -> Terms:
-        left = self._interaction()
-        while symbol := self._take("*", "/", "%in%"):
-            right = self._interaction()
-            _check_not_repeated(left, right)
-            if symbol == "*":
-                left = _join(dict(left), [*right.values(), *_cross(left, right).values()])
-            else:
-                outer, inner = (left, right) if symbol == "/" else (right, left)
-                together = tuple(dict.fromkeys(f for term in outer.values() for f in term))
-                within = _cross(_join({}, [together]), inner)
-                self.nested.update(within)
-                left = _join(outer, within.values())
-        return left
-
-    def _interaction(self) -> Terms:
-        terms = self._power()
-        while self._take(":"):
-            right = self._power()
-            _check_not_repeated(terms, right)
-            terms = _cross(terms, right)
-        return terms
-
-    def _power(self) -> Terms:
-        base = self._atom()
-        return _power(base, self._take("number") or "") if self._take("**") else base
-
-    def _atom(self) -> Terms:
-        if self._take("("):
-            return self._sum({}, ")")
-        if self._take("."):
-            return {frozenset([factor]): (factor,) for factor in map(column, self._rest)}
-        if number := self._take("number"):
-            if number != "1":
-                raise FormulaError(f"{excerpt(number)} is not a term. Put arithmetic in I().")
-            return dict(_INTERCEPT)
-        if (name := self._take("name")) is not None:
-            factor = column(name)
-        elif code := self._take("code"):
-            factor = _expression(code, self._known)
-        else:
-            raise self._unexpected("a term")
-        self.check_known(factor.tree.variables)
-        return {frozenset([factor]): (factor,)}
-
-
-def _join(terms: Terms, more: Iterable[tuple[Expression, ...]]) -> Terms:
-    for term in more:
-        terms.setdefault(frozenset(term), term)
-    return terms
-
-
-def _check_not_repeated(left: Terms, right: Terms) -> None:
-    """Refuse x:x, x * z * x and the like, which look like a square but would leave x as it is."""
-    for one, others in ((right, left), (left, right)):
-        if len(one) != 1 or len(term := next(iter(one.values()))) != 1:
-            continue
-        # Dummies and truth values are their own squares.
-        is_dummy = term[0].coding or term[0].tree.is_logical
-        if others and not is_dummy and all(key | {*term} in others for key in others):
-            raise FormulaError(
-                f"{excerpt(term[0].text)} is crossed with itself, which adds nothing. For the "
-                "square of a column x write I(x**2), or poly(x, 2) for a polynomial."
-            )
-
-
-def _cross(left: Terms, right: Terms) -> Terms:
-    terms: Terms = {}
-    if len(left) * len(right) <= _MOST_PAIRS:
-        for a in left.values():
-            _join(terms, (tuple(dict.fromkeys(a + b)) for b in right.values()))
-            if len(terms) > MOST_TERMS:
-                break
-        else:
-            return terms
-    raise FormulaError(f"The interactions make too many terms: the limit is {MOST_TERMS:,}.")
-
-
-def _power(base: Terms, token: str) -> Terms:
-    if not (token.isascii() and token.isdigit() and len(token) < 6 and int(token) > 0):
-        raise FormulaError(
-            "The right of ** must be a positive whole number. Put arithmetic in I()."
-        )
-    terms = [term for term in base.values() if term]
-    if len(terms) == 1 and int(token) > 1:
-        name = excerpt(":".join(factor.text for factor in terms[0]))
-        raise FormulaError(
-            f"In a formula ** crosses terms, so {name}**{token} would be just {name}. For a power "
-            f"write I({name}**{token}), or poly({name}, {token}) for a polynomial."
-        )
-    result = base
-    for _ in range(min(int(token), len(base)) - 1):
-        result = _cross(result, base)
-    return result
-
-
-def split_sides(text: str) -> tuple[str, Protected]:
-    """Return the text on the left of the ~, and that on the right."""
-    protected = protect(text)
-    tildes = [found.start() for found in _outermost(_MARKS, protected.text) if found[0] == "~"]
-    if len(tildes) != 1 or not tildes[0]:
-        raise FormulaError(f'A formula looks like "y ~ x + z"; got {excerpt(text)!r}.')
-    left, right = protected.text[: tildes[0]], protected.text[tildes[0] + 1 :]
-    return protected.restore(left), protected._replace(text=right)
-
-
-def _outermost(marks: re.Pattern[str], text: str) -> list[re.Match[str]]:
-    """Return the matches that are outside all brackets."""
-    depth, outside = 0, []
-    for found in marks.finditer(text):
-        if not depth:
-            outside.append(found)
-        depth += (found[0] in "([{") - (found[0] in ")]}")
-    return outside
-
-
-def several_responses(left: str, names: Collection[str]) -> list[Expression]:
-    """Read "y1 + y2" as a list. Anything that could be meant in another way is refused."""
-    if bound := _bound_responses(left):
-        return _distinct([one_response(part, names) for part in bound], left)
-    signs = [found for found in _outermost(_SIGNS, left) if found[0] in "+-"]
-    plus = [found.start() for found in signs if found[0] == "+"]
-    parts = [left[a + 1 : b].strip() for a, b in pairwise([-1, *plus, len(left)])]
-    if (plus and len(plus) < len(signs)) or any(map(_is_ambiguous, parts)):
-        raise FormulaError(
-            f"In ols_many, + on the left separates responses, so {excerpt(left.strip())} is "
-            "ambiguous. Put each response's arithmetic in I()."
-        )
-    return _distinct([one_response(part, names) for part in parts], left)
-
-
-def _bound_responses(left: str) -> list[str]:
-    """Return the arguments of a left side that is one call of cbind()."""
-    left = left.strip()
-    if not re.match(r"cbind\s*\(", left) or not left.endswith(")"):
-        return []
-    if len(_outermost(_SIGNS, left)) > 1:
-        return []
-    inner = left[left.index("(") + 1 : -1]
-    commas = [found.start() for found in _outermost(_COMMAS, inner) if found[0] == ","]
-    return [inner[a + 1 : b] for a, b in pairwise([-1, *commas, len(inner)])]
-
-
-def _distinct(responses: list[Expression], left: str) -> list[Expression]:
-    if any(response.tree.operation == "cbind" for response in responses):
-        raise FormulaError("In ols_many, one cbind() lists all the responses: cbind(y1, y2) ~ x.")
-    if len({response.tree for response in responses}) < len(responses):
-        raise FormulaError(f"{excerpt(left.strip())} has the same response twice.")
-    return responses
-
-
-def _is_ambiguous(part: str) -> bool:
-    """Say whether an item is only a number, or is a list or a sum in plain brackets."""
-    inner = part[1:-1] if part.startswith("(") and len(_outermost(_SIGNS, part)) == 1 else ""
-    has_plus = part.endswith(")") and any(found[0] == "+" for found in _outermost(_SIGNS, inner))
-    return has_plus or bool(re.fullmatch(r"[0-9.]*", part))
-
-
-def one_response(left: str, names: Collection[str]) -> Expression:
-    name = left.strip()
-    if name.isidentifier():
-        return column(name)
-    code = _as_code(left, names)
-    response = _expression(code, names)
-    if response.tree.operation == "offset":
-        raise FormulaError("offset() belongs on the right of the ~.")
-    if response.labels:
-        raise FormulaError("A response keeps its own labels. Leave out labels=.")
-    if column_labels(response.tree):
-        raise FormulaError(f"A response must be one column, and {excerpt(code)} makes several.")
-    is_name = (
-        response.tree.operation == "column" and not code.startswith("Q(") and not response.coding
-    )
-    return column(response.tree.value) if is_name else response
-
-
-def _as_code(left: str, names: Collection[str]) -> str:
-    """Return the text as code that is spaced in one way, with odd names in backticks."""
-
-    def spelled(found: re.Match[str]) -> str:
-        word = found[0]
-        plain = all(part.isidentifier() and not keyword.iskeyword(part) for part in word.split("."))
-        if plain or word not in names or re.fullmatch(r"[0-9.]+", word):
-            return {"{": "(", "}": ")"}.get(word, word)
-        return f"`{word}`"
-
-    protected = protect(_WORDS.sub(spelled, left))
-    return code_token(protected, f"({protected.text})").text

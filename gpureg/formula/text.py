@@ -1,10 +1,12 @@
 """A formula's text: its limits and quoted names, and then its operators, names and code."""
 
+import difflib
 import re
 import unicodedata
+from collections.abc import Collection
 from typing import NamedTuple
 
-from gpureg.errors import FormulaError
+from gpureg.errors import FormulaError, listed
 from gpureg.formula.dialect import QUOTED, read_code
 
 MOST_CHARACTERS = 100_000
@@ -148,3 +150,12 @@ def _no_meaning(protected: Protected, sign: str) -> FormulaError:
 def unreadable(protected: Protected, reason: str) -> FormulaError:
     shown, reason = (excerpt(protected.restore(each)) for each in (protected.text, reason))
     return FormulaError(f"Cannot read the formula {shown!r}: {reason}. {ODD_NAMES}")
+
+
+def unknown_name(name: str, names: Collection[str], where: str = "The data") -> str:
+    """Say that a column is absent, and which one may have been meant."""
+    by_lower = {each.lower(): each for each in list(names)[:5000]}
+    close = difflib.get_close_matches(name.lower()[:100], by_lower, n=1)
+    hint = f"Did you mean {by_lower[close[0]]!r}?" if close else ""
+    columns = listed([excerpt(repr(each)) for each in names], 12)
+    return f"{where} has no column {excerpt(name)!r}. {hint or f'Its columns are {columns}.'}"

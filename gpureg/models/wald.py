@@ -10,34 +10,30 @@ import numpy as np
 from gpureg.backend import tails
 from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.place import Array, namespace, place_of, to_host
-from gpureg.data.design.splits import FoldChoice, choose_folds, is_one_out
 from gpureg.data.tables.frames import shared_index
 from gpureg.errors import DataError, check_choice, warn
 from gpureg.inference import anova, coefficients, hypotheses, prediction
 from gpureg.inference.coefficients import Covariance, CovarianceChoice, choose_covariance
-from gpureg.inference.collinearity import aliasing_notes, collinearity_notes, inflation
+from gpureg.inference.collinearity import aliasing_notes
 from gpureg.inference.hypotheses import Test
-from gpureg.inference.influence import MEASURES, influence_measures
 from gpureg.inference.residuals import FittedRows
 from gpureg.inference.restrictions import restrictions
 from gpureg.inference.sandwich import estimate_covariance
-from gpureg.linalg.condition import condition_number
 from gpureg.linalg.solve import Solution
 from gpureg.models import records
 from gpureg.models.covariance_records import covariance_record, read_covariance
+from gpureg.models.diagnostics import Diagnostics
 from gpureg.models.freedom import Freedom
 from gpureg.models.parameters import Cov, documented
 from gpureg.models.questions import Questions
 from gpureg.models.resampling import Resampling
 from gpureg.models.result import EstimationSample, on_device
 from gpureg.report import numbers
-from gpureg.report.tables import Influence, Interval, frame
+from gpureg.report.tables import Interval, frame
 from gpureg.storage.archive import Record, count
 
 if TYPE_CHECKING:
     import pandas as pd
-
-    from gpureg.search.crossvalidation import Curve
 
 
 class _Estimates(NamedTuple):
@@ -47,7 +43,7 @@ class _Estimates(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class WaldFit(Resampling, Freedom, Questions):
+class WaldFit(Resampling, Freedom, Questions, Diagnostics):
     """A subclass gives the fitted rows, the scale of the errors and the predictions."""
 
     _solution: Solution
@@ -113,12 +109,6 @@ class WaldFit(Resampling, Freedom, Questions):
     def n_singletons(self) -> int:
         """The number of rows that were removed because they alone fix an absorbed level."""
         return 0
-
-    @cached_property
-    @on_device
-    def condition_number(self) -> float:
-        """The 2-norm condition number of the kept predictors, centred and scaled alike."""
-        return condition_number(self._solution)
 
     @cached_property
     def _estimates(self) -> _Estimates:
@@ -300,10 +290,6 @@ class WaldFit(Resampling, Freedom, Questions):
         rows = self._with_leverage(rows) if choice.name in ("HC2", "HC3") else rows
         return estimate_covariance(rows, choice)
 
-    def _with_leverage(self, rows: FittedRows) -> FittedRows:
-        """Return the rows with whatever else adds to their leverages."""
-        return rows
-
     def _rows_with(self, groups: tuple[tuple[str, Any], ...]) -> FittedRows:
         """Return the fitted rows with labels beside them, given as in `RowOptions`."""
         rows = self._rows()
@@ -331,46 +317,6 @@ class WaldFit(Resampling, Freedom, Questions):
                 )
             raise DataError(message)
         return rows
-
-    @on_device
-    @documented
-    def cross_validate(self, cv: Any = 10, seed: int = 0) -> "pd.DataFrame":
-        """Estimate the error on rows that the model was not fitted to.
-
-        Every fold keeps the levels, knots and breaks of all rows.
-
-        Parameters
-        ----------
-        {cv_or_loo, seed}
-
-        Returns
-        -------
-        pandas.DataFrame
-            The columns mean and se, and the row mse for the squared error. A generalised model
-            adds deviance (per row) and, for two labels, error_rate at a probability of one half.
-
-        References
-        ----------
-        Hastie, Tibshirani and Friedman (2009). The Elements of Statistical Learning, 2nd edition,
-        section 7.10. Springer.
-
-        Examples
-        --------
-        >>> import gpureg as gr
-        >>> fit = gr.ols([0, 1, 2, 3], [1.1, 2.9, 4.9, 7.1])
-        >>> fit.cross_validate("loo")["mean"].round(4).to_dict()
-        {'mse': 0.0658}
-        """
-        folds = None if is_one_out(cv) else choose_folds(cv, seed)
-        rows = self._rows_with(folds.groups if folds else ())
-        rows.check()
-        names, curve = self._held_out_errors(rows, folds)
-        return frame({"mean": curve.mean[: len(names)], "se": curve.se[: len(names)]}, names)
-
-    def _held_out_errors(
-        self, rows: FittedRows, folds: FoldChoice | None
-    ) -> tuple[list[str], "Curve"]:
-        raise NotImplementedError
 
     @on_device
     def test(self, hypothesis: Any, values: Any = None) -> Test:
@@ -413,48 +359,6 @@ class WaldFit(Resampling, Freedom, Questions):
             anova.comparisons(self._solution, self._sample.columns, self._sample.encoding, kind)
         )
 
-    @on_device
-    def vif(self) -> "pd.DataFrame":
-        """Return each term's generalised variance inflation factor.
-
-        Returns
-        -------
-        pandas.DataFrame
-            The columns gvif, df and gvif_adj, which is `gvif^(1 / (2 df))`. For a term of one
-            column, gvif is `1 / (1 - R^2)` of its regression on the others. It is infinite for a
-            term in an exact dependency.
-
-        References
-        ----------
-        Fox and Monette (1992). Generalized collinearity diagnostics. Journal of the American
-        Statistical Association 87.
-        """
-        terms = self._sample.columns.terms
-        logs = inflation(self._solution, self._sample.columns)
-        df = np.array([len(t.columns) for t in terms])
-        columns = {"gvif": np.exp(logs), "df": df, "gvif_adj": np.exp(logs / (2 * df))}
-        return frame(columns, [term.name for term in terms])
-
-    @on_device
-    def influence(self) -> Influence:
-        """Measure each row's leverage and its effect on the fit, in one pass.
-
-        Returns
-        -------
-        Influence
-            Arrays with an entry for each input row.
-
-        Examples
-        --------
-        >>> import gpureg as gr
-        >>> fit = gr.ols([0, 1, 2, 3], [1.1, 2.9, 4.9, 7.1])
-        >>> fit.influence().hat.round(3)
-        array([0.7, 0.3, 0.3, 0.7])
-        """
-        rows = self._with_leverage(self._rows())
-        vectors = rows.leveraged().map_rows(influence_measures(rows), len(MEASURES))
-        return Influence(*vectors, _index=rows.design.row_labels())
-
     @cached_property
     @on_device
     def _predictor(self) -> prediction.Predictor:
@@ -474,9 +378,6 @@ class WaldFit(Resampling, Freedom, Questions):
     def _notes(self) -> list[str]:
         notes = [*self._row_notes(self.nobs), *self._warnings(), *self._covariance.notes]
         return [*notes, *self._freedom_notes(), *self._collinearity_notes()]
-
-    def _collinearity_notes(self) -> list[str]:
-        return collinearity_notes(self._solution, self._sample.columns, self._sample.encoding)
 
     def _warnings(self) -> list[str]:
         return self._aliased_notes()
