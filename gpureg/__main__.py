@@ -4,11 +4,9 @@ import atexit
 import gc
 import os
 import sys
-from importlib import util
 from typing import NoReturn
 
-# SciPy's import touches every part of NumPy. These take a third of that time, and go unused.
-_UNUSED = ("f2py", "testing", "polynomial")
+_EXTRAS = ("f2py", "testing", "polynomial", "ma", "random")
 
 
 def run() -> NoReturn:
@@ -20,7 +18,7 @@ def run() -> NoReturn:
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
     # Imports make many objects and no garbage, so the collector is kept from walking over them.
     gc.disable()
-    _defer_unused_numpy()
+    _unlist_numpy_extras()
     from gpureg.cli.main import main
 
     gc.freeze()
@@ -29,16 +27,14 @@ def run() -> NoReturn:
     sys.exit(statuses[0])
 
 
-def _defer_unused_numpy() -> None:
+def _unlist_numpy_extras() -> None:
+    """SciPy's import loads all that NumPy lists, half of its time. A use still loads them."""
     import numpy as np
 
-    for name in _UNUSED:
-        spec = util.find_spec(f"numpy.{name}")
-        if spec and spec.loader and spec.name not in sys.modules:
-            spec.loader = util.LazyLoader(spec.loader)
-            module = sys.modules[spec.name] = util.module_from_spec(spec)
-            spec.loader.exec_module(module)
-            setattr(np, name, module)
+    listed = [name for name in dir(np) if name not in _EXTRAS]
+    vars(np).update(
+        __all__=[name for name in np.__all__ if name not in _EXTRAS], __dir__=lambda: listed
+    )
 
 
 def _skip_teardown(statuses: list[int]) -> None:

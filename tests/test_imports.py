@@ -15,17 +15,17 @@ UNUSED = {
     "pandas", "narwhals", "numba", "matplotlib", "tqdm", "dask", "sklearn", "scipy.linalg",
     "scipy.sparse", "pyarrow.compute", "pyarrow.parquet", "gpureg.absorb", "gpureg.search.subsets",
     "gpureg.search.penalised", "gpureg.models.batch", "gpureg.models.multinomial",
+    "gpureg.report.estimates", "gpureg.inference.bootstrap", "gpureg.likelihood.margins",
 }  # fmt: skip
 FORMULA = "y ~ a + b"
 
 
 def loaded_by(code, *arguments, folder=None):
-    """Return the modules that have been run by the end of a new process."""
+    """Return the modules that are loaded at the end of a new process."""
     report = (
         "import atexit, os, sys; leave = os._exit\n"
         "def report(*_):\n"
-        "    names = [n for n, m in sys.modules.items() if 'Lazy' not in type(m).__name__]\n"
-        "    print('\\n', *names, flush=True); leave(0)\n"
+        "    print('\\n', *sys.modules, flush=True); leave(0)\n"
         "atexit.register(report); os._exit = report\n"
     )
     done = subprocess.run(
@@ -85,6 +85,19 @@ def test_a_command_loads_only_what_it_uses(folder, arguments, used, unused):
     loaded = loaded_by("from gpureg.__main__ import run; run()", *arguments, folder=folder)
     assert "gpureg.cli.main" in loaded
     assert not loaded & {*UNUSED.difference(used), *unused, "numpy.f2py", "numpy.testing"}
+
+
+@pytest.mark.parametrize(("formula", "status"), [(FORMULA, 0), ("y ~ absent", 2)])
+def test_a_quick_exit_keeps_the_output_the_status_and_the_cleaning_up(folder, formula, status):
+    code = (
+        "import atexit, gpureg.__main__ as command, gpureg.cli.main as cli; fit = cli._fit\n"
+        "cli._fit = lambda options: (atexit.register(print, 'cleaned'), fit(options))\n"
+        "command.run()"
+    )
+    arguments = [sys.executable, "-c", code, "fit", folder / "d.csv", formula]
+    done = subprocess.run(arguments, capture_output=True, text=True)
+    summary = "" if status else gr.export(gr.ols(formula, folder / "d.csv"), "text")
+    assert (done.returncode, done.stdout) == (status, f"{summary}cleaned\n")
 
 
 def test_every_public_name_is_there_for_programs_and_for_type_checkers():

@@ -30,7 +30,6 @@ from gpureg.inference.reference_grid import (
 from gpureg.inference.residuals import FittedRows
 from gpureg.inference.settings import Inputs, Setting
 from gpureg.likelihood.links import Identity, Link
-from gpureg.likelihood.margins import Margin, margins, settled
 from gpureg.linalg.solve import Solution
 from gpureg.models.inputs import inputs_of
 from gpureg.models.parameters import documented
@@ -403,6 +402,8 @@ class Asking(Result):
         >>> fit.marginal_effects()["effect"].round(3).to_dict()
         {'x1': 0.308}
         """
+        from gpureg.likelihood.margins import Margin, margins, settled
+
         inputs, model, level = self._inputs, self._mean_model, checked_level(level)
         given, rows = inputs.read_columns(at), cache(self._averaged_rows)
         sizes = [len(each.labels) for each in given.values()]

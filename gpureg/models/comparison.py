@@ -78,27 +78,14 @@ def anova(*fits: Any) -> "pd.DataFrame":
         rows = [(fits[0].df_resid, fits[0].rss, *[math.nan] * 4)]
         for before, fit in pairwise(fits):
             test = _between(before, fit, largest)
-            gain = before.rss - fit.rss
-            rows.append(
-                (
-                    fit.df_resid,
-                    fit.rss,
-                    _size(fit) - _size(before),
-                    gain,
-                    test.statistic,
-                    test.pvalue,
-                )
-            )
+            df, gain = _size(fit) - _size(before), before.rss - fit.rss
+            rows.append((fit.df_resid, fit.rss, df, gain, test.statistic, test.pvalue))
     return frame_of_rows(rows, ("df_resid", "rss", "df", "ss", "f", "p"))
 
 
 def _size(fit: WaldFit) -> int:
     """Count the parameters, with those of absorbed effects."""
     return fit.nobs - fit.df_resid
-
-
-def _effects(fit: WaldFit) -> dict[str, int]:
-    return getattr(fit, "absorbed", {})
 
 
 def _check_one_likelihood(fits: Sequence[Any]) -> None:
@@ -122,10 +109,9 @@ def _deviance_table(fits: Sequence[Any], largest: Any) -> "pd.DataFrame":
         # Deviances under different shapes have different zeros, which the likelihood allows for.
         has_shape = fit.theta is not None
         drop = 2 * (fit.loglik - before.loglik) if has_shape else before.deviance - fit.deviance
-        test = largest._deviance_test(abs(drop), abs(_size(fit) - _size(before)))
-        rows.append(
-            (fit.df_resid, fit.deviance, _size(fit) - _size(before), test.statistic, test.pvalue)
-        )
+        df = _size(fit) - _size(before)
+        test = largest._deviance_test(abs(drop), abs(df))
+        rows.append((fit.df_resid, fit.deviance, df, test.statistic, test.pvalue))
     statistic = "chi2" if math.isinf(largest._df_tests) else "F"
     return frame_of_rows(rows, ("df_resid", "deviance", "df", statistic, "p"))
 
@@ -141,7 +127,7 @@ def _between(first: LinearFit, second: LinearFit, largest: LinearFit) -> Test:
     )
     if (
         inner is None
-        or not _effects(small) == _effects(large) == _effects(largest)
+        or not small.absorbed == large.absorbed == largest.absorbed
         or outer is None
         or small._sample.columns.intercept != solution.factor.intercept
     ):
@@ -155,13 +141,13 @@ def _between(first: LinearFit, second: LinearFit, largest: LinearFit) -> Test:
 
 def _check_nested(small: Any, large: Any) -> None:
     if small.nobs != large.nobs:
-        has_singletons = any(getattr(fit, "n_singletons", 0) for fit in (small, large))
+        has_singletons = bool(small.n_singletons or large.n_singletons)
         raise DataError(
             f"The fits are on different rows: {small.nobs:,} and {large.nobs:,} of them. Drop the "
             f"rows with missing values{', and the singletons,' * has_singletons} first."
         )
     linear = isinstance(small, LinearFit)
-    alike = _effects(small) == _effects(large)
+    alike = small.absorbed == large.absorbed
     factors = small._solution.factor, large._solution.factor
     if linear and alike and matching_columns(*factors) is not None:
         return
@@ -179,7 +165,7 @@ def _check_nested(small: Any, large: Any) -> None:
     before, after = _by_row(small), _by_row(large)
     given = (before.response, after.response), (before.weights, after.weights)
     # Putting a centre back rounds the response at the size of that centre.
-    slack = 1e-14 * np.abs(after.response).max() * bool(_effects(small) or _effects(large))
+    slack = 1e-14 * np.abs(after.response).max() * bool(small.absorbed or large.absorbed)
     if not all(
         a.shape == b.shape and np.allclose(a, b, 1e-12, most)
         for (a, b), most in zip(given, (slack, 0), strict=True)

@@ -8,18 +8,16 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import numpy as np
 
 from gpureg.backend.place import Array, to_host
-from gpureg.data.design.sampling import raw_sample
 from gpureg.errors import DataError, check_choice
-from gpureg.inference.calibration import probability_bins
 from gpureg.inference.points import diagnostic_points
 from gpureg.inference.reference_grid import ReferenceRows
 from gpureg.inference.residuals import FittedRows
 from gpureg.inference.restrictions import columns_named
-from gpureg.models import dummies, effects
+from gpureg.models import dummies
 from gpureg.models.asking import Asking
 from gpureg.models.parameters import documented
 from gpureg.models.result import on_device
-from gpureg.report import binary, estimates, plots
+from gpureg.report import plots
 from gpureg.report.summary import Summary
 
 
@@ -70,6 +68,9 @@ class Questions(Asking):
             Residuals against fitted values, normal quantiles, scale and location, and leverage.
             For a response of two labels: binned residuals, calibration and the ROC curve.
         """
+        from gpureg.inference.calibration import probability_bins
+        from gpureg.report import binary
+
         rows: Any = self._rows()
         model, response = self._mean_model, self._sample.columns.response
         if model.event is not None:
@@ -108,6 +109,8 @@ class Questions(Asking):
         matplotlib.figure.Figure
             A point and a bar for each column.
         """
+        from gpureg.report import estimates
+
         check_choice("scale", scale, ("link", "ratio"))
         sample, ratio = self._sample, self._ratio_name() if scale == "ratio" else None
         coef, limits = to_host(self.coef), to_host(self.conf_int(level))
@@ -123,9 +126,8 @@ class Questions(Asking):
             ]
         else:
             hidden = {j for term in controls for j in term.columns}
-            chosen = [j for j in range(sample.columns.intercept, len(coef)) if j not in hidden] or [
-                0
-            ]
+            slopes = range(sample.columns.intercept, len(coef))
+            chosen = [j for j in slopes if j not in hidden] or [0]
             events = dummies.event_terms(sample)
         # The arms of a trial, with a reference among them, are no periods.
         events = [
@@ -176,6 +178,9 @@ class Questions(Asking):
             The mean and its confidence band. A linear fit adds partial residuals for a sample of
             rows and, if it has no weights and there is one curve, the prediction band.
         """
+        from gpureg.models import effects
+        from gpureg.report import estimates
+
         inputs, model, sample = self._inputs, self._mean_model, self._sample
         given = inputs.read(at)
         name, axis = effects.axis_of(inputs, name, given)
@@ -220,6 +225,9 @@ class Questions(Asking):
         self, reference: ReferenceRows, fit: Array
     ) -> list[tuple[Array, Array] | None]:
         """Return, for each curve of a least-squares fit, a sample of the rows that belong to it."""
+        from gpureg.data.design.sampling import raw_sample
+        from gpureg.models import effects
+
         *outer, (name, axis) = reference.shown.items()
         none: list[tuple[Array, Array] | None] = [None] * len(fit)
         if (

@@ -7,7 +7,6 @@ import numpy as np
 
 from gpureg.backend.place import Array, to_host
 from gpureg.errors import DataError, listed, warn
-from gpureg.inference.bootstrap import bootstrap
 from gpureg.inference.coefficients import CLUSTERED, Covariance, checked_level
 from gpureg.inference.hypotheses import whitened_combinations
 from gpureg.inference.residuals import FittedRows
@@ -48,6 +47,8 @@ class Resampling(Result):
 
     def _resampled(self, draws: int, seed: int, *, by_cluster: bool) -> tuple[Array, int]:
         """Return draws whose last columns are the coefficients, and the units in a resample."""
+        from gpureg.inference.bootstrap import bootstrap
+
         return bootstrap(self._bootstrap_rows(), draws, seed, by_cluster=by_cluster)
 
     def _check_one_way(self, method: str) -> None:

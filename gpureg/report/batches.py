@@ -7,7 +7,7 @@ import numpy as np
 
 from gpureg.backend.place import Array
 from gpureg.report import numbers
-from gpureg.report.plots import BLUE, GREY, finish, new_figure, plain
+from gpureg.report.plots import BLUE, GREY, finish, in_legend, new_figure
 from gpureg.report.summary import Summary
 
 MOST_PANELS = 12
@@ -112,16 +112,13 @@ def rolling(title: str, along: str, names: Sequence[str], paths: list[Path], lev
     for axes in panels[len(names) :]:
         axes.remove()
     if paths[0].x.dtype.kind == "M":
-        from matplotlib.dates import ConciseDateFormatter
+        from gpureg.report.figure import label_dates
 
-        panels[0].xaxis.set_major_formatter(
-            ConciseDateFormatter(panels[0].xaxis.get_major_locator())
-        )
+        label_dates(panels[0].xaxis)
     else:
         panels[0].xaxis.get_major_locator().set_params(nbins=6)
     if paths[0].label:
-        # Matplotlib leaves out a label that starts with an underscore.
-        labels = [f" {plain(path.label)}" for path in paths]
+        labels = [in_legend(path.label) for path in paths]
         figure.legend(lines, labels, loc="outside lower center", ncols=4, frameon=False)
     figure.suptitle(f"{title}, with {100 * level:g}% bands".replace("$", r"\$"))
     return figure

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpureg.backend.place import Array
 from gpureg.errors import DataError
-from gpureg.report.plots import BLUE, GREY, ORANGE, RED, dots, finish, new_figure, plain
+from gpureg.report.plots import BLUE, GREY, ORANGE, RED, dots, finish, in_legend, new_figure, plain
 
 _MOST_COEFFICIENTS = 40
 _MOST_TICKS = 30
@@ -147,8 +147,7 @@ def effect(shown: Effect, ax: Any) -> Any:
             if n_curves == 1:
                 axes.lines[-1].set_label("Rows, adjusted for the other predictors")
         _bands(axes, x, curve, colour, n_curves, is_factor=shown.is_factor)
-        # Matplotlib leaves out a label that starts with an underscore.
-        label = f" {plain(curve.label)}" if curve.label else None
+        label = in_legend(curve.label) if curve.label else None
         marks = {"marker": "o", "ls": "", "ms": 7} if shown.is_factor else {}
         axes.plot(x, curve.fit, color=colour, label=label, **marks)
     if shown.is_factor:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpureg.backend.place import Array
-from gpureg.report.plots import BLUE, GREY, RED, finish, new_figure, plain
+from gpureg.report.plots import BLUE, GREY, RED, finish, in_legend, new_figure
 
 _NAMED_PATHS = 8
 _MOST_PATHS = 200
@@ -72,10 +72,9 @@ def coefficient_path(
     named = order[:_NAMED_PATHS]
     if len(named):
         lines = panels[0].plot(along.values, path[:, named], marker=marker)
-        # Matplotlib leaves out a label that starts with an underscore.
         figure.legend(
             lines,
-            [f" {plain(names[j])}" for j in named],
+            [in_legend(names[j]) for j in named],
             loc="outside lower center",
             ncols=4,
             frameon=False,

@@ -28,6 +28,11 @@ def plain(text: object) -> str:
     return excerpt(str(text)).replace("$", r"\$")
 
 
+def in_legend(text: object) -> str:
+    """Matplotlib would leave out a label that starts with an underscore."""
+    return f" {plain(text)}"
+
+
 def finish(axes: Any, title: str, x_label: str, y_label: str) -> None:
     axes.set(title=plain(title), xlabel=plain(x_label), ylabel=plain(y_label))
     axes.spines[["top", "right"]].set_visible(False)

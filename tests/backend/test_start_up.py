@@ -10,10 +10,14 @@ import pytest
 from scipy import sparse
 
 import gpureg as gr
+from gpureg.backend import devices
 from gpureg.backend.kernels import background, jit, store
+from gpureg.backend.kernels.block import Layout
 from gpureg.backend.kernels.compiled.compiler import kernel
 from gpureg.backend.kernels.jit import obtain
 from gpureg.backend.kernels.loops import Loop
+from gpureg.backend.kernels.portable import PORTABLE
+from gpureg.backend.place import HOST
 from gpureg.search.penalised import active_set, descent
 
 KEY = ("little_kernels",)
@@ -69,10 +73,45 @@ def test_a_full_cache_is_loaded_only_once_that_pays(anew):
     jit.prepared(KEY)
     anew()
     assert not any(obtain(*KEY, seconds=0.0) for _ in range(1000))
-    assert [bool(obtain(*KEY, seconds=0.3)) for _ in range(3)] == [False, False, True]
+    assert [bool(obtain(*KEY, seconds=0.2)) for _ in range(3)] == [False, False, True]
     anew()
     assert obtain(*KEY, seconds=1.0)
     assert not background._started
+
+
+def test_a_load_imports_nothing_that_only_the_compiler_needs(anew, tmp_path):
+    (tmp_path / "array_kernels.py").write_text(
+        "import numpy as np\n"
+        "from gpureg.backend.kernels.compiled.compiler import kernel\n"
+        "largest = kernel('f8[:](i8)')(lambda n: np.full(n, np.arange(n * 1.0).max()))"
+    )
+    code = (
+        "import sys, array_kernels as own\n"
+        "print(own.largest(2), 'scipy.linalg' in sys.modules, 'numba.np.arraymath' in sys.modules)"
+    )
+    runs = [subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path) for _ in range(2)]
+    assert runs[0].split() == [b"[1.", b"1.]", b"True", b"True"]
+    assert runs[1].split() == [b"[1.", b"1.]", b"False", b"False"]
+
+
+def test_a_cluster_takes_the_kernels_only_once_every_worker_has_them(anew, monkeypatch):
+    from distributed import Client, LocalCluster
+
+    def chosen():
+        return devices.choose_kernels(HOST, Layout(3, True), 10**6, streamed=True, by_dask=True)
+
+    # This process has its kernels. The worker's are the little ones, which its cache lacks.
+    monkeypatch.setattr(jit, "for_job", lambda *_, **__: "compiled")
+    monkeypatch.setattr(jit, "DENSE", KEY[0])
+    assert chosen() == "compiled"
+    with (
+        LocalCluster(1, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as cluster,
+        Client(cluster) as client,
+    ):
+        assert chosen() is PORTABLE
+        assert not any(client.run(lambda: "numba" in sys.modules).values())
+        client.run(lambda key: background._started[key].wait(), KEY)
+        assert chosen() == "compiled"
 
 
 def test_without_a_cache_only_a_job_that_repays_it_waits_for_the_compiler(anew, tmp_path):

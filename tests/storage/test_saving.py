@@ -11,6 +11,7 @@ import pytest
 from helpers import assert_close, on_backend, x, y
 
 import gpureg as gr
+from gpureg.storage import archive
 
 FORMULA = (
     "log(body_mass_g) ~ species * poly(bill_length_mm, 2) + C(year, Sum) + ns(bill_depth_mm, "
@@ -121,6 +122,19 @@ def test_format_version_1(kind, penguins):
         # These files do not have the name of the column of groups.
         given = {"by": "sex"} if kind == "groups" else {}
         assert_close(old.predict(penguins, **given), new.predict(penguins), 1e-10)
+
+
+def test_small_and_large_files_are_packed_alike(tmp_path, monkeypatch, rng):
+    record = {"arrays": [rng.normal(size=shape) for shape in [(), (0, 3), (5,), (2, 3, 4)]]}
+    record["arrays"].append(record["arrays"][-1].T)
+    for name, limit in ("small", 1 << 20), ("large", 0):
+        monkeypatch.setattr(archive, "_SMALL_BYTES", limit)
+        archive.write(tmp_path / name, record)
+        with archive.reading(tmp_path / name) as found, np.load(tmp_path / name) as by_numpy:
+            for i, expected in enumerate(record["arrays"]):
+                np.testing.assert_array_equal(found["arrays"][i], expected, strict=True)
+                np.testing.assert_array_equal(by_numpy[str(i)], expected, strict=True)
+    assert (tmp_path / "small").read_bytes() == (tmp_path / "large").read_bytes()
 
 
 def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
