@@ -100,6 +100,18 @@ def test_a_quick_exit_keeps_the_output_the_status_and_the_cleaning_up(folder, fo
     assert (done.returncode, done.stdout) == (status, f"{summary}cleaned\n")
 
 
+def test_scipys_blas_is_held_too_when_it_comes_after_the_first_fit():
+    loaded_by(
+        "import os; os.environ['OPENBLAS_NUM_THREADS'] = '2'\n"
+        "from threadpoolctl import threadpool_info\n"
+        "from gpureg.backend import decompose, devices, place\n"
+        "for width in 3, 100:\n"
+        "    with devices.working(place.HOST, 10**7, width):\n"
+        "        decompose.invert_upper(place.HOST.eye(width))\n"
+        "        assert {each['num_threads'] for each in threadpool_info()} <= {1}\n"
+    )
+
+
 def test_every_public_name_is_there_for_programs_and_for_type_checkers():
     names = {}
     exec("from gpureg import *", names)

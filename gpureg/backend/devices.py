@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -140,7 +141,7 @@ def _workers_have_kernels() -> bool:
     """Say whether every worker of a Dask cluster has loaded them. The others start to compile."""
     from dask.base import get_scheduler
 
-    client = getattr(get_scheduler(), "__self__", None)
+    client: Any = getattr(get_scheduler(), "__self__", None)
     if not hasattr(client, "run") or jit.setting() == "compiled":
         return True
     return all(client.run(jit.is_ready, jit.DENSE).values())
