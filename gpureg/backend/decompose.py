@@ -34,7 +34,7 @@ def cholesky(gram: Array) -> Array | None:
     """Return the upper triangular R with R'R = `gram`, or None if there is none."""
     place = place_of(gram)
     if place is HOST and len(gram) <= MOST_FOR_NUMPY:
-        upper = routines.cholesky_up(gram)
+        upper = routines.cholesky_up(gram, signature="d->d")
         return upper if not upper.size or upper[-1, -1] > 0 else None
     if place is HOST:
         # The transpose is the same matrix in LAPACK's order, which saves a strided copy.
@@ -54,7 +54,7 @@ def invert_upper(upper: Array) -> Array:
         return upper
     if place is HOST and upper.ndim == 2:
         if len(upper) <= MOST_FOR_NUMPY:
-            return routines.inv(upper)
+            return routines.inv(upper, signature="d->d")
         return lapack().dtrtri(upper.T, lower=1)[0].T
     if place.is_cupy:
         return cuda.solve_upper(upper, place.zeros(upper.shape) + place.eye(upper.shape[-1]))
@@ -101,7 +101,9 @@ def qr_upper(matrix: Array) -> Array:
 def singular_values(matrix: Array) -> Array:
     """Return the singular values, largest first."""
     place = place_of(matrix)
-    return routines.svd(matrix) if place is HOST else place.xp.linalg.svdvals(matrix)
+    if place is HOST:
+        return routines.svd(matrix, signature="d->d")
+    return place.xp.linalg.svdvals(matrix)
 
 
 def diagonal(matrix: Array) -> Array:

@@ -144,7 +144,9 @@ def _workers_have_kernels() -> bool:
     client: Any = getattr(get_scheduler(), "__self__", None)
     if not hasattr(client, "run") or jit.setting() == "compiled":
         return True
-    return all(client.run(jit.is_ready, jit.DENSE).values())
+    # A worker that is lost just now must not fail the fit.
+    answers = client.run(jit.is_ready, jit.DENSE, on_error="return")
+    return all(answer is True for answer in answers.values())
 
 
 def sparse_kernels(place: Place, n_rows: int, row_entries: float) -> Kernels:
