@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpureg.absorb.linear import Projection, leading_terms
-from gpureg.absorb.newton import Maximum, Point, Search
+from gpureg.absorb.newton import Maximum, Search
 from gpureg.absorb.opening import Model
 from gpureg.absorb.panel import Panel, read_panel
 from gpureg.absorb.solver import Solver
-from gpureg.absorb.within import Within, spread_pass
+from gpureg.absorb.within import spread_pass
 from gpureg.backend.kernels.block import Block, Layout
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, to_host
 from gpureg.data.design.design import Design, Opened
@@ -98,9 +98,7 @@ def maximum_of(
     search = Search(
         raw, response, spread, solver, place.put(panel.signs), panel.used is None, np.arange(size)
     )
-    table = place.zeros((dummies.size, dummies.kernels.width(size + 1)))
-    within = Within(dummies, place.put(np.append(spread.centre[:-1], constant)), table)
-    return search, search.maximise(Point(within, np.zeros(size)), is_start=True)
+    return search, search.maximise(search.origin(constant), is_start=True)
 
 
 def _with_shape(search: Search, found: Maximum, totals: Totals) -> tuple[Maximum, Fitted]:

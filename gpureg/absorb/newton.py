@@ -30,10 +30,15 @@ from gpureg.data.design.design import Design
 from gpureg.data.design.selecting import rewritten
 from gpureg.errors import DataError
 from gpureg.likelihood.families.base import Response
+from gpureg.likelihood.separation import of_margins
 from gpureg.linalg.climb import factorise
 
 _MOST_STEPS = 200
 _MOST_HALVINGS = 40
+# A search that takes more steps than this is tested for separation, as is one that stalls.
+_USUAL_STEPS, _MOST_STALLS = 30, 12
+# No step takes a linear predictor the wrong way by more than this plus its own size.
+_REACH = 10.0
 # After a step that moves no linear predictor by more than this, the next would be its square.
 _CONVERGED = 2e-5
 # The shares of its residual that the solver may leave: at most, at least, and in the first step.
@@ -102,6 +107,7 @@ class Search:
     kept: Array
     roundoff: tuple[float, ...] | None = None
     steps: int = 0
+    is_tested: bool = False
 
     def read(self, point: Point, *, starts: Array = None, expected: bool = False) -> Reading:
         """`starts` has a typical response for each level of the largest effect."""
@@ -207,69 +213,109 @@ class Search:
         sums = level_sums(self.raw, alone, work, width)[0]
         return by_level(alone.level_inverses(self.solver.weights)[0], sums)[:, 0]
 
+    def origin(self, constant: float) -> Point:
+        """Return the point whose linear predictor is the offset and a constant."""
+        dummies, place, size = self.solver.dummies, self.raw.place, len(self.spread.centre) - 1
+        table = place.zeros((dummies.size, dummies.kernels.width(size + 1)))
+        centre = place.put(np.append(self.spread.centre[:-1], constant))
+        return Point(Within(dummies, centre, table), np.zeros(size))
+
     def maximise(self, point: Point, *, is_start: bool) -> Maximum:
-        at = self.read(point, starts=self.starts(point) if is_start else None)
-        best, tolerance = math.inf if is_start else at.deviance, _FIRST
-        for _ in range(_MOST_STEPS):
+        # Far from the maximum, a row's observed information may be next to nothing.
+        at = self.read(point, starts=self.starts(point) if is_start else None, expected=is_start)
+        best, tolerance, n_stalls = math.inf if is_start else at.deviance, _FIRST, 0
+        for n_steps in range(_MOST_STEPS):
             base, step, effects = self.step(point, at, tolerance)
             before = at.linear
             del at
-            point, at, share = self._descend(base, step, effects, best)
-            best, (move, separated) = at.deviance, self._judge(before, at.linear, step)
-            if separated is not None and not is_start:
-                return Maximum(point, self.solver, self.roundoff, self.steps, separated)
-            if move <= _CONVERGED and share == 1 and tolerance < _ROUGH and not is_start:
-                return self._finished(point, at)
-            is_start, tolerance = False, min(max(move, _FINE), _ROUGH)
+            point, at, share, move = self._descend(base, step, effects, best, before)
+            if not is_start:
+                if move <= _CONVERGED and share == 1 and tolerance < _ROUGH:
+                    return self._finished(point, at)
+                separated = self._separated(at.linear - before, move, step)
+                n_stalls += at.deviance + at.rounding >= best and (move >= _ROUGH or share < 1)
+                if separated is None and (n_stalls or n_steps >= _USUAL_STEPS):
+                    separated = self._tested()
+                if separated is not None:
+                    return Maximum(point, self.solver, self.roundoff, self.steps, separated)
+                if n_stalls > _MOST_STALLS and self.is_tested:
+                    # Along some direction, float64 cannot tell where the least deviance is.
+                    return self._finished(point, at, takes_step=False)
+            best, is_start, tolerance = at.deviance, False, min(max(move, _FINE), _ROUGH)
         raise DataError(
             f"The fit did not converge in {_MOST_STEPS} steps. Some fitted means may be at the end "
             "of their range: try the family's default link."
         )
 
+    def _tested(self) -> Array | None:
+        """Return the rows that are separated, as found once under weights that cannot vanish."""
+        if self.is_tested or not self.response.family.may_separate or self.response.family.has_edge:
+            return None
+        self.is_tested, solver = True, replace(self.solver, better=None)
+        other = replace(self, response=of_margins(self.response), solver=solver, steps=0)
+        other.kept = np.arange(len(self.spread.centre) - 1)
+        return other.maximise(other.origin(0.0), is_start=False).separated
+
     def _descend(
-        self, base: Point, step: Array, effects: Array, best: float
-    ) -> tuple[Point, Reading, float]:
-        size, table = len(step), base.within.table
+        self, base: Point, step: Array, effects: Array, best: float, before: Array
+    ) -> tuple[Point, Reading, float, float]:
+        """Return the next point, the share of the step that leads to it, and its longest move."""
+        size, table, share = len(step), base.within.table, 1.0
         start = table[:, size] + 0.0
-        for halvings in range(_MOST_HALVINGS):
-            share = 0.5**halvings
+        for _ in range(_MOST_HALVINGS):
             table[:, size] = start + share * effects
             point = base._replace(coef=base.coef + share * step)
             at = self.read(point)
-            if at.deviance - at.rounding <= best and np.isfinite(at.gram).all():
-                return point, at, share
+            move = self._move(before, at.linear)
+            excess = self._excess(before, at.linear) if move > _REACH and best < math.inf else 0.0
+            if at.deviance - at.rounding <= best and np.isfinite(at.gram).all() and excess <= 1:
+                return point, at, share, move
+            share /= 2 * excess if 1 < excess < math.inf else 2
         raise DataError(
             "No step improves the fit while it keeps every mean in its range. Try the family's "
             "default link."
         )
 
-    def _judge(self, before: Array, after: Array, step: Array) -> tuple[float, Array | None]:
-        """Return how far a step moved the linear predictor, and any rows that it separates."""
+    def _move(self, before: Array, after: Array) -> float:
+        """Return how far a step moved the linear predictor, as a share of it if it has units."""
         family, xp, moves = self.response.family, self.raw.place.xp, after - before
-        if family.link.has_units:
-            sizes = xp.abs(moves)
-            scale = xp.abs(after) if family.bounds[0] == 0 else xp.max(xp.abs(after))
-            return float(xp.max(xp.where(sizes > 0, sizes / scale, 0.0))), None
-        move = float(xp.maximum(xp.max(moves), -xp.min(moves)))
-        if move < _ROUGH:
-            return move, None
-        spread = self.spread
+        if not family.link.has_units:
+            return float(xp.maximum(xp.max(moves), -xp.min(moves)))
+        sizes = xp.abs(moves)
+        scale = xp.abs(after) if family.bounds[0] == 0 else xp.max(xp.abs(after))
+        return float(xp.max(xp.where(sizes > 0, sizes / scale, 0.0)))
+
+    def _excess(self, before: Array, after: Array) -> float:
+        """Return the longest move that could take a row far past its best, over what is allowed."""
+        if self.response.family.link.has_units:
+            return 0.0
+        xp, moves = self.raw.place.xp, after - before
+        away = xp.where(xp.astype(self.signs, xp.float64) * moves > 0, 0.0, xp.abs(moves))
+        return float(xp.max(away / (_REACH + xp.abs(before))))
+
+    def _separated(self, moves: Array, move: float, step: Array) -> Array | None:
+        """Return the rows that a step shows to be separated, if it does."""
+        if move < _ROUGH or self.response.family.link.has_units:
+            return None
+        xp, spread = self.raw.place.xp, self.spread
         reach = np.abs(step) @ spread.norms[:-1] * (moves.shape[0] / spread.weight) ** 0.5
         share = _UNMOVED_BY_COLUMNS if reach > _ROUGH * move else _UNMOVED
         # The rows nearest to the start are enough to refute separation, nearly always.
         for rows in (slice(0, min(4096, moves.shape[0])), slice(None)):
             towards = xp.astype(self.signs[rows], xp.float64) * moves[rows]
             if float(xp.max(xp.abs(moves[rows]) - towards)) > share * move:
-                return move, None
-        return move, to_host(towards > 1e-3 * move)
+                return None
+        return to_host(towards > 1e-3 * move)
 
-    def _finished(self, point: Point, at: Reading) -> Maximum:
+    def _finished(self, point: Point, at: Reading, *, takes_step: bool = True) -> Maximum:
         """Make the columns exactly orthogonal to the effects, under the expected information."""
         if not self.response.family.is_canonical:
             at = self.read(point, expected=True)
         base, step, effects = self.step(point, at, TOLERANCE)
-        base.within.table[:, len(step)] += effects
-        return Maximum(base._replace(coef=base.coef + step), self.solver, self.roundoff, self.steps)
+        if takes_step:
+            base.within.table[:, len(step)] += effects
+            base = base._replace(coef=base.coef + step)
+        return Maximum(base, self.solver, self.roundoff, self.steps)
 
 
 def _clear(values: Array, flags: Array) -> None:

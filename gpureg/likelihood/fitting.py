@@ -57,7 +57,7 @@ def fit_likelihood(
     constant, null_deviance = null_fit(design, response, totals, has_offset)
     null = _safe_start(design, response, constant, null_deviance)
     optimum, response = _from_sample(design, response, null, firth)
-    check_far_values(optimum, survey.magnitudes, family.typical_weight(totals))
+    check_far_values(optimum, response, survey.magnitudes, family.typical_weight(totals))
     if _estimates_theta(response):
         null_deviance = null_fit(design, response, totals, has_offset)[1]
     return Fitted(optimum, response, null_deviance, saturated_loglik(design, response, totals))

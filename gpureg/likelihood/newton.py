@@ -175,16 +175,16 @@ def _information(stage: Stage, before: Stage) -> Information:
 
 def _informed(response: Response, stage: Stage) -> Optimum:
     """Return the optimum with the expected information, from which its errors come."""
-    optimum = stage.finished()
-    if stage.is_expected and not response.family.has_edge:
-        return optimum
-    # Near an edge, even the last small step could leave the range.
-    point = (stage.optimum if response.family.has_edge else optimum).point._replace(step=None)
-    last = stage_at(optimum, response, point, False, "expected")
-    # Where a mean has run off towards the end of its range, only the observed step has vanished.
-    if last is None or last.rank < stage.rank or last.size > 1e-4 * last.unit:
-        raise _no_maximum(response)
-    return last.optimum
+    has_edge = response.family.has_edge
+    if stage.is_expected and not has_edge:
+        return stage.finished()
+    # Even the last small step could leave the range near an edge, or run off where all is flat.
+    for optimum in [stage.optimum] if has_edge else [stage.finished(), stage.optimum]:
+        last = stage_at(optimum, response, optimum.point._replace(step=None), False, "expected")
+        # Where a mean has run off to the end of its range, only the observed step has vanished.
+        if last and last.rank >= stage.rank and last.size <= 1e-4 * last.unit:
+            return last.optimum
+    raise _no_maximum(response)
 
 
 def _suffices(goal: Goal, stage: Stage, first: Stage) -> bool:

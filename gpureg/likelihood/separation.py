@@ -15,6 +15,7 @@ Otherwise d is exhibited, and the same proof shows that no further row is separa
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gpureg.backend.kernels.block import Block
@@ -23,7 +24,8 @@ from gpureg.backend.place import Array, namespace, place_of, to_host
 from gpureg.data.design.design import Design
 from gpureg.data.design.reshaping import with_blocks
 from gpureg.inference.prediction import for_rows
-from gpureg.likelihood.families.base import Response
+from gpureg.likelihood.families.base import Evaluation, Family, Response
+from gpureg.likelihood.links import Logit
 from gpureg.likelihood.steps import next_centre, not_converged, recentred, solved, step_of
 from gpureg.linalg.moments import first_pass
 from gpureg.linalg.solve import Solution
@@ -71,6 +73,15 @@ class _Rows(NamedTuple):
         return namespace(margin).where(margin > 0, 1 / (radius + margin), radius - margin)
 
     @property
+    def weights(self) -> Array:
+        return self.used * self.descent / self.radius
+
+    @property
+    def target(self) -> Array:
+        """The working residual."""
+        return namespace(self.sign).where(self.sign == 0, -self.linear, self.sign * self.radius)
+
+    @property
     def loss(self) -> Array:
         xp, descent = namespace(self.sign), self.descent
         signed = xp.log(descent) - self.sign * self.linear * descent
@@ -79,6 +90,27 @@ class _Rows(NamedTuple):
     def share(self, number: int) -> Array:
         """Return the change of each margin under one of the moves, as a share of its r."""
         return self.sign * self.moves[number] / self.radius
+
+
+@dataclass(frozen=True)
+class _Margins(Family):
+    """The loss of the margins as a likelihood, for the signs of the family `of`."""
+
+    of: Family
+
+    canonical = "logit"
+
+    def evaluate(self, y: Array, linear: Array) -> Evaluation:
+        rows = _Rows(1.0, self.separation_sign(y), linear, ())
+        return Evaluation(rows.target, rows.target, rows.weights, 2 * rows.loss)
+
+    def separation_sign(self, y: Array) -> Array:
+        return self.of.separation_sign(y)
+
+
+def of_margins(response: Response) -> Response:
+    """Return a response that is separated just where this one is, but keeps its weights."""
+    return replace(response, family=_Margins(Logit(), response.family))
 
 
 class _Search(NamedTuple):
@@ -124,11 +156,10 @@ class _Search(NamedTuple):
 
         def change(block: Block) -> Block:
             rows = read(block)
-            weights = rows.used * rows.descent / rows.radius
+            weights = rows.weights
             if rows.moves:
                 weights = xp.where(rows.share(0) > _RUNNING, 0.0, weights)
-            target = xp.where(rows.sign == 0, -rows.linear, rows.sign * rows.radius)
-            return block._replace(response=target, weights=weights, offset=None)
+            return block._replace(response=rows.target, weights=weights, offset=None)
 
         working, centre = with_blocks(self.design, change), self.centre
         if without is not None:

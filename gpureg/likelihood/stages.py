@@ -66,7 +66,7 @@ class Fallback(NamedTuple):
 class _Trial(NamedTuple):
     """One pass at a point. The last step moved rows at most so far `towards` and `away` from y.
 
-    `squares` is the weighted sum of those of a linear predictor that has units.
+    `unit` is that of a `Stage`.
     """
 
     working: Design
@@ -75,7 +75,7 @@ class _Trial(NamedTuple):
     towards: float
     away: float
     least_weight: float
-    squares: float | None
+    unit: float
     information: Information
 
 
@@ -198,8 +198,8 @@ def _stage(
         corrected = _trial(design, response, point, moments, change)
         assert corrected is not None
         working = solved(corrected.working, corrected.moments).solution
-    (step, size), unit = sized_step(working), math.sqrt(_total_weight(trial, solution, point))
-    if is_rough and not size > _FAR * unit and is_small(design, moments):
+    step, size = sized_step(working)
+    if is_rough and not size > _FAR * trial.unit and is_small(design, moments):
         return _stage(design, response, point, trial, firth, passes)
     centre = next_centre(design, moments)
     point = Point(centre, recentred(point.coef, point.centre, centre))
@@ -211,7 +211,7 @@ def _stage(
         working,
         recentred(step, working.factor.centre, centre),
         size,
-        unit,
+        trial.unit,
         max(trial.towards, trial.away),
         one_sided=not firth and trial.towards > 0.1 and trial.away < 1e-6,
         least_weight=trial.least_weight,
@@ -253,18 +253,11 @@ def _in_range(
     deviance, *rest = moments.totals
     if not math.isfinite(deviance):
         return None
-    squares = rest.pop(0) if response.family.link.has_units else None
-    towards, away, least = (0.0, 0.0, -rest[0]) if point.step is None else (*rest, 0.0)
-    return _Trial(working, moments, deviance, towards, away, least, squares, information)
-
-
-def _total_weight(trial: _Trial, solution: Solution, point: Point) -> float:
-    """Return the sum of the working weights or, without an intercept, a number of its scale."""
-    factor = solution.factor
-    if trial.squares is not None:
+    if response.family.link.has_units:
         # A change by 1 means nothing here, and one by the linear predictor's own size stands in.
-        return trial.squares + abs(trial.deviance) * (not trial.squares > 1e-6 * trial.deviance)
-    if factor.intercept:
-        return float(trial.moments.gram[0, 0])
-    linear = factor.r[:, :-1] @ (point.coef * factor.scale[:-1])
-    return abs(trial.deviance) + float(linear @ linear) / 100
+        squares = rest.pop(0)
+        weight = squares + abs(deviance) * (not squares > 1e-6 * deviance)
+    else:
+        weight = float(moments.gram[0, 0]) if working.columns.intercept else rest.pop(0)
+    towards, away, least = (0.0, 0.0, -rest[0]) if point.step is None else (*rest, 0.0)
+    return _Trial(working, moments, deviance, towards, away, least, math.sqrt(weight), information)

@@ -66,11 +66,12 @@ def working_design(
 ) -> Design:  # fmt: skip
     """Return the design whose least-squares fit is the Newton step from `point`.
 
-    Its sums are the deviance and, for a link with units, the weighted squares of the linear
-    predictor. Its maxima say how far a step moved that towards the responses and away from them
-    or, if there was no step, are minus the least weight.
+    Its sums are the deviance and then, for a link with units, the weighted squares of the linear
+    predictor, or else the weights if no intercept gives their sum. Its maxima say how far a step
+    moved rows towards their responses and away or, with no step, are minus the least weight.
     """
     family, has_step = response.family, point.step is not None
+    has_intercept = design.columns.intercept
     evaluate = family.evaluate if information == "expected" else family.observed
 
     def function(row: Row) -> Outputs:
@@ -81,6 +82,8 @@ def working_design(
         sums = [row.weighted(found.deviance)]
         if family.link.has_units:
             sums.append(row.weighted(weight * linear * linear))
+        elif not has_intercept:
+            sums.append(row.weighted(weight))
         if has_step:
             counts = weight > _SETTLED if prior is None else weight * prior > _SETTLED * prior
             moved = xp.where(counts, family.relative_move(linear, row.products[0]), 0.0)
