@@ -7,7 +7,8 @@ from gpureg.absorb.panel import Panel, read_panel
 from gpureg.absorb.solver import Solver
 from gpureg.absorb.within import Demeaned, Spread, Within, demeaned, spread_pass
 from gpureg.data.design.design import Design
-from gpureg.data.design.selecting import column_numbers, of_terms
+from gpureg.data.design.reshaping import column_numbers
+from gpureg.data.design.selecting import of_terms
 
 
 class Projection(NamedTuple):

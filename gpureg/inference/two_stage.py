@@ -11,7 +11,8 @@ from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, row_dots, to_host
 from gpureg.data.design.design import Design
-from gpureg.data.design.selecting import column_numbers, of_terms, rewritten, selection
+from gpureg.data.design.reshaping import column_numbers
+from gpureg.data.design.selecting import of_terms, rewritten, selection
 from gpureg.data.encoding.encoding import Columns
 from gpureg.inference.prediction import Predictor, whitening
 from gpureg.linalg.climb import SMALL_TOLERANCE, TOLERANCE, Estimate, is_small, least_squares

@@ -4,11 +4,13 @@ from itertools import compress
 
 from gpureg.backend.kernels.rowwise import Outputs, Row
 from gpureg.backend.place import Array, to_host
-from gpureg.errors import DataError, listed
+from gpureg.errors import DataError, NoRowsError, listed
 from gpureg.likelihood.families.base import Response
 from gpureg.likelihood.links import LEAST_SLOPE
 from gpureg.likelihood.stages import Optimum
-from gpureg.likelihood.working import at_point, reweighted_gram
+from gpureg.likelihood.steps import next_centre
+from gpureg.likelihood.working import at_point
+from gpureg.linalg.moments import first_pass
 
 # A row that adds 1e-4 of a column's weighted norm changes the eighth digit of a standard error.
 _SWAYS_AT_FLOOR = LEAST_SLOPE**0.5 / 1e-4
@@ -55,6 +57,12 @@ def _varies(optimum: Optimum, response: Response, weight: float) -> Array:
         has_weight = response.family.evaluate(y, linear).working_weight > least
         return Outputs(row.weighted(row.place.float64(has_weight)), 0 * y)
 
-    gram = to_host(reweighted_gram(design, at_point(design, response, optimum.point, outputs))[0])
+    working = design._replace(reweighting=at_point(design, response, optimum.point, outputs))
+    try:
+        # About a centre that a far row has pulled away, the others could pass for constant.
+        centre = next_centre(*first_pass(working, centre=0 * optimum.point.centre))
+    except NoRowsError:
+        return True
+    gram = to_host(first_pass(working, centre=centre)[1].gram)
     squares, sums = gram.diagonal()[:-1], gram[0, :-1] * design.columns.intercept
     return ~(squares - sums * (sums / (gram[0, 0] or 1.0)) <= 1e-12 * squares)

@@ -11,7 +11,8 @@ from gpureg.absorb.opening import Model, open_instrumented, open_model
 from gpureg.backend.place import place_of, to_host
 from gpureg.data.design.design import Design
 from gpureg.data.design.options import RowOptions
-from gpureg.data.design.selecting import column_numbers, of_terms
+from gpureg.data.design.reshaping import column_numbers
+from gpureg.data.design.selecting import of_terms
 from gpureg.errors import DataError, FormulaError, listed, warn
 from gpureg.inference.coefficients import choose_covariance
 from gpureg.inference.two_stage import Stages, second_stage
