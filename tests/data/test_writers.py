@@ -3,6 +3,7 @@
 import datetime as dt
 import gzip
 import os
+import re
 import struct
 from pathlib import Path
 
@@ -209,7 +210,7 @@ def test_parts_without_a_header(table):
 
 
 def test_times_far_from_today(rng):
-    # Before 1970, PyArrow 18 can write only midnight as INT96.
+    # Before 1970, PyArrow up to 22 writes only midnight properly as INT96.
     ends = [dt.datetime(year, 1, 1, 2 * (year > 1970)) for year in (1500, 2024, 2025, 9999)]
     rows = pa.table({"y": rng.normal(size=4), "end": ends})
     pq.write_table(rows, "spark.parquet", use_deprecated_int96_timestamps=True, store_schema=False)
@@ -226,10 +227,12 @@ def test_times_that_an_older_pyarrow_stored_as_negative(rng):
     # Nanoseconds and a Julian day: 1971 becomes noon on 1968-12-31, as PyArrow 18 writes it.
     noon, path = 43_200 * 10**9, Path("old.parquet")
     stored, early = struct.pack("<qi", noon, 2_440_953), struct.pack("<qi", -noon, 2_440_223)
-    path.write_bytes(path.read_bytes().replace(stored, early))
-    assert pq.read_table(path)["born"][0].as_py() == dt.datetime(1968, 12, 31, 12)
-    with pytest.raises(gr.DataError, match="INT96"):
-        gr.ols("y ~ born", path)
+    path.write_bytes(
+        re.sub(rb"version \d\d", b"version 18", path.read_bytes().replace(stored, early))
+    )
+    rows = rows.set_column(1, "born", [[dt.datetime(1968, 12, 31, 12), *noons[1:]]])
+    with pytest.warns(gr.FitWarning, match="584 years"):
+        assert np.array_equal(gr.ols("y ~ born", path).coef, gr.ols("y ~ born", rows).coef)
     assert gr.ols("y ~ 1", path).nobs == 4
 
 

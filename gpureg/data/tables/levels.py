@@ -23,6 +23,7 @@ from gpureg.data.tables.table import Labels
 from gpureg.errors import DataError
 
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_LONGEST_NUMBER = 300
 _TRUTH = {"true": True, "false": False}
 # Python's times end at microseconds, so finer ones are left as text.
 _TIME = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d{1,6}0*)?)?(Z|[-+][\d:]+)?)?")
@@ -48,11 +49,17 @@ def as_value(text: Any) -> Any:
     """Return the number or truth value that a text spells, or None."""
     if not isinstance(text, str):
         return text
-    if text.isdigit() and text.isascii() and len(text) <= 300:
-        return int(text)
-    if not NUMBER.fullmatch(text) or len(text) > 300:
+    if not NUMBER.fullmatch(text) or len(text) > _LONGEST_NUMBER:
         return _TRUTH.get(text.lower())
     return int(text) if text.lstrip("+-").isdigit() else float(text)
+
+
+def _as_values(texts: Collection[str]) -> list[Any]:
+    """Return `as_value` of each. Identifiers come by the million, and are mostly plain digits."""
+    joined = "".join(texts)
+    is_plain = joined.isascii() and joined.isdigit() and "" not in texts
+    is_plain = is_plain and max(map(len, texts)) <= _LONGEST_NUMBER
+    return list(map(int if is_plain else as_value, texts))
 
 
 def as_time(text: str) -> datetime | timedelta | None:
@@ -92,9 +99,9 @@ def _texts_among(labels: set[Any]) -> set[str]:
     return labels.copy() if True in kinds else set()
 
 
-def are_codes(texts: Iterable[str]) -> bool:
+def are_codes(texts: Collection[str]) -> bool:
     """Say whether two texts spell one number. Side by side, 1.1 and 1.10 are different codes."""
-    values = [value for value in map(as_value, texts) if value is not None]
+    values = [value for value in _as_values(texts) if value is not None]
     return len(set(values)) < len(values)
 
 
@@ -150,9 +157,10 @@ class Levels(tuple[Any, ...]):
 
     @cached_property
     def _written(self) -> dict[Any, int]:
-        """`exact`, and the text of each integer, which is how a CSV file has it."""
-        written = {str(x): at for at, x in enumerate(self) if type(x) is int and abs(x) < 1e100}
-        return written | self.exact if written else self.exact
+        """The position of each level by its text. A CSV file has integers so."""
+        if set(map(type, self)) != {int} or max(map(abs, self)) >= 2**64:
+            return self.exact
+        return dict(zip(map(str, self), range(len(self)), strict=True))
 
     def positions(self, labels: Sequence[Any]) -> Array:
         if labels == self:
@@ -281,7 +289,7 @@ class Seen:
         numbers, known = self.levels - texts, self._known_text()
         mixed = self.has_integers
         if texts:
-            values = set(map(as_value, texts)) if numbers or not known else {None}
+            values = set(_as_values(texts)) if numbers or not known else {None}
             if None in values or are_codes(known):
                 cut = {text for text in texts - known if f"{text}.0" in known}
                 return unified_text(texts - cut, numbers)

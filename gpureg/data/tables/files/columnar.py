@@ -12,15 +12,13 @@ import pyarrow.parquet as pq
 from gpureg.backend.threads import thread_limit
 from gpureg.data.tables.arrow import TEXT_TYPES, from_arrow, with_order_in_doubt
 from gpureg.data.tables.containers import PandasRecord
+from gpureg.data.tables.files.int96 import INT96_TIME, suspect_times, with_times_mended
 from gpureg.data.tables.table import Column, Request, Table, read_table, without_its_order
 from gpureg.errors import DataError, warn
 
 _THREADED_ROWS = 10_000
 # Text that cannot be read as codes is written out for this many rows at a time.
 _TEXT_ROWS = 1 << 14
-_INT96_TIME = pa.timestamp("us")
-# Arrow reads a negative time of day as 2^64 nanoseconds later.
-_WRAPPED_DAYS = 2**64 / 86_400e9
 
 
 class ColumnarReader:
@@ -153,7 +151,7 @@ class ParquetReader(ColumnarReader):
     def _describe(self, source: Any) -> tuple[Any, int]:
         file = _parquet_file(source)
         schema, metadata = file.schema_arrow, file.metadata
-        self._wrapping = _wrapping_times(metadata) if _INT96_TIME in schema.types else set()
+        self._suspect = suspect_times(metadata) if INT96_TIME in schema.types else set()
         return schema, metadata.num_rows
 
     def batches(self, request: Request, *, whole: bool = False) -> Iterator[Any]:
@@ -173,23 +171,9 @@ class ParquetReader(ColumnarReader):
                 yield from gathered(file.iter_batches(step, **how), n_rows)
 
     def table(self, batch: Any, request: Request) -> Table:
-        for name in self._wrapping.intersection(batch.schema.names):
-            days = from_arrow(batch[name], name, as_labels=False).array
-            if ((days > _WRAPPED_DAYS / 2) & (days < _WRAPPED_DAYS)).any():
-                raise DataError(
-                    f"Column {name!r} of {self.path} has times between 2262 and 2554, which is "
-                    "how times before 1970 read if an older PyArrow stored them as INT96. Load "
-                    "the file with pyarrow.parquet.read_table, which takes them for the earlier."
-                )
+        for name in self._suspect.intersection(batch.schema.names):
+            batch = with_times_mended(batch, name, self.path)
         return super().table(batch, request)
-
-
-def _wrapping_times(metadata: Any) -> set[str]:
-    """Name the INT96 columns that PyArrow wrote. Version 18 gave some a negative time of day."""
-    if not (metadata.created_by or "").startswith("parquet-cpp"):
-        return set()
-    columns = map(metadata.schema.column, range(metadata.num_columns))
-    return {column.path for column in columns if column.physical_type == "INT96"}
 
 
 def _parquet_file(source: Any, metadata: Any = None, read_dictionary: Any = None) -> Any:
@@ -201,7 +185,7 @@ def _parquet_file(source: Any, metadata: Any = None, read_dictionary: Any = None
         pre_buffer=False,
         buffer_size=1 << 16,
         # In nanoseconds, Spark's timestamps would wrap around outside the years 1677 to 2262.
-        coerce_int96_timestamp_unit="us",
+        coerce_int96_timestamp_unit=INT96_TIME.unit,
         page_checksum_verification=True,
     )
 

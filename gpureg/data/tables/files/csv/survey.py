@@ -42,7 +42,7 @@ def survey(path: str, options: CsvFile, layout: CsvLayout) -> Survey:
             text: Any = piece.obj
             n_bytes, n_lines = n_bytes + len(piece), n_lines + _lines_in(text, len(piece))
             if plain and text.find(b'"', 0, len(piece)) >= 0:
-                plain = _quotes_are_plain(bytes(piece), layout.separator)
+                plain = _quotes_are_plain(piece, layout.separator)
             # NumPy finds a byte beyond ASCII three times as fast as `isascii` does.
             if options.is_utf8 and np.frombuffer(piece, np.uint8).max() > 127:
                 str(piece, "utf-8")
@@ -55,13 +55,20 @@ def _lines_in(text: bytearray, size: int) -> float:
     return (text.count(b"\n", 0, stop) or text.count(b"\r", 0, stop) or 1) * size / stop
 
 
-def _quotes_are_plain(text: bytes, separator: str) -> bool:
+def _quotes_are_plain(text: memoryview, separator: str) -> bool:
     """Say whether every quote opens a cell or closes one on the same line."""
-    codes = np.frombuffer(b"\n" + text + b"\n", np.uint8)
-    is_end = (codes == 10) | (codes == 13) if b"\r" in text else codes == 10
-    quotes, ends = np.flatnonzero(codes == ord('"')), np.flatnonzero(is_end)
-    opens_cell = np.isin(codes[quotes[::2] - 1], list(f'{separator}\r\n"'.encode()))
-    return bool(opens_cell.all() and not (np.searchsorted(quotes, ends) % 2).any())
+    codes = np.frombuffer(text, np.uint8)
+    # One comparison of all the bytes leaves few to be told apart.
+    marks = np.flatnonzero(codes <= ord('"'))
+    low = codes[marks]
+    marks = marks[(low == ord('"')) | (low == ord("\n")) | (low == ord("\r"))]
+    quotes = np.flatnonzero(codes[marks] == ord('"'))
+    # No line end is between the two of a pair if they are neighbours among the marks.
+    if len(quotes) % 2 or (quotes[1::2] - quotes[::2] > 1).any():
+        return False
+    opening = marks[quotes[::2]]
+    before = codes[opening[opening > 0] - 1].tobytes()
+    return not before.translate(None, f'{separator}\r\n"'.encode())
 
 
 def _follow_quotes(path: str, options: CsvFile, layout: CsvLayout) -> bool:
