@@ -17,12 +17,15 @@ _SINGULAR = 1e-10
 Outcome = tuple[float, float, float]
 
 
-def _second_differences(matrix: Array) -> Array:
-    second = differences(differences(matrix[:, :-1]))
-    return namespace(matrix).sum(row_dots(second, second))
+def _bends(steps: Array) -> Array:
+    """Sum the squared differences of the steps of all columns but the last, without making them."""
+    xp, count = namespace(steps), max(steps.shape[0] - 1, 0)
+    own, later = steps[:, :-1], slice(steps.shape[0] - count, steps.shape[0])
+    squares, products = row_dots(own, own), row_dots(own[later, :], own[:count, :])
+    return xp.sum(squares[later] + squares[:count] - 2 * products)
 
 
-_BENDS = WindowSum(2, _second_differences)
+_BENDS = WindowSum(2, lambda matrix: _bends(differences(matrix)))
 
 
 def residual_tests(rows: FittedRows) -> list[Outcome]:
@@ -30,11 +33,8 @@ def residual_tests(rows: FittedRows) -> list[Outcome]:
     solution, sigma, n = rows.solution, rows.sigma, rows.nobs
     if not sigma:
         return [(math.nan,) * 3] * len(NAMES)
-    place, xp, matrix_gram = (
-        rows.design.place,
-        rows.design.place.xp,
-        rows.design.kernels.matrix_gram,
-    )
+    place, xp = rows.design.place, rows.design.place.xp
+    matrix_gram = rows.design.kernels.matrix_gram
     first_steps = WindowSum(1, lambda matrix: matrix_gram(differences(matrix)))
     # The fitted values less their mean, in units that keep their powers near 1.
     effects = to_host(solution.effects).copy()
@@ -55,25 +55,29 @@ def residual_tests(rows: FittedRows) -> list[Outcome]:
         firsts, seconds = errors, squares
         if counts is not None:
             counted, firsts, seconds = counted * counts, errors * counts, squares * counts
-
-        def beside(*vectors: Array) -> Array:
-            return xp.concat([q.mT, xp.stack(vectors)]).mT
-
-        spread = matrix_gram(beside(place.full(q.shape[0], 1.0), squares), counted)
-        shape = matrix_gram(beside(fitted * fitted, fitted * fitted * fitted, scaled), part.weights)
+        # One matrix serves all the tests: four columns, the design and the residuals.
+        square = fitted * fitted
+        added = place.full(q.shape[0], 1.0), squares, square, square * fitted
+        matrix = xp.concat([xp.stack(added), q.mT, scaled[None, :]]).mT
+        shape = matrix_gram(matrix, part.weights)
+        spread = shape if counted is None else matrix_gram(matrix, counted)
         moments = xp.stack([xp.sum(firsts), xp.sum(seconds), seconds @ errors, seconds @ squares])
         # Further copies of a row would add only differences of 0.
-        series = part.repeated(single.standardised(beside(scaled)), 2)
-        return (spread, shape, moments), first_steps.of(series), _BENDS.of(series)
+        series = part.repeated(single.standardised(matrix[:, len(added) :]), 2)
+        steps = differences(series)
+        windows = first_steps.of(series, matrix_gram(steps)), _BENDS.of(series, _bends(steps))
+        return (spread, shape, moments), *windows
 
     def combine(a: Any, b: Any) -> tuple[Any, ...]:
         return add(a[0], b[0]), first_steps.combine(a[1], b[1]), _BENDS.combine(a[2], b[2])
 
-    size = solution.factor.n_columns + 3
+    size = solution.factor.n_columns + 5
     sums, steps, bends = rows.whitened().reduce(
         work, combine, row_cells=2 * size, result_cells=3 * size**2
     )
     spread, shape, moments = map(to_host, sums)
+    design = range(4, size - 1)
+    spread, shape = _among(spread, *design, 0, 1), _among(shape, *design, 2, 3, -1)
     ends = np.concatenate([np.diff(to_host(end)[:, :-1], axis=0) for end in bends[1:]])
     curvature = float(bends.total) + float((ends**2).sum())
     return [
@@ -84,14 +88,17 @@ def residual_tests(rows: FittedRows) -> list[Outcome]:
     ]
 
 
+def _among(gram: Array, *columns: int) -> Array:
+    return gram[np.ix_(columns, columns)]
+
+
 def _explained(gram: Array) -> tuple[float, int]:
     """Return the sum of squares of the last column that the others explain, and their rank."""
     scale = np.sqrt(np.maximum(np.diagonal(gram)[:-1], 1e-300))
     values, vectors = np.linalg.eigh(gram[:-1, :-1] / scale / scale[:, None])
     kept = values > _SINGULAR
-    return float(((gram[-1, :-1] / scale @ vectors[:, kept]) ** 2 / values[kept]).sum()), int(
-        kept.sum()
-    )
+    effects = gram[-1, :-1] / scale @ vectors[:, kept]
+    return float((effects**2 / values[kept]).sum()), int(kept.sum())
 
 
 def _breusch_pagan(gram: Array, n: int) -> Outcome:

@@ -17,7 +17,7 @@ from gpureg.inference.coefficients import CLASSICAL, CLUSTERED, Covariance, Cova
 from gpureg.inference.periods import driscoll_kraay, newey_west_in_time, usual_lags
 from gpureg.inference.prediction import whitening
 from gpureg.inference.residuals import FittedRows, Rows
-from gpureg.inference.windows import WindowSum, differences
+from gpureg.inference.windows import WindowSum
 from gpureg.linalg.climb import SMALL_CELLS
 from gpureg.linalg.solve import Solution
 
@@ -94,12 +94,13 @@ def _heteroskedastic(plain: FittedRows, name: str) -> Covariance:
         count = part.block.place.xp.count_nonzero(is_full & _moves_slopes(part))
         return kernels.matrix_gram(part.whitened, squares), (count,)
 
+    found = None
     if power and rows.other_spread is not None:
-        middle, n_full = rows.reduce(with_effects, result_cells=size**2)
-    elif not power and (middle := _whitened_afterwards(plain, weigh)) is not None:
-        n_full = []
-    else:
-        middle, n_full = rows.reduce_weighted(weigh, kernels.whitened_gram, size**2)
+        found = rows.reduce(with_effects, result_cells=size**2)
+    elif not power or rows.design.place is HOST:
+        # A GPU has the whitened rows in its registers anyway, once it needs their leverage.
+        found = _whitened_afterwards(rows if power else plain, weigh)
+    middle, n_full = found or rows.reduce_weighted(weigh, kernels.whitened_gram, size**2)
     if name == "HC1":
         middle = middle * (rows.nobs / rows.df_resid)
     covariance = Covariance(name, f"{name} robust standard errors", middle)
@@ -121,8 +122,12 @@ def _heteroskedastic(plain: FittedRows, name: str) -> Covariance:
     return covariance._replace(unknown=place_of(middle).xp.concat(directions), notes=(note,))
 
 
-def _whitened_afterwards(rows: FittedRows, weigh: Callable[[Rows, Row], Outputs]) -> Array | None:
-    """Return the middle from the design's own cross-products, in which coded columns stay coded.
+def _whitened_afterwards(
+    rows: FittedRows, weigh: Callable[[Rows, Row], Outputs]
+) -> tuple[Array, list[float]] | None:
+    """Return the middle, and the sums of `weigh`, from the design's own cross-products.
+
+    In those, coded columns stay coded.
 
     Return None where that would lose digits, or the rows are so few that it would save no time.
     """
@@ -137,13 +142,13 @@ def _whitened_afterwards(rows: FittedRows, weigh: Callable[[Rows, Row], Outputs]
         parts = kernels.gram(block, reweighting.centre, reweighting)
         return parts._replace(totals=None), parts.totals
 
-    parts, _ = rows.reduce_weighted(weigh, product, layout.gram_cells)
+    parts, sums = rows.reduce_weighted(weigh, product, layout.gram_cells)
     gram, matrix = place.put(assemble(parts, layout))[:-1, :-1], whitening(rows.solution)
     middle = matrix.mT @ (gram @ matrix)
     # Large residuals in a few rows can make the growth greater than the design's own.
     rounding = float(place.xp.max(diagonal(gram) @ (matrix * matrix)))
     is_sound = rounding <= _MOST_GROWTH * float(place.xp.mean(diagonal(middle))) < np.inf
-    return (middle + middle.mT) / 2 if is_sound else None
+    return ((middle + middle.mT) / 2, sums) if is_sound else None
 
 
 def _moves_slopes(part: Rows) -> Array:
@@ -157,15 +162,12 @@ def _newey_west(rows: FittedRows, lags: int | None) -> Covariance:
     if reach >= rows.nobs:
         raise DataError(f"lags must be less than the {rows.nobs:,} rows; got {reach:,}.")
     sigma, size, kernels = rows.sigma, rows.solution.factor.n_columns, rows.design.kernels
-
-    def of_moving_sums(scores: Array) -> Array:
-        running = place_of(scores).xp.cumulative_sum(scores.mT, axis=1, include_initial=True).mT
-        return kernels.matrix_gram(differences(running, reach + 1))
-
-    windows = WindowSum(reach, of_moving_sums)
+    windows = WindowSum(reach, lambda run: kernels.matrix_gram(kernels.moving_sums(run, reach + 1)))
 
     def work(part: Rows) -> Any:
-        scores = part.whitened * part.single().weighted(part.residuals / sigma)[:, None]
+        # In place, since fresh memory for each block would take longer than the arithmetic.
+        scores = part.whitened
+        scores *= part.single().weighted(part.residuals / sigma)[:, None]
         found = windows.of(part.repeated(scores, reach + 1))
         if part.frequencies is None:
             return found

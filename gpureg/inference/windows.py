@@ -16,13 +16,18 @@ class Windows(NamedTuple):
 
 
 class WindowSum(NamedTuple):
-    """`statistic` sums over all runs of `reach` + 1 rows of a matrix, of which it may have none."""
+    """`statistic` sums over all runs of `reach` + 1 rows of a matrix, of which it may have none.
+
+    It may overwrite the matrix.
+    """
 
     reach: int
     statistic: Callable[[Array], Any]
 
-    def of(self, matrix: Array) -> Windows:
-        return Windows(self.statistic(matrix), *self._ends(matrix, matrix))
+    def of(self, matrix: Array, total: Any = None) -> Windows:
+        """`total` is the matrix's statistic, if that is known."""
+        ends = self._ends(matrix, matrix)
+        return Windows(self.statistic(matrix) if total is None else total, *ends)
 
     def combine(self, first: Windows, second: Windows) -> Windows:
         concat = namespace(first.head).concat
@@ -36,7 +41,7 @@ class WindowSum(NamedTuple):
         return namespace(head).asarray(head, copy=True), namespace(tail).asarray(tail, copy=True)
 
 
-def differences(matrix: Array, lag: int = 1) -> Array:
-    """Return each row less the one `lag` before it."""
-    count = max(matrix.shape[0] - lag, 0)
+def differences(matrix: Array) -> Array:
+    """Return each row less the one before it."""
+    count = max(matrix.shape[0] - 1, 0)
     return matrix[matrix.shape[0] - count :, :] - matrix[:count, :]

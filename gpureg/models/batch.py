@@ -338,13 +338,14 @@ class FitBatch(Result, kind="batch"):
     def _warnings(self, quiet: str = "") -> list[str]:
         """Say which fits have NaN, for each reason but the one to keep `quiet` about."""
         reasons, messages = self._fits.reasons, []
-        for reason in sorted(set(REASONS) - {"", quiet}):
-            if len(numbers := np.flatnonzero(reasons == REASONS.index(reason))):
-                keys = [str(self._keys[i]) for i in numbers[:5]] + [""] * (len(numbers) - 5)
-                messages.append(
-                    f"{reason.capitalize()} in {len(numbers):,} of {len(self):,} fits, which "
-                    f"leaves NaN in {listed(keys, 5)}."
-                )
+        found = {reason for reason, n in zip(REASONS, np.bincount(reasons), strict=False) if n}
+        for reason in sorted(found - {"", quiet}):
+            numbers = np.flatnonzero(reasons == REASONS.index(reason))
+            keys = [str(self._keys[i]) for i in numbers[:5]] + [""] * (len(numbers) - 5)
+            messages.append(
+                f"{reason.capitalize()} in {len(numbers):,} of {len(self):,} fits, which "
+                f"leaves NaN in {listed(keys, 5)}."
+            )
         return messages
 
     def _warned(self) -> Self:

@@ -166,8 +166,8 @@ class Solved:
         flags.append(place.put(lags_of(choice, self.nobs) >= self.nobs))
         if self.middles and self.middles.unknown is not None:
             flags.append(xp.any(xp.isnan(self.se), axis=1))
-        codes = np.arange(1, len(flags) + 1, dtype=np.int8)
-        return np.select(list(to_host(xp.stack(flags))), list(codes), np.int8(0))
+        found = to_host(xp.stack(flags))
+        return (found.argmax(axis=0) + found.any(axis=0)).astype(np.int8)
 
     def member(self, number: int, choice: CovarianceChoice) -> tuple[Solution, Covariance]:
         """Return the solution and the covariance of one of the fits."""

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from gpureg.backend.kernels.block import Block
-from gpureg.backend.kernels.passes import Pass
+from gpureg.backend.kernels.passes import SMALL_CELLS, Pass
 from gpureg.backend.kernels.windows import Figures, Series, Wanted, empty_figures
 from gpureg.backend.place import Array, place_of, row_dots, to_host
 from gpureg.data.design.chunk import Chunk
@@ -60,9 +60,10 @@ class Windows:
     _first: list[_Found] = field(default_factory=list)
 
     def started(self, rows: Gathered) -> Self:
-        """Find the coefficients and, since they need the same work, any robust errors."""
+        """Find the coefficients, and the errors too if they add little to that work."""
         is_robust = self.choice.name != "classical"
-        found = self._found(rows, Wanted(coef=True, se=is_robust, sums=is_robust))
+        is_small = len(self.spans.first) * rows.series.size <= SMALL_CELLS
+        found = self._found(rows, Wanted(coef=True, se=is_robust or is_small, sums=is_robust))
         self._first.append(found._replace(figures=self._in_input_order(found.figures)))
         return self
 
@@ -144,8 +145,9 @@ class Windows:
             yield numbers, members, Solved(withholding(solution, self.sample), nobs, middles)
 
     def _more(self, wanted: Wanted) -> Figures:
-        if self.choice.name != "classical":
-            return self._first[0].figures
+        known = self._first[0].figures
+        if (known.se if wanted.se else known.sums) is not None:
+            return known
         return self._in_input_order(self._found(self._rows(), wanted).figures)
 
     @cached_property

@@ -121,10 +121,17 @@ def assert_same_products(kernels, block, place, rng):
         found, totals = kernels.whitened_gram(own, reweighting)
         same(found, whitened.T * (1 / (1 + spread) + product[:, -1] ** 2) @ whitened)
         same(totals.values, [spread.sum()])
+        same(kernels.reweighted(own, reweighting).weights, 1 / (1 + spread) + product[:, -1] ** 2)
+
+        for length in (1, 6, 200):
+            sums = [Z[i : i + length].sum(axis=0) for i in range(len(Z) - length + 1)]
+            same(kernels.moving_sums(put(Z.copy()), length), np.reshape(sums, (-1, size)))
 
 
 @pytest.mark.parametrize("storage", STORAGE)
-@pytest.mark.parametrize(("n_rows", "width"), [(1, 1), (7, 2), (129, 11), (700, 33), (515, 150)])
+@pytest.mark.parametrize(
+    ("n_rows", "width"), [(1, 1), (7, 2), (129, 11), (700, 33), (3100, 70), (515, 150)]
+)
 @pytest.mark.parametrize("intercept", [True, False])
 def test_numba_kernels(n_rows, width, storage, intercept, fused_kernels, rng):
     assert_same_products(NUMBA, random_block(rng, n_rows, width, storage, intercept, ()), HOST, rng)
@@ -144,6 +151,29 @@ def test_numba_kernels_on_plain_dummies(n_rows, width, intercept, fused_kernels,
     block = random_block(rng, n_rows, width, "C", intercept, (2, 17, 5))
     plain = tuple(Coded(codes) for codes, _ in block.coded)
     assert_same_products(NUMBA, block._replace(coded=plain, weights=rng.random(n_rows)), HOST, rng)
+
+
+@pytest.mark.parametrize("kernels", [NUMBA, PORTABLE], ids=["numba", "portable"])
+@pytest.mark.parametrize(("width", "n_groups"), [(1, 3), (6, 40), (6, 30_000), (22, 700)])
+def test_groups_of_any_number_and_size(width, n_groups, kernels, rng):
+    block = random_block(rng, 21_000, width, "C", True, ())
+    codes = (n_groups * rng.random(block.n_rows) ** 3).astype(np.int32)
+    centre, Z = np.zeros(width + 2), whole_matrix(block)
+    expected = np.zeros((n_groups, width + 2, width + 2))
+    np.add.at(expected, codes, Z[:, :, None] * Z[:, None, :])
+    found = kernels.grams_by(block, centre, codes, n_groups)
+    assert_close(found.grams, expected, 1e-11, 1e-10)
+    assert np.array_equal(found.n_rows, np.bincount(codes, minlength=n_groups))
+
+
+@pytest.mark.parametrize("period", [1, 2, 8, 128])
+def test_a_level_has_no_long_running_sum_in_any_pattern(period, fused_kernels):
+    n_rows = 1 << 19
+    codes = (np.arange(n_rows) % period == period - 1).astype(np.int32)
+    dense, layout = (np.full((n_rows, 1), 0.1),), Layout(4, True, (slice(2, 4),))
+    block = Block(HOST, layout, n_rows, dense, (Coded(codes),), np.zeros(n_rows))
+    sums = NUMBA.gram(block, np.zeros(5)).cross[0][:2, 1]
+    assert_close(sums, 0.1 * np.bincount(codes), 1e-13)
 
 
 def test_a_kernel_is_not_given_arrays_of_other_lengths(fused_kernels):

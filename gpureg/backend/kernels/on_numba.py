@@ -13,8 +13,8 @@ from gpureg.backend.place import HOST, Array, place_of
 from gpureg.backend.quotas import usable_cores
 from gpureg.backend.threads import SCRATCH_BYTES
 
-# BLAS is poor on designs up to this wide, whatever the processor.
-_ALWAYS_FASTER = 130
+# BLAS is slower on designs up to this wide. With AVX-512 it is on all.
+_ALWAYS_FASTER = 300 if LANES == 4 else 130
 
 
 def _beats_blas(layout: Layout) -> bool:

@@ -39,7 +39,7 @@ def grouped(design: Design, *, used_only: bool = True, ordered: bool = True) -> 
         with chunk.home.active():
             present = [counts_of(labels, used(chunk)) > 0 for labels in chunk.group_labels()]
         levels = tuple(range(np.count_nonzero(flags)) for flags in present)
-        lookups = [np.append(np.where(flags, np.cumsum(flags) - 1, -1), -1) for flags in present]
+        lookups = [None if flags.all() else _positions(flags) for flags in present]
         return Grouped(
             design._replace(chunks=design.chunks.map(lambda c: _with(c, lookups, levels))), levels
         )
@@ -58,8 +58,14 @@ def grouped(design: Design, *, used_only: bool = True, ordered: bool = True) -> 
     return Grouped(design._replace(chunks=design.chunks.map(numbered)), levels)
 
 
+def _positions(present: Array) -> Array:
+    return np.append(np.where(present, np.cumsum(present) - 1, -1), -1)
+
+
 def _with(chunk: Chunk, lookups: list[Any], levels: tuple[Sequence[Any], ...]) -> Chunk:
-    def shared(lookup: Array, each: Sequence[Any]) -> Array | None:
+    def shared(lookup: Array | None, each: Sequence[Any]) -> Array | None:
+        if lookup is None:
+            return None
         codes = np.where(lookup < 0, len(each), lookup).astype(np.int32)
         return None if np.array_equal(codes, np.arange(len(codes))) else chunk.home.put(codes)
 

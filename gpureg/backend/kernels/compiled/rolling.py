@@ -130,10 +130,8 @@ def _factor(grams: Array, starts: Array, anchors: Array, r: Array, checks: Array
         while j + 4 <= size:
             # Four columns at once keep the multipliers busy.
             p, q, s, t = _column(j), _column(j + 1), _column(j + 2), _column(j + 3)
-            a, b = (
-                load_strided(grams, source + j, length),
-                load_strided(grams, source + j + 1, length),
-            )
+            a = load_strided(grams, source + j, length)
+            b = load_strided(grams, source + j + 1, length)
             c = load_strided(grams, source + j + 2, length)
             d = load_strided(grams, source + j + 3, length)
             for at in range(0, down, LANES):
@@ -174,20 +172,33 @@ def _uncentre(anchors: Array, count: int, values: Array, constant: Any) -> None:
 
 
 @_step
-def _errors(r: Array, anchors: Array, variance: Array, values: Array, out: Array) -> None:
-    """Write the standard errors, from the squares of the columns of R's inverse."""
-    zero = spread(0.0)
-    for j in range(len(out) // LANES):
-        for at in range(0, j * LANES, LANES):
-            store(values, at, zero)
-        store(values, j * LANES, spread(1.0))
-        store(out, j * LANES, zero)
-        _substitute(r, j + 1, values)
-        _uncentre(anchors, j + 1, values, zero)
-        for at in range(0, (j + 1) * LANES, LANES):
-            store(out, at, load(out, at) + load(values, at) * load(values, at))
-    for at in range(0, len(out), LANES):
-        store(out, at, root(load(out, at)) * root(load(variance, 0)))
+def _errors(r: Array, count: int, anchors: Array, variance: Array, rows: Array, out: Array) -> None:
+    """Write the standard errors, from the squares of the rows of R's inverse, four at a time."""
+    scale = root(load(variance, 0))
+    for i in range(0, count, 4):
+        totals = spread(0.0), spread(0.0), spread(0.0), spread(0.0)
+        for j in range(i, count):
+            a, b = spread(1.0 * (j == i)), spread(1.0 * (j == i + 1))
+            c, d = spread(1.0 * (j == i + 2)), spread(1.0 * (j == i + 3))
+            if j and not i:
+                # The intercept is the first coefficient less the others times their anchors.
+                a = a - load(anchors, j * LANES)
+            cell, at = _column(j) + i * LANES, 0
+            while at < 4 * LANES * (j - i):
+                value = load(r, cell)
+                a, b = a - value * load(rows, at), b - value * load(rows, at + LANES)
+                c, d = (
+                    c - value * load(rows, at + 2 * LANES),
+                    d - value * load(rows, at + 3 * LANES),
+                )
+                cell, at = cell + LANES, at + 4 * LANES
+            value = load(r, cell)
+            found = a, b, c, d = a * value, b * value, c * value, d * value
+            for k in range(4):
+                store(rows, at + k * LANES, found[k])
+            totals = totals[0] + a * a, totals[1] + b * b, totals[2] + c * c, totals[3] + d * d
+        for k in range(4):
+            store(out, (i + k) * LANES, root(totals[k]) * scale)
 
 
 @_step
@@ -245,8 +256,9 @@ def _fit(
     behind, ahead = aligned((reach // TILE_ROWS + 1) * length), aligned(length)
     lost, grams, r = aligned(length), aligned(LANES * length), aligned(_column(size + 1))
     anchors, checks = aligned(size * LANES), aligned((size + 2) * LANES)
-    solution, scratch = aligned(n_coef * LANES), aligned(n_coef * LANES)
-    errors, variance, numbers = aligned(n_coef * LANES), aligned(LANES), np.zeros(LANES, np.int64)
+    solution, scratch = aligned(n_coef * LANES), aligned(4 * n_coef * LANES)
+    errors, variance = aligned((n_coef + 3) * LANES), aligned(LANES)
+    numbers = np.zeros(LANES, np.int64)
 
     pivot, tile_behind, tile_ahead, filled = -1, -1, 0, 0
     for number in range(len(firsts)):
@@ -268,18 +280,8 @@ def _fit(
                     _add_tile(behind, tile * length, (tile + 1) * length, lost, backward)
                 _fill(lost, length, 0.0)
                 _fill(ahead, length, 0.0)
-                _scan(
-                    x,
-                    y,
-                    weights,
-                    pivot,
-                    1,
-                    min(height, len(y) - pivot),
-                    anchor,
-                    cells,
-                    rows,
-                    forward,
-                )
+                count = min(height, len(y) - pivot)
+                _scan(x, y, weights, pivot, 1, count, anchor, cells, rows, forward)
             n_behind = (pivot - first) % TILE_ROWS
             if (pivot - first) // TILE_ROWS != tile_behind:
                 tile_behind = (pivot - first) // TILE_ROWS
@@ -289,18 +291,8 @@ def _fit(
                 _add_tile(ahead, 0, 0, lost, forward)
                 tile_ahead += 1
                 start = pivot + tile_ahead * TILE_ROWS
-                _scan(
-                    x,
-                    y,
-                    weights,
-                    start,
-                    1,
-                    min(height, len(y) - start),
-                    anchor,
-                    cells,
-                    rows,
-                    forward,
-                )
+                count = min(height, len(y) - start)
+                _scan(x, y, weights, start, 1, count, anchor, cells, rows, forward)
             n_ahead = stop - pivot - tile_ahead * TILE_ROWS
             p, q, s = n_behind * length, n_ahead * length, tile_behind * length
             for at in range(0, length, LANES):
@@ -340,6 +332,6 @@ def _fit(
             _uncentre(anchors, n_coef, solution, load(anchors, n_coef * LANES))
             _deliver(solution, numbers, filled, coef)
         if len(se):
-            _errors(r, anchors, variance, scratch, errors)
+            _errors(r, n_coef, anchors, variance, scratch, errors)
             _deliver(errors, numbers, filled, se)
         filled = 0
