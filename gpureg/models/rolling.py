@@ -13,7 +13,7 @@ from gpureg.data.design.inputs import has_columns, open_design
 from gpureg.data.design.keys import host_codes, keyed, label_sets
 from gpureg.data.design.options import RowOptions
 from gpureg.data.design.spans import Spans, gathered, spans_of
-from gpureg.data.design.times import Times, Window, read_times, read_window
+from gpureg.data.design.times import Times, Window, read_times, read_window, with_times
 from gpureg.data.tables.containers import is_lazy, native
 from gpureg.data.tables.frames import shared_index
 from gpureg.data.tables.pairing import check_has_order
@@ -127,6 +127,8 @@ def ols_rolling(
     data = native(y if isinstance(X, str) else X)
     # Windows follow the order of the rows, and their times are read apart from them.
     check_has_order(data, {"the rows": data})
+    if isinstance(X, str) and isinstance(time, str):
+        data = y = with_times(y, time)
     opened = open_design(X, y, options)
     _check_model(opened.provisional, reach, min_rows)
     opened.expect_passes()

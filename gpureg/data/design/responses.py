@@ -21,6 +21,7 @@ from gpureg.data.tables.opening import one_input
 from gpureg.data.tables.pairing import unwrapped, without_queries
 from gpureg.data.tables.screening import Input, rows_of
 from gpureg.data.tables.table import RESPONSE, Keys, Labels, Table, TableInput, shown
+from gpureg.data.tables.together import read_together
 from gpureg.errors import DataError, FormulaError
 from gpureg.formula.expression import Expression, Node, column
 from gpureg.formula.terms import parse_sides
@@ -40,6 +41,7 @@ def open_responses(
         )
         if any(response.tree.states() or response.coding for response in responses):
             raise FormulaError("Several responses must each be a column, or plain arithmetic.")
+        data = read_together(data, request_for(responses, (), Keys(), {}))
         zero = replace(formula, response=Expression("y", Node("column", value=RESPONSE)))
         return (
             fitted_design(data, zero, options._replace(formula=first), 0.0),

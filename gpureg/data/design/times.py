@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpureg.backend.place import Array, to_host
-from gpureg.data.design.inputs import table_input
+from gpureg.data.design.inputs import PATHS, table_input
 from gpureg.data.tables.containers import is_pandas, library_of, native
 from gpureg.data.tables.frames import as_column
 from gpureg.data.tables.levels import as_time
 from gpureg.data.tables.table import Column, Labels, Request, Table
+from gpureg.data.tables.together import read_together
 from gpureg.errors import DataError
 from gpureg.formula.terms import unknown_name
 
@@ -100,6 +101,13 @@ def read_window(window: Any) -> Window:
             f'duration in ns, us, ms, s, min, h, D or W, such as "90D"; got {window!r}.'
         )
     return Window(nanoseconds=found, text=f"a window of {window}")
+
+
+def with_times(data: Any, time: str) -> Any:
+    """Return the data such that a file's `time` comes from the same parse as its other columns."""
+    if not isinstance(data, PATHS):
+        return data
+    return read_together(table_input(data), Request((time,), (), {}))
 
 
 def read_times(time: Any, data: Any) -> Times:
