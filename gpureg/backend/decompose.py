@@ -121,6 +121,12 @@ def cholesky_each(grams: Array) -> Array:
     if grams.shape[0] and (card := card_at(place)):
         with suppress(KernelFaultError):
             return card.cholesky_each(grams)
+    if place is HOST and grams.shape[0] <= _SMALL_SIZE:
+        # The loop below is nearly all overhead for a few matrices.
+        with suppress(np.linalg.LinAlgError):
+            upper = np.linalg.cholesky(grams).mT
+            if (upper.diagonal(axis1=1, axis2=2) > 1e-8).all():
+                return upper
     xp, upper = place.xp, place.zeros(grams.shape)
     for j in range(grams.shape[-1]):
         row = grams[:, j, j:] - (upper[:, :j, j][:, None, :] @ upper[:, :j, j:])[:, 0, :]
