@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, TypeVar
@@ -29,9 +29,15 @@ class _Hold:
     lock: threading.Lock = field(default_factory=threading.Lock)
     owner: int | None = None
     user_limit: int = 1
-    limiter: Any = None
+    # The user's count for each BLAS library that is held.
+    counts: dict[Any, int] = field(default_factory=dict)
     # By their number of workers. Starting threads takes as long as a short pass does.
     pools: dict[int, ThreadPoolExecutor] = field(default_factory=dict)
+
+    def restore_counts(self) -> None:
+        counts, self.counts = self.counts, {}
+        for library, count in counts.items():
+            library.set_num_threads(count)
 
     def end_pools(self) -> None:
         while self.pools:
@@ -88,7 +94,10 @@ def holding_cores() -> Iterator[bool]:
         stack.callback(hold.lock.release)
         stack.callback(setattr, hold, "owner", None)
         hold.user_limit, hold.owner = thread_limit(), threading.get_ident()
-        hold.limiter = stack.enter_context(_blas().limit(limits=1))
+        stack.callback(hold.restore_counts)
+        hold.counts = {library: library.num_threads for library in _blas().lib_controllers}
+        for library in hold.counts:
+            library.set_num_threads(1)
         stack.callback(hold.end_pools)
         yield True
 
@@ -107,14 +116,6 @@ def in_order(
     No thread outlives the hold on the cores, so there is no pool to repair after a fork.
     """
     stop = threading.Event()
-
-    def in_worker(task: Task) -> Result:
-        # MKL and OpenMP builds keep a count for each thread; NumPy does so for its error state.
-        # A shared count is left alone: after Ctrl-C, a late worker would put back the 1.
-        own_count = _blas().limit(limits=1) if max(blas_limits(), default=1) > 1 else nullcontext()
-        with own_count, np.errstate(all="ignore"):
-            return work(task, stop)
-
     with ExitStack() as stack:
         limit = thread_limit() if threaded and stack.enter_context(holding_cores()) else 1
         affordable = SCRATCH_BYTES // scratch_bytes
@@ -126,11 +127,19 @@ def in_order(
             yield (work(task, stop) for task in tasks)
             return
         if workers not in _hold.pools:
-            _hold.pools[workers] = ThreadPoolExecutor(workers, thread_name_prefix="gpureg")
+            _hold.pools[workers] = ThreadPoolExecutor(workers, "gpureg", _start_worker, (_hold,))
         pending: deque[Future[Result]] = deque()
         stack.callback(_abandon, pending, stop)
-        pending.extend(_hold.pools[workers].submit(in_worker, task) for task in tasks)
+        pending.extend(_hold.pools[workers].submit(work, task, stop) for task in tasks)
         yield _results(pending)
+
+
+def _start_worker(hold: _Hold) -> None:
+    """MKL and OpenMP builds keep a count for each thread, and NumPy an error state."""
+    np.seterr(all="ignore")
+    for library in hold.counts:
+        if library.num_threads > 1:
+            library.set_num_threads(1)
 
 
 def _results(pending: deque[Future[Result]]) -> Iterator[Result]:
@@ -148,8 +157,7 @@ def _abandon(pending: deque[Future[Result]], stop: threading.Event) -> None:
 def _forget_parent_pass() -> None:
     global _hold
     parent, _hold = _hold, _Hold()
-    if parent.owner is not None and parent.limiter is not None:
-        parent.limiter.restore_original_limits()
+    parent.restore_counts()
 
 
 if hasattr(os, "register_at_fork"):
