@@ -225,9 +225,10 @@ def labels_of(column: Numbers) -> Labels:
     with (place := place_of(values)).active():
         if place.xp.isdtype(values.dtype, "bool"):
             return Labels(place.xp.astype(values, place.xp.int32), (False, True))
+        is_whole = place is HOST and len(values) and values.dtype.kind in "iu"
+        if is_whole and (counted := _by_range(values)):
+            return counted
         if place is HOST and len(values) > 1000:
-            if values.dtype.kind in "iu" and (counted := _by_range(values)):
-                return counted
             # Hashing is several times faster than a sort.
             hashed = _hashed(values)
             return hashed._replace(levels=tuple(map(convert, hashed.levels)))
