@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpureg.absorb.dummies import Dummies
+from gpureg.absorb.dummies import Codes, Dummies
 from gpureg.absorb.linear import Projection
 from gpureg.absorb.panel import Levels
 from gpureg.absorb.probe import unrecovered
 from gpureg.absorb.solver import Solver
+from gpureg.backend.kernels.levels import connected_parts
 from gpureg.backend.place import Array, to_host
 from gpureg.linalg.solve import Solution
 
@@ -72,15 +73,10 @@ def _by_effect(column: Array, dummies: Dummies) -> list[Array]:
     return [column[span].reshape(-1, effect.size)[:, :-1] for span, effect in pairs]
 
 
-def _parts(first: tuple, second: tuple) -> tuple[Array, Array]:  # type: ignore[type-arg]
+def _parts(first: Codes, second: Codes) -> tuple[Array, Array]:
     """Number the connected parts of two effects' graph, for each level of either."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
-    (a, n_a, _), (b, n_b, _) = first, second
-    graph = coo_array((np.ones(len(a), bool), (a, b + n_a)), shape=(n_a + n_b,) * 2)
-    parts = connected_components(graph, directed=False)[1]
-    return parts[: n_a - 1], parts[n_a:-1]
+    parts = connected_parts(first.codes, second.codes, (first.size, second.size))
+    return parts[: first.size - 1], parts[first.size : -1]
 
 
 def _sorted(levels: Levels) -> tuple[Levels, Array]:

@@ -101,13 +101,8 @@ def _job(
     design: Design, estimates: Estimates, coef: Array, slopes: Sequence[Sequence[int]],
     finish: Callable[[Array], Array],
 ) -> Pass:  # fmt: skip
-    place, xp, kernels, layout = (
-        design.place,
-        design.place.xp,
-        design.kernels,
-        design.columns.layout,
-    )
-    spare = layout.n_columns + 1 - len(coef)
+    place, xp, kernels = design.place, design.place.xp, design.kernels
+    spare = design.columns.layout.n_columns + 1 - len(coef)
     centre, constant = np.pad(estimates.centre, (0, spare)), estimates.constant
     matrix = np.pad(np.column_stack([coef, estimates.null_coef]), ((0, spare), (0, 0)))
     centre, matrix = place.put(centre), place.put(matrix)

@@ -169,7 +169,7 @@ def second_stage(stages: Stages, moments: Moments) -> tuple[Design, Moments, Est
     """
     gram, own = to_host(moments.gram), slice(stages.n_exogenous, None)
     coef, centre = _from_products(stages, gram), _centre(stages, gram, to_host(moments.centre))
-    norms = np.sqrt(np.abs(np.vecdot(stages.residuals, gram @ stages.residuals, axis=0)))
+    norms = np.sqrt(np.abs(np.diagonal(stages.residuals.T @ gram @ stages.residuals)))
     for _ in range(2):
         design, found = first_pass(stages.design(coef), centre=centre)
         estimate = least_squares(design, found)

@@ -93,9 +93,8 @@ def saturated_loglik(design: Design, response: Response, totals: Totals) -> floa
     family = response.family
     if not isinstance(family, NegativeBinomial):
         return totals.loglik
-    return reduce_terms(design, lambda rows: Terms((rows.weighted(family.saturated(rows.y)),)))[0][
-        0
-    ]
+    found = reduce_terms(design, lambda rows: Terms((rows.weighted(family.saturated(rows.y)),)))
+    return found.sums[0]
 
 
 def _estimates_theta(response: Response) -> bool:

@@ -20,7 +20,7 @@ from gpureg.linalg.factor import Factor, stacked_qr
 from gpureg.linalg.solve import Solution, solve
 
 # A linear predictor this far in a row's own direction leaves a residual below the unit roundoff.
-_PERFECT = 40.0
+PERFECT = 40.0
 
 # The search for a maximum that is known to exist.
 Maximise = Callable[..., Optimum]
@@ -94,7 +94,7 @@ def _far_enough(design: Design, response: Response, separation: Separation, poin
     parts = np.array([to_host(part) for part in design.reduce(Pass(work, list.__add__))])
     (to_zero, per_unit), (weight, information) = parts[:, :2].max(0), parts[:, 2:].sum(0)
     # The separated rows must also vanish beside other rows whose counts or weights are tiny.
-    margin = _PERFECT + (math.log(max(weight / information, 1.0)) if information else 0.0)
+    margin = PERFECT + (math.log(max(weight / information, 1.0)) if information else 0.0)
     direction = recentred(separation.direction, separation.centre, point.centre)
     length = max(to_zero + margin * per_unit / family.tail_rate, per_unit)
     return Point(point.centre, point.coef + direction * float(length))

@@ -201,11 +201,8 @@ class Average:
     def _slope(self) -> tuple[float, Array]:
         """The average derivative of the mean in the linear predictor, and its gradient."""
         design, link, read = self._design, self.link, self._reader()
-        xp, kernels, centre = (
-            design.place.xp,
-            design.kernels,
-            design.place.put(self.predictor.centre),
-        )
+        xp, kernels = design.place.xp, design.kernels
+        centre = design.place.put(self.predictor.centre)
 
         def work(block: Block) -> tuple[Array, ...]:
             prior, linear = read(block)
@@ -254,11 +251,8 @@ class Average:
         """Return the average prediction if all rows had one level of an input, and its gradient."""
         changed = replace(self, at={**self.at, name: level})
         design, link, read = changed._design, self.link, changed._reader()
-        xp, kernels, centre = (
-            design.place.xp,
-            design.kernels,
-            design.place.put(self.predictor.centre),
-        )
+        xp, kernels = design.place.xp, design.kernels
+        centre = design.place.put(self.predictor.centre)
 
         def work(block: Block) -> tuple[Array, ...]:
             prior, linear = read(block)

@@ -18,6 +18,7 @@ from gpureg.errors import DataError
 from gpureg.inference.prediction import whitening
 from gpureg.likelihood.families.base import Response
 from gpureg.likelihood.fitting import deviance_within
+from gpureg.likelihood.limit import PERFECT
 from gpureg.likelihood.stages import Stage, first_stage, stage_at
 from gpureg.likelihood.steps import recentred, whitened_step
 from gpureg.likelihood.working import Point
@@ -29,8 +30,6 @@ _MOST_FIRTH_STEPS = 500
 _MOST_DOUBLINGS = 40
 # In standard errors.
 _TOLERANCE = 1e-8
-# The linear predictor of a separated row is at least this large.
-_PERFECT = 40.0
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ class Profile:
             return -math.inf, math.inf
         is_inside = excess(0.0) <= 0
         end = _crossing(
-            excess, 0.0, (-1 if is_inside else 1) * reached / _PERFECT, is_inside=is_inside
+            excess, 0.0, (-1 if is_inside else 1) * reached / PERFECT, is_inside=is_inside
         )
         return (end, math.inf) if reached > 0 else (-math.inf, end)
 

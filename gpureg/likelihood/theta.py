@@ -36,11 +36,8 @@ def with_theta(
     """
     family = response.family
     assert isinstance(family, NegativeBinomial)
-    at, low, high = (
-        math.log(100.0 if family.theta == POISSON_THETA else family.theta),
-        -math.inf,
-        math.inf,
-    )
+    at = math.log(100.0 if family.theta == POISSON_THETA else family.theta)
+    low, high = -math.inf, math.inf
     optimum, last, passes, tolerance = None, None, 0, 0.05 if is_rough else _TOLERANCE
     # A rough step could take a mean out of its range, unless the link is the logarithm.
     n_rough = 0 if is_rough or family.link.has_units else _MOST_ROUGH_ROUNDS
@@ -48,9 +45,8 @@ def with_theta(
         theta = math.exp(at)
         response = replace(response, family=replace(family, theta=theta))
         found = _roughly(fit, response, optimum) if turn < n_rough else None
-        if found is None:
-            n_rough, optimum = 0, fit(response, optimum, is_rough)
-        optimum, (score, information, largest) = found or (optimum, _terms(optimum, response))
+        optimum = fit(response, optimum, is_rough) if found is None else found[0]
+        score, information, largest = _terms(optimum, response) if found is None else found[1]
         passes += optimum.passes
         slope, bend = theta * score, theta * (theta * information - score)
         if last and abs(at - last[0]) < 1e-2 and (slope - last[1]) / (last[0] - at) > 0:
@@ -59,9 +55,9 @@ def with_theta(
         step = slope / bend if bend > 0 else math.copysign(math.inf, slope)
         if found is not None:
             # Only an exact fit can bound the root, or end the search.
-            n_rough *= abs(step) > _NEAR
+            n_rough = n_rough if abs(step) > _NEAR else 0
         else:
-            low, high = (at, high) if slope > 0 else (low, at)
+            n_rough, (low, high) = 0, (at, high) if slope > 0 else (low, at)
             if abs(step) <= tolerance or high - low <= tolerance:
                 se = information**-0.5 if information > 0 else math.nan
                 family = replace(family, theta=theta, theta_se=se)

@@ -121,12 +121,16 @@ class LevelKernels:
 
     def components(self, first: Array, second: Array, sizes: tuple[int, int]) -> int:
         """Count the connected parts of the graph whose edges are the rows. It is on the host."""
-        from scipy.sparse import coo_array
-        from scipy.sparse.csgraph import connected_components
+        return int(connected_parts(first, second, sizes).max()) + 1
 
-        edges = np.ones(len(first), dtype=bool), (first, second + sizes[0])
-        graph = coo_array(edges, shape=(sum(sizes),) * 2)
-        return int(connected_components(graph, directed=False, return_labels=False))
+
+def connected_parts(first: Array, second: Array, sizes: tuple[int, int]) -> Array:
+    """Number the part of the graph that each level of the first effect, then the second, is in."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    edges = np.ones(len(first), dtype=bool), (first, second + sizes[0])
+    return connected_components(coo_array(edges, shape=(sum(sizes),) * 2), directed=False)[1]
 
 
 def n_spans(n_rows: int, n_dummies: int) -> int:
