@@ -185,13 +185,12 @@ def total_of(vector: Array) -> Array:
 
 def row_dots(first: Array, second: Array) -> Array:
     """Return the dot product of each row of `first` with the same row of `second`."""
-    place = place_of(first)
-    if place is HOST:
+    if isinstance(first, np.ndarray):
         # vecdot calls BLAS once for each row, and that is slow on the rows of a block.
         return (
             np.einsum("...j,...j", first, second) if first.size > 1000 else np.vecdot(first, second)
         )
-    return (first * second) @ place.full(first.shape[-1], 1.0)
+    return (first * second) @ place_of(first).full(first.shape[-1], 1.0)
 
 
 def factor_place(rows_place: Place, n_columns: int, *, batched: bool = False) -> Place:

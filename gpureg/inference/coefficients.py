@@ -51,10 +51,9 @@ class Covariance(NamedTuple):
 
     def variances(self, rows: Array) -> Array:
         """Return r `middle` r' for each row r, or NaN where that cannot be estimated."""
-        xp = namespace(rows)
         if self.middle is None:
             return row_dots(rows, rows)
-        result = row_dots(rows @ self.middle, rows)
+        xp, result = namespace(rows), row_dots(rows @ self.middle, rows)
         if self.floor:
             result = xp.where(result < self.floor * row_dots(rows, rows), xp.nan, result)
         return result if self.unknown is None else xp.where(self.touches(rows), xp.nan, result)

@@ -105,9 +105,7 @@ def _against_kept(errors: Array, old: Factor, solution: Solution) -> float:
 def _unit_diagonal(gram: Array) -> tuple[Array, Array]:
     xp = namespace(gram)
     scale = xp.sqrt(xp.maximum(diagonal(gram), SMALLEST_SCALE**2))
-    unit = gram / scale
-    unit /= scale[:, None]
-    return unit, scale
+    return gram / dot(scale[:, None], scale[None, :]), scale
 
 
 def _shifted_cholesky(unit: Array, where: Array) -> tuple[Array, float] | None:

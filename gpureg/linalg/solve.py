@@ -225,11 +225,11 @@ def _solution(
     factor: Factor, roundoff: tuple[float, ...], offsets: Array, inverse: Array, effects: Array,
     residual: Array, dependence: Array | None = None,
 ) -> Solution:  # fmt: skip
-    root = inverse
+    root = namespace(inverse).asarray(inverse, copy=True) if factor.intercept else inverse
+    # The copy is contiguous, so NumPy need not make another for each product.
+    coef = _coefficients(factor, root, effects)
     if factor.intercept:
-        root = namespace(inverse).asarray(inverse, copy=True)
         root[..., 0, :] = root[..., 0, :] - matvec(root.mT, offsets[..., :-1])
-    coef = _coefficients(factor, inverse, effects)
     return Solution(factor, roundoff, inverse, root, effects, residual, coef, dependence)
 
 
@@ -237,7 +237,8 @@ def _coefficients(factor: Factor, inverse: Array, effects: Array) -> Array:
     _, scale, centre, intercept = factor
     coef = matvec(inverse, effects) * ratios(entry(scale, -1), scale[..., :-1])
     if intercept:
-        coef[..., 0] = entry(coef, 0) + (entry(centre, -1) - vecdot(centre[..., :-1], coef))
+        first = 0 if coef.ndim == 1 else (..., 0)
+        coef[first] += entry(centre, -1) - vecdot(centre[..., :-1], coef)
     return coef
 
 

@@ -4,7 +4,6 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 DELAY_SECONDS = 2.0
@@ -12,13 +11,12 @@ DELAY_SECONDS = 2.0
 _PAUSE_SECONDS = 0.5
 
 
-@dataclass
 class Progress:
     """`wanted` is the `progress=` option: True shows the bar at once, and False never."""
 
-    wanted: bool | None
-    _began: float = field(default_factory=time.monotonic)
-    _last_active: float = field(default_factory=time.monotonic)
+    def __init__(self, wanted: bool | None) -> None:
+        self.wanted = wanted
+        self._began = self._last_active = time.monotonic()
 
     @contextmanager
     def stage(self, total: int | None, unit: str = " rows") -> Iterator["Stage"]:

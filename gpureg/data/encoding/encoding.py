@@ -375,7 +375,7 @@ def check_levels(
             ordered[factor] = factor.levels or seen.ordered()
             continue
         _check_kind(factor, seen, n_used)
-        if factor.coding is None:
+        if factor.coding is None and not seen.orders:
             warn_of_doubtful_levels(factor.text, seen)
         levels = ordered[factor] = factor.levels or seen.ordered()
         if len(levels) < 2:
@@ -388,7 +388,8 @@ def check_levels(
 
 
 def _check_kind(factor: Expression, seen: Seen, n_used: int) -> None:
-    if factor.coding is None:
+    # The user has said of a categorical, too, that it is a factor.
+    if factor.coding is None and not seen.orders:
         check_is_factor(factor.text, seen, n_used)
     check_width(len(seen.levels))
 

@@ -36,7 +36,7 @@ class Source(Protocol[Part_co]):
         """Yield `work` of each part, reading no further than the results are taken."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class InMemory(Generic[Part_co]):
     """One part, held as it is. `check` raises if what it was read from has since changed."""
 
