@@ -1,9 +1,11 @@
 """A progress bar that appears only once work has lasted long enough to need one."""
 
+import math
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 DELAY_SECONDS = 2.0
@@ -11,12 +13,13 @@ DELAY_SECONDS = 2.0
 _PAUSE_SECONDS = 0.5
 
 
+@dataclass
 class Progress:
     """`wanted` is the `progress=` option: True shows the bar at once, and False never."""
 
-    def __init__(self, wanted: bool | None) -> None:
-        self.wanted = wanted
-        self._began = self._last_active = time.monotonic()
+    wanted: bool | None
+    _began: float = 0.0
+    _last_active: float = -math.inf
 
     @contextmanager
     def stage(self, total: int | None, unit: str = " rows") -> Iterator["Stage"]:
