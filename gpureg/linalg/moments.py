@@ -120,8 +120,8 @@ def rough_centre(design: Design) -> Array:
 
 
 def _sampled_centre(design: Design) -> Array:
-    if not design.columns.intercept:
-        return np.zeros(design.columns.layout.n_columns + 1)
+    if not (layout := design.columns.layout).intercept:
+        return np.zeros(layout.n_columns + 1)
     return design.on_sample(sample_means, _SAMPLE_ROWS)
 
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from gpureg.backend.decompose import cholesky, invert_upper
-from gpureg.backend.kernels.block import Block
+from gpureg.backend.kernels.block import Block, dense_rows
 from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.kernels.sparse.parts import is_sparse
 from gpureg.backend.kernels.sparse.tiles import SparseTile
-from gpureg.backend.kernels.tile import Tile, dense_rows, make_tile
+from gpureg.backend.kernels.tile import Tile, make_tile
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, namespace, place_of, to_host
 from gpureg.data.design.design import Design
 from gpureg.linalg import compensated

@@ -173,7 +173,6 @@ class LinearFit(WaldFit, kind="ols"):
     @on_device
     def fitted(self) -> Array:
         """`offset + X b`, with shape (n,) and NaN in dropped rows. Each access reads the rows."""
-
         return self._rows().map_rows(lambda rows: (rows.linear,), 1)[0]
 
     def _rows(self) -> FittedRows:
@@ -255,11 +254,8 @@ class LinearFit(WaldFit, kind="ols"):
         array([8.04])
         """
         check_choice("kind", kind, ("confidence", "prediction"))
-        sample, critical, predictor = (
-            self._sample,
-            self._critical(level),
-            self._predictor_with_errors(),
-        )
+        sample, critical = self._sample, self._critical(level)
+        predictor = self._predictor_with_errors()
         is_response, sigma = kind == "prediction", predictor.sigma
         has_weights = is_response and (weights is not None or sample.weighted)
         weights = sample.new_weights(weights) if has_weights else None

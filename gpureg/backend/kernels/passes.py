@@ -4,6 +4,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gpureg.backend.kernels.block import Block, Layout
 from gpureg.backend.kernels.rowwise import Reweighting, Totals
 from gpureg.backend.place import HOST, Array, Place, place_of, to_host_together
@@ -12,6 +14,10 @@ from gpureg.backend.threads import in_order
 # A design of up to this many cells fits a core's cache, and is one block.
 SMALL_CELLS = 1 << 17
 _MOST_TASKS = 128
+
+# glibc hands free memory back to the system beyond twice the largest array yet freed. Without this
+# one, which is never touched, every block could fault its pages in again and take twice as long.
+np.empty(8 * SMALL_CELLS)
 
 
 def add(first: Any, second: Any) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpureg.backend.kernels.block import Block, Coded, copied_cells
 from gpureg.backend.kernels.resident import Whole
-from gpureg.backend.place import Array, Place
+from gpureg.backend.place import Array, Place, namespace
 from gpureg.data.design.chunk import Chunk
 from gpureg.data.encoding.encoding import Encoding
 from gpureg.data.encoding.scope import (
@@ -156,15 +156,10 @@ class _Reader:
         return scope.inputs(self._keys.weights) + computed
 
     def _dense_part(self, part: Part) -> Callable[[TableRows], Array]:
-        """Return the function that gives a part as columns x rows, so that loops run along rows."""
+        """Return the function that gives a part as a vector, or as columns x rows."""
         place = self._table.place
         if part.levels is None:
-
-            def numbers(scope: TableRows) -> Array:
-                values = evaluate(part.factor.tree, scope)
-                return values if values.ndim > 1 else values[None, :]
-
-            return numbers
+            return partial(evaluate, part.factor.tree)
         codes, positions = self._factors[part.factor]
         if part.is_dense:
             table = place.asarray(part.contrasts()[:, positions])
@@ -181,18 +176,8 @@ class _Reader:
         return dummies
 
     def _dense_piece(self, piece: Piece) -> Callable[[TableRows], list[Array]]:
-        xp, (first, *others) = self._table.place.xp, map(self._dense_part, piece)
-
-        def columns(scope: TableRows) -> list[Array]:
-            product = first(scope)
-            for other in others:
-                product = other(scope)[:, None, :] * product[None, :, :]
-                product = xp.reshape(
-                    product, (product.shape[0] * product.shape[1], product.shape[2])
-                )
-            return [product.mT]
-
-        return columns
+        parts = list(map(self._dense_part, piece))
+        return lambda scope: [crossed_columns([part(scope) for part in parts]).mT]
 
     def _coded_piece(self, piece: Piece) -> Callable[[TableRows], Coded]:
         place, width = self._table.place, piece_width(piece)
@@ -213,6 +198,15 @@ class _Reader:
             return Coded(codes, math.prod(values[1:], start=values[0]) if values else None)
 
         return coded
+
+
+def crossed_columns(parts: list[Array]) -> Array:
+    """Return all products of one column from each part. The first part varies fastest."""
+    product, *others = (part if part.ndim > 1 else part[None, :] for part in parts)
+    for other in others:
+        shape = other.shape[0] * product.shape[0], product.shape[1]
+        product = namespace(product).reshape(other[:, None, :] * product[None, :, :], shape)
+    return product
 
 
 def _rows_of(matrices: list[Array], scope: TableRows) -> list[Array]:

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from itertools import accumulate
 
 from gpureg.backend.kernels.block import Block
-from gpureg.backend.place import Array, namespace
+from gpureg.backend.place import Array
 from gpureg.data.design.chunk import Chunk
 from gpureg.data.design.design import Design
+from gpureg.data.design.encoded import crossed_columns
 from gpureg.data.encoding.scope import TableRows, labels_in
 from gpureg.data.tables.levels import positions_in
 from gpureg.data.tables.table import Table
@@ -78,16 +79,7 @@ def _reader(part: Part, table: Table, weights: str | None) -> Callable[[TableRow
 def _piece_slopes(piece: Piece, values: list[Array], name: str, scope: TableRows) -> Array:
     """Return the derivatives of a piece as columns x rows, by the product rule."""
     return sum(
-        _crossed([*values[:i], derivative(part.factor.tree, name, scope), *values[i + 1 :]])
+        crossed_columns([*values[:i], derivative(part.factor.tree, name, scope), *values[i + 1 :]])
         for i, part in enumerate(piece)
         if name in part.factor.tree.variables
     )
-
-
-def _crossed(parts: list[Array]) -> Array:
-    """Return all products of one column from each part. The first part varies fastest."""
-    product, *others = (part if part.ndim > 1 else part[None, :] for part in parts)
-    for other in others:
-        shape = other.shape[0] * product.shape[0], product.shape[1]
-        product = namespace(product).reshape(other[:, None, :] * product[None, :, :], shape)
-    return product

@@ -61,7 +61,7 @@ class Columns:
     # After a selection: how many predictor columns there were, and which these are.
     chosen_from: tuple[int, tuple[int, ...]] | None = None
 
-    @cached_property
+    @property
     def intercept(self) -> bool:
         return self.layout.intercept
 
