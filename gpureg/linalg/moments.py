@@ -206,7 +206,7 @@ def _moments(
     if not design.is_screened:
         last = gram[-1, :]
         design.confirm(is_finite=math.isfinite(dot(last, last)))
-    n_weighted, *totals = parts.totals.on_host() if reweighting else [None]
+    n_weighted, *totals = parts.totals.on_host() if reweighting else [0.0]
     nobs, log_weights = counts or (n_weighted, 0.0)
     folds = _assembled(each, layout) if split else ()
     marks, squares = side_by_side(layout, *parts.marks), +diagonal(gram)

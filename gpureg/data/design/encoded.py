@@ -116,7 +116,7 @@ class _Reader:
         ]
         self._dense: list[Callable[[TableRows], list[Array]]] = []
         self._coded = [self._coded_piece(piece) for piece in encoding.coded_pieces]
-        self.copied = encoding.computed_cells + [*self._computed, *factors].count(response)
+        self.copied = encoding.computed_cells + (response in (*self._computed, *factors))
         for plain, pieces in encoding.dense_runs:
             if not plain:
                 self._dense += map(self._dense_piece, pieces)

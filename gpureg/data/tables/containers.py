@@ -1,6 +1,6 @@
 """What kind of container a value is, told without importing its library."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
@@ -15,7 +15,7 @@ _INDEX_PREFIXES = ("__index_level_", "__null_dask_index__")
 Kind = Literal["frame", "series", "query", "dask", "xarray", "narwhals", ""]
 _kinds: dict[type, Kind] = {}
 # Asking a type for a name that it lacks takes as long as reading a column does.
-type_has = cache(hasattr)
+type_has: Callable[[Any, str], bool] = cache(hasattr)
 
 
 def container_kind(value: Any) -> Kind:
