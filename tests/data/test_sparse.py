@@ -10,6 +10,7 @@ from helpers import assert_close, exact_fit
 
 import gpureg as gr
 from gpureg.backend.kernels import sizes, sparse_rows
+from gpureg.backend.kernels.sparse import entries
 from gpureg.backend.place import HOST, Place
 from gpureg.data.tables import sparse as reading
 
@@ -77,6 +78,32 @@ def problem(rng, n_rows=600, width=12):
 def assert_same(sparse, fit, expected, tolerance=1e-10):
     for name in ("coef", "se"):
         assert_close(sparse.host(getattr(fit, name)), getattr(expected, name), tolerance)
+
+
+@pytest.mark.parametrize("index", [np.int32, np.int64])
+@pytest.mark.parametrize("span", [(0, 600), (17, 330), (599, 600), (40, 40)])
+def test_the_kernel_puts_columns_into_rows(span, index, fused_kernels, monkeypatch, rng):
+    from gpureg.backend.kernels.sparse import on_numba
+
+    monkeypatch.setattr(on_numba, "_STRIP_ENTRIES", 1)
+    monkeypatch.setattr(reading, "_COPIED_ENTRIES", 0)
+    matrix = sp.csc_array(X := problem(rng)[0])
+    matrix.indices, matrix.indptr = matrix.indices.astype(index), matrix.indptr.astype(index)
+    found, expected = (
+        reading.as_sparse(matrix, "X").read(slice(*span)),
+        sp.csr_array(X[slice(*span)]),
+    )
+    for own, theirs in ("values", "data"), ("columns", "indices"), ("starts", "indptr"):
+        np.testing.assert_array_equal(getattr(found, own), getattr(expected, theirs))
+
+
+@pytest.mark.parametrize("cells_per_pair", [0, 10**6])
+def test_pairs_are_summed_for_rows_of_any_length(cells_per_pair, monkeypatch, rng):
+    monkeypatch.setattr(entries, "_CELLS_PER_PAIR", cells_per_pair)
+    X = rng.normal(size=(500, 40)) * (rng.random((500, 40)) < rng.random((500, 1)) ** 6)
+    y, weights = rng.normal(size=500), rng.uniform(0.5, 2, 500)
+    found, expected = (gr.ols(each, y, weights=weights) for each in (sp.csr_array(X), X))
+    assert_same(Sparse(HOST, sp), found, expected)
 
 
 def scrambled(X, rng, kind):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpureg.backend.kernels import jit
 from gpureg.backend.kernels.groups import group_sums
 from gpureg.backend.kernels.sparse_rows import SparseRows, owners
 from gpureg.backend.place import HOST, Array, Place, place_of, to_host
@@ -14,6 +15,7 @@ from gpureg.errors import DataError
 
 # A matrix with so few entries is put into rows once. A larger one is, a block at a time.
 _COPIED_ENTRIES = 1 << 21
+_KERNELS = "gpureg.backend.kernels.sparse.on_numba"
 
 
 def is_sparse(value: Any) -> bool:
@@ -90,7 +92,9 @@ def _on_host(matrix: Any) -> SparseMatrix:
         matrix = type(matrix)((matrix.data, matrix.indices, matrix.indptr), matrix.shape)
     if matrix.format == "csr" and matrix.has_canonical_format:
         return _of_rows(SparseRows.of(matrix))
-    if matrix.nnz <= _COPIED_ENTRIES or (matrix.format == "csc" and not matrix.has_sorted_indices):
+    if matrix.nnz <= _COPIED_ENTRIES or (
+        matrix.format == "csc" and not matrix.has_canonical_format
+    ):
         return _of_rows(_summed(matrix.tocsr(copy=True)))
     stored = SparseRows.of(matrix if matrix.format == "csr" else matrix.T)
     read = partial(_sorted_rows if matrix.format == "csr" else _rows_of_columns, stored)
@@ -119,17 +123,26 @@ def _sorted_rows(stored: SparseRows, rows: slice) -> SparseRows:
 
 
 def _rows_of_columns(stored: SparseRows, rows: slice) -> SparseRows:
-    """Return rows of the matrix whose transpose is `stored`, with its entries in order."""
+    """Return rows of the matrix whose transpose is `stored`, which is in canonical form."""
     start, stop, step = rows.indices(stored.width)
     if step != 1:
         return _summed(stored.as_scipy(transposed=True)[rows].tocsr())
     stop = max(start, stop)
-    bounds = np.column_stack([_first_from(stored, start), _first_from(stored, stop)]).ravel()
+    firsts, lasts = _first_from(stored, start), _first_from(stored, stop)
+    # Either way gives the same rows, so the kernel serves as soon as it is there.
+    if _suits_kernel(stored) and (compiled := jit.obtain(_KERNELS, seconds=0.0)):
+        return compiled.rows_of_columns(stored, firsts, lasts, range(start, stop))
+    bounds = np.column_stack([firsts, lasts]).ravel()
     # Between these bounds, the runs that are wanted alternate with those that are not.
     wanted = SparseRows(stored.values, stored.columns, bounds, stored.width)[::2]
     np.subtract(wanted.columns, start, out=wanted.columns)
     own = SparseRows(wanted.values, wanted.columns, wanted.starts, stop - start)
-    return _summed(own.as_scipy(transposed=True).tocsr())
+    return SparseRows.of(own.as_scipy(transposed=True).tocsr())
+
+
+def _suits_kernel(stored: SparseRows) -> bool:
+    """Any other kind of array would have to wait for the compiler."""
+    return stored.dtype == np.float64 and stored.values.flags.carray and stored.columns.flags.carray
 
 
 def _first_from(stored: SparseRows, position: int) -> Array:

@@ -13,6 +13,8 @@ from gpureg.backend.place import Array, Place
 RUN_TERMS = 512
 # SciPy's products are sparse themselves, so they are made in strips of this size.
 _STRIP_CELLS = 1 << 17
+# Up to so many cells for each pair of entries, a dense table of the products is quicker.
+_CELLS_PER_PAIR, _TABLE_CELLS = 8, 1 << 23
 
 
 class Entries:
@@ -51,13 +53,17 @@ class Entries:
         """
         if roots is not None:
             rows = rows.holding(rows.values * np.repeat(roots, np.diff(rows.starts)))
-        step = max(_STRIP_CELLS // max(rows.width, 1), 1)
+        step, span = max(_STRIP_CELLS // max(rows.width, 1), 1), slice(first, first + rows.width)
         for _, part in self._runs(rows):
+            n_pairs = np.square(np.diff(part.starts), dtype=float).sum() / 2
+            if rows.width**2 <= min(_CELLS_PER_PAIR * n_pairs, _TABLE_CELLS):
+                sums[span, span] += _pair_table(part)
+                continue
             right, left = part.as_scipy(), part.as_scipy(transposed=True).tocsr()
             for top in range(0, rows.width, step):
                 found = (left[top : top + step] @ right).tocoo(copy=False)
                 sums[found.row + (first + top), found.col + first] += found.data / 2
-        sums[first : first + rows.width, places] += self.transposed_times(rows, beside)
+        sums[span, places] += self.transposed_times(rows, beside)
 
     def some_columns(self, sums: Any, places: Array) -> Array:
         """Return some columns of A."""
@@ -77,6 +83,25 @@ class Entries:
         else:
             yield from self._runs(rows[: n_rows // 2], start)
             yield from self._runs(rows[n_rows // 2 :], start + n_rows // 2)
+
+
+def _pair_table(rows: SparseRows) -> Array:
+    """Return the sums of each pair's products in one of its two cells, and half of the squares."""
+    width, lengths = rows.width, np.diff(rows.starts)
+    cells = np.zeros(width * width)
+    cells[:: width + 1] = np.bincount(rows.columns, rows.values * rows.values / 2, width)
+    order = np.argsort(-lengths)
+    falling = -lengths[order]
+    while len(order) and (longest := -falling[0]) > 1:
+        # Rows of like lengths stand side by side, so one call takes the k-th entry of each.
+        count = np.searchsorted(falling, -longest / 2)
+        entries = rows.starts[order[:count]] + np.arange(longest)[:, None]
+        values, columns = (each.take(entries, mode="clip") for each in (rows.values, rows.columns))
+        for k, n_rows in enumerate(np.searchsorted(falling[:count], -np.arange(1, longest)), 1):
+            places = columns[:k, :n_rows] + columns[k, :n_rows].astype(np.intp) * width
+            np.add.at(cells, places.ravel(), (values[:k, :n_rows] * values[k, :n_rows]).ravel())
+        order, falling = order[count:], falling[count:]
+    return cells.reshape(width, width)
 
 
 ON_HOST = Entries()

@@ -13,11 +13,13 @@ from gpureg.backend.kernels.on_numba import NUMBA
 from gpureg.backend.kernels.sparse.entries import RUN_TERMS, Entries
 from gpureg.backend.kernels.sparse_rows import SparseRows
 from gpureg.backend.place import Array
+from gpureg.errors import DataError
 
-__all__ = ["COMPILED", "NUMBA", "prepare"]
+__all__ = ["COMPILED", "NUMBA", "prepare", "rows_of_columns"]
 
 _ONE = uint64(1)
 _TILE = 32
+_STRIP_ENTRIES = 1 << 15
 # A prime, so that no pattern in the rows keeps step with it.
 _PERIOD = 251
 _NONE = np.zeros(0)
@@ -132,6 +134,47 @@ def _symmetric(sums: Array, left: Array, right: Array) -> None:
                     sums[i, j] = sums[j, i] = both
 
 
+@kernel()
+def _to_rows(
+    values: Array, rows: Array, firsts: Array, lasts: Array, first_row: int, strip: int,
+    own_values: Array, own_columns: Array, starts: Array,
+) -> bool:  # fmt: skip
+    """Transpose a strip of rows at a time, which keeps the writes in cache. Say if all fitted."""
+    n_rows, offset = len(starts) - 1, uint64(first_row)
+    for j in range(len(firsts)):
+        for k in range(uint64(firsts[j]), uint64(lasts[j])):
+            if not first_row <= rows[k] < first_row + n_rows:
+                return False
+            starts[uint64(rows[k]) - offset + _ONE] += 1
+    # Each row's next free place is kept where its end belongs.
+    total = 0
+    for i in range(1, n_rows + 1):
+        starts[i], total = total, total + starts[i]
+    for end in range(first_row + strip, first_row + n_rows + strip, strip):
+        for j in range(len(firsts)):
+            k, last = uint64(firsts[j]), uint64(lasts[j])
+            while k < last and rows[k] < end:
+                following = uint64(rows[k]) - offset + _ONE
+                place = uint64(starts[following])
+                own_values[place], own_columns[place] = values[k], j
+                starts[following] += 1
+                k += _ONE
+            firsts[j] = k
+    return True
+
+
+def rows_of_columns(stored: SparseRows, firsts: Array, lasts: Array, rows: range) -> SparseRows:
+    """Return some rows of the transpose of `stored`, whose entries lie between these bounds."""
+    count, kind = int((lasts - firsts).sum()), stored.columns.dtype
+    own = np.empty(count), np.empty(count, kind), np.zeros(len(rows) + 1, kind)
+    strip = max(len(rows) * max(_STRIP_ENTRIES, 16 * len(stored)) // max(count, 1), 1)
+    if not _to_rows(
+        stored.values, stored.columns, firsts.copy(), lasts.copy(), rows.start, strip, *own
+    ):
+        raise DataError("The sparse matrix says that its indices are sorted, but they are not.")
+    return SparseRows(*own, len(stored))
+
+
 def _arrays(rows: SparseRows) -> tuple[Array, Array, Array]:
     return rows.values, rows.columns, rows.starts
 
@@ -174,6 +217,7 @@ def prepare() -> None:
     ones, beside = np.ones(2), np.ones((2, 3))
     for kind in np.int32, np.int64:
         rows = SparseRows(ones, np.arange(2, dtype=kind), np.arange(3, dtype=kind), 2)
+        rows_of_columns(rows, rows.starts[:-1], rows.starts[1:], range(2))
         COMPILED.column_totals(rows, None)
         COMPILED.column_totals(rows, ones)
         COMPILED.split(rows, np.full(2, -1, np.int32), 0)
