@@ -191,21 +191,20 @@ def _selection(source: _Models, search: Search, criterion: Criterion) -> Selecti
     space, design, fit_terms = source.space, source.design, source.fit
     names = tuple(term.name for term in design.columns.terms)
     whole = search.method != "best" or criterion == "cv" or source.at_once
-    models = searched(search, space, design.progress, every_size=whole)
-    compared, df = Compared.of(space, models, names), np.array([model.df for model in models])
-    scores = space.scores(search.criterion, df, np.array([model.loss for model in models]))
+
+    def searches() -> tuple[list[Model], Curve | None]:
+        models = searched(search, space, design.progress, every_size=whole)
+        return models, source.cross_validated(models) if criterion == "cv" else None
+
+    models, curve = search.on_one_path(space, searches)
+    chosen = _choice(space, models, search.criterion, curve)
+    models, chosen = (models, chosen) if whole else ([models[chosen]], 0)
+    compared = Compared.of(space, models, names)
     if search.method == "mixed":
         compared.columns["index"] = np.arange(len(models))
-    if criterion == "cv":
-        scores = (curve := source.cross_validated(models)).mean
+    if curve:
         compared.columns.update(cv=curve.mean, cv_se=curve.se)
-    allowed = np.array([len(model.terms) <= space.constraints.max_terms for model in models])
-    if not design.columns.intercept:
-        allowed &= df > 0
-    if not allowed.any():
-        raise DataError("No term improves on the empty model, and there is no intercept to fit.")
-    chosen = int(np.flatnonzero(allowed)[np.argmin(scores[allowed])])
-    if criterion != "cv" and df[chosen] > max_df(space) / 2 and space.full is None:
+    elif models[chosen].df > max_df(space) / 2 and space.full is None:
         warn(
             f"With more columns than rows, {LABELS[criterion]} tends to choose far too "
             'many. Use criterion="cv".'
@@ -216,11 +215,26 @@ def _selection(source: _Models, search: Search, criterion: Criterion) -> Selecti
 
     fit, size, rest = fit_of(compared.terms[chosen]), compared.sizes[chosen], None
     if not whole:
-        compared = Compared.of(space, [models[chosen]], names)
         rest = EverySize(space, names, models[chosen], design.progress.wanted, source.active)
     return Selection(
         fit._sample, fit, search.method, criterion, size, compared, whole, rest, fit_of
     )
+
+
+def _choice(space: Space, models: list[Model], criterion: Criterion, curve: Curve | None) -> int:
+    constraints = space.constraints
+    allowed = [
+        number
+        for number, model in enumerate(models)
+        if len(model.terms) <= constraints.max_terms and (model.df or constraints.intercept)
+    ]
+    if not allowed:
+        raise DataError("No term improves on the empty model, and there is no intercept to fit.")
+    if len(allowed) == 1:
+        return allowed[0]
+    _, df, losses = zip(*models, strict=True)
+    scores = curve.mean if curve else space.scores(criterion, np.array(df), np.array(losses))
+    return allowed[np.argmin(scores[allowed])]
 
 
 def _by_squares(

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -69,10 +70,8 @@ class EverySize:
         if self.found is None:
             best.check_every_size(self.space.constraints)
             with self.active(), np.errstate(all="ignore"):
-                progress = Progress(self.progress)
-                self.found = self._with_chosen(
-                    searched(_BEST, self.space, progress, every_size=True)
-                )
+                run = partial(searched, _BEST, self.space, Progress(self.progress), every_size=True)
+                self.found = self._with_chosen(_BEST.on_one_path(self.space, run))
         return self.found
 
     def if_quick(self) -> Compared | None:
@@ -80,12 +79,11 @@ class EverySize:
         space = self.space
         if self.found is None and not self._is_slow and isinstance(space, Squares):
             with np.errstate(all="ignore"):
-                allowed = best.allows_every_size(space.constraints)
-                models = allowed and _BEST.run(space, _within(_FOR_SUMMARY), every_size=True)
-                self.found, self._is_slow = (
-                    self._with_chosen(models) if models else None,
-                    not models,
+                models = best.allows_every_size(space.constraints) and _BEST.on_one_path(
+                    space, lambda: _BEST.run(space, _within(_FOR_SUMMARY), every_size=True)
                 )
+                self.found = self._with_chosen(models) if models else None
+                self._is_slow = not models
         return self.found
 
     def _with_chosen(self, models: list[Model]) -> Compared:

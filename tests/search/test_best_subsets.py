@@ -12,6 +12,7 @@ from helpers import assert_close
 
 import gpureg as gr
 from gpureg.backend import threads
+from gpureg.backend.kernels import jit
 from gpureg.models import selection_path
 from gpureg.search.subsets import best, rounds
 
@@ -116,6 +117,28 @@ def test_the_answer_and_the_work_are_the_same_on_any_number_of_threads(rng, monk
         outcomes.append((list(path["terms"]), list(path["rss"]), sorted(nodes)))
     assert outcomes[0] == outcomes[1] == outcomes[2]
     assert len(nodes) > 30
+
+
+@pytest.mark.parametrize("n_slices", [0, 3, 12])
+def test_a_kernel_that_arrives_midway_makes_all_the_searches(n_slices, rng, monkeypatch):
+    X, y = chain(rng, 9, 60)
+    X[:, 8] = X[:, 0] + X[:, 5]
+    monkeypatch.setattr(rounds, "_FIRST_SLICE", 3000)
+    monkeypatch.setattr(rounds, "_SHORT", -1.0)
+    visit, visits = rounds._visit, []
+    monkeypatch.setattr(rounds, "_visit", lambda *own: visits.append(0) or visit(*own))
+    expected, asked = gr.select(X, y, criterion="cv", cv=3).path, []
+    n_visits = len(visits)
+
+    def obtain(*key, seconds, **_):
+        if key == rounds._KERNEL and seconds:
+            asked.append(0)
+            visits.clear()
+        return jit.prepared(key) if key == rounds._KERNEL and len(asked) > n_slices else None
+
+    monkeypatch.setattr(jit, "obtain", obtain)
+    assert gr.select(X, y, criterion="cv", cv=3).path.equals(expected)
+    assert len(asked) == n_slices + 1 and len(visits) == n_visits
 
 
 @pytest.mark.parametrize("criterion", CRITERIA)

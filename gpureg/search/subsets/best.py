@@ -5,10 +5,9 @@ from itertools import accumulate
 
 import numpy as np
 
-from gpureg.backend.decompose import qr_upper
 from gpureg.errors import DataError
 from gpureg.search.subsets.branch import Problem
-from gpureg.search.subsets.candidates import Candidates, Constraints, Criterion, Model
+from gpureg.search.subsets.candidates import Candidates, Constraints, Criterion, Model, triangular
 from gpureg.search.subsets.rounds import CarryOn, least_rss, no_records
 from gpureg.search.subsets.stepwise import SquaresStepper
 
@@ -49,7 +48,7 @@ def skips_beaten_sizes(constraints: Constraints) -> bool:
 def best_subsets(
     candidates: Candidates, full: Model | None, criterion: Criterion | None, carry_on: CarryOn
 ) -> list[Model] | None:
-    """Return the best model for each df or, given a criterion, some models that include its best.
+    """Return the best model for each df or, given a criterion, the one that is best by it.
 
     Return None if `carry_on` says stop.
     """
@@ -67,18 +66,20 @@ def best_subsets(
     found = least_rss(problem, records, carry_on)
     if found is None:
         return None
-    sizes = 1 + np.flatnonzero(np.isfinite(found.rss[1:]))
+    models, sizes = [base], 1 + np.isfinite(found.rss[1:]).nonzero()[0]
     if criterion and len(sizes):
+        # Any record has beaten the base.
         values = np.maximum(found.rss, problem.least_rss) * problem.scales + problem.shifts
-        sizes = sizes[[np.argmin(values[sizes])]]
-    models = [base]
+        models, sizes = [], sizes[[values[sizes].argmin()]]
+    starts = problem.starts.tolist()
     for df in sizes.tolist():
-        terms = tuple(sorted([*base.terms, *np.array(free)[found.terms[df]].tolist()]))
+        chosen = found.terms[df].nonzero()[0].tolist()
+        terms = tuple(sorted([*base.terms, *(free[number] for number in chosen)]))
         # Each is fitted afresh, so that its digits owe nothing to the way that led to it.
-        own = np.append(np.repeat(found.terms[df], np.diff(problem.starts)), True)
-        if df == own.sum() - 1:
-            rest = qr_upper(problem.columns[own].T)[df:, -1]
-            models.append(Model(terms, base.df + df, float(rest @ rest)))
+        own = [j for number in chosen for j in range(starts[number], starts[number + 1])]
+        if df == len(own):
+            rest = np.linalg.qr(problem.columns[[*own, -1]].T, mode="raw")[0][df, df]
+            models.append(Model(terms, base.df + df, float(rest * rest)))
         else:
             models.append(SquaresStepper(candidates, terms).model)
     return unbeaten(models) if problem.pruned else models
@@ -118,26 +119,29 @@ def _problem(
     columns = [j for term in free for j in constraints.columns[term]]
     widths = [len(constraints.columns[term]) for term in free]
     rest = stepper.basis.rows[base_df:, [*columns, -1]]
-    rest = qr_upper(rest) if len(rest) else np.zeros((1, len(columns) + 1))
+    rest = triangular(rest) if len(rest) else np.zeros((1, len(columns) + 1))
     floors = np.zeros(len(columns))
     if full is None or full.df < len(noise):
         floors += 100 * (noise[noise < 1e-3] ** 2).sum() + noise[columns] ** 2
 
     numbers = {term: number for number, term in enumerate(free)}
-    needed = [constraints.in_order(constraints.needs.get(term, ())) for term in free]
-    needed = [[numbers[other] for other in own if other in numbers] for own in needed]
-    needs = np.full((len(free), max(map(len, needed))), -1, dtype=np.int64)
-    for row, own in zip(needs, needed, strict=True):
-        row[: len(own)] = own
+    needed = {
+        numbers[term]: [numbers[other] for other in constraints.in_order(own) if other in numbers]
+        for term, own in constraints.needs.items()
+        if term in numbers
+    }
+    needs = np.full((len(free), max(map(len, needed.values()), default=0)), -1, dtype=np.int64)
+    for number, own in needed.items():
+        needs[number, : len(own)] = own
 
-    df = base_df + np.arange(len(columns) + 1)
+    df = np.arange(base_df, base_df + len(columns) + 1)
     scales, shifts = candidates.linear_form(criterion or "bic", df, full)
     shifts[df > candidates.max_df] = np.inf
     if criterion and not constraints.intercept:
         shifts[df == 0] = np.inf
     pruned = criterion is None and skips_beaten_sizes(constraints)
     return Problem(
-        np.ascontiguousarray(rest.T), floors, np.cumsum([0, *widths], dtype=np.int64), needs,
+        np.ascontiguousarray(rest.T), floors, np.array([0, *accumulate(widths)], np.int64), needs,
         scales, shifts, candidates.least_rss if criterion or pruned else -1.0,
         max_terms=min(constraints.max_terms - len(constraints.kept), len(free)), widest=max(widths),
         by_size=criterion is None, pruned=pruned,

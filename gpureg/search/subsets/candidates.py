@@ -45,6 +45,12 @@ class Constraints(NamedTuple):
         return sorted(terms, key=lambda term: (len(self.needs.get(term, ())), term))
 
 
+def triangular(rows: Array) -> Array:
+    """Return the R of some rows. Those of tall data are usually that already."""
+    is_square = rows.shape[0] == rows.shape[1]
+    return rows if is_square and np.less_equal(*rows.nonzero()).all() else qr_upper(rows)
+
+
 @dataclass(frozen=True)
 class Candidates:
     data: Condensed
@@ -78,7 +84,7 @@ class Candidates:
         size = rows.shape[1] - 1
         if len(rows) <= size or not size:
             return None
-        r = qr_upper(rows)
+        r = triangular(rows)
         if not r.diagonal()[:-1].all():
             return None
         # Each column of this has the noise in a column's residual on those before it.
@@ -92,7 +98,7 @@ class Candidates:
         """The most degrees of freedom that leave one for the error."""
         return self.data.nobs - self.constraints.intercept - 1
 
-    @property
+    @cached_property
     def least_rss(self) -> float:
         """Below the response's rounding all fits are exact alike, and the smallest should win."""
         return float(min(2 * self.noise[-1], MOST_IF_EXACT) ** 2) if self.noise[-1] < 1 else 1.0

@@ -8,7 +8,8 @@ the lots nor the rounds know of the threads.
 import math
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -21,6 +22,9 @@ from gpureg.search.subsets.branch import Problem, Records, Stack
 # It is told of the nodes visited and the operations spent, and may say stop.
 CarryOn = Callable[[int, int], bool]
 
+Found = TypeVar("Found")
+
+_KERNEL = (f"{__package__}.compiled",)
 _MOST_LOTS = 128
 # A few milliseconds of compiled work.
 _SLICE = 15_000_000
@@ -30,6 +34,8 @@ _SECONDS = 2.5e-7
 # The seconds that loading the kernel takes, and compiling it.
 _SHORT, _COMPILING = 0.4, 6.0
 _FEW_COLUMNS = 24
+# Among so few, steps forward and backward would take as long as the search that they shorten.
+_FEW_TERMS = 10
 
 
 class Lot(NamedTuple):
@@ -49,11 +55,34 @@ class _Outcome(NamedTuple):
     work: int
 
 
+class _KernelLoadedError(Exception):
+    """Ends the searches that Python has begun."""
+
+
+def on_one_path(searches: Callable[[], Found]) -> Found:
+    """Run some searches either all in Python, or all compiled.
+
+    Nobody can tell how long they will be, so Python goes on until there is a kernel. They then
+    start again, since the two may choose differently among models that tie.
+    """
+    if not jit.obtain(*_KERNEL, seconds=0.0):
+        with suppress(_KernelLoadedError):
+            found = searches()
+            # Another thread may have loaded it between two of them.
+            if not jit.obtain(*_KERNEL, seconds=0.0):
+                return found
+    return searches()
+
+
 def least_rss(problem: Problem, records: Records, carry_on: CarryOn) -> Records | None:
-    """Return the records once no model can beat them, or None if `carry_on` says stop."""
+    """Return the records once no model can beat them, or None if `carry_on` says stop.
+
+    Call it within `on_one_path`.
+    """
     n_terms, scratch = len(problem.starts) - 1, _Scratch(problem)
     root = Lot(np.full((1, n_terms), branch.FREE), np.array([[0, len(records.rss) - 1]]))
-    for way in branch.FORWARD, branch.BACKWARD, branch.BOTH:
+    first_records = (branch.FORWARD, branch.BACKWARD) if n_terms > _FEW_TERMS else ()
+    for way in (*first_records, branch.BOTH):
         lots, budget = [root], _FIRST_SLICE
         while lots:
             outcomes = _round(scratch, records, lots, budget, way, carry_on)
@@ -94,16 +123,15 @@ def _round(
 def _visit(
     scratch: "_Scratch", records: Records, lot: Lot, budget: int, way: int, stop: threading.Event
 ) -> _Outcome:
-    problem, stack, compiled = scratch.problem, scratch.stack(), _compiled(scratch)
+    problem, stack, compiled = scratch.problem, scratch.stack(), jit.obtain(*_KERNEL, seconds=0.0)
     count, own = len(lot.roles), Records(*(each.copy() for each in records))
     stack.roles[:count], stack.nodes[:count, : branch.WIDTH] = lot
     n_visited = work = 0
     if compiled:
         count, n_visited, work = compiled.search(problem, own, stack, count, budget, way)
     while not compiled and count and work < budget and not stop.is_set():
-        if work and _compiled(scratch):
-            # Starting again keeps the order of the nodes from depending on when the kernel came.
-            return _visit(scratch, records, lot, budget, way, stop)
+        if _loads_kernel(scratch):
+            raise _KernelLoadedError
         share = min(budget - work, _FIRST_SLICE)
         count, nodes, spent = branch.search(problem, own, stack, count, share, way)
         n_visited, work = n_visited + nodes, work + spent
@@ -112,17 +140,12 @@ def _visit(
     return _Outcome(rest, own, int(n_visited), int(work))
 
 
-def _compiled(scratch: "_Scratch") -> Any:
-    """Nobody can tell how long a search will be, so Python goes on with it until there is a kernel.
-
-    Either only finds the best terms, which are then fitted afresh.
-    """
-    key = (f"{__package__}.compiled",)
+def _loads_kernel(scratch: "_Scratch") -> bool:
     if scratch.seconds < _SHORT and len(scratch.problem.floors) <= _FEW_COLUMNS:
-        return jit.obtain(*key, seconds=0.0)
+        return False
     # If no other process can compile it, this one does once it has lost as much time.
-    patience = math.inf if background.is_compiling(key) else _COMPILING - scratch.seconds
-    return jit.obtain(*key, seconds=_SHORT, long=_SHORT, compiling=patience)
+    patience = math.inf if background.is_compiling(_KERNEL) else _COMPILING - scratch.seconds
+    return bool(jit.obtain(*_KERNEL, seconds=_SHORT, long=_SHORT, compiling=patience))
 
 
 def _dealt(lots: list[Lot]) -> list[Lot]:

@@ -1,6 +1,7 @@
 """Forward, backward and mixed searches, which move one whole term at a time."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -33,7 +34,7 @@ class Stepper:
 
     @property
     def terms(self) -> tuple[int, ...]:
-        return tuple(np.flatnonzero(self.inside).tolist())
+        return tuple(self.inside.nonzero()[0].tolist())
 
     @property
     def model(self) -> Model:
@@ -79,12 +80,18 @@ class SquaresStepper(Stepper):
     """Least-squares models, which a `Basis` moves between."""
 
     def __init__(self, candidates: Candidates, terms: Iterable[int]) -> None:
-        super().__init__(constraints := candidates.constraints, ())
+        super().__init__(candidates.constraints, ())
         self.basis = Basis(candidates.unit_rows(), candidates.noise[:-1])
-        self.firsts = np.array([columns.start for columns in constraints.columns], dtype=int)
-        self.single = np.array([len(columns) == 1 for columns in constraints.columns], dtype=bool)
         for term in terms:
             self.toggle(term)
+
+    @cached_property
+    def firsts(self) -> Array:
+        return np.array([columns.start for columns in self.constraints.columns], dtype=int)
+
+    @cached_property
+    def single(self) -> Array:
+        return np.array([len(columns) == 1 for columns in self.constraints.columns], dtype=bool)
 
     @property
     def model(self) -> Model:

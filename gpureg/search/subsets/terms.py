@@ -1,7 +1,7 @@
 """A whole search over terms: its constraints, its path of models, and its cross-validation."""
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -18,7 +18,7 @@ from gpureg.search.condensed import Condensed, SufficientStatistics
 from gpureg.search.crossvalidation import Curve, cross_validate
 from gpureg.search.subsets import best, stepwise
 from gpureg.search.subsets.candidates import Candidates, Constraints, Criterion, Model
-from gpureg.search.subsets.rounds import CarryOn
+from gpureg.search.subsets.rounds import CarryOn, Found, on_one_path
 from gpureg.search.undetermined import Tiebreak
 
 Method = Literal["best", "forward", "backward", "mixed"]
@@ -164,6 +164,11 @@ class Search(NamedTuple):
                 f"{space.nobs:,} rows are too few for the terms that must be in the model."
             )
         return models
+
+    def on_one_path(self, space: Space, searches: Callable[[], Found]) -> Found:
+        """Call a function that runs this search, once or more."""
+        has_kernel = self.method == "best" and isinstance(space, Squares)
+        return on_one_path(searches) if has_kernel else searches()
 
     def _steps(self, space: Space, from_full: bool, carry_on: CarryOn) -> list[Model] | None:
         constraints, score = space.constraints, partial(space.scores, self.criterion)
