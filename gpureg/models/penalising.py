@@ -16,6 +16,7 @@ from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.place import Array, namespace, to_host
 from gpureg.data.design.design import Design, Opened
 from gpureg.data.design.matrix import is_sparse_design
+from gpureg.data.design.reshaping import with_blocks
 from gpureg.data.design.splits import FoldChoice, Split
 from gpureg.errors import DataError, warn
 from gpureg.likelihood.families.base import Family
@@ -55,7 +56,10 @@ class Request(NamedTuple):
 
 
 class Found(NamedTuple):
-    """`coef` has a row for each penalty, and an entry for each of the design's columns."""
+    """`coef` has a row for each penalty, and an entry for each of the design's columns.
+
+    Least squares under one penalty also gives what `Condensed.residual_sums` does.
+    """
 
     design: Design
     nobs: int
@@ -64,6 +68,7 @@ class Found(NamedTuple):
     coef: Array
     curve: Curve | None
     event: Any = None
+    residual_sums: tuple[Array, float] | None = None
 
 
 def is_least_squares(family: Family) -> bool:
@@ -132,11 +137,12 @@ def _least_squares(opened: Opened, request: Request) -> Found:
         found = _on_default_grid(problem, l1_ratio, fitted)
     else:
         found = fitted(request.penalties)
-    coef = problem.models(found.solutions)[:, int(not columns.intercept) :]
-    design = stats.design._replace(n_kept=stats.n_kept)
+    models, data = problem.models(found.solutions), stats.whole
+    sums = data.residual_sums(models[0, 1:], columns.intercept) if len(models) == 1 else None
     return Found(
-        design, stats.whole.nobs, stats.whole.deviations, found.penalties, coef, found.curve
-    )
+        stats.design._replace(n_kept=stats.n_kept), data.nobs, data.deviations, found.penalties,
+        models[:, int(not columns.intercept) :], found.curve, residual_sums=sums,
+    )  # fmt: skip
 
 
 def _on_default_grid(
@@ -154,10 +160,6 @@ def _on_default_grid(
 
 
 def _likelihood(opened: Opened, request: Request) -> Found:
-    from gpureg.search.penalised.tall import TallRows
-    from gpureg.search.penalised.tracking import TallSolver
-    from gpureg.search.penalised.wide import WideSolver
-
     design, response, totals, _ = read_response(opened, request.family, request.event)
     family, columns = response.family, design.columns
     mean = _CANONICAL_MEANS.get(family.link.name) if family.is_canonical else None
@@ -170,15 +172,7 @@ def _likelihood(opened: Opened, request: Request) -> Found:
     )
     folds = _each_row(design) if request.one_out else request.folds
     design, folds = folds.settled(design) if folds else (design, None)
-    split = folds.split if folds else None
-    solver: Solver
-    if is_sparse_design(design) or is_wide(design):
-        solver = WideSolver(design, split, loss, shrinkage, request.penalties)
-    else:
-        rows = TallRows(condense(design, folds), split, loss, shrinkage)
-        compiled.for_tall(len(rows.units), len(rows.folds), request.penalties)
-        solver = TallSolver(rows)
-
+    solver = _solver(design, folds, loss, shrinkage, request.penalties)
     if (penalties := request.penalties) is not None:
         paths = solver.paths(penalties)
     else:
@@ -201,6 +195,25 @@ def _likelihood(opened: Opened, request: Request) -> Found:
         )
     curve = _over_copies(paths.curve, solver.nobs) if request.one_out else paths.curve
     return Found(design, solver.nobs, solver.spreads, penalties, paths.coef, curve, response.event)
+
+
+def _solver(
+    design: Design, folds: FoldChoice | None, loss: Loss, shrinkage: Shrinkage,
+    penalties: Array | None,
+) -> Solver:  # fmt: skip
+    from gpureg.search.penalised.tall import TallRows
+    from gpureg.search.penalised.tracking import TallSolver
+    from gpureg.search.penalised.wide import WideSolver
+
+    split = folds.split if folds else None
+    n_folds, width = split.n_folds if split else 0, len(design.columns.names)
+    if is_sparse_design(design) and compiled.writes_out(design.n_rows, width, n_folds, penalties):
+        design = with_blocks(design, Block.written_out)._replace(kernels=design.kernels.dense)
+    if is_sparse_design(design) or is_wide(design):
+        return WideSolver(design, split, loss, shrinkage, penalties)
+    rows = TallRows(condense(design, folds), split, loss, shrinkage)
+    compiled.for_tall(len(rows.units), len(rows.folds), penalties)
+    return TallSolver(rows)
 
 
 def _still_falls(curve: Curve, family: Family) -> bool:

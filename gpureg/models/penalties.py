@@ -47,6 +47,10 @@ def checked_penalties(penalty: Any) -> Array:
     return penalties
 
 
+def descending(penalties: Array) -> Array:
+    return np.array(sorted(set(penalties.ravel().tolist()), reverse=True))
+
+
 def position_of(penalty: Any, penalties: Array) -> int:
     """Return the place of a penalty on a path, allowing for the rounding of its last digits."""
     wanted = checked_penalties(penalty)
@@ -64,6 +68,8 @@ def position_of(penalty: Any, penalties: Array) -> int:
 def checked_penalty_factors(given: Any, columns: Columns) -> Array:
     first = int(columns.intercept)
     factors = np.ones(len(columns.names))
+    if given is None:
+        return factors[first:]
     if isinstance(given, Mapping):
         known = {term.name: term.columns for term in columns.terms}
         known |= {name: range(j, j + 1) for j, name in enumerate(columns.names)}
@@ -72,7 +78,7 @@ def checked_penalty_factors(given: Any, columns: Columns) -> Array:
                 unknown = unknown_name(str(name), known, "the model")
                 raise DataError(f"For penalty_factor: {unknown}")
             factors[known[name]] = as_array(value, "penalty_factor")
-    elif given is not None:
+    else:
         values = to_host(as_array(given, "penalty_factor"))
         if values.shape != (len(factors) - first,):
             raise DataError(

@@ -17,7 +17,7 @@ from gpureg.models import records
 from gpureg.models.parameters import Missing, Unseen, documented, fitter
 from gpureg.models.path_fit import PathFit
 from gpureg.models.penalising import Request, find_path, is_least_squares
-from gpureg.models.penalties import checked_penalties, position_of
+from gpureg.models.penalties import checked_penalties, descending, position_of
 from gpureg.models.result import EstimationSample
 from gpureg.report import numbers
 from gpureg.report.summary import Summary
@@ -268,18 +268,18 @@ def _penalised(
     one_out = validated and not l1_ratio and is_one_out(cv)
     folds = choose_folds(cv, seed) if validated and not one_out else None
     request = Request(
-        family, event, None if given is None else np.unique(given)[::-1].copy(), float(l1_ratio),
+        family, event, None if given is None else descending(given), float(l1_ratio),
         bool(standardize), penalty_factor, bool(positive), folds, one_out,
     )  # fmt: skip
     options = options._replace(groups=folds.groups if folds else (), labelled=family.has_trials)
     opened = open_design(X, y, options)
     with opened.active():
-        design, nobs, spreads, penalties, coef, curve, event = find_path(opened, request)
+        design, nobs, spreads, penalties, coef, curve, event, sums = find_path(opened, request)
     sample = EstimationSample.of(design, options, design.n_kept)._replace(design=None)
     chosen = curve.choice(rule) if curve else len(penalties) - 1
     return PenalisedFit(
         sample, nobs, coef, chosen, curve, rule, penalties, request.l1_ratio, family, event,
-        request.positive, _spreads=spreads,
+        request.positive, _spreads=spreads, _residual_sums=sums,
     )  # fmt: skip
 
 
@@ -304,6 +304,8 @@ class PenalisedFit(PathFit, kind="penalised"):
     _family: Family
     event: Any
     positive: bool
+    # For scikit-learn's duality gap. It is not saved.
+    _residual_sums: tuple[Array, float] | None = None
 
     _statistics = (
         "family", "link", "event", "nobs", "n_dropped", "l1_ratio", "positive", "penalty",

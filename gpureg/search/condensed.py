@@ -17,7 +17,6 @@ from gpureg.backend.kernels.portable import assemble
 from gpureg.backend.kernels.tile import make_tile
 from gpureg.backend.place import UNIT_ROUNDOFF, Array, to_host
 from gpureg.data.design.design import Design, Opened
-from gpureg.data.design.frequencies import tallies
 from gpureg.data.design.reshaping import with_ones, without_ones
 from gpureg.data.design.splits import FoldChoice, Split, check_folds
 from gpureg.data.encoding.encoding import check_width
@@ -65,6 +64,13 @@ class Condensed(NamedTuple):
 
     def intercept_of(self, slopes: Array) -> Array:
         return self.means[-1] - slopes @ self.means[:-1]
+
+    def residual_sums(self, slopes: Array, intercept: bool) -> tuple[Array, float]:
+        """Return X'Wr and r'Wr, each over the total weight."""
+        rows = self.as_modelled(intercept)
+        residuals = rows[:, -1] - rows[:, :-1] @ slopes
+        sums = residuals @ rows[:, :-1]
+        return sums / self.weight, float(residuals @ residuals) / self.weight
 
     def as_modelled(self, intercept: bool) -> Array:
         """Return the rows about the means if an intercept takes those up, else about zero."""
@@ -229,7 +235,7 @@ def _grams_of(
     centre = design.place.put(moments.centre)
 
     def work(block: Block) -> tuple[Any, Any]:
-        return kernels.gram(block, centre), tallies(kernels, block)[0]
+        return kernels.gram(block, centre), kernels.weight_totals(block)[0]
 
     job = Pass(work, result_cells=layout.gram_cells, streaming=True)
     each = downloaded(design.reduce(split.each(job, held_out=held_out)))

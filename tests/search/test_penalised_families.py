@@ -11,7 +11,8 @@ from sklearn.model_selection import ShuffleSplit, TimeSeriesSplit
 
 import gpureg as gr
 from gpureg.backend.kernels import jit
-from gpureg.search.penalised import columns, least_norm, wide
+from gpureg.backend.kernels.loops import Loop
+from gpureg.search.penalised import active_set, columns, descent, least_norm, wide
 
 pytestmark = pytest.mark.filterwarnings("ignore:The best penalty")
 
@@ -97,9 +98,27 @@ def test_default_paths_are_optimal(name, form, l1_ratio, rng):
         assert np.abs(fit.coef_path[0, 1:]).max() < 1e-12 < np.abs(fit.coef_path[1, 1:]).max()
 
 
+@pytest.fixture(params=["compiled", "python"])
+def loops(request, monkeypatch):
+    if request.param == "python":
+        monkeypatch.setattr(jit, "obtain", lambda *_, **__: None)
+        for each in (*vars(active_set).values(), *vars(descent).values()):
+            if isinstance(each, Loop):
+                monkeypatch.setattr(each, "loaded", None)
+
+
+@pytest.mark.parametrize("name", CANONICAL)
+@pytest.mark.parametrize("shape", [(80, 12), (30, 60)])
+def test_dependent_columns_are_solved(name, shape, loops, rng):
+    X, y = problem(rng, name, *shape)
+    X[:, 4], X[:, 5] = X[:, 0], X[:, 1] - X[:, 2]
+    fit = gr.lasso(X, y, penalty=np.geomspace(0.3, 1e-4, 12), cv=None, **FAMILIES[name][0])
+    assert worst_violation(name, X, y, fit) < 1e-9
+
+
 @pytest.mark.filterwarnings("ignore:In the training rows")
 @pytest.mark.parametrize("seed", range(60))
-def test_any_mixture_of_options_is_optimal(seed):
+def test_any_mixture_of_options_is_optimal(seed, loops):
     rng, name = np.random.default_rng(seed), CANONICAL[seed % 3]
     n, p = [(150, 6), (40, 30), (30, 70), (400, 25)][rng.integers(4)]
     density = 0.3 if rng.random() < 0.4 else None

@@ -5,13 +5,18 @@ fixed support with fixed signs that is a linear system, so it takes Newton steps
 coefficient when it would cross zero, and admits the columns that break the optimality conditions.
 It stops when those hold to rounding, so strong correlation costs neither time nor accuracy.
 The coefficients that are flagged `positive` may not be negative.
+
+A quicker method has the first try: coordinate descent when compiled, and `exchanges.py` in Python.
 """
 
 import numpy as np
-from scipy.linalg.blas import daxpy
+from scipy.linalg import qr_delete
+from scipy.linalg.blas import daxpy, dger, dtrsv
+from scipy.linalg.lapack import dpotrf
 
 from gpureg.backend.kernels.loops import REORDER, loop
 from gpureg.backend.place import Array
+from gpureg.search.penalised.exchanges import LEAST_SHARE, exchange, pulls_of
 
 TOLERANCE = 1e-13
 _SMALLEST_PIVOT = 1e-14
@@ -45,7 +50,18 @@ def _subtract(target: Array, factor: float, source: Array, count: int) -> None:
         target[i] -= factor * source[i]
 
 
-@loop(fastmath=REORDER)
+@loop(lambda source, target: np.copyto(target, source), _nrt=False)
+def copy_to(source: Array, target: Array) -> None:
+    for k in range(len(source)):
+        target[k] = source[k]
+
+
+def _gradient_of_arrays(gram: Array, cross: Array, v: Array, out: Array) -> float:
+    np.subtract(cross, gram @ v, out=out)
+    return TOLERANCE * np.maximum(np.abs(cross), np.abs(v)).max(initial=0.0)
+
+
+@loop(_gradient_of_arrays, fastmath=REORDER)
 def _gradient(gram: Array, cross: Array, v: Array, out: Array) -> float:
     """Write c - Gv, and return the size below which its entries are rounding."""
     size = 0.0
@@ -59,20 +75,45 @@ def _gradient(gram: Array, cross: Array, v: Array, out: Array) -> float:
     return TOLERANCE * size
 
 
+def _substitute_arrays(lower: Array, vector: Array, count: int, backward: bool) -> None:
+    if count:
+        vector[:count] = dtrsv(lower[:count, :count].T, vector[:count], trans=not backward)
+
+
+@loop(_substitute_arrays, fastmath=REORDER)
+def _substitute(lower: Array, vector: Array, count: int, backward: bool) -> None:
+    """Solve in place with the first `count` rows of a factor or, `backward`, their transpose."""
+    if backward:
+        for i in range(count - 1, -1, -1):
+            vector[i] /= lower[i, i]
+            _subtract(vector, vector[i], lower[i], i)
+    else:
+        for i in range(count):
+            vector[i] = (vector[i] - _dot(lower[i], vector, i)) / lower[i, i]
+
+
 @loop(fastmath=REORDER)
 def _append(lower: Array, support: Array, count: int, gram: Array, l2: Array, j: int) -> bool:
     """Extend the Cholesky factor by column j, and say whether that was independent."""
     row = lower[count]
     for i in range(count):
-        row[i] = (gram[j, support[i]] - _dot(lower[i], row, i)) / lower[i, i]
+        row[i] = gram[j, support[i]]
+    _substitute(lower, row, count, False)
     square = gram[j, j] + l2[j] - _dot(row, row, count)
     # A dependent column gets a tiny pivot. The step then runs along the null direction until some
     # coefficient reaches zero, which exchanges the two.
     row[count], support[count] = np.sqrt(max(square, _SMALLEST_PIVOT)), j
-    return square > 1e-10
+    return square > LEAST_SHARE
 
 
-@loop(fastmath=REORDER)
+def _remove_arrays(lower: Array, support: Array, count: int, position: int, _: Array) -> None:
+    upper = np.tril(lower[:count, :count]).T
+    upper = qr_delete(np.eye(count), upper, position, which="col", check_finite=False)[1]
+    lower[: count - 1, : count - 1] = upper[:-1].T
+    support[position : count - 1] = support[position + 1 : count]
+
+
+@loop(_remove_arrays, fastmath=REORDER)
 def _remove(lower: Array, support: Array, count: int, position: int, rotations: Array) -> None:
     """Delete a row of the factor, and rotate the rows below it back into a triangle."""
     for i in range(position, count - 1):
@@ -87,12 +128,20 @@ def _remove(lower: Array, support: Array, count: int, position: int, rotations: 
             row[k], row[k + 1] = cosine * a + sine * b, cosine * b - sine * a
 
 
-@loop(fastmath=REORDER)
-def _descend(
+def _exchange_one(
+    gram: Array, l1: Array, l2: Array, positive: Array, v: Array, gradient: Array, _: int,
+    tolerance: float,
+) -> bool:  # fmt: skip
+    problem = gram[None], [0], gradient[None], l1[None], l2[None], positive
+    return bool(exchange(*problem, v[None], np.array([tolerance]))[0])
+
+
+@loop(_exchange_one, fastmath=REORDER)
+def _attempt(
     gram: Array, l1: Array, l2: Array, positive: Array, v: Array, gradient: Array, sweeps: int,
     tolerance: float,
 ) -> bool:  # fmt: skip
-    """Run coordinate descent, and say whether its changes to the gradient fell to `tolerance`."""
+    """Try to solve to within `tolerance`, and say if that worked. `gradient` follows `v`."""
     for _ in range(sweeps):
         largest = 0.0
         for j in range(len(v)):
@@ -143,12 +192,9 @@ def _settle(
                 return count
         for i in range(count):
             j = support[i]
-            step[i] = (
-                gradient[j] - l2[j] * v[j] - l1[j] * signs[j] - _dot(lower[i], step, i)
-            ) / lower[i, i]
-        for i in range(count - 1, -1, -1):
-            step[i] /= lower[i, i]
-            _subtract(step, step[i], lower[i], i)
+            step[i] = gradient[j] - l2[j] * v[j] - l1[j] * signs[j]
+        _substitute(lower, step, count, False)
+        _substitute(lower, step, count, True)
         length, blocking = 1.0, -1
         for i in range(count):
             j = support[i]
@@ -168,7 +214,16 @@ def _settle(
     return -1
 
 
-@loop(fastmath=REORDER)
+def _factor_arrays(lower: Array, support: Array, gram: Array, l2: Array, v: Array) -> int:
+    (own,) = v.nonzero()
+    found, info = dpotrf(gram[np.ix_(own, own)] + np.diag(l2[own]), lower=1)
+    if info or not (found.diagonal() ** 2 > _SMALLEST_PIVOT).all():
+        return _factor.function(lower, support, gram, l2, v)
+    lower[: len(own), : len(own)], support[: len(own)] = found, own
+    return len(own)
+
+
+@loop(_factor_arrays, fastmath=REORDER)
 def _factor(lower: Array, support: Array, gram: Array, l2: Array, v: Array) -> int:
     count = 0
     for j in range(len(v)):
@@ -176,6 +231,12 @@ def _factor(lower: Array, support: Array, gram: Array, l2: Array, v: Array) -> i
             _append(lower, support, count, gram, l2, j)
             count += 1
     return count
+
+
+@loop(lambda _: False)
+def _keeps_factor(l2: Array) -> bool:
+    """A ridge part changes the factor at each penalty. In Python, updating it never pays."""
+    return not l2.any()
 
 
 @loop(fastmath=REORDER)
@@ -187,14 +248,12 @@ def solve_path(
     lower, support, work = np.empty((size, size + 1)), np.empty(size, np.int64), np.empty((6, size))
     count = -1
     for number in range(len(path)):
-        if l2[number].any():
-            # A ridge part changes the factor at each penalty. Coordinate descent gets the time
-            # that factoring would take, and often needs less.
+        if not _keeps_factor(l2[number]):
+            # Coordinate descent gets the time that factoring would take, and often needs less.
             count, sweeps = -1, np.count_nonzero(v) // 3
             rounding = _gradient(gram, cross, v, work[0]) / 100
-            if _descend(gram, l1[number], l2[number], positive, v, work[0], sweeps, rounding):
-                for j in range(size):
-                    path[number, j] = v[j]
+            if _attempt(gram, l1[number], l2[number], positive, v, work[0], sweeps, rounding):
+                copy_to(v, path[number])
                 continue
         if count < 0 or count != np.count_nonzero(v):
             count = _factor(lower, support, gram, l2[number], v)
@@ -203,12 +262,17 @@ def solve_path(
         )
         if count < 0:
             return number
-        for j in range(size):
-            path[number, j] = v[j]
+        copy_to(v, path[number])
     return len(path)
 
 
-@loop()
+def _violations(gradients: Array, l1: Array, l2: Array, positive: Array, v: Array) -> Array:
+    inside = np.abs(gradients - l2 * v - np.copysign(l1, v))
+    errors = np.where(v, inside, pulls_of(gradients, positive) - l1).max(axis=-1, initial=0.0)
+    return np.where(np.isfinite(gradients).all(axis=-1), errors, np.inf)[()]
+
+
+@loop(_violations)
 def violation(gradient: Array, l1: Array, l2: Array, positive: Array, v: Array) -> float:
     """Return the largest error in the optimality conditions. `gradient` points downhill."""
     worst = 0.0
@@ -222,6 +286,12 @@ def violation(gradient: Array, l1: Array, l2: Array, positive: Array, v: Array) 
     return worst
 
 
+@loop(lambda row, factor, units, out: np.multiply(row * factor, units, out), fastmath=REORDER)
+def _multiply(row: Array, factor: float, units: Array, out: Array) -> None:
+    for j in range(len(row)):
+        out[j] = row[j] * factor * units[j]
+
+
 @loop(fastmath=REORDER)
 def newton_step(
     hessian: Array, gradient: Array, l1: Array, l2: Array, positive: Array, v: Array,
@@ -232,7 +302,7 @@ def newton_step(
     The Hessian's diagonal may have any size. Descent gets about the time that factoring takes.
     """
     size, remaining = len(v), gradient.copy()
-    if _descend(hessian, l1, l2, positive, v, remaining, 20 + size // 4, tolerance):
+    if _attempt(hessian, l1, l2, positive, v, remaining, 20 + size // 4, tolerance):
         return
     units, gram = np.empty(size), np.empty((size, size))
     own_l1, own_l2 = np.empty(size), np.empty(size)
@@ -242,8 +312,7 @@ def newton_step(
         own_l1[j], own_l2[j] = l1[j] * units[j], l2[j] * units[j] ** 2
         v[j] /= units[j]
     for i in range(size):
-        for j in range(size):
-            gram[i, j] = hessian[i, j] * units[i] * units[j]
+        _multiply(hessian[i], units[i], units, gram[i])
         gram[i, i] += _DAMPING
         remaining[i] = remaining[i] * units[i] + _dot(gram[i], v, size)
     lower, support, work = np.empty((size, size + 1)), np.empty(size, np.int64), np.empty((6, size))
@@ -253,7 +322,20 @@ def newton_step(
         v[j] *= units[j]
 
 
-@loop()
+def _steps_together(
+    hessians: Array, which: Array, gradients: Array, l1: Array, l2: Array, positive: Array,
+    points: Array, accuracy: float,
+) -> Array:  # fmt: skip
+    violations = _violations(gradients, l1, l2, positive, points)
+    tolerances = np.where(violations > 0, accuracy * violations, np.inf)
+    is_solved = exchange(hessians, which, gradients, l1, l2, positive, points, tolerances)
+    for i in np.flatnonzero(~is_solved & np.isfinite(tolerances)):
+        own = hessians[which[i]], gradients[i], l1[i], l2[i], positive
+        newton_step(*own, points[i], tolerances[i])
+    return violations
+
+
+@loop(_steps_together)
 def newton_steps(
     hessians: Array, which: Array, gradients: Array, l1: Array, l2: Array, positive: Array,
     points: Array, accuracy: float,
@@ -272,7 +354,17 @@ def newton_steps(
     return violations
 
 
-@loop(lambda out, factor, x: np.add(out, np.outer(factor * x, x), out), fastmath=REORDER)
+@loop(lambda matrix, vector, out: matrix.dot(vector, out), fastmath=REORDER)
+def _times(matrix: Array, vector: Array, out: Array) -> None:
+    for j in range(len(out)):
+        out[j] = _dot(matrix[j], vector, len(vector))
+
+
+def _add_square_of_arrays(matrix: Array, factor: float, vector: Array) -> None:
+    dger(factor, vector, vector, a=matrix.T, overwrite_a=True)
+
+
+@loop(_add_square_of_arrays, fastmath=REORDER)
 def _add_square(matrix: Array, factor: float, vector: Array) -> None:
     for j in range(len(vector)):
         _subtract(matrix[j], -factor * vector[j], vector, len(vector))
@@ -285,8 +377,7 @@ def secant_updates(hessians: Array, which: Array, steps: Array, changes: Array) 
     expected = np.empty(size)
     for i in range(len(steps)):
         hessian, step, change = hessians[which[i]], steps[i], changes[i]
-        for j in range(size):
-            expected[j] = _dot(hessian[j], step, size)
+        _times(hessian, step, expected)
         old, new = _dot(expected, step, size), _dot(change, step, size)
         if old > 0 and old / 2 < new < 2 * old:
             _add_square(hessian, -1 / old, expected)

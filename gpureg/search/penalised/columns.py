@@ -4,24 +4,20 @@ If there is an intercept, column 0 is its ones. A solver names the columns that 
 never forms cross-products of more than a bounded number of them.
 """
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.linalg import LinearOperator, cg
 
 from gpureg.backend.place import Array
 from gpureg.linalg.rank import LAST_DIGIT
 from gpureg.search.penalised import descent
 from gpureg.search.penalised.active_set import newton_step
 from gpureg.search.penalised.objective import Penalty
+from gpureg.search.penalised.sparse_step import sparse_step
 
 # The most columns whose Hessian is formed.
 MOST_HESSIAN = 1500
-_SWEEPS = 40
-_ROUNDS = 6
-_CONJUGATE_STEPS = 2000
 
 
 class DenseColumns:
@@ -68,7 +64,6 @@ class SparseColumns:
         self.matrix, self.intercept = matrix, intercept
         rows = matrix.indices.view(f"u{matrix.indices.itemsize}")
         self._arrays = matrix.indptr.astype(np.uint64), rows, matrix.data
-        self._weighted = np.empty(len(rows))
         # Once descent has been slow, it will be so for the smaller penalties too.
         self._is_slow = False
 
@@ -79,9 +74,7 @@ class SparseColumns:
         return np.ones(self.matrix.shape[0]) @ abs(self.matrix)
 
     def times(self, chosen: Array, v: Array) -> Array:
-        out = np.zeros(self.matrix.shape[0])
-        descent.add_times(self._arrays, chosen, v, out)
-        return out
+        return descent.times(self._arrays, chosen, v, self.matrix.shape[0])
 
     def transposed_times(self, chosen: Array, vector: Array) -> Array:
         return descent.transposed_times(self._arrays, chosen, vector)
@@ -93,8 +86,9 @@ class SparseColumns:
         """Move `v` to the minimum of the quadratic model in which the rows have `weights`."""
         is_small = len(chosen) <= MOST_HESSIAN
         if not (is_small and self._is_slow):
-            point, rounds = v.copy(), 1 if is_small else _ROUNDS
-            converged = self._descend(chosen, gradient, weights, penalty, point, tolerance, rounds)
+            point, first = v.copy(), int(self.intercept)
+            own = gradient, np.sqrt(weights), penalty, point, tolerance
+            converged = sparse_step(self._arrays, chosen, first, *own, persists=not is_small)
             if converged or not is_small:
                 v[:] = point
                 return
@@ -105,75 +99,6 @@ class SparseColumns:
         rows = self.matrix[:, chosen]
         rows.data = rows.data * np.sqrt(weights[rows.indices])
         return (rows.T @ rows).toarray(order="C")
-
-    def _descend(
-        self, chosen: Array, gradient: Array, weights: Array, penalty: Penalty, point: Array,
-        tolerance: float, rounds: int,
-    ) -> bool:  # fmt: skip
-        """The intercept is eliminated, which centres the other columns without filling them."""
-        first, total = int(self.intercept), weights.sum()
-        own, v, start = chosen[first:], point[first:], point[first:].copy()
-        sums, squares = descent.weigh(self._arrays, own, weights, self._weighted)
-        means = sums / total * first
-        diagonal = np.maximum(squares - sums * means, 1e-14 * squares)
-        centred = gradient[first:] - means * gradient[0]
-        model = _Model(own, centred, weights, means, diagonal, penalty.among(slice(first, None)))
-        fitted, converged = np.zeros(len(weights)), False
-        for number in range(rounds):
-            if number:
-                fitted = self._conjugate(model, start, v, fitted, tolerance)
-            converged = descent.descend(
-                self._arrays, self._weighted, *model[:5], *model.penalty, start, v, fitted,
-                _SWEEPS, tolerance,
-            )  # fmt: skip
-            if converged:
-                break
-        if self.intercept:
-            point[0] += gradient[0] / total - means @ (v - start)
-        return converged
-
-    def _conjugate(
-        self, model: "_Model", start: Array, v: Array, fitted: Array, tolerance: float
-    ) -> Array:
-        """Improve `v` by conjugate gradients on its support. Return the new `fitted`."""
-        l1, l2, positive = model.penalty
-        (support,) = np.nonzero(v)
-        chosen, means, signs = model.chosen[support], model.means[support], np.sign(v[support])
-
-        def curved(rows: Array) -> Array:
-            rows = model.weights * rows
-            return self.transposed_times(chosen, rows) - means * rows.sum()
-
-        def product(step: Array) -> Array:
-            return curved(self.times(chosen, step) - means @ step) + ridge * step
-
-        ridge = l2[support] + 1e-10 * model.diagonal[support]
-        slopes = model.gradient[support] - curved(fitted - model.means @ (v - start))
-        slopes -= l1[support] * signs + l2[support] * v[support]
-        shape = (len(support),) * 2
-        step, _ = cg(
-            LinearOperator(shape, product, dtype=float), slopes, rtol=0.0, atol=tolerance,
-            maxiter=_CONJUGATE_STEPS, M=sparse.diags_array(1 / (model.diagonal + l2)[support]),
-        )  # fmt: skip
-        value = partial(descent.model_value, model.gradient, model.weights, model.means, l1, l2)
-        has_kink, old = ((l1 > 0) | positive)[support], value(start, v, fitted)
-        for halvings in range(40):
-            trial, moved = v.copy(), v[support] + step * 0.5**halvings
-            trial[support] = np.where(has_kink & (moved * signs < 0), 0.0, moved)
-            image = self.times(model.chosen, trial - start)
-            if value(start, trial, image) < old:
-                v[:] = trial
-                return image
-        return fitted
-
-
-class _Model(NamedTuple):
-    chosen: Array
-    gradient: Array
-    weights: Array
-    means: Array
-    diagonal: Array
-    penalty: Penalty
 
 
 class Scaled(NamedTuple):

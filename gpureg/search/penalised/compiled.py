@@ -9,6 +9,9 @@ from gpureg.search.penalised import active_set, descent
 _GRID = 100
 # A fit that takes Python fewer seconds than this does not load Numba for its own sake.
 _SMALL = 1.0
+# About the seconds that the compiler takes.
+_COMPILING = 8.0
+_WRITTEN_CELLS, _TINY = 4_000_000, 1e-6
 _V, _M, _I = "f8[::1]", "f8[:, ::1]", "i8[::1]"
 _PENALTY, _PENALTIES = f"{_V}, {_V}, b1[::1]", f"{_M}, {_M}, b1[::1]"
 _SCORES = f"(i8[:, ::1], {_I}, i8, b1, {_V}, {_I}, f8[:, :, ::1], {_V}, {_M}, {_I}, i8, {_M})"
@@ -22,11 +25,11 @@ _WIDE = _NEWTON | {descent.doubtful: f"({_V}, {_V}, {_V}, f8, {_V}, b1[::1])"}
 def _sparse(rows: str) -> dict[loops.Loop, str]:
     matrix = f"Tuple((u8[::1], {rows}[::1], {_V}))"
     return _WIDE | {
-        descent.add_times: f"({matrix}, {_I}, {_V}, {_V})",
+        descent.times: f"({matrix}, {_I}, {_V}, i8)",
         descent.transposed_times: f"({matrix}, {_I}, {_V})",
-        descent.weigh: f"({matrix}, {_I}, {_V}, {_V})",
+        descent.gather: f"({matrix}, {_I}, {_V}, {matrix})",
         descent.model_value: f"({', '.join([_V] * 8)})",
-        descent.descend: f"({matrix}, {_V}, {_I}, {_V}, {_V}, {_V}, {_V}, {_PENALTY}, "
+        descent.descend: f"({matrix}, {_V}, {_V}, {_V}, {_V}, {_PENALTY}, "
         f"{_V}, {_V}, {_V}, i8, f8)",
     }
 
@@ -55,32 +58,39 @@ def prepare(kind: str) -> None:
         loops.load(SIGNATURES[kind], kernel)
 
 
-def _choose(kind: str, seconds: float, compiling: float) -> None:
-    jit.obtain(__name__, kind, seconds=seconds, long=_SMALL, compiling=compiling)
+def _choose(kind: str, each: float, n_folds: int, penalties: Any) -> bool:
+    """Python takes `each` seconds for a solution. Say whether the loops are compiled."""
+    seconds = each * (n_folds + 1) * (_GRID if penalties is None else len(penalties) + 10)
+    return bool(jit.obtain(__name__, kind, seconds=seconds, long=_SMALL, compiling=_COMPILING))
 
 
-def _n_solutions(n_folds: int, penalties: Any) -> int:
-    return (n_folds + 1) * (_GRID if penalties is None else len(penalties) + 10)
+def _dense_seconds(n_rows: int, width: int) -> float:
+    return 60e-6 + 2e-6 * min(n_rows, width) + 3e-11 * min(n_rows, width) ** 3
 
 
-# Each of these estimates Python's seconds, and states about what the compiler takes.
 def for_squares(shape: tuple[int, int], n_folds: int, penalties: Any) -> None:
-    width, support = shape[1], min(shape)
-    each = 10e-6 + 1.5e-6 * min(width, 600) + 6e-6 * support + 3e-8 * support**2
-    _choose("squares", each * _n_solutions(n_folds, penalties), 5.0)
+    _choose("squares", _dense_seconds(*shape) / 2, n_folds, penalties)
 
 
 def for_tall(width: int, n_folds: int, penalties: Any) -> None:
-    each = 50e-6 + 35e-6 * width + 1.2e-6 * width**2
-    _choose("tall", each * _n_solutions(n_folds, penalties), 5.0)
+    _choose("tall", _dense_seconds(width, width), n_folds, penalties)
 
 
 def for_wide(matrix: Any, n_folds: int, penalties: Any) -> None:
     """`matrix` is dense, or sparse and stored by column."""
-    n_solutions, (n_rows, width) = _n_solutions(n_folds, penalties), matrix.shape
-    each = 1e-6 * width + 50e-6 * min(n_rows, width)
     if hasattr(matrix, "indices"):
-        each += 10e-6 * (matrix.nnz + n_rows)
-        _choose(f"u{matrix.indices.itemsize}", each * n_solutions, 8.0)
+        each = 10e-6 * (matrix.nnz + sum(matrix.shape))
+        _choose(f"u{matrix.indices.itemsize}", each, n_folds, penalties)
     else:
-        _choose("wide", each * n_solutions, 5.0)
+        _choose("wide", _dense_seconds(*matrix.shape) / 2, n_folds, penalties)
+
+
+def writes_out(n_rows: int, width: int, n_folds: int, penalties: Any) -> bool:
+    """Say whether sparse rows are better solved with their zeros, for lack of compiled loops.
+
+    Under a tiny penalty they stay sparse, since that solver comes closest to the least norm.
+    """
+    if n_rows * width > _WRITTEN_CELLS or (penalties is not None and penalties[-1] < _TINY):
+        return False
+    each = _dense_seconds(n_rows, width) + 2e-9 * n_rows * width
+    return not _choose("u4", each, n_folds, penalties)

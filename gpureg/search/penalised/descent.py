@@ -7,7 +7,7 @@ import numpy as np
 
 from gpureg.backend.kernels.loops import REORDER, loop
 from gpureg.backend.place import Array
-from gpureg.search.penalised.active_set import shrunk
+from gpureg.search.penalised.active_set import copy_to, shrunk
 
 Columns = tuple[Array, Array, Array]
 
@@ -16,12 +16,14 @@ _MEMORY = 4
 
 
 @loop(fastmath=REORDER)
-def add_times(matrix: Columns, chosen: Array, v: Array, out: Array) -> None:
+def times(matrix: Columns, chosen: Array, v: Array, n_rows: int) -> Array:
     starts, rows, values = matrix
+    out = np.zeros(n_rows)
     for k in range(len(chosen)):
         if v[k] != 0:
             for entry in range(starts[chosen[k]], starts[chosen[k] + 1]):
                 out[rows[entry]] += v[k] * values[entry]
+    return out
 
 
 @loop(fastmath=REORDER)
@@ -36,7 +38,12 @@ def transposed_times(matrix: Columns, chosen: Array, vector: Array) -> Array:
     return out
 
 
-@loop()
+def _all_others(*arguments: Array) -> Array:
+    """One product with all columns takes Python less time than a look at each."""
+    return np.flatnonzero(~arguments[-1])
+
+
+@loop(_all_others)
 def doubtful(
     gradient: Array, slack: Array, sums: Array, change: float, bounds: Array, is_chosen: Array
 ) -> Array:
@@ -56,29 +63,33 @@ def doubtful(
 
 
 @loop(fastmath=REORDER)
-def weigh(matrix: Columns, chosen: Array, weights: Array, weighted: Array) -> tuple[Array, Array]:
-    """Write the columns times the weights, and return their weighted sums and sums of squares."""
+def gather(matrix: Columns, chosen: Array, roots: Array, out: Columns) -> tuple[Array, Array]:
+    """Write some columns times the rows' `roots` to `out`, whose starts are set. Return their
+    products with those, and their sums of squares.
+    """
     starts, rows, values = matrix
+    own_starts, own_rows, own_values = out
     sums, squares = np.empty(len(chosen)), np.empty(len(chosen))
     for k in range(len(chosen)):
-        total = square = 0.0
-        for entry in range(starts[chosen[k]], starts[chosen[k] + 1]):
-            product = values[entry] * weights[rows[entry]]
-            weighted[entry] = product
-            total += product
-            square += product * values[entry]
+        first, target, total, square = starts[chosen[k]], own_starts[k], 0.0, 0.0
+        for i in range(own_starts[k + 1] - target):
+            row = rows[first + i]
+            value = values[first + i] * roots[row]
+            own_rows[target + i], own_values[target + i] = row, value
+            total += value * roots[row]
+            square += value * value
         sums[k], squares[k] = total, square
     return sums, squares
 
 
 @loop(fastmath=REORDER)
 def model_value(
-    gradient: Array, weights: Array, means: Array, l1: Array, l2: Array, start: Array, v: Array,
+    gradient: Array, roots: Array, means: Array, l1: Array, l2: Array, start: Array, v: Array,
     fitted: Array,
 ) -> float:  # fmt: skip
     """Return the change in the quadratic model from `start` to `v`, which moves rows by `fitted`.
 
-    The columns are centred by `means`.
+    The columns are centred by `means`, and the rows are multiplied by `roots`.
     """
     value = shift = squares = 0.0
     for k in range(len(v)):
@@ -88,7 +99,7 @@ def model_value(
             value += l1[k] * (abs(v[k]) - abs(start[k])) + smooth * change
             shift += means[k] * change
     for row in range(len(fitted)):
-        squares += weights[row] * (fitted[row] - shift) ** 2
+        squares += (fitted[row] - roots[row] * shift) ** 2
     return value + squares / 2
 
 
@@ -130,35 +141,30 @@ def _extrapolate(history: Array, shares: Array, out: Array) -> None:
             out[k] -= shares[i] * (history[i + 1, k] - history[i, k])
 
 
-@loop(_nrt=False)
-def _copy(source: Array, target: Array) -> None:
-    for k in range(len(source)):
-        target[k] = source[k]
-
-
 @loop(fastmath=REORDER)
 def descend(
-    matrix: Columns, weighted: Array, chosen: Array, gradient: Array, weights: Array, means: Array,
-    diagonal: Array, l1: Array, l2: Array, positive: Array, start: Array, v: Array, fitted: Array,
-    sweeps: int, tolerance: float,
+    matrix: Columns, gradient: Array, roots: Array, means: Array, diagonal: Array, l1: Array,
+    l2: Array, positive: Array, start: Array, v: Array, fitted: Array, sweeps: int,
+    tolerance: float,
 ) -> bool:  # fmt: skip
     """Run coordinate descent on the model of `model_value`, and say whether it converged.
 
-    `diagonal` is that of the centred Hessian. `v` and `fitted` are updated.
+    `matrix` is from `gather`, and `diagonal` is that of the centred Hessian.
+    `v` and `fitted` are updated.
     """
     starts, rows, values = matrix
     points, images = np.empty((_MEMORY + 1, len(v))), np.empty((_MEMORY + 1, len(fitted)))
-    total_weight = weights.sum()
+    total_weight = (roots * roots).sum()
     for sweep in range(sweeps):
         if sweep % _MEMORY == 0:
-            _copy(v, points[0])
+            copy_to(v, points[0])
         shift = largest = 0.0
         for k in range(len(v)):
             shift += means[k] * (v[k] - start[k])
         for k in range(len(v)):
-            first, last, product = starts[chosen[k]], starts[chosen[k] + 1], 0.0
+            first, last, product = starts[k], starts[k + 1], 0.0
             for entry in range(first, last):
-                product += weighted[entry] * fitted[rows[entry]]
+                product += values[entry] * fitted[rows[entry]]
             slope = gradient[k] - (product - total_weight * means[k] * shift)
             new = shrunk(slope + diagonal[k] * v[k], l1[k], positive[k])
             new = new / (diagonal[k] + l2[k]) if new else 0.0
@@ -170,19 +176,19 @@ def descend(
                 largest = max(largest, abs(change) * (diagonal[k] + l2[k]))
         if largest <= tolerance:
             return True
-        _copy(v, points[sweep % _MEMORY + 1])
-        _copy(fitted, images[sweep % _MEMORY + 1])
+        copy_to(v, points[sweep % _MEMORY + 1])
+        copy_to(fitted, images[sweep % _MEMORY + 1])
         if (sweep + 1) % _MEMORY == 0 and sweep + 1 < sweeps:
             shares, guess, image = _anderson(points), points[0], images[0]
             _extrapolate(points, shares, guess)
             _extrapolate(images, shares, image)
             for k in range(len(v)):
                 if guess[k] * v[k] <= 0 and guess[k] and (l1[k] > 0 or positive[k]):
-                    for entry in range(starts[chosen[k]], starts[chosen[k] + 1]):
+                    for entry in range(starts[k], starts[k + 1]):
                         image[rows[entry]] -= guess[k] * values[entry]
                     guess[k] = 0.0
-            old = model_value(gradient, weights, means, l1, l2, start, v, fitted)
-            if model_value(gradient, weights, means, l1, l2, start, guess, image) < old:
-                _copy(guess, v)
-                _copy(image, fitted)
+            old = model_value(gradient, roots, means, l1, l2, start, v, fitted)
+            if model_value(gradient, roots, means, l1, l2, start, guess, image) < old:
+                copy_to(guess, v)
+                copy_to(image, fitted)
     return False

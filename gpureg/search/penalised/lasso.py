@@ -45,10 +45,10 @@ def sparse_path(
         path[-1], penalties = ridge_path(problem, np.zeros(1))[0], penalties[:-1]
     if not path.size or not len(penalties) or not problem.b.any():
         return path
-    # Each solution starts from the last, so a way down from the largest penalty comes first.
-    top = largest_penalty(problem, l1_ratio)
-    first = penalties[0]
-    approach = np.geomspace(top, first, 20)[1:-1] if 0 < first < top / 2 else penalties[:0]
+    approach, (n_rows, width) = penalties[:0], problem.a.shape
+    # Among more columns than rows, a way down from the largest penalty keeps the support small.
+    if width >= n_rows and 0 < penalties[0] < (top := largest_penalty(problem, l1_ratio)) / 2:
+        approach = np.geomspace(top, penalties[0], 20)[1:-1]
     solver, every = _WorkingSet(problem, l1_ratio), np.concatenate([approach, penalties])
     done = 0
     while done < len(every) and not (stop and stop.is_set()):

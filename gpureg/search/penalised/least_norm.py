@@ -10,6 +10,7 @@ from scipy.linalg import pinvh
 
 from gpureg.backend.place import Array
 from gpureg.search.penalised.columns import SparseColumns
+from gpureg.search.penalised.sparse_step import conjugate_gradients
 
 _MOST_STEPS = 3000
 
@@ -32,20 +33,13 @@ def ridge_step(
     def pull(rows: Array) -> Array:
         return columns.transposed_times(shrunk, weights * rows)
 
+    def product(direction: Array) -> Array:
+        rows = columns.times(shrunk, direction)
+        return pull(rows - columns.times(free, absorbed(rows))) + l2 * direction
+
     alone = inverse @ gradient[is_free]
     remaining = gradient[~is_free] - l2 * v[~is_free] - pull(columns.times(free, alone))
-    step, direction, last, converged = np.zeros(len(shrunk)), np.zeros(len(shrunk)), 1.0, False
-    for _ in range(_MOST_STEPS):
-        if converged := bool(np.abs(remaining).max(initial=0.0) <= tolerance):
-            break
-        size = remaining @ (remaining / metric)
-        direction, last = remaining / metric + size / last * direction, size
-        rows = columns.times(shrunk, direction)
-        product = pull(rows - columns.times(free, absorbed(rows))) + l2 * direction
-        if not (curvature := direction @ product) > 0:
-            break
-        step += size / curvature * direction
-        remaining -= size / curvature * product
+    step, converged = conjugate_gradients(product, remaining, metric, tolerance, _MOST_STEPS)
     v[~is_free] += step
     v[is_free] += alone - absorbed(columns.times(shrunk, step))
     return converged

@@ -16,6 +16,8 @@ from gpureg.search.penalised.objective import Penalty
 
 # How closely the optimality conditions hold, as a share of the typical score of a row.
 TOLERANCE = 2e-12
+# A step leaves about so many times the square of the error, however closely it is solved.
+_SLACK = 30.0
 _MOST_STEPS = 300
 _MOST_HALVINGS = 60
 
@@ -74,7 +76,7 @@ def minimise(
             break
         target = v.copy()
         # Solving more closely than the square of the error, or than is needed, would be wasted.
-        here.step(penalty, target, max(enough / 4, error * min(0.03, error / own_scale)))
+        here.step(penalty, target, max(enough / 4, error * min(0.03, _SLACK * error / own_scale)))
         found = _searched(expand, penalty, v, here, target, value, error)
         is_small = error <= max(1e-9 * own_scale, 1e3 * rounding)
         if found is None and not is_small:

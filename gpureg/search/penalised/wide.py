@@ -16,7 +16,6 @@ from gpureg.backend.kernels.tile import make_tile
 from gpureg.backend.place import Array, to_host
 from gpureg.backend.threads import in_order
 from gpureg.data.design.design import Design
-from gpureg.data.design.frequencies import tallies
 from gpureg.data.design.matrix import is_sparse_design, sparse_predictors
 from gpureg.data.design.splits import Split, check_folds
 from gpureg.data.encoding.encoding import check_width
@@ -47,7 +46,9 @@ def gather(design: Design, loss: Loss, split: Split | None) -> tuple[HostRows, A
         offset = zeros if block.offset is None else block.place.float64(block.offset)
         vectors = loss.responses(block), offset, block.row_weights()
         codes = split.codes(block) if split else zeros
-        return [(predictors, *map(to_host, (*vectors, codes)), int(tallies(kernels, block)[0]))]
+        return [
+            (predictors, *map(to_host, (*vectors, codes)), int(kernels.weight_totals(block)[0]))
+        ]
 
     if not is_sparse and (design.n_rows or 0) > layout.n_columns:
         check_width(layout.n_columns)
@@ -95,8 +96,8 @@ class WideSolver:
 
         is_large, parts = self.rows.predictors.size > _THREADED_CELLS, [slice(None)]
         if is_large and not self.folds and len(penalties) >= _FEWEST_TO_SHARE:
-            # A lone path is shared by two threads. Its small penalties are the slow ones.
-            parts = [slice(cut := int(0.72 * len(penalties))), slice(cut, None)]
+            # Two threads share a lone path by turns, since nothing tells where it will be slow.
+            parts = [slice(0, None, 2), slice(1, None, 2)]
         tasks = [partial(of_all_rows, part) for part in parts]
         tasks += [partial(of_fold, training, test) for _, training, test in self.folds]
         found = []
