@@ -170,10 +170,7 @@ def test_several_classes_meet_the_optimality_conditions(
     assert moved.any() and slack.max() < 2e-9 and np.abs(errors.mean(axis=0)).max() < 2e-9
 
 
-@pytest.mark.skipif(
-    "alphas" in linear_model.LogisticRegressionCV().get_params(),
-    reason="scikit-learn 1.10 gives other fits for the folds than 1.9, which gpureg follows",
-)
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("legacy", [True, False])
 @pytest.mark.parametrize("n_classes", [2, 3])
 def test_logistic_validation(n_classes, legacy, rng):
@@ -187,6 +184,34 @@ def test_logistic_validation(n_classes, legacy, rng):
     for each in (model, other) if legacy else ():
         each.scores_, each.coefs_paths_ = each.scores_["b"], each.coefs_paths_["b"]
     assert_alike(model, other, "coef_ intercept_ C_ l1_ratio_ scores_ coefs_paths_", 1e-7)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_alpha_is_the_inverse_of_C(rng):
+    X, Y = thinned(rng, 100, 4)
+    y, alphas = Y[:, 0] > Y[:, 1], np.array([20, 2, 0.2])
+    other = linear_model.LogisticRegression(C=0.25, **NEWTON).fit(X, y)
+    assert_close(ours.LogisticRegression(alpha=4).fit(X, y).coef_, other.coef_, 1e-8)
+    assert_close(
+        ours.LogisticRegression(alpha=0).fit(X, y).coef_[0], gr.logit(X, y).coef[1:], 1e-12
+    )
+    options = {"l1_ratios": [0], "scoring": "neg_log_loss", "use_legacy_attributes": False}
+    model = ours.LogisticRegressionCV(alphas=alphas, **options).fit(X, y)
+    other = linear_model.LogisticRegressionCV(Cs=1 / alphas, **options, **NEWTON).fit(X, y)
+    assert_alike(model, other, "coef_ C_ scores_", 1e-7)
+    assert_close([model.alpha_, *model.alphas_], [1 / other.C_, *alphas], 1e-15)
+    for both in ours.LogisticRegression(C=2, alpha=2), ours.LogisticRegressionCV(Cs=3, alphas=3):
+        with pytest.raises(gr.DataError, match="only one"):
+            both.fit(X, y)
+
+
+def test_poisson_takes_a_share_of_lasso(rng):
+    X = rng.normal(size=(80, 4))
+    y = rng.poisson(np.exp(X[:, 0] / 2))
+    model = ours.PoissonRegressor(alpha=0.4, l1_ratio=0.5).fit(X, y)
+    pull, moved = (y - model.predict(X)) @ X / 80 - 0.2 * model.coef_, model.coef_ != 0
+    assert_close(pull[moved], 0.2 * np.sign(model.coef_[moved]), 1e-9)
+    assert 0 < moved.sum() < 4 and (np.abs(pull[~moved]) < 0.2).all()
 
 
 def test_which_options_ask_for_a_penalty(rng):

@@ -3,12 +3,13 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, ClassVar, Self, TypeVar, cast
 
 import numpy as np
 from sklearn.base import BaseEstimator, RegressorMixin, is_classifier
 from sklearn.utils import assert_all_finite
+from sklearn.utils._param_validation import validate_parameter_constraints
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from gpureg.backend.place import HOST, Array, namespace, place_of, to_host
@@ -78,10 +79,16 @@ def constraints_of(peer: Any, **own: Any) -> dict[str, Any]:
     return {**peer._parameter_constraints, **own}
 
 
-def _needs_no_check(array: Any, ndim: int) -> bool:
+def _needs_no_check(array: Any, ndim: int, kinds: str = "df") -> bool:
     """scikit-learn's check of a plain array changes nothing, and takes longer than a small fit."""
-    plain = type(array) is np.ndarray and array.ndim == ndim and array.dtype.char in "df"
+    plain = type(array) is np.ndarray and array.ndim == ndim and array.dtype.char in kinds
     return plain and len(array) > 1 and array.size > 0
+
+
+@cache
+def _defaults(estimator: type) -> dict[str, Any]:
+    parameters = inspect.signature(estimator).parameters.values()
+    return {each.name: each.default for each in parameters if each.kind is not each.VAR_KEYWORD}
 
 
 def model_of(result: Any) -> Array:
@@ -107,9 +114,17 @@ class Estimator(BaseEstimator):
 
     def _keep(self, arguments: dict[str, Any]) -> None:
         """Store the `locals()` of a constructor."""
-        for name, value in arguments.items():
-            if name != "self":
-                setattr(self, name, value)
+        vars(self).update(arguments)
+        del vars(self)["self"]
+
+    def _validate_params(self) -> None:
+        """Check those that differ from their defaults. All would take as long as a small fit."""
+        given = {
+            name: value
+            for name, default in _defaults(type(self)).items()
+            if (value := getattr(self, name)) is not default
+        }
+        validate_parameter_constraints(self._parameter_constraints, given, type(self).__name__)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -119,8 +134,7 @@ class Estimator(BaseEstimator):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Version 0.1 had fewer parameters, and read its coefficients from `result_`."""
-        parameters = inspect.signature(type(self)).parameters.values()
-        super().__setstate__({each.name: each.default for each in parameters} | state)
+        super().__setstate__(_defaults(type(self)) | state)
         if "result_" in state and "coef_" not in state and hasattr(self, "_set_models"):
             fit = self.__dict__.pop("_least_norm", None) or self.result_
             self._set_models(model_of(fit)[None, :], fit.coef)
@@ -140,7 +154,10 @@ class Estimator(BaseEstimator):
 
     def _rows(self, X: Any, y: Any, sample_weight: Any) -> Rows:
         self._validate_params()
-        if is_foreign(X) or (_needs_no_check(X, 2) and _needs_no_check(y, 1)):
+        if _needs_no_check(X, 2) and _needs_no_check(y, 1, "dfqlihb?") and len(X) == len(y):
+            self.n_features_in_ = X.shape[1]
+            vars(self).pop("feature_names_in_", None)
+        elif is_foreign(X):
             validate_data(self, X, y, skip_check_array=True)
             y = y if hasattr(y, "ndim") and not hasattr(y, "iloc") else np.asarray(y)
         else:

@@ -40,7 +40,9 @@ def penalised_path(rows: Rows, n_classes: int, Cs: Array, l1_ratio: float) -> Pa
     """Minimise C sum(w loss) + the elastic net's penalty. `rows.y` has the classes' numbers."""
     penalties = 1 / (Cs * rows.total_weight)
     falling, places = np.unique(-penalties, return_inverse=True)
-    if n_classes == 2 and np.bincount(rows.y, rows.host_weights(), 2).all():
+    if n_classes == 2 and (
+        rows.weights is None or np.bincount(rows.y, rows.host_weights(), 2).all()
+    ):
         penalty = -falling if len(falling) > 1 else -falling[0]
         fit = gr.elastic_net(
             rows.X, rows.y, family="binomial", penalty=penalty, l1_ratio=l1_ratio,
@@ -57,6 +59,19 @@ def penalised_path(rows: Rows, n_classes: int, Cs: Array, l1_ratio: float) -> Pa
     return Path((np.diff(models, axis=1) if n_classes == 2 else models)[places], steps[places])
 
 
+def _classes(y: Array) -> tuple[Array, Array]:
+    """Return the sorted labels, and each row's number among them."""
+    if y.dtype.kind in "biuf" and y.ndim == 1 and len(y):
+        # Two whole numbers need neither a sort nor scikit-learn's check, which sorts again.
+        ends = np.array([y.min(), y.max()])
+        is_last = y == ends[1]
+        is_whole = all(float(end).is_integer() for end in ends)
+        if is_whole and (is_last ^ (y == ends[0])).all():
+            return ends, is_last.view(np.int8)
+    check_classification_targets(y)
+    return np.unique(y, return_inverse=True)
+
+
 class Classifier(ClassifierMixin, LinearModel):
     class_weight: Any
     classes_: Array
@@ -65,8 +80,7 @@ class Classifier(ClassifierMixin, LinearModel):
         """Find the classes, and return the rows with their numbers and with `class_weight`."""
         given = computed(rows.y)
         y = np.ravel(on_host(given)) if given.shape[1:] == (1,) else np.asarray(on_host(given))
-        check_classification_targets(y)
-        classes, codes = np.unique(y, return_inverse=True)
+        classes, codes = _classes(y)
         if len(classes) < 2:
             raise DataError("y has only one class, and at least two are needed.")
         if codes.shape != rows.X.shape[:1]:

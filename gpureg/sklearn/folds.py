@@ -73,6 +73,15 @@ class Validated(Estimator):
             return Metadata(split, dict(routed.scorer.score))
         return Metadata(split, weighted if _takes(self._scorer(), "sample_weight") else {})
 
+    def _weighted(self, metadata: Metadata, weights: Array) -> Metadata:
+        """Return the metadata with other weights for the scorer, if it takes any."""
+        is_routed = get_config()["enable_metadata_routing"] and self._has_scoring()
+        if "sample_weight" in metadata.score or (
+            not is_routed and _takes(self._scorer(), "sample_weight")
+        ):
+            return metadata._replace(score=metadata.score | {"sample_weight": weights})
+        return metadata
+
     def _has_scoring(self) -> bool:
         return getattr(self, "scoring", None) not in (None, "warn")
 

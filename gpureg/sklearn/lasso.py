@@ -44,17 +44,19 @@ class Net(Regressor):
         results = [self._net(each, float(alpha), l1_ratio) for each in targets]
         self._set_results(results, rows)
         gaps = [
-            self._dual_gap(each, model_of(result), alpha * l1_ratio, alpha * (1 - l1_ratio))
+            self._dual_gap(each, result, alpha * l1_ratio, alpha * (1 - l1_ratio))
             for each, result in zip(targets, results, strict=True)
         ]
         self.dual_gap_ = gaps[0] if len(gaps) == 1 else np.array(gaps)
         self.n_iter_ = 1 if len(gaps) == 1 else [1] * len(gaps)
 
-    def _dual_gap(self, rows: Rows, model: Array, l1: float, l2: float) -> float:
+    def _dual_gap(self, rows: Rows, result: Any, l1: float, l2: float) -> float:
         """Return the gap to the dual point that the residuals give, scaled down to be feasible."""
-        gradient, squares = rows.gradient(model)
-        scales = rows.spreads() if self.standardize else 1.0
-        gradient, slopes = gradient / scales, model[1:] * scales
+        gradient, squares = result._residual_sums or rows.gradient(model_of(result))
+        slopes = result._path[0, int(rows.intercept) :]
+        if self.standardize:
+            scales = np.where(result._spreads > 0, result._spreads, 1.0)
+            gradient, slopes = gradient / scales, slopes * scales
         pull = np.maximum(gradient, 0.0) if self.positive else np.abs(gradient)
         if not (l1 or l2):
             # There is no feasible point to scale to, so this is the gradient's squared norm.

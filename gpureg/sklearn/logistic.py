@@ -16,7 +16,6 @@ from gpureg.sklearn.rows import Rows
 
 # scikit-learn's default is "deprecated", which means what "auto" does.
 PENALTIES = ("auto", "l2", "l1", "elasticnet", None, "deprecated")
-_CONSTRAINTS = constraints_of(linear_model.LogisticRegression, penalty="no_validation")
 
 
 @documented
@@ -24,8 +23,8 @@ class LogisticRegression(Classifier):
     """Logistic regression, which for more than two classes is multinomial.
 
     It minimises `C sum(-log p(y)) + l1_ratio sum|b| + (1 - l1_ratio) sum(b^2) / 2`. Unlike
-    scikit-learn's, it has no penalty unless `penalty`, `C` or `l1_ratio` asks for one. The
-    intercept never has one, whatever the `solver`.
+    scikit-learn's, it has no penalty unless `penalty`, `C`, `alpha` or `l1_ratio` asks for one.
+    The intercept never has one, whatever the `solver`.
 
     Parameters
     ----------
@@ -33,6 +32,8 @@ class LogisticRegression(Classifier):
         The kind of penalty. By default `C` and `l1_ratio` say it.
     C : float, optional
         The inverse of the penalty's weight. It is 1 if only `penalty` or `l1_ratio` is given.
+    alpha : float, optional
+        The penalty's weight, 1 / `C`, as scikit-learn takes it from version 1.10.
     l1_ratio : float, optional
         The lasso's share of the penalty, from 0 to 1. By default it is 0.
     {fit_intercept, class_weight}
@@ -61,17 +62,20 @@ class LogisticRegression(Classifier):
     array([[0.333, 0.667]])
     """
 
-    _parameter_constraints = _CONSTRAINTS | {
-        name: [*_CONSTRAINTS[name], None] for name in ("C", "l1_ratio")
-    }
+    _parameter_constraints = constraints_of(
+        linear_model.LogisticRegression,
+        penalty="no_validation",
+        alpha=linear_model.Lasso._parameter_constraints["alpha"],
+    )
     penalty: str | None
     C: float | None
+    alpha: float | None
     l1_ratio: float | None
     firth: bool
     cov: Cov
 
     def __init__(
-        self, penalty: str | None = "auto", *, C: float | None = None,
+        self, penalty: str | None = "auto", *, C: float | None = None, alpha: float | None = None,
         l1_ratio: float | None = None, fit_intercept: bool = True, class_weight: Any = None,
         firth: bool = False, cov: Cov = "classical", device: str | None = None,
         dual: bool = False, tol: float = 1e-4, intercept_scaling: float = 1,
@@ -85,10 +89,15 @@ class LogisticRegression(Classifier):
         check_choice("penalty", self.penalty, PENALTIES)
         if self.penalty == "elasticnet" and self.l1_ratio is None:
             raise DataError('penalty="elasticnet" needs an l1_ratio.')
-        is_plain = self.penalty in ("auto", "deprecated") and self.C is self.l1_ratio is None
+        C = None if isinstance(self.C, str) else self.C
+        if self.alpha is not None:
+            if C is not None:
+                raise DataError("alpha is 1 / C. Pass only one of them.")
+            C = 1 / self.alpha if self.alpha else np.inf
+        is_plain = self.penalty in ("auto", "deprecated") and self.C is C is self.l1_ratio is None
         if is_plain or self.penalty is None:
             return np.inf, 0.0
-        return self.C or 1.0, {"l1": 1.0, "l2": 0.0}.get(self.penalty, float(self.l1_ratio or 0))
+        return C or 1.0, {"l1": 1.0, "l2": 0.0}.get(self.penalty, float(self.l1_ratio or 0))
 
     def _fit(self, rows: Rows) -> None:
         (C, l1_ratio), rows = self._strength(), self._coded(rows)

@@ -1,4 +1,4 @@
-"""Poisson regression with a ridge penalty."""
+"""Poisson regression with a ridge or elastic-net penalty."""
 
 from dataclasses import replace
 from typing import Any
@@ -24,6 +24,8 @@ class PoissonRegressor(Regressor):
     ----------
     alpha : float, default 1.0
         The weight of the penalty, 0 or more.
+    l1_ratio : float, default 0.0
+        The lasso's share of the penalty, from 0 to 1, as in `ElasticNet`.
     {fit_intercept, scaled_penalty, device}
     solver, max_iter, tol, warm_start, verbose
         {no_effect}
@@ -35,7 +37,7 @@ class PoissonRegressor(Regressor):
     n_iter_ : int
         Newton's steps without a penalty. With one they are not counted, and it is 1.
     result_ : gpureg.PenalisedFit or gpureg.GeneralisedFit
-        The fit by `gpureg.ridge` or, without a penalty, by `gpureg.glm` with its inference.
+        The fit by `gpureg.elastic_net` or, without a penalty, by `gpureg.glm` with its inference.
 
     Examples
     --------
@@ -43,14 +45,18 @@ class PoissonRegressor(Regressor):
     array([6.])
     """
 
-    _parameter_constraints = constraints_of(linear_model.PoissonRegressor)
+    _parameter_constraints = constraints_of(
+        linear_model.PoissonRegressor,
+        l1_ratio=linear_model.ElasticNet._parameter_constraints["l1_ratio"],
+    )
     alpha: float
+    l1_ratio: float
     standardize: bool
 
     def __init__(
-        self, *, alpha: float = 1.0, fit_intercept: bool = True, standardize: bool = False,
-        device: str | None = None, solver: str = "lbfgs", max_iter: int = 100, tol: float = 1e-4,
-        warm_start: bool = False, verbose: int = 0,
+        self, *, alpha: float = 1.0, l1_ratio: float = 0.0, fit_intercept: bool = True,
+        standardize: bool = False, device: str | None = None, solver: str = "lbfgs",
+        max_iter: int = 100, tol: float = 1e-4, warm_start: bool = False, verbose: int = 0,
     ) -> None:  # fmt: skip
         self._keep(locals())
 
@@ -70,7 +76,7 @@ class PoissonRegressor(Regressor):
             fit = gr.glm(rows.X, rows.y, **options)
         else:
             own: dict[str, Any] = {"penalty": float(self.alpha), "standardize": self.standardize}
-            fit = gr.ridge(rows.X, rows.y, **own, **options)
+            fit = gr.elastic_net(rows.X, rows.y, l1_ratio=float(self.l1_ratio), **own, **options)
         self.result_, models = fit, model_of(fit)[None, :]
         if not self.alpha and (not isinstance(fit, gr.GeneralisedFit) or fit.aliased):
             linear = times(rows.X, models[0, 1:]) + float(models[0, 0])

@@ -22,9 +22,9 @@ from gpureg.search.penalised.softmax import column_moments
 
 def is_foreign(value: Any) -> bool:
     """Say whether `value` is an array that scikit-learn's own checks would move or refuse."""
-    if is_sparse(value):
-        return library_of(value) == "cupyx"
-    return not isinstance(value, np.ndarray) and compat.is_array_api_obj(value)
+    if isinstance(value, np.ndarray):
+        return False
+    return library_of(value) == "cupyx" if is_sparse(value) else compat.is_array_api_obj(value)
 
 
 def home_of(X: Any) -> Place:
@@ -37,7 +37,8 @@ def on_host(value: Any) -> Any:
 
 
 def is_single(X: Any) -> bool:
-    return str(X.dtype).endswith("float32")
+    dtype = X.dtype
+    return dtype == np.float32 if isinstance(dtype, np.dtype) else str(dtype).endswith("float32")
 
 
 def like_x(values: Array, X: Any) -> Array:
