@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from copy import copy
 
 import numpy as np
-from scipy.linalg.blas import dger
 
 from gpureg.backend.place import Array
 from gpureg.linalg.rank import MOST_GROWTH, allowed_squares
@@ -139,5 +138,7 @@ def _towards(vector: Array, axis: int) -> Array:
 
 
 def _reflect(rows: Array, mirror: Array) -> None:
+    from scipy.linalg.blas import dger
+
     # BLAS updates the transpose in place, where NumPy would make two copies.
     dger(-2.0, mirror @ rows, mirror, a=rows.T, overwrite_a=True)

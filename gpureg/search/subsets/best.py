@@ -6,8 +6,8 @@ from itertools import accumulate
 import numpy as np
 
 from gpureg.errors import DataError
-from gpureg.search.subsets.branch import Problem
 from gpureg.search.subsets.candidates import Candidates, Constraints, Criterion, Model, triangular
+from gpureg.search.subsets.nodes import Problem
 from gpureg.search.subsets.rounds import CarryOn, least_rss, no_records
 from gpureg.search.subsets.stepwise import SquaresStepper
 

@@ -16,8 +16,8 @@ import numpy as np
 from gpureg.backend.kernels import background, jit
 from gpureg.backend.place import Array
 from gpureg.backend.threads import SCRATCH_BYTES, in_order
-from gpureg.search.subsets import branch
-from gpureg.search.subsets.branch import Problem, Records, Stack
+from gpureg.search.subsets import branch, nodes
+from gpureg.search.subsets.nodes import Problem, Records, Stack
 
 # It is told of the nodes visited and the operations spent, and may say stop.
 CarryOn = Callable[[int, int], bool]
@@ -80,7 +80,7 @@ def least_rss(problem: Problem, records: Records, carry_on: CarryOn) -> Records 
     Call it within `on_one_path`.
     """
     n_terms, scratch = len(problem.starts) - 1, _Scratch(problem)
-    root = Lot(np.full((1, n_terms), branch.FREE), np.array([[0, len(records.rss) - 1]]))
+    root = Lot(np.full((1, n_terms), nodes.FREE), np.array([[0, len(records.rss) - 1]]))
     first_records = (branch.FORWARD, branch.BACKWARD) if n_terms > _FEW_TERMS else ()
     for way in (*first_records, branch.BOTH):
         lots, budget = [root], _FIRST_SLICE
@@ -89,7 +89,7 @@ def least_rss(problem: Problem, records: Records, carry_on: CarryOn) -> Records 
             if outcomes is None:
                 return None
             for outcome in outcomes:
-                better = outcome.records.rss < records.rss * (1 - branch.MARGIN)
+                better = outcome.records.rss < records.rss * (1 - nodes.MARGIN)
                 records.rss[better] = outcome.records.rss[better]
                 records.terms[better] = outcome.records.terms[better]
             lots = [outcome.rest for outcome in outcomes if len(outcome.rest.roles)]
@@ -125,7 +125,7 @@ def _visit(
 ) -> _Outcome:
     problem, stack, compiled = scratch.problem, scratch.stack(), jit.obtain(*_KERNEL, seconds=0.0)
     count, own = len(lot.roles), Records(*(each.copy() for each in records))
-    stack.roles[:count], stack.nodes[:count, : branch.WIDTH] = lot
+    stack.roles[:count], stack.nodes[:count, : nodes.WIDTH] = lot
     n_visited = work = 0
     if compiled:
         count, n_visited, work = compiled.search(problem, own, stack, count, budget, way)
@@ -133,10 +133,10 @@ def _visit(
         if _loads_kernel(scratch):
             raise _KernelLoadedError
         share = min(budget - work, _FIRST_SLICE)
-        count, nodes, spent = branch.search(problem, own, stack, count, share, way)
-        n_visited, work = n_visited + nodes, work + spent
+        count, visited, spent = branch.search(problem, own, stack, count, share, way)
+        n_visited, work = n_visited + visited, work + spent
         scratch.seconds += spent * _SECONDS
-    rest = Lot(stack.roles[:count].copy(), stack.nodes[:count, : branch.WIDTH].copy())
+    rest = Lot(stack.roles[:count].copy(), stack.nodes[:count, : nodes.WIDTH].copy())
     return _Outcome(rest, own, int(n_visited), int(work))
 
 
@@ -175,11 +175,11 @@ class _Scratch(threading.local):
             depth, stride = n_terms + 2, (max(size, n_terms) + 7) // 8 * 8
             self._stack = Stack(
                 roles=np.zeros((depth, n_terms), dtype=np.int8),
-                nodes=np.zeros((depth, branch.N_ENTRIES), dtype=np.int64),
+                nodes=np.zeros((depth, nodes.N_ENTRIES), dtype=np.int64),
                 owners=np.zeros((depth, size), dtype=np.int64),
                 errors=np.zeros(depth),
                 tables=np.empty((2 * depth, size, stride)),
                 fresh=np.empty((size, max(size, n_rows))),
-                vectors=np.zeros((branch.N_VECTORS, stride)),
+                vectors=np.zeros((nodes.N_VECTORS, stride)),
             )
         return self._stack
