@@ -59,8 +59,9 @@ class Condensed(NamedTuple):
 
     def is_present(self, intercept: bool) -> Array:
         """Say of each predictor whether it can change a model's fit."""
-        off_zero = (math.sqrt(self.weight) * np.abs(self.means) > self.noise)[:-1]
-        return self.varies if intercept else self.varies | off_zero
+        if intercept:
+            return self.varies
+        return self.varies | (math.sqrt(self.weight) * np.abs(self.means) > self.noise)[:-1]
 
     def intercept_of(self, slopes: Array) -> Array:
         return self.means[-1] - slopes @ self.means[:-1]

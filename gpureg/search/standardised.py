@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg.lapack import dgejsv
 
+from gpureg.backend.decompose import lapack
 from gpureg.backend.place import Array
 from gpureg.errors import DataError
 from gpureg.linalg.factor import column_norms
@@ -49,12 +49,13 @@ class Standardised:
         """Return a row of intercept and slopes, in the data's units, for each row of solutions."""
         models = np.zeros((len(solutions), len(self.data.means)))
         slopes = models[:, 1:]
-        is_used = solutions.any(axis=0)
+        (used,) = solutions.any(axis=0).nonzero()
         # Picking out nearly all columns would only copy them.
-        used = slice(None) if 2 * is_used.sum() > len(is_used) else np.flatnonzero(is_used)
+        used = slice(None) if 2 * len(used) > len(self.units) else used
         slopes[:, self.penalised[used]] = solutions[:, used] / self.units[used]
-        on_a, on_b = self.unpenalised_coef[:, :-1], self.unpenalised_coef[:, -1]
-        slopes[:, self.unpenalised] = on_b - solutions @ on_a.T
+        if len(self.unpenalised):
+            on_a, on_b = self.unpenalised_coef[:, :-1], self.unpenalised_coef[:, -1]
+            slopes[:, self.unpenalised] = on_b - solutions @ on_a.T
         if self.intercept:
             models[:, 0] = self.data.intercept_of(slopes)
         return models
@@ -87,8 +88,8 @@ def _svd(a: Array) -> tuple[Array, Array, Array]:
         return np.linalg.svd(a, full_matrices=False)
     # LAPACK wants a tall matrix, and is accurate for graded rows if they descend.
     order, wide = np.argsort(-norms), a.shape[0] < a.shape[1]
-    ordered = a[:, order]
-    values, left, right, work, _, info = dgejsv(ordered.T if wide else ordered, joba=0, jobr=0)
+    tall = a[:, order].T if wide else a[:, order]
+    values, left, right, work, _, info = lapack().dgejsv(tall, joba=0, jobr=0)
     if info:
         raise DataError("The columns' scales are too far apart. Pass standardize=True.")
     left, right = (right, left) if wide else (left, right)
@@ -103,14 +104,14 @@ def standardise(
     root_weight, spread = math.sqrt(data.weight), data.spreads[:-1]
     rows = data.as_modelled(intercept)
     varies, present = data.varies, data.is_present(intercept) & np.isfinite(penalty_factors)
-    units = np.sqrt(penalty_factors)
+    units = roots = np.sqrt(penalty_factors)
     if standardize:
         units = units * np.where(varies, spread / root_weight, 0.0)
-    l1_weights = np.where(units > 0, np.sqrt(penalty_factors), 0.0)
+    l1_weights = np.where(units > 0, roots, 0.0)
     if positive:
         units = np.where(units > 0, units, column_norms(rows[:, :-1]) / root_weight)
-    penalised = np.flatnonzero(present & (units > 0))
-    unpenalised = np.flatnonzero(present & (units == 0))
+    (penalised,) = (present & (units > 0)).nonzero()
+    (unpenalised,) = (present & (units == 0)).nonzero()
     both = rows[:, np.append(penalised, -1)] if len(penalised) < len(spread) else rows
     both = both / (root_weight * np.append(units[penalised], 1.0))
     if intercept and data.spreads[-1] <= data.noise[-1]:

@@ -10,10 +10,8 @@ A quicker method has the first try: coordinate descent when compiled, and `excha
 """
 
 import numpy as np
-from scipy.linalg import qr_delete
-from scipy.linalg.blas import daxpy, dger, dtrsv
-from scipy.linalg.lapack import dpotrf
 
+from gpureg.backend.decompose import cholesky, lapack
 from gpureg.backend.kernels.loops import REORDER, loop
 from gpureg.backend.place import Array
 from gpureg.search.penalised.exchanges import LEAST_SHARE, exchange, pulls_of
@@ -40,8 +38,7 @@ def _dot(first: Array, second: Array, count: int) -> float:
 
 
 def _subtract_arrays(target: Array, factor: float, source: Array, count: int) -> None:
-    if count and (updated := daxpy(source, target, count, -factor)) is not target:
-        target[:] = updated
+    target[:count] -= factor * source[:count]
 
 
 @loop(_subtract_arrays, fastmath=REORDER)
@@ -77,7 +74,9 @@ def _gradient(gram: Array, cross: Array, v: Array, out: Array) -> float:
 
 def _substitute_arrays(lower: Array, vector: Array, count: int, backward: bool) -> None:
     if count:
-        vector[:count] = dtrsv(lower[:count, :count].T, vector[:count], trans=not backward)
+        vector[:count] = lapack().dtrtrs(lower[:count, :count].T, vector[:count], 0, not backward)[
+            0
+        ]
 
 
 @loop(_substitute_arrays, fastmath=REORDER)
@@ -107,6 +106,8 @@ def _append(lower: Array, support: Array, count: int, gram: Array, l2: Array, j:
 
 
 def _remove_arrays(lower: Array, support: Array, count: int, position: int, _: Array) -> None:
+    from scipy.linalg import qr_delete
+
     upper = np.tril(lower[:count, :count]).T
     upper = qr_delete(np.eye(count), upper, position, which="col", check_finite=False)[1]
     lower[: count - 1, : count - 1] = upper[:-1].T
@@ -216,10 +217,10 @@ def _settle(
 
 def _factor_arrays(lower: Array, support: Array, gram: Array, l2: Array, v: Array) -> int:
     (own,) = v.nonzero()
-    found, info = dpotrf(gram[np.ix_(own, own)] + np.diag(l2[own]), lower=1)
-    if info or not (found.diagonal() ** 2 > _SMALLEST_PIVOT).all():
+    upper = cholesky(gram[np.ix_(own, own)] + np.diag(l2[own]))
+    if upper is None or not (upper.diagonal() ** 2 > _SMALLEST_PIVOT).all():
         return _factor.function(lower, support, gram, l2, v)
-    lower[: len(own), : len(own)], support[: len(own)] = found, own
+    lower[: len(own), : len(own)], support[: len(own)] = upper.T, own
     return len(own)
 
 
@@ -360,11 +361,7 @@ def _times(matrix: Array, vector: Array, out: Array) -> None:
         out[j] = _dot(matrix[j], vector, len(vector))
 
 
-def _add_square_of_arrays(matrix: Array, factor: float, vector: Array) -> None:
-    dger(factor, vector, vector, a=matrix.T, overwrite_a=True)
-
-
-@loop(_add_square_of_arrays, fastmath=REORDER)
+@loop(lambda out, factor, x: np.add(out, (factor * x)[:, None] * x, out), fastmath=REORDER)
 def _add_square(matrix: Array, factor: float, vector: Array) -> None:
     for j in range(len(vector)):
         _subtract(matrix[j], -factor * vector[j], vector, len(vector))

@@ -8,8 +8,8 @@ strictly monotone linear complementarity problems.
 """
 
 import numpy as np
-from scipy.linalg.lapack import dposv
 
+from gpureg.backend.decompose import MOST_FOR_NUMPY, cholesky, lapack
 from gpureg.backend.place import Array
 
 # A column is independent of others if they leave this share of its square.
@@ -59,6 +59,11 @@ def _step(hessian: Array, l2: Array, slopes: Array, signs: Array, v: Array) -> b
         return True
     matrix = hessian.copy() if len(own) == len(v) else hessian.take(own, 0).take(own, 1)
     matrix.reshape(-1)[:: len(own) + 1] = squares = matrix.diagonal() + l2[own]
-    factor, step, info = dposv(matrix.T, slopes[own], lower=1, overwrite_a=1, overwrite_b=1)
-    v[own] += step
-    return not info and (factor.diagonal() ** 2 / squares).min() > LEAST_SHARE
+    upper = cholesky(matrix)
+    if upper is None or not (upper.diagonal() ** 2 / squares).min() > LEAST_SHARE:
+        return False
+    if len(v) <= MOST_FOR_NUMPY:
+        v[own] += np.linalg.solve(matrix, slopes[own])
+    else:
+        v[own] += lapack().dpotrs(upper.T, slopes[own], lower=1)[0]
+    return True

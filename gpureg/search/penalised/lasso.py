@@ -2,13 +2,14 @@
 
 import threading
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
-from scipy.linalg import solve_triangular
 
 from gpureg.backend.place import Array
 from gpureg.errors import DataError
 from gpureg.search.condensed import host_norms
+from gpureg.search.penalised.active_set import solve_path
 from gpureg.search.penalised.spectral import ridge_path
 from gpureg.search.standardised import Standardised
 
@@ -67,10 +68,16 @@ class _WorkingSet:
         norms = host_norms(problem.a)
         self.norms = np.where(norms > 0, norms, 1.0)
         self.solution = np.zeros(len(norms))
-        self.per_weight = 1 / np.maximum(problem.l1_weights, 1e-100)
-        self.priority = _pulls(problem, problem.b @ problem.a) * self.per_weight
         self.working, self.gram = np.zeros(0, dtype=int), np.zeros((0, 0))
         self.spare = _SPARE_COLUMNS
+
+    @cached_property
+    def per_weight(self) -> Array:
+        return 1 / np.maximum(self.problem.l1_weights, 1e-100)
+
+    @cached_property
+    def priority(self) -> Array:
+        return _pulls(self.problem, self.problem.b @ self.problem.a) * self.per_weight
 
     def advance(self, penalties: Array) -> Array:
         """Return the solutions for the first few penalties. It may take another call to get any."""
@@ -102,15 +109,13 @@ class _WorkingSet:
         return solutions[:n_valid]
 
     def _on(self, working: Array, penalties: Array) -> Array:
-        from gpureg.search.penalised.active_set import solve_path
-
         norms = self.norms[working]
-        if not np.array_equal(working, self.working):
+        if len(working) != len(self.working) or (working != self.working).any():
             unit = self.problem.a[:, working] / norms
             self.working, self.gram, self.cross = working, unit.T @ unit, self.problem.b @ unit
         weights, start = self.problem.l1_weights[working], self.solution[working] * norms
-        l1 = np.outer(self.l1_ratio * penalties, weights / norms)
-        l2 = np.outer((1 - self.l1_ratio) * penalties, (weights > 0) / norms**2)
+        l1 = self.l1_ratio * penalties[:, None] * (weights / norms)
+        l2 = (1 - self.l1_ratio) * penalties[:, None] * ((weights > 0) / norms**2)
         positive = np.full(len(working), self.problem.positive)
         path = np.empty((len(penalties), len(working)))
         n_solved = solve_path(self.gram, self.cross, l1, l2, positive, start, path)
@@ -157,6 +162,8 @@ def _dual_newton(problem: Standardised, penalty: float, l1_ratio: float, start: 
 
 def polished(problem: Standardised, penalties: Array, l1_ratio: float, path: Array) -> Array:
     """Solve again on each support by QR, which does not square the condition number."""
+    from scipy.linalg import solve_triangular
+
     for penalty, solution in zip(penalties, path, strict=True):
         support = np.flatnonzero(solution)
         if penalty > 0 and 0 < len(support) <= len(problem.b):

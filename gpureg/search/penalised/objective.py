@@ -57,7 +57,8 @@ class Shrinkage(NamedTuple):
             ~is_present,
             np.full(len(units), self.positive),
         )
-        return Weights(*(np.insert(own, 0, 0) if self.intercept else own for own in each))
+        first = np.zeros(int(self.intercept), bool)
+        return Weights(*(np.concatenate([first, own]) for own in each))
 
 
 class Penalty(NamedTuple):

@@ -42,10 +42,8 @@ class TallRows:
         self.design, self.loss, self.intercept = design, loss, intercept
         self.l1_ratio, self.nobs = shrinkage.l1_ratio, whole.nobs
         self.passes = _Work(design.kernels, loss, split)
-        self.folds, self.numbers = (
-            stats.folds,
-            np.array([-1, *(fold.number for fold in stats.folds)], np.int32),
-        )
+        self.folds = stats.folds
+        self.numbers = np.array([-1, *(fold.number for fold in stats.folds)], np.int32)
         self.spreads, means = whole.deviations, whole.means[:-1]
         units = self.spreads if intercept else np.hypot(self.spreads, means)
         units = np.where(whole.is_present(intercept), units, 1.0)
@@ -100,10 +98,8 @@ class TallRows:
 
     def expansions(self, models: Sequence[int], points: Array) -> list[Expansion]:
         passes, centre, matrix = self.passes, self._centre, self._matrix(points)
-        folds, layout = (
-            self.design.place.put(self.numbers[list(models)]),
-            self.design.columns.layout,
-        )
+        folds = self.design.place.put(self.numbers[list(models)])
+        layout = self.design.columns.layout
         job = Pass(
             lambda block: passes.expansions(block, centre, matrix, folds),
             row_cells=2 * len(points),
@@ -111,7 +107,7 @@ class TallRows:
             streaming=True,
         )
         found = []
-        for model, (gram, sums) in zip(models, downloaded(self.design.reduce(job)), strict=True):
+        for model, (gram, sums) in zip(models, self._on_host(job), strict=True):
             whole, total = assemble(gram, layout), self.totals[model]
             gradient, hessian = whole[-1, :-1] / self.units / total, self._scaled(whole) / total
             value, curvature = sums / total
@@ -131,9 +127,13 @@ class TallRows:
             result_cells=split.n_folds * layout.gram_cells,
             streaming=True,
         )
-        grams = downloaded(self.design.reduce(job))
+        grams = self._on_host(job)
         parts = [self._scaled(assemble(grams[fold.number], layout)) for fold in self.folds]
         return np.array([sum(parts), *all_but_each(parts, np.add)]) / self.totals[:, None, None]
+
+    def _on_host(self, job: Pass) -> Any:
+        found = self.design.reduce(job)
+        return found if self.design.place is HOST else downloaded(found)
 
     def _scaled(self, gram: Array) -> Array:
         return gram[:-1, :-1] / self.units / self.units[:, None]
