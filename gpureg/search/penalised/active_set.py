@@ -11,13 +11,13 @@ A quicker method has the first try: coordinate descent when compiled, and `excha
 
 import numpy as np
 
-from gpureg.backend.decompose import cholesky, lapack
 from gpureg.backend.kernels.loops import REORDER, loop
 from gpureg.backend.place import Array
-from gpureg.search.penalised.exchanges import LEAST_SHARE, exchange, pulls_of
+from gpureg.search.penalised.exchanges import exchange, pulls_of
+from gpureg.search.penalised.support import append, factor_support, remove, substitute
+from gpureg.search.penalised.vectors import add_square, copy_to, dot, multiply, subtract, times
 
 TOLERANCE = 1e-13
-_SMALLEST_PIVOT = 1e-14
 # Keeps a Newton step from following rounding errors along a direction that changes nothing.
 _DAMPING = 1e-12
 
@@ -27,30 +27,6 @@ def shrunk(correlation: float, l1: float, positive: bool) -> float:
     if correlation > l1:
         return correlation - l1
     return correlation + l1 if correlation < -l1 and not positive else 0.0
-
-
-@loop(lambda first, second, count: first[:count].dot(second[:count]), fastmath=REORDER)
-def _dot(first: Array, second: Array, count: int) -> float:
-    total = 0.0
-    for i in range(count):
-        total += first[i] * second[i]
-    return total
-
-
-def _subtract_arrays(target: Array, factor: float, source: Array, count: int) -> None:
-    target[:count] -= factor * source[:count]
-
-
-@loop(_subtract_arrays, fastmath=REORDER)
-def _subtract(target: Array, factor: float, source: Array, count: int) -> None:
-    for i in range(count):
-        target[i] -= factor * source[i]
-
-
-@loop(lambda source, target: np.copyto(target, source), _nrt=False)
-def copy_to(source: Array, target: Array) -> None:
-    for k in range(len(source)):
-        target[k] = source[k]
 
 
 def _gradient_of_arrays(gram: Array, cross: Array, v: Array, out: Array) -> float:
@@ -67,66 +43,9 @@ def _gradient(gram: Array, cross: Array, v: Array, out: Array) -> float:
         size = max(size, abs(cross[j]))
     for j in range(len(v)):
         if v[j] != 0:
-            _subtract(out, v[j], gram[j], len(v))
+            subtract(out, v[j], gram[j], len(v))
             size = max(size, abs(v[j]))
     return TOLERANCE * size
-
-
-def _substitute_arrays(lower: Array, vector: Array, count: int, backward: bool) -> None:
-    if count:
-        vector[:count] = lapack().dtrtrs(lower[:count, :count].T, vector[:count], 0, not backward)[
-            0
-        ]
-
-
-@loop(_substitute_arrays, fastmath=REORDER)
-def _substitute(lower: Array, vector: Array, count: int, backward: bool) -> None:
-    """Solve in place with the first `count` rows of a factor or, `backward`, their transpose."""
-    if backward:
-        for i in range(count - 1, -1, -1):
-            vector[i] /= lower[i, i]
-            _subtract(vector, vector[i], lower[i], i)
-    else:
-        for i in range(count):
-            vector[i] = (vector[i] - _dot(lower[i], vector, i)) / lower[i, i]
-
-
-@loop(fastmath=REORDER)
-def _append(lower: Array, support: Array, count: int, gram: Array, l2: Array, j: int) -> bool:
-    """Extend the Cholesky factor by column j, and say whether that was independent."""
-    row = lower[count]
-    for i in range(count):
-        row[i] = gram[j, support[i]]
-    _substitute(lower, row, count, False)
-    square = gram[j, j] + l2[j] - _dot(row, row, count)
-    # A dependent column gets a tiny pivot. The step then runs along the null direction until some
-    # coefficient reaches zero, which exchanges the two.
-    row[count], support[count] = np.sqrt(max(square, _SMALLEST_PIVOT)), j
-    return square > LEAST_SHARE
-
-
-def _remove_arrays(lower: Array, support: Array, count: int, position: int, _: Array) -> None:
-    from scipy.linalg import qr_delete
-
-    upper = np.tril(lower[:count, :count]).T
-    upper = qr_delete(np.eye(count), upper, position, which="col", check_finite=False)[1]
-    lower[: count - 1, : count - 1] = upper[:-1].T
-    support[position : count - 1] = support[position + 1 : count]
-
-
-@loop(_remove_arrays, fastmath=REORDER)
-def _remove(lower: Array, support: Array, count: int, position: int, rotations: Array) -> None:
-    """Delete a row of the factor, and rotate the rows below it back into a triangle."""
-    for i in range(position, count - 1):
-        support[i], row = support[i + 1], lower[i]
-        for k in range(i + 2):
-            row[k] = lower[i + 1, k]
-        for k in range(position, i + 1):
-            if k == i:
-                length = np.hypot(row[k], row[k + 1])
-                rotations[0, k], rotations[1, k] = row[k] / length, row[k + 1] / length
-            cosine, sine, a, b = rotations[0, k], rotations[1, k], row[k], row[k + 1]
-            row[k], row[k + 1] = cosine * a + sine * b, cosine * b - sine * a
 
 
 def _exchange_one(
@@ -152,7 +71,7 @@ def _attempt(
                 curvature = diagonal + l2[j]
                 v[j] = new = new / curvature if new else 0.0
                 if new != old:
-                    _subtract(gradient, new - old, gram[j], len(v))
+                    subtract(gradient, new - old, gram[j], len(v))
                     if abs(new - old) * curvature > largest:
                         largest = abs(new - old) * curvature
         if largest <= tolerance:
@@ -184,7 +103,7 @@ def _settle(
                 if excess[j] <= tolerance or count - before > 2 + before // 4:
                     break
                 excess[j] = 0.0
-                independent = _append(lower, support, count, gram, l2, j)
+                independent = append(lower, support, count, gram, l2, j)
                 if independent or count == before:
                     signs[j], count = np.sign(gradient[j]), count + 1
                 if not independent:
@@ -194,8 +113,8 @@ def _settle(
         for i in range(count):
             j = support[i]
             step[i] = gradient[j] - l2[j] * v[j] - l1[j] * signs[j]
-        _substitute(lower, step, count, False)
-        _substitute(lower, step, count, True)
+        substitute(lower, step, count, False)
+        substitute(lower, step, count, True)
         length, blocking = 1.0, -1
         for i in range(count):
             j = support[i]
@@ -210,28 +129,9 @@ def _settle(
         solved += 1
         if blocking >= 0:
             v[support[blocking]] = signs[support[blocking]] = 0.0
-            _remove(lower, support, count, blocking, work[4:])
+            remove(lower, support, count, blocking, work[4:])
             count, solved = count - 1, 0
     return -1
-
-
-def _factor_arrays(lower: Array, support: Array, gram: Array, l2: Array, v: Array) -> int:
-    (own,) = v.nonzero()
-    upper = cholesky(gram[np.ix_(own, own)] + np.diag(l2[own]))
-    if upper is None or not (upper.diagonal() ** 2 > _SMALLEST_PIVOT).all():
-        return _factor.function(lower, support, gram, l2, v)
-    lower[: len(own), : len(own)], support[: len(own)] = upper.T, own
-    return len(own)
-
-
-@loop(_factor_arrays, fastmath=REORDER)
-def _factor(lower: Array, support: Array, gram: Array, l2: Array, v: Array) -> int:
-    count = 0
-    for j in range(len(v)):
-        if v[j] != 0:
-            _append(lower, support, count, gram, l2, j)
-            count += 1
-    return count
 
 
 @loop(lambda _: False)
@@ -257,7 +157,7 @@ def solve_path(
                 copy_to(v, path[number])
                 continue
         if count < 0 or count != np.count_nonzero(v):
-            count = _factor(lower, support, gram, l2[number], v)
+            count = factor_support(lower, support, gram, l2[number], v)
         count = _settle(
             gram, cross, l1[number], l2[number], positive, v, lower, support, count, work
         )
@@ -287,12 +187,6 @@ def violation(gradient: Array, l1: Array, l2: Array, positive: Array, v: Array) 
     return worst
 
 
-@loop(lambda row, factor, units, out: np.multiply(row * factor, units, out), fastmath=REORDER)
-def _multiply(row: Array, factor: float, units: Array, out: Array) -> None:
-    for j in range(len(row)):
-        out[j] = row[j] * factor * units[j]
-
-
 @loop(fastmath=REORDER)
 def newton_step(
     hessian: Array, gradient: Array, l1: Array, l2: Array, positive: Array, v: Array,
@@ -313,11 +207,11 @@ def newton_step(
         own_l1[j], own_l2[j] = l1[j] * units[j], l2[j] * units[j] ** 2
         v[j] /= units[j]
     for i in range(size):
-        _multiply(hessian[i], units[i], units, gram[i])
+        multiply(hessian[i], units[i], units, gram[i])
         gram[i, i] += _DAMPING
-        remaining[i] = remaining[i] * units[i] + _dot(gram[i], v, size)
+        remaining[i] = remaining[i] * units[i] + dot(gram[i], v, size)
     lower, support, work = np.empty((size, size + 1)), np.empty(size, np.int64), np.empty((6, size))
-    count = _factor(lower, support, gram, own_l2, v)
+    count = factor_support(lower, support, gram, own_l2, v)
     _settle(gram, remaining, own_l1, own_l2, positive, v, lower, support, count, work)
     for j in range(size):
         v[j] *= units[j]
@@ -355,18 +249,6 @@ def newton_steps(
     return violations
 
 
-@loop(lambda matrix, vector, out: matrix.dot(vector, out), fastmath=REORDER)
-def _times(matrix: Array, vector: Array, out: Array) -> None:
-    for j in range(len(out)):
-        out[j] = _dot(matrix[j], vector, len(vector))
-
-
-@loop(lambda out, factor, x: np.add(out, (factor * x)[:, None] * x, out), fastmath=REORDER)
-def _add_square(matrix: Array, factor: float, vector: Array) -> None:
-    for j in range(len(vector)):
-        _subtract(matrix[j], -factor * vector[j], vector, len(vector))
-
-
 @loop(fastmath=REORDER)
 def secant_updates(hessians: Array, which: Array, steps: Array, changes: Array) -> None:
     """Make Hessians agree with the gradients' changes over some steps, by the BFGS formula."""
@@ -374,8 +256,8 @@ def secant_updates(hessians: Array, which: Array, steps: Array, changes: Array) 
     expected = np.empty(size)
     for i in range(len(steps)):
         hessian, step, change = hessians[which[i]], steps[i], changes[i]
-        _times(hessian, step, expected)
-        old, new = _dot(expected, step, size), _dot(change, step, size)
+        times(hessian, step, expected)
+        old, new = dot(expected, step, size), dot(change, step, size)
         if old > 0 and old / 2 < new < 2 * old:
-            _add_square(hessian, -1 / old, expected)
-            _add_square(hessian, 1 / new, change)
+            add_square(hessian, -1 / old, expected)
+            add_square(hessian, 1 / new, change)

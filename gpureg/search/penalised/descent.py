@@ -7,7 +7,8 @@ import numpy as np
 
 from gpureg.backend.kernels.loops import REORDER, loop
 from gpureg.backend.place import Array
-from gpureg.search.penalised.active_set import copy_to, shrunk
+from gpureg.search.penalised.active_set import shrunk
+from gpureg.search.penalised.vectors import copy_to
 
 Columns = tuple[Array, Array, Array]
 
