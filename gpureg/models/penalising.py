@@ -201,14 +201,16 @@ def _solver(
     design: Design, folds: FoldChoice | None, loss: Loss, shrinkage: Shrinkage,
     penalties: Array | None,
 ) -> Solver:  # fmt: skip
+    from gpureg.backend.kernels.sparse.kernels import SparseKernels
     from gpureg.search.penalised.tall import TallRows
     from gpureg.search.penalised.tracking import TallSolver
     from gpureg.search.penalised.wide import WideSolver
 
     split = folds.split if folds else None
-    n_folds, width = split.n_folds if split else 0, len(design.columns.names)
-    if is_sparse_design(design) and compiled.writes_out(design.n_rows, width, n_folds, penalties):
-        design = with_blocks(design, Block.written_out)._replace(kernels=design.kernels.dense)
+    shape, kernels = (design.n_rows or 0, len(design.columns.names)), design.kernels
+    n_folds = split.n_folds if split else 0
+    if isinstance(kernels, SparseKernels) and compiled.writes_out(*shape, n_folds, penalties):
+        design = with_blocks(design, Block.written_out)._replace(kernels=kernels.dense)
     if is_sparse_design(design) or is_wide(design):
         return WideSolver(design, split, loss, shrinkage, penalties)
     rows = TallRows(condense(design, folds), split, loss, shrinkage)

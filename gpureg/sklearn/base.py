@@ -86,8 +86,8 @@ def _needs_no_check(array: Any, ndim: int, kinds: str = "df") -> bool:
 
 
 @cache
-def _defaults(estimator: type) -> dict[str, Any]:
-    parameters = inspect.signature(estimator).parameters.values()
+def _defaults(constructor: Any) -> dict[str, Any]:
+    parameters = [*inspect.signature(constructor).parameters.values()][1:]
     return {each.name: each.default for each in parameters if each.kind is not each.VAR_KEYWORD}
 
 
@@ -114,14 +114,15 @@ class Estimator(BaseEstimator):
 
     def _keep(self, arguments: dict[str, Any]) -> None:
         """Store the `locals()` of a constructor."""
-        vars(self).update(arguments)
-        del vars(self)["self"]
+        for name, value in arguments.items():
+            if name != "self":
+                setattr(self, name, value)
 
     def _validate_params(self) -> None:
         """Check those that differ from their defaults. All would take as long as a small fit."""
         given = {
             name: value
-            for name, default in _defaults(type(self)).items()
+            for name, default in _defaults(type(self).__init__).items()
             if (value := getattr(self, name)) is not default
         }
         validate_parameter_constraints(self._parameter_constraints, given, type(self).__name__)
@@ -134,7 +135,7 @@ class Estimator(BaseEstimator):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Version 0.1 had fewer parameters, and read its coefficients from `result_`."""
-        super().__setstate__(_defaults(type(self)) | state)
+        super().__setstate__(_defaults(type(self).__init__) | state)
         if "result_" in state and "coef_" not in state and hasattr(self, "_set_models"):
             fit = self.__dict__.pop("_least_norm", None) or self.result_
             self._set_models(model_of(fit)[None, :], fit.coef)
@@ -156,7 +157,7 @@ class Estimator(BaseEstimator):
         self._validate_params()
         if _needs_no_check(X, 2) and _needs_no_check(y, 1, "dfqlihb?") and len(X) == len(y):
             self.n_features_in_ = X.shape[1]
-            vars(self).pop("feature_names_in_", None)
+            self.__dict__.pop("feature_names_in_", None)
         elif is_foreign(X):
             validate_data(self, X, y, skip_check_array=True)
             y = y if hasattr(y, "ndim") and not hasattr(y, "iloc") else np.asarray(y)

@@ -119,7 +119,7 @@ def test_the_answer_and_the_work_are_the_same_on_any_number_of_threads(rng, monk
     assert len(nodes) > 30
 
 
-@pytest.mark.parametrize("n_slices", [0, 3, 12])
+@pytest.mark.parametrize("n_slices", [0, 3, 7])
 def test_a_kernel_that_arrives_midway_makes_all_the_searches(n_slices, rng, monkeypatch):
     X, y = chain(rng, 9, 60)
     X[:, 8] = X[:, 0] + X[:, 5]

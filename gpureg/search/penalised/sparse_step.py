@@ -63,7 +63,8 @@ def sparse_step(
 def _gathered(matrix: Columns, chosen: Array, roots: Array) -> tuple[Columns, Array, Array]:
     starts = np.cumulative_sum(matrix[0][chosen + 1] - matrix[0][chosen], include_initial=True)
     own = starts, np.empty(starts[-1], matrix[1].dtype), np.empty(starts[-1])
-    return own, *descent.gather(matrix, chosen, roots, own)
+    sums, squares = descent.gather(matrix, chosen, roots, own)
+    return own, sums, squares
 
 
 def _conjugate(model: _Model, start: Array, v: Array, fitted: Array, tolerance: float) -> Array:

@@ -142,10 +142,10 @@ def _to_rows(
     """Transpose a strip of rows at a time, which keeps the writes in cache. Say if all fitted."""
     n_rows, offset = len(starts) - 1, uint64(first_row)
     for j in range(len(firsts)):
-        for k in range(uint64(firsts[j]), uint64(lasts[j])):
-            if not first_row <= rows[k] < first_row + n_rows:
+        for entry in range(uint64(firsts[j]), uint64(lasts[j])):
+            if not first_row <= rows[entry] < first_row + n_rows:
                 return False
-            starts[uint64(rows[k]) - offset + _ONE] += 1
+            starts[uint64(rows[entry]) - offset + _ONE] += 1
     # Each row's next free place is kept where its end belongs.
     total = 0
     for i in range(1, n_rows + 1):
