@@ -3,13 +3,15 @@
 import numpy as np
 import pyarrow as pa
 import pytest
+from helpers import assert_close
 
 import gpureg as gr
 from gpureg.data.design.inputs import table_input
 from gpureg.data.tables.files import inputs
+from gpureg.data.tables.files.ahead import mapped_ahead
 from gpureg.data.tables.files.csv import reader
 from gpureg.data.tables.files.csv.joining import joined
-from gpureg.data.tables.files.csv.layout import whole_lines
+from gpureg.data.tables.files.csv.survey import whole_lines
 from gpureg.data.tables.table import Request
 
 
@@ -60,3 +62,38 @@ def test_threads_change_neither_values_nor_batches(kept, tmp_path, monkeypatch, 
     path.write_text("".join(["x,g\n", *lines[:3000], "1,2,3\n", *lines[3000:]]))
     with pytest.raises(gr.DataError, match="Line 3,002"):
         gr.ols("x ~ g", path)
+
+
+@pytest.mark.parametrize("n_threads", [1, 3])
+def test_an_error_in_reading_comes_after_all_that_was_read(n_threads):
+    def parts():
+        yield from range(20)
+        raise OSError
+
+    found = []
+    with pytest.raises(OSError):
+        found.extend(mapped_ahead(str, parts(), n_threads))
+    assert found == list(map(str, range(20)))
+
+
+@pytest.mark.parametrize("n_threads", [1, 3])
+@pytest.mark.parametrize("kept", [0, 1 << 30])
+def test_what_only_a_late_block_shows(kept, n_threads, tmp_path, monkeypatch, rng):
+    monkeypatch.setattr(inputs, "KEEP_BYTES", kept)
+    monkeypatch.setattr(reader, "_BLOCK_BYTES", 500)
+    monkeypatch.setattr(reader, "_BATCH_BYTES", 2000)
+    monkeypatch.setattr(reader, "thread_limit", lambda: n_threads)
+    x, y = rng.normal(size=(2, 2000))
+
+    def fit(note):
+        notes = [b"ok"] * 1800 + [note] + [b"ok"] * 199
+        lines = (b"%r,%r,%s\n" % row for row in zip(y.tolist(), x.tolist(), notes, strict=True))
+        (path := tmp_path / "rows.csv").write_bytes(b"".join([b"y,x,note\n", *lines]))
+        return gr.ols("y ~ x", path)
+
+    for note in b'"two\nlines"', b'"' + b"many\n" * 30 + b'"', b'5" nail', "\u00e9".encode():
+        assert_close(fit(note).residuals, gr.ols(x, y).residuals, 1e-10, 1e-12)
+    with pytest.raises(gr.DataError, match=r"Line 1,802 .* opens a quote"):
+        fit(b'"open')
+    with pytest.raises(gr.DataError, match="encoding="):
+        fit(b"\xe9")

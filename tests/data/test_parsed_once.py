@@ -125,6 +125,23 @@ def test_a_fit_of_several_passes_parses_once(model, name, folder, frame, seen, m
         assert len(seen.files) == (where == "disk")
 
 
+@pytest.mark.parametrize("kept", [0, 1 << 30])
+@pytest.mark.parametrize(
+    "fit",
+    [
+        lambda data: gr.ols_many("y + gaps + log(count + 1) ~ x + g", data),
+        lambda data: gr.ols_many("y + hit ~ x", data, weights=1 + np.arange(N) % 3, cov="HC1"),
+        lambda data: gr.ols_rolling("y ~ x", data, window=3.0, time="gaps", min_rows=50),
+        lambda data: gr.ols_rolling("y ~ x", data, window=9.0, time="count", by="g", min_rows=50),
+    ],
+)
+def test_columns_that_are_read_apart_share_the_parse(fit, kept, folder, frame, seen, monkeypatch):
+    monkeypatch.setattr(inputs, "KEEP_BYTES", kept)
+    found = fit(folder / "rows.csv")
+    assert seen.rows == N
+    assert_close(found.coef, fit(frame).coef, 1e-8, 1e-10)
+
+
 @pytest.mark.parametrize("name", ["rows.csv", "rows.parquet"])
 def test_no_digit_depends_on_the_room(name, folder, seen, monkeypatch):
     answers = []

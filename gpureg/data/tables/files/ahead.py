@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from itertools import islice
 from typing import TypeVar
@@ -28,12 +28,22 @@ def mapped_ahead(
     if n_threads == 1:
         yield from map(work, parts)
         return
-    parts, pool = iter(parts), ThreadPoolExecutor(n_threads, thread_name_prefix="gpureg")
+    pool = ThreadPoolExecutor(n_threads, thread_name_prefix="gpureg")
+
+    def submitted() -> Iterator[Future[Made]]:
+        try:
+            yield from (pool.submit(work, part) for part in parts)
+        except Exception as error:
+            # It waits its turn, so that what comes before it does not depend on the threads.
+            (failed := Future[Made]()).set_exception(error)
+            yield failed
+
     try:
-        pending = deque(pool.submit(work, part) for part in islice(parts, 2 * n_threads + 4))
+        futures = submitted()
+        pending = deque(islice(futures, n_threads + 2))
         while pending:
             made = pending.popleft().result()
-            pending.extend(pool.submit(work, part) for part in islice(parts, 1))
+            pending.extend(islice(futures, 1))
             yield made
     finally:
         pool.shutdown(cancel_futures=True)

@@ -24,7 +24,7 @@ def joined(blocks: Iterable[Any], n_rows: int, n_bytes: float) -> Iterator[Any]:
 
 
 class _Batch:
-    """Floats go to their places while a block is still in the cache, and its memory is used again.
+    """Floats go to their places as each block comes, so that its memory is used again.
 
     Joining them afterwards would touch twice as much fresh memory, while the parser stands idle.
     """

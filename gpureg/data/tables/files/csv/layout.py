@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -224,21 +224,3 @@ def text_of(path: str, options: CsvFile) -> Iterator[IO[str]]:
 
 def bytes_of(path: str) -> Any:
     return io.BufferedReader(unpacked(path)) if codec_of(path) else open(path, "rb")
-
-
-def whole_lines(path: str, size: int) -> Generator[memoryview, None, None]:
-    """Yield a file's bytes in pieces of about `size`, which end at line ends.
-
-    Each is a view of the start of one buffer, since fresh memory costs more than the reading.
-    """
-    text, kept = bytearray(size), 0
-    with bytes_of(path) as file:
-        while (stop := kept + file.readinto(memoryview(text)[kept:])) == len(text):
-            if cut := (text.rfind(b"\n") + 1) or (text.rfind(b"\r") + 1):
-                yield memoryview(text)[:cut]
-                kept = stop - cut
-                text[:kept] = text[cut:]
-            else:
-                text, kept = text + bytes(stop), stop
-        if stop:
-            yield memoryview(text)[:stop]

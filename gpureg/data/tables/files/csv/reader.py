@@ -6,7 +6,7 @@ which a clean file is converted as it is split. If any cell disagrees, the rest 
 
 import math
 from collections.abc import Generator, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -21,8 +21,8 @@ from gpureg.data.tables.arrow import from_arrow
 from gpureg.data.tables.files.ahead import mapped_ahead
 from gpureg.data.tables.files.csv.cells import TEXT, ColumnsSoFar, CsvCells, labels_in
 from gpureg.data.tables.files.csv.joining import joined
-from gpureg.data.tables.files.csv.layout import ROW_NAMES, explaining, find_layout, whole_lines
-from gpureg.data.tables.files.csv.survey import Survey, ragged_line, survey
+from gpureg.data.tables.files.csv.layout import ROW_NAMES, explaining, find_layout
+from gpureg.data.tables.files.csv.survey import LineBreaksError, Survey, measure, ragged_line
 from gpureg.data.tables.files.formats import codec_of, unpacked
 from gpureg.data.tables.levels import NUMBER
 from gpureg.data.tables.table import Column, Request, Table, read_table
@@ -30,12 +30,11 @@ from gpureg.errors import DataError
 
 _Blocks = Generator[Any, None, None]
 
-# The text that a thread parses at a time. Larger blocks fall out of its cache.
-_BLOCK_BYTES = 1 << 20
+# The text that a thread parses at a time. Each call of Arrow has a cost, so for a large file it is
+# up to `_MOST_BLOCKS` times as much.
+_BLOCK_BYTES, _MOST_BLOCKS = 1 << 20, 4
 # What the columns of a batch take.
 _BATCH_BYTES = 1 << 25
-# The largest block that Arrow allows, so that it cuts no text that it is given.
-_ONE_BLOCK = 2**31 - 1
 # One thread reads for them all.
 _MOST_THREADS = 16
 _NO_HEADER = (
@@ -54,6 +53,7 @@ class CsvReader:
         self.path, self._options = path, options
         self._layout = layout = find_layout(path, options)
         self._cells = CsvCells(path, options, layout, seen)
+        self._survey = Survey(path, options, layout)
         self._irregular: set[tuple[str, ...]] = set()
         self.advice = _NO_HEADER + ADVICE if any(map(NUMBER.fullmatch, layout.header)) else ADVICE
         self._headings = [name or f"\0{at}" for at, name in enumerate(layout.header)]
@@ -67,10 +67,10 @@ class CsvReader:
 
     @property
     def about_rows(self) -> int:
-        return int(self._survey.n_lines)
+        return int(self._extent[1])
 
     def memory_needed(self, request: Request) -> int:
-        return int(self._row_bytes(self._types(request)) * self._survey.n_lines)
+        return int(self._row_bytes(self._types(request)) * self._extent[1])
 
     def _types(self, request: Request) -> dict[str, Any]:
         return {
@@ -92,9 +92,9 @@ class CsvReader:
         # Under this type, Arrow refuses any value after the separator that ends a row.
         trailing = {self._headings[-1]: pa.null()} if self._layout.trails else {}
         n_given = 0
-        if names not in self._irregular:
-            with suppress(pa.ArrowInvalid):
-                for batch in self._read(types | trailing, whole=whole):
+        while names not in self._irregular:
+            try:
+                for batch in _after(self._read(types | trailing, whole=whole), n_given):
                     batch = batch.select(names) if trailing else batch
                     if not request.every_row and self._may_have_empty_rows(batch):
                         break
@@ -102,7 +102,11 @@ class CsvReader:
                     n_given += len(batch)
                 else:
                     return
-        self._irregular.add(names)
+            except LineBreaksError:
+                continue
+            except pa.ArrowInvalid:
+                pass
+            self._irregular.add(names)
         rest = self._as_text(names, n_given, request.every_row)
         yield from [pa.concat_tables(rest)] if whole else rest
 
@@ -139,8 +143,7 @@ class CsvReader:
         every = self._headings if self._layout.trails else self.names
         types = dict.fromkeys(every, pa.binary()) | dict.fromkeys(names, pa.string())
         try:
-            for batch in self._read(types, judge=judge):
-                batch, n_given = batch.slice(min(n_given, len(batch))), max(n_given - len(batch), 0)
+            for batch in _after(self._read(types, judge=judge), n_given):
                 if self._layout.trails and pc.any(is_filled(batch[every[-1]])).as_py():
                     raise DataError(
                         f"The rows of {self.path} have one cell more than the header, and the "
@@ -170,11 +173,14 @@ class CsvReader:
         if not layout.has_more:
             yield pa.schema(types).empty_table()
             return
-        size, n_lines, has_line_breaks = self._survey
+        size, n_lines = self._extent
+        by_lines = options.is_utf8 and not judge and not self._survey.has_line_breaks
+        if not by_lines:
+            self._survey.complete()
         parsing = pyarrow.csv.ParseOptions(
             delimiter=layout.separator,
             escape_char=options.escape or False,
-            newlines_in_values=has_line_breaks,
+            newlines_in_values=bool(self._survey.has_line_breaks),
             # In a file of one column, an empty line is a missing value.
             ignore_empty_lines=len(layout.header) > 1,
             invalid_row_handler=judge,
@@ -188,16 +194,15 @@ class CsvReader:
             quoted_strings_can_be_null=not layout.quotes_text,
         )
         n_threads = min(thread_limit(), _MOST_THREADS) if size > 2 * _BLOCK_BYTES else 1
-        block_bytes = max(min(_BLOCK_BYTES, size + 1), layout.least_block)
-        if options.is_utf8 and not judge and not has_line_breaks:
-            blocks = self._by_lines(block_bytes, n_threads, parsing, converting)
+        if by_lines:
+            blocks = self._by_lines(self._row_bytes(types), n_threads, parsing, converting)
         # Arrow unpacks ahead of its parser without limit.
         elif whole and not (codec_of(self.path) and size > _BATCH_BYTES):
             blocks = self._at_once(n_threads > 1, parsing, converting)
         else:
-            blocks = self._as_stream(block_bytes, n_threads > 1 and not judge, parsing, converting)
+            blocks = self._as_stream(n_threads > 1 and not judge, parsing, converting)
         with explaining(self.path, options), closing(blocks):
-            if size < block_bytes and whole:
+            if whole and size < _BLOCK_BYTES:
                 yield pa.concat_tables(blocks)
             elif whole:
                 # The number of lines is an estimate, and memory that is not used costs nothing.
@@ -207,26 +212,31 @@ class CsvReader:
                 yield from islice(blocks, 1)
                 yield from joined(blocks, _BATCH_BYTES // self._row_bytes(types), _BATCH_BYTES)
 
-    def _by_lines(self, block_bytes: int, n_threads: int, *how: Any) -> _Blocks:
+    def _by_lines(self, row_bytes: int, n_threads: int, *how: Any) -> _Blocks:
         """Give each thread its own lines, where Arrow's stream would parse on one."""
-        first = self._reading(_ONE_BLOCK, threaded=False)
-        later = self._reading(_ONE_BLOCK, threaded=False, from_top=False)
+        size, n_lines = self._extent
+        # Short cells take several times as much room as columns as they do as text.
+        growth = max(row_bytes * n_lines / size, 1)
+        n_blocks = max(min(size / _BLOCK_BYTES / _MOST_THREADS, _MOST_BLOCKS / growth), 1)
+        block_bytes = max(min(int(n_blocks * _BLOCK_BYTES), size + 1), self._layout.least_block)
 
         def parse(numbered: tuple[int, Any]) -> Any:
             number, text = numbered
-            # `read_csv` would wake a thread to watch for signals, which a small file notices.
-            reading = later if number else first
-            return pyarrow.csv.open_csv(pa.BufferReader(text), reading, *how).read_all()
+            reading = self._reading(len(text) + 1, threaded=False, from_top=not number)
+            if size < block_bytes:
+                # This wakes fewer of Arrow's threads, which a small file notices.
+                return pyarrow.csv.open_csv(pa.BufferReader(text), reading, *how).read_all()
+            return pyarrow.csv.read_csv(pa.BufferReader(text), reading, *how)
 
-        with closing(whole_lines(self.path, block_bytes)) as pieces:
+        with closing(self._survey.pieces(block_bytes)) as pieces:
             yield from mapped_ahead(parse, enumerate(map(_owned_by_arrow, pieces)), n_threads)
 
     def _at_once(self, threaded: bool, *how: Any) -> _Blocks:
         reading = self._reading(max(_BATCH_BYTES // 2, self._layout.least_block), threaded=threaded)
         yield pyarrow.csv.read_csv(unpacked(self.path), reading, *how)
 
-    def _as_stream(self, block_bytes: int, threaded: bool, *how: Any) -> _Blocks:
-        reading = self._reading(max(block_bytes, _BLOCK_BYTES), threaded=threaded)
+    def _as_stream(self, threaded: bool, *how: Any) -> _Blocks:
+        reading = self._reading(max(_BLOCK_BYTES, self._layout.least_block), threaded=threaded)
         with pyarrow.csv.open_csv(unpacked(self.path), reading, *how) as stream:
             yield from (pa.Table.from_batches([block]) for block in stream)
             yield pa.Table.from_batches([], stream.schema)
@@ -241,8 +251,8 @@ class CsvReader:
         )
 
     @cached_property
-    def _survey(self) -> Survey:
-        return survey(self.path, self._options, self._layout)
+    def _extent(self) -> tuple[int, float]:
+        return measure(self.path, self._options, self._layout)
 
     def table(self, batch: Any, request: Request) -> Table:
         def read(name: str, as_labels: bool) -> Column:
@@ -256,3 +266,10 @@ def _owned_by_arrow(text: memoryview) -> Any:
     copy = pa.allocate_buffer(len(text))
     memoryview(copy).cast("B")[:] = text
     return copy
+
+
+def _after(batches: Iterator[Any], n_rows: int) -> Iterator[Any]:
+    """Pass over the first rows."""
+    for batch in batches:
+        yield batch.slice(min(n_rows, len(batch))) if n_rows else batch
+        n_rows = max(n_rows - len(batch), 0)

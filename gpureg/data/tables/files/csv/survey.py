@@ -2,57 +2,107 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable, Iterator
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from gpureg.data.csv_options import ADVICE, MISSING, CsvFile
-from gpureg.data.tables.files.csv.layout import (
-    ROW_NAMES,
-    CsvLayout,
-    explaining,
-    text_of,
-    whole_lines,
-)
+from gpureg.data.tables.files.csv.layout import ROW_NAMES, CsvLayout, bytes_of, explaining, text_of
 from gpureg.data.tables.files.formats import codec_of
 from gpureg.errors import DataError
 
 # So much stays in a core's cache.
 _PIECE_BYTES = 1 << 18
+_SAMPLE_BYTES, _MOST_SAMPLES = 1 << 11, 256
 _ANY_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
 _ESCAPED = re.compile(r"\\.")
 
 
-class Survey(NamedTuple):
-    """What one pass over a file's uncompressed bytes shows. `n_lines` is an estimate."""
-
-    n_bytes: int
-    n_lines: float
-    has_line_breaks_in_cells: bool
+class LineBreaksError(Exception):
+    """Some cells hold line breaks, so the file cannot be cut at any line end."""
 
 
-def survey(path: str, options: CsvFile, layout: CsvLayout) -> Survey:
-    """Also refuse bytes that are not UTF-8, and a stray quote, which would swallow later rows."""
-    n_bytes, n_lines, plain = 0, 0.0, True
-    with explaining(path, options):
-        size = _PIECE_BYTES if codec_of(path) else min(_PIECE_BYTES, os.path.getsize(path) + 1)
-        for piece in whole_lines(path, size):
-            text: Any = piece.obj
-            n_bytes, n_lines = n_bytes + len(piece), n_lines + _lines_in(text, len(piece))
-            if plain and text.find(b'"', 0, len(piece)) >= 0:
-                plain = _quotes_are_plain(piece, layout.separator)
-            # NumPy finds a byte beyond ASCII three times as fast as `isascii` does.
-            if options.is_utf8 and np.frombuffer(piece, np.uint8).max() > 127:
-                str(piece, "utf-8")
-    return Survey(n_bytes, n_lines, not plain and _follow_quotes(path, options, layout))
+class Survey:
+    """The checks of one file, for bytes that are not UTF-8 and for a quote that would swallow rows.
+
+    They are made as the text goes to the parser, since reading it costs more than they do.
+    """
+
+    def __init__(self, path: str, options: CsvFile, layout: CsvLayout) -> None:
+        self._path, self._options, self._layout = path, options, layout
+        # None while all quotes have been plain.
+        self.has_line_breaks: bool | None = None
+        self._is_complete = False
+
+    def pieces(self, size: int) -> Generator[memoryview, None, None]:
+        """Yield checked pieces of whole rows, or raise `LineBreaksError`."""
+        for piece in whole_lines(self._path, size):
+            self._check(piece)
+            if self.has_line_breaks:
+                raise LineBreaksError
+            yield piece
+        self._is_complete = True
+
+    def complete(self) -> None:
+        """Check the whole file now, for a parser that reads it by itself."""
+        if not self._is_complete:
+            with explaining(self._path, self._options):
+                for piece in whole_lines(self._path, _PIECE_BYTES):
+                    self._check(piece)
+            self._is_complete = True
+
+    def _check(self, piece: memoryview) -> None:
+        if self._is_complete:
+            return
+        # NumPy finds a byte beyond ASCII three times as fast as `isascii` does.
+        if self._options.is_utf8 and np.frombuffer(piece, np.uint8).max() > 127:
+            str(piece, "utf-8")
+        buffer: Any = piece.obj
+        has_quotes = self.has_line_breaks is None and buffer.find(b'"', 0, len(piece)) >= 0
+        if has_quotes and not _quotes_are_plain(piece, self._layout.separator):
+            self.has_line_breaks = _follow_quotes(self._path, self._options, self._layout)
 
 
-def _lines_in(text: bytearray, size: int) -> float:
-    """Estimate from the first few lines, since counting all would treble the survey's time."""
-    stop = text.find(b"\n", 2048, size) + 1 or size
-    return (text.count(b"\n", 0, stop) or text.count(b"\r", 0, stop) or 1) * size / stop
+def measure(path: str, options: CsvFile, layout: CsvLayout) -> tuple[int, float]:
+    """Return a file's size unpacked, and its lines as estimated from samples throughout it."""
+    window = min(max(layout.least_block, _SAMPLE_BYTES), _PIECE_BYTES)
+
+    def lines_per_byte(text: bytes) -> float:
+        return (text.count(b"\n") or text.count(b"\r") or 1) / max(len(text), 1)
+
+    size, n_lines = 0, 0.0
+    with explaining(path, options), bytes_of(path) as file:
+        if codec_of(path):
+            while text := file.read(_PIECE_BYTES):
+                size += len(text)
+                n_lines += len(text) * lines_per_byte(text[:window])
+            return size, n_lines
+        size = file.seek(0, os.SEEK_END)
+        n_samples = min(size // (16 * window) + 1, _MOST_SAMPLES)
+        for number in range(n_samples):
+            file.seek(size * number // n_samples)
+            n_lines += size / n_samples * lines_per_byte(file.read(window))
+    return size, n_lines
+
+
+def whole_lines(path: str, size: int) -> Iterator[memoryview]:
+    """Yield a file's bytes in pieces of about `size`, which end at line ends.
+
+    Each is a view of the start of one buffer, since fresh memory costs more than the reading.
+    """
+    text, kept = bytearray(size), 0
+    with bytes_of(path) as file:
+        while (stop := kept + file.readinto(memoryview(text)[kept:])) == len(text):
+            if cut := (text.rfind(b"\n") + 1) or (text.rfind(b"\r") + 1):
+                yield memoryview(text)[:cut]
+                kept = stop - cut
+                text[:kept] = text[cut:]
+            else:
+                text, kept = text + bytes(stop), stop
+        if stop:
+            yield memoryview(text)[:stop]
 
 
 def _quotes_are_plain(text: memoryview, separator: str) -> bool:
