@@ -7,7 +7,6 @@ rows as they stand. Only counts of rows, and sums of squared scores, need the fr
 from typing import Any
 
 from gpureg.backend.kernels.block import Block
-from gpureg.backend.kernels.portable import Kernels
 from gpureg.backend.place import Array, place_of
 from gpureg.data.design.chunk import Chunk
 from gpureg.data.design.design import Design, Opened
@@ -71,7 +70,3 @@ def _with_frequencies(design: Design, counts: Array) -> Design:
         chunks=design.chunks.map(changed),
         reopen=reopen and (lambda groups: _with_frequencies(reopen(groups), counts)),
     )
-
-
-def tallies(kernels: Kernels, block: Block) -> tuple[Array, Array]:
-    return kernels.weight_totals(block)
