@@ -24,6 +24,8 @@ from gpureg.inference.residuals import FittedRows, Rows
 # allowed more, because the other way writes out their dummies, and so are a device's large blocks.
 _SHARED_ABOVE = 1 << 19
 _CODED_SHARED_ABOVE = 1 << 23
+# So are clusters with this many rows on average, whose sums are small beside the data.
+_LARGE_CLUSTER = 16
 _LARGEST_KEY = 1 << 62
 
 Codes = Callable[[Block], Array]
@@ -181,6 +183,8 @@ def _whitened_sums(
         return _Sums.of(codes, tile.expanded() * factors(part)[:, None])
 
     most = _CODED_SHARED_ABOVE if layout.coded or place is not HOST else _SHARED_ABOVE
+    if place is HOST and rows.n_kept >= _LARGE_CLUSTER * count:
+        most = max(most, 4 * _SHARED_ABOVE)
     if count * width > most:
         on_host = place is HOST
         plus = partial(_Sums.plus, size=count + 1, patience=count // 2 * on_host)

@@ -130,7 +130,7 @@ def assert_same_products(kernels, block, place, rng):
 
 @pytest.mark.parametrize("storage", STORAGE)
 @pytest.mark.parametrize(
-    ("n_rows", "width"), [(1, 1), (7, 2), (129, 11), (700, 33), (3100, 70), (515, 150)]
+    ("n_rows", "width"), [(1, 1), (7, 2), (129, 11), (700, 33), (3100, 80), (515, 150)]
 )
 @pytest.mark.parametrize("intercept", [True, False])
 def test_numba_kernels(n_rows, width, storage, intercept, fused_kernels, rng):

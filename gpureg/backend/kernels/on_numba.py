@@ -4,6 +4,7 @@ from gpureg.backend.kernels import sizes
 from gpureg.backend.kernels.block import Block, Layout
 from gpureg.backend.kernels.compiled import by_group, by_level, by_row, series, tiled
 from gpureg.backend.kernels.compiled.simd import LANES
+from gpureg.backend.kernels.compiled.tiles import plain
 from gpureg.backend.kernels.fused import FusedKernels
 from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.kernels.portable import Gram, GroupGrams
@@ -104,7 +105,7 @@ class NumbaKernels(FusedKernels):
     def weight_totals(self, block: Block) -> tuple[Array, Array]:
         if block.weights is None or block.frequencies is not None or not self._takes(block):
             return super().weight_totals(block)
-        return series.weight_totals(tiled._plain(block.weights))
+        return series.weight_totals(plain(block.weights))
 
 
 NUMBA = NumbaKernels()

@@ -6,43 +6,43 @@ from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.compiled import by_row
 from gpureg.backend.kernels.compiled.compiler import inlined, kernel
 from gpureg.backend.kernels.compiled.simd import LANES
-from gpureg.backend.kernels.compiled.tiled import (
-    _BLOCK,
-    _cache_lines,
-    _describe,
-    _fetch,
-    _fill,
-    _new_tile,
-    _source_row,
-    _step,
-    _weights,
+from gpureg.backend.kernels.compiled.tiles import (
+    BLOCK,
+    cache_lines,
+    describe,
+    fetch,
+    fill,
+    new_tile,
+    small_step,
+    source_row,
+    weights_of,
 )
 from gpureg.backend.kernels.compiled.vectors import aligned, spread, store
 from gpureg.backend.place import Array
 
 # A group's sums join its totals after so many rows.
-_GROUP_RUN = 128
+GROUP_RUN = 128
 # Rows are sorted by group in batches, with so many for each group if the cells allow.
 _ROWS_EACH = 16
 _FEWEST_CELLS, _MOST_CELLS = 1 << 15, 1 << 20
 
 
 def sums(block: Block, centre: Array, codes: Array, n_groups: int) -> Array:
-    _pieces, arguments = _describe(block, centre, codes)
+    _pieces, arguments = describe(block, centre, codes)
     totals = np.zeros((n_groups, block.layout.n_dense))
-    _sums(*arguments, _codes(codes), _weights(block), totals, np.zeros(totals.shape))
+    _sums(*arguments, _codes(codes), weights_of(block), totals, np.zeros(totals.shape))
     return totals
 
 
 def grams(block: Block, centre: Array, codes: Array, n_groups: int) -> tuple[Array, ...]:
     """Return each group's cross-products and number of rows, and the marked sums of all rows."""
-    _pieces, arguments = _describe(block, centre, codes)
+    _pieces, arguments = describe(block, centre, codes)
     width = block.layout.n_dense
     size = by_row.padded_width(width)
     cells = min(max(_ROWS_EACH * n_groups * size, _FEWEST_CELLS), _MOST_CELLS)
     batch = max(min(max(cells // size, n_groups), block.n_rows), 1)
     found = np.zeros((n_groups, width, width)), np.zeros(n_groups), np.zeros(width)
-    _grams(*arguments, _codes(codes), _weights(block), block.start, batch, *found)
+    _grams(*arguments, _codes(codes), weights_of(block), block.start, batch, *found)
     return found
 
 
@@ -54,7 +54,7 @@ def _codes(codes: Array) -> Array:
 def _count_row(counts: Array, code: int, sums: Array, earlier: Array) -> None:
     """Rounding errors of one running sum all lean the same way on data with few distinct values."""
     counts[code] += 1
-    if counts[code] % _GROUP_RUN == 0:
+    if counts[code] % GROUP_RUN == 0:
         for cell in range(sums.shape[1]):
             earlier[code, cell] += sums[code, cell]
             sums[code, cell] = 0.0
@@ -63,25 +63,25 @@ def _count_row(counts: Array, code: int, sums: Array, earlier: Array) -> None:
 @inlined
 def _add_earlier(counts: Array, sums: Array, earlier: Array) -> None:
     for code in range(len(counts)):
-        for cell in range(sums.shape[1] if counts[code] >= _GROUP_RUN else 0):
+        for cell in range(sums.shape[1] if counts[code] >= GROUP_RUN else 0):
             sums[code, cell] += earlier[code, cell]
 
 
-@kernel(f"void({_BLOCK}, i4[::1], f8[::1], f8[:, ::1], f8[:, ::1])")
+@kernel(f"void({BLOCK}, i4[::1], f8[::1], f8[:, ::1], f8[:, ::1])")
 def _sums(
     table: Array, pick: Array, n_rows: int, intercept: bool, centre: Array, codes: Array,
     factors: Array, sums: Array, earlier: Array,
 ) -> None:  # fmt: skip
-    tile, height = _new_tile(len(centre))
-    lines, no_weights = _cache_lines(table, height), np.empty(0)
+    tile, height = new_tile(len(centre))
+    lines, no_weights = cache_lines(table, height), np.empty(0)
     counts = np.zeros(len(sums), np.uint32)
     for first in range(0, n_rows, height):
         count = min(height, n_rows - first)
-        _fill(tile, table, pick, first, count, intercept, centre, no_weights)
-        fetched, ahead = 0, _source_row(pick, first + height)
+        fill(tile, table, pick, first, count, intercept, centre, no_weights)
+        fetched, ahead = 0, source_row(pick, first + height)
         for row in range(count):
             while fetched * height < len(lines) * row:
-                fetched = _fetch(lines, fetched, 1, ahead)
+                fetched = fetch(lines, fetched, 1, ahead)
             code, factor = (
                 np.uint64(codes[first + row]),
                 factors[first + row] if len(factors) else 1.0,
@@ -92,7 +92,7 @@ def _sums(
     _add_earlier(counts, sums, earlier)
 
 
-@_step
+@small_step
 def _sort(codes: Array, size: int, stops: Array, cells: Array) -> None:
     """Give each row its cell in a tile that is in order of the groups, and find where those end."""
     stops[:] = 0
@@ -107,7 +107,7 @@ def _sort(codes: Array, size: int, stops: Array, cells: Array) -> None:
         stops[code] += 1
 
 
-@_step
+@small_step
 def _move_products(product: Array, gram: Array, marks: Array) -> None:
     """Add the upper triangle to `gram` and the next column to `marks`, and leave zeros."""
     width, size = np.uint64(len(gram)), len(product)
@@ -122,7 +122,7 @@ def _move_products(product: Array, gram: Array, marks: Array) -> None:
             at += LANES
 
 
-@kernel(f"void({_BLOCK}, i4[::1], f8[::1], i8, i8, f8[:, :, ::1], f8[::1], f8[::1])")
+@kernel(f"void({BLOCK}, i4[::1], f8[::1], i8, i8, f8[:, :, ::1], f8[::1], f8[::1])")
 def _grams(
     table: Array, pick: Array, n_rows: int, intercept: bool, centre: Array, codes: Array,
     weights: Array, start: int, batch: int, grams: Array, counts: Array, marks: Array,
@@ -137,15 +137,13 @@ def _grams(
         _sort(codes[first : first + count], size, stops, cells)
         for row in range(0, count, height):
             own, at = cells[row : min(row + height, count)], first + row
-            by_row.fill(tile, own, table, pick, at, intercept, centre, weights, start, spare)
+            by_row.fill_rows(tile, own, table, pick, at, intercept, centre, weights, start, spare)
         done = 0
         for group in range(len(grams)):
             counts[group] += stops[group] - done
             while done < stops[group]:
-                run, rows = min(stops[group] - done, _GROUP_RUN), base + done * stride
-                by_row.add_products(
-                    rows, stride, run, product, rows + run * stride, stride, size // 8
-                )
+                run, rows = min(stops[group] - done, GROUP_RUN), base + done * stride
+                by_row.add_outer_products(rows, stride, run, product, rows + run * stride, stride)
                 _move_products(product, grams[group], marks)
                 done += run
     for gram in grams:

@@ -10,23 +10,21 @@ import numpy as np
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.compiled.compiler import inlined, kernel
 from gpureg.backend.kernels.compiled.simd import LANES, OUTER, add_outers, centred
-from gpureg.backend.kernels.compiled.tiled import (
-    _BLOCK,
-    _LINE,
-    _RUN,
-    _describe,
-    _fill_marks,
-    _settle,
-    _source_row,
-    _step,
-    _weights,
+from gpureg.backend.kernels.compiled.tiled import RUN, settle
+from gpureg.backend.kernels.compiled.tiles import (
+    BLOCK,
+    describe,
+    fill_marks,
+    small_step,
+    source_row,
+    weights_of,
 )
 from gpureg.backend.kernels.compiled.vectors import aligned, load, load_at, spread, store
 from gpureg.backend.place import Array
 
 HEIGHT = 128
 # On fewer columns, too many of the products lie below the diagonal or past the end of a row.
-_NARROWEST = 8 * LANES
+_NARROWEST = 80
 
 
 def suits(block: Block) -> bool:
@@ -34,16 +32,19 @@ def suits(block: Block) -> bool:
     if LANES < 4 or block.layout.n_dense < _NARROWEST:
         return False
     first = block.dense[0]
-    return first.strides[1] == first.itemsize and first.shape[1] + 8 >= block.layout.n_dense
+    (down, across), width = first.strides, first.shape[1]
+    # The first piece is nearly all of the block, and fills nearly all of the memory that it spans.
+    is_packed = across == first.itemsize and 0 < 4 * down <= 5 * width * across
+    return is_packed and width + 8 >= block.layout.n_dense
 
 
 def gram(block: Block, centre: Array | None, *, marked: bool) -> tuple[Array, Array]:
     """Do as `tiled.gram`."""
     width = block.layout.n_dense
-    _pieces, arguments = _describe(block, centre)
+    _pieces, arguments = describe(block, centre)
     size = padded_width(width)
     product = aligned(size * size).reshape(size, size)
-    _gram(*arguments, _weights(block), block.start if marked else -1, product)
+    _gram(*arguments, weights_of(block), block.start if marked else -1, product)
     return product[:width, :width], product[:width, width]
 
 
@@ -76,15 +77,15 @@ def _copy_piece(
             tile[np.uint64(cells[row] + column)] = value * roots[row]
 
 
-@_step
-def fill(
+@small_step
+def fill_rows(
     tile: Array, cells: Array, table: Array, pick: Array, first: int, intercept: bool,
     centre: Array, weights: Array, start: int, spare: Array,
 ) -> None:  # fmt: skip
     """Copy a row to each of `cells` of the flat tile, with its mark unless `start` is negative."""
     n_rows, column = len(cells), 1 if intercept else 0
     if start >= 0:
-        _fill_marks(spare, pick, first, n_rows, start)
+        fill_marks(spare, pick, first, n_rows, start)
         for row in range(n_rows):
             tile[np.uint64(cells[row] + len(centre))] = spare[row]
     roots, own = spare, weights[first:]
@@ -105,30 +106,24 @@ def fill(
         column += width
 
 
-@_step
-def add_products(
-    base: int, stride: int, n_rows: int, product: Array, soon: int, down: int, n_lines: int
+@small_step
+def add_outer_products(
+    base: int, stride: int, n_rows: int, product: Array, soon: int, down: int
 ) -> None:
-    """Add the rows' products to the upper triangle, and prefetch as many rows from `soon`.
-
-    Those are `down` bytes apart, and each has `n_lines` cache lines.
-    """
+    """Add the rows' products to the upper triangle. Prefetch `down` bytes for each, from `soon`."""
     out, out_stride = np.int64(product.ctypes.data), product.strides[0]
     n_vectors, size = len(product) // LANES, 8 * LANES
-    n_calls, fetched, due = n_vectors * (n_vectors + OUTER) // (2 * OUTER), 0, 0
+    step = down // (n_vectors * (n_vectors + OUTER) // (2 * OUTER)) + 1
     for stop in range(n_vectors, 0, -OUTER):
         for i in range(stop):
-            line, step, due = base, 0, due + n_lines
-            if fetched * n_calls < due and fetched < n_lines:
-                line, step, fetched = soon + fetched * _LINE, down, fetched + 1
             j = max(i, stop - OUTER)
-            left, right, cell = base + i * size, base + j * size, out + i * LANES * out_stride
-            add_outers(
-                left, right, stop - j, stride, n_rows, cell + j * size, out_stride, line, step
-            )
+            left, right = base + i * size, base + j * size
+            cell = out + i * LANES * out_stride + j * size
+            add_outers(left, right, stop - j, stride, n_rows, cell, out_stride, soon, step)
+            soon += n_rows * step
 
 
-@kernel(f"void({_BLOCK}, f8[::1], i8, f8[:, ::1])")
+@kernel(f"void({BLOCK}, f8[::1], i8, f8[:, ::1])")
 def _gram(
     table: Array, pick: Array, n_rows: int, intercept: bool, centre: Array, weights: Array,
     start: int, product: Array,
@@ -137,13 +132,11 @@ def _gram(
     size = len(product)
     stride = 8 * (-(-size // 8) | 1)
     tile, cells, spare = aligned(HEIGHT * stride), np.arange(HEIGHT) * stride, np.empty(HEIGHT)
-    recent = aligned(size * size).reshape((size, size)) if n_rows > _RUN * HEIGHT else product
-    address, width, down, _, item = table[0]
-    base, n_lines = np.int64(tile.ctypes.data), -(-width * item // _LINE)
-    n_lines += down != width * item
+    recent = aligned(size * size).reshape((size, size)) if n_rows > RUN * HEIGHT else product
+    base, address, down = np.int64(tile.ctypes.data), table[0, 0], table[0, 2]
     for first in range(0, n_rows, HEIGHT):
         count = min(HEIGHT, n_rows - first)
-        fill(tile, cells[:count], table, pick, first, intercept, centre, weights, start, spare)
-        soon = address + _source_row(pick, first + HEIGHT) * down
-        add_products(base, 8 * stride, count, recent, soon, down, n_lines)
-        _settle(product, recent, len(centre), first, HEIGHT, n_rows)
+        fill_rows(tile, cells[:count], table, pick, first, intercept, centre, weights, start, spare)
+        soon = address + source_row(pick, first + HEIGHT) * down
+        add_outer_products(base, 8 * stride, count, recent, soon, down)
+        settle(product, recent, len(centre), first, HEIGHT, n_rows)

@@ -1,7 +1,7 @@
 """Numba kernels for the products of a block with a few vectors, from either side.
 
 There is too little arithmetic in them to repay a tile, so they read the block where it lies. They
-take the table of addresses that `tiled` makes.
+take the table of addresses that `tiles` makes.
 """
 
 from typing import Any
@@ -20,13 +20,13 @@ from gpureg.backend.kernels.compiled.simd import (
     dot_rows,
     prefetch,
 )
+from gpureg.backend.kernels.compiled.tiles import BLOCK
 from gpureg.backend.place import Array
 
 # So many cells stay in cache from one vector to the next.
 _CELLS = 1 << 15
 _BYTES_AHEAD = 4096
 _LONGEST_RUN = 2048
-_BLOCK = "i8[:, ::1], i8[::1], i8, b1, f8[::1]"
 
 
 @inlined
@@ -163,7 +163,7 @@ def _multiply_rows(
         start += width
 
 
-@kernel(f"void({_BLOCK}, f8[:, ::1], f8[:, ::1], b1)", _nrt=False)
+@kernel(f"void({BLOCK}, f8[:, ::1], f8[:, ::1], b1)", _nrt=False)
 def multiply(
     table: Array, pick: Array, n_rows: int, intercept: bool, centre: Array, by_column: Array,
     by_row: Array, transposed: bool,
@@ -184,7 +184,7 @@ def multiply(
             )
 
 
-@kernel(f"void({_BLOCK}, f8[::1], f8[::1], f8[::1], f8[::1], b1, f8[::1])")
+@kernel(f"void({BLOCK}, f8[::1], f8[::1], f8[::1], f8[::1], b1, f8[::1])")
 def add_scores(
     table: Array, pick: Array, n_rows: int, intercept: bool, centre: Array, coef: Array, y: Array,
     weights: Array, offset: Array, is_logistic: bool, sums: Array,
