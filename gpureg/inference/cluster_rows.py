@@ -9,6 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from gpureg.backend.kernels.block import Block
+from gpureg.backend.kernels.groups import order_by
 from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.kernels.portable import split_rows
 from gpureg.backend.place import HOST, Array, to_host
@@ -115,7 +116,7 @@ def _gathered(
         return [(own[wanted], to_host(place.xp.take(columns(part), place.put(positions), axis=0)))]
 
     codes, parts = zip(*rows.whitened().reduce(work, list.__add__, row_cells=width), strict=True)
-    return np.concatenate(parts), np.argsort(np.concatenate(codes), kind="stable")
+    return np.concatenate(parts), order_by(np.concatenate(codes), len(chosen))
 
 
 def cluster_batches(

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from gpureg.backend.kernels.block import Block
+from gpureg.backend.kernels.groups import order_by
 from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.kernels.tile import make_tile
 from gpureg.backend.kernels.windows import Series
@@ -89,9 +90,7 @@ def _by_code(block: Block, codes: Array, count: int, work: Callable[[Panel], Arr
     """Groups of like size are padded to a power of 2, and make one panel."""
     place, n_rows = block.place, block.n_rows
     xp, size = place.xp, block.layout.n_columns + 1
-    # NumPy sorts small integers by radix.
-    order = np.argsort(codes.astype(np.min_scalar_type(count)), kind="stable")
-    order, lengths = np.append(order, n_rows), np.bincount(codes, minlength=count)
+    order, lengths = np.append(order_by(codes, count), n_rows), np.bincount(codes, minlength=count)
     starts = np.cumsum(lengths) - lengths
     heights = 2 ** np.ceil(np.log2(np.maximum(lengths, size))).astype(int)
     rows = xp.concat([plain_rows(block), place.zeros((1, size))])

@@ -41,12 +41,17 @@ def group_sums(codes: Array, n_groups: int, matrix: Array, factors: Array | None
     return xp.reshape(place.full(n_runs, 1.0) @ xp.reshape(sums, (n_runs, -1)), (n_groups, width))
 
 
+def order_by(codes: Array, largest: int) -> Array:
+    """Return the positions that sort codes on the host, with ties as they came."""
+    # NumPy sorts small integers by radix.
+    return codes.astype(np.min_scalar_type(largest)).argsort(kind="stable")
+
+
 def group_grams(codes: Array, n_groups: int, matrix: Array) -> Array:
     """Return the cross-products of the rows of a float64 `matrix` that have each code."""
     place, (n_rows, width) = place_of(matrix), matrix.shape
     if place is HOST and n_groups * _CALL_CELLS < (n_rows * width + _SPARSE_CELLS) * width:
-        # NumPy sorts small integers by radix.
-        rows = matrix[codes.astype(np.min_scalar_type(n_groups)).argsort(kind="stable")]
+        rows = matrix[order_by(codes, n_groups)]
         stops = np.bincount(codes, minlength=n_groups).cumsum().tolist()
         grams = np.empty((n_groups, width, width))
         for gram, start, stop in zip(grams, [0, *stops], stops, strict=False):

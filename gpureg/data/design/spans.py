@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpureg.backend.kernels.groups import order_by
 from gpureg.backend.kernels.tile import make_tile
 from gpureg.backend.kernels.windows import Series
 from gpureg.backend.place import Array, place_of, to_host
@@ -145,8 +146,7 @@ def _order(codes: Array | None, times: Times | None) -> Array | None:
     if codes is not None:
         codes = codes if order is None else codes[order]
         if not (codes[1:] >= codes[:-1]).all():
-            # NumPy sorts small integers by radix.
-            within = np.argsort(codes.astype(np.min_scalar_type(codes.max())), kind="stable")
+            within = order_by(codes, codes.max())
             order = within if order is None else order[within]
     return order
 
