@@ -14,14 +14,14 @@ from numba.extending import intrinsic
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.compiled.compiler import inlined, kernel
 from gpureg.backend.kernels.compiled.simd import LANES, LONG, SHORT, add_dots, combine_columns
-from gpureg.backend.kernels.compiled.tiled import (
-    _cache_lines,
-    _describe,
-    _fetch,
-    _fill,
-    _new_tile,
-    _plain,
-    _source_row,
+from gpureg.backend.kernels.compiled.tiles import (
+    cache_lines,
+    describe,
+    fetch,
+    fill,
+    new_tile,
+    plain,
+    source_row,
 )
 from gpureg.backend.place import Array
 from gpureg.search.penalised.objective import CanonicalMean
@@ -50,11 +50,11 @@ def score_sums(
     factors[:, :n_models] = matrix[support]
     factors = factors.reshape(len(support), n_groups, SHORT).transpose(1, 0, 2).copy()
     weights = uses if block.weights is None else uses * block.weights
-    offset = _NONE if block.offset is None else _plain(block.offset)
+    offset = _NONE if block.offset is None else plain(block.offset)
     block.check_lengths(weights[0])
-    _pieces, arguments = _describe(block._replace(offset=None), centre)
+    _pieces, arguments = describe(block._replace(offset=None), centre)
     sums, kind = np.zeros((n_groups * SHORT, width + LONG)), _MEANS.index(mean)
-    _score_sums(*arguments, support, factors, offset, _plain(weights), which, kind, sums)
+    _score_sums(*arguments, support, factors, offset, plain(weights), which, kind, sums)
     return sums[:n_models, :width]
 
 
@@ -112,15 +112,15 @@ def _score_sums(
         len(support) if len(support) < width - 1 else 0,
         width + LONG + n_groups * SHORT,
     )
-    tile, height = _new_tile(spare + n_moved)
-    scores, lines, unweighted = tile[width + LONG :], _cache_lines(table, height), np.empty(0)
+    tile, height = new_tile(spare + n_moved)
+    scores, lines, unweighted = tile[width + LONG :], cache_lines(table, height), np.empty(0)
     base, stride = np.int64(tile.ctypes.data), tile.strides[0]
     top, out = base + (width + LONG) * stride, np.int64(sums.ctypes.data)
     source = base + spare * stride if n_moved else base
     per_call = len(lines) // (n_groups * (width // LONG + 1)) + 1
     for first in range(0, n_rows, height):
         count = min(height, n_rows - first)
-        _fill(tile, table, pick, first, count, intercept, centre, unweighted)
+        fill(tile, table, pick, first, count, intercept, centre, unweighted)
         _move(tile, support[:n_moved], spare, count)
         for strip in range(0, count, _STRIP):
             for group in range(n_groups):
@@ -133,9 +133,9 @@ def _score_sums(
             _to_scores(
                 scores[model][:padded], tile[width - 1], offset[first:last], own_weights, mean
             )
-        fetched, ahead = 0, _source_row(pick, first + height)
+        fetched, ahead = 0, source_row(pick, first + height)
         for j in range(0, width - 1, LONG):
             for i in range(0, n_groups * SHORT, SHORT):
-                fetched = _fetch(lines, fetched, per_call, ahead)
+                fetched = fetch(lines, fetched, per_call, ahead)
                 cell = out + i * sums.strides[0] + 8 * j
                 add_dots(top + i * stride, base + j * stride, stride, padded, cell, sums.strides[0])
