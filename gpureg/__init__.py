@@ -26,12 +26,13 @@ if TYPE_CHECKING:
     from gpureg.models.multinomial import multinomial
     from gpureg.models.multinomial_fit import MultinomialFit
     from gpureg.models.ols import ols
+    from gpureg.models.penalised_fit import PenalisedFit
     from gpureg.models.resampling import Bootstrap
     from gpureg.models.result import load
     from gpureg.models.rolling import RollingFit, ols_rolling
     from gpureg.models.selected import Selection
     from gpureg.models.selection import select
-    from gpureg.models.shrinkage import PenalisedFit, elastic_net, lasso, ridge
+    from gpureg.models.shrinkage import elastic_net, lasso, ridge
     from gpureg.models.side_by_side import compare
     from gpureg.report.summary import Summary
     from gpureg.report.tables import Influence, Interval
@@ -112,7 +113,8 @@ _MODULES = {
     "models.rolling": ("RollingFit", "ols_rolling"),
     "models.selected": ("Selection",),
     "models.selection": ("select",),
-    "models.shrinkage": ("PenalisedFit", "elastic_net", "lasso", "ridge"),
+    "models.penalised_fit": ("PenalisedFit",),
+    "models.shrinkage": ("elastic_net", "lasso", "ridge"),
     "models.side_by_side": ("compare",),
     "report.summary": ("Summary",),
     "report.tables": ("Influence", "Interval"),

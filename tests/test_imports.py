@@ -47,6 +47,12 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def with_tails():
+    """The parts of SciPy that its special functions bring along, which vary with its version."""
+    return {name for name in loaded_by("import scipy.special") if name.startswith("scipy.")}
+
+
 def test_the_package_alone_loads_nothing():
     loaded = loaded_by("import gpureg")
     assert {name for name in loaded if name.startswith("gpureg")} == {"gpureg", "gpureg.errors"}
@@ -69,22 +75,23 @@ def test_a_plain_fit_loads_no_other_model_and_no_scipy(fitter):
         (["fit", "d.csv", FORMULA, "--cov", "HC3"], (), ()),
         (["fit", "d.csv", "won ~ a + b", "--model", "logit"], (), ()),
         (["fit", "d.csv", FORMULA, "--by", "won"], ("gpureg.models.batch", "scipy.sparse"), ()),
-        (
-            ["fit", "d.csv", FORMULA, "--model", "lasso"],
-            ("gpureg.search.penalised", "scipy.linalg"),
-            ("scipy.special",),
-        ),
-        (["select", "d.csv", FORMULA], ("gpureg.search.subsets", "scipy.linalg"), ()),
+        (["fit", "d.csv", FORMULA, "--model", "lasso"], ("gpureg.search.penalised",), ("scipy",)),
+        (["select", "d.csv", FORMULA], ("gpureg.search.subsets",), ()),
         (["predict", "m.gpureg", "d.csv"], (), ("scipy",)),
         (["predict", "m.gpureg", "d.csv", "--interval", "prediction"], (), ()),
         (["--version"], (), ("scipy", "pyarrow", "gpureg.models.result")),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",
 )
-def test_a_command_loads_only_what_it_uses(folder, arguments, used, unused):
+def test_a_command_loads_only_what_it_uses(folder, with_tails, arguments, used, unused):
     loaded = loaded_by("from gpureg.__main__ import run; run()", *arguments, folder=folder)
     assert "gpureg.cli.main" in loaded
-    assert not loaded & {*UNUSED.difference(used), *unused, "numpy.f2py", "numpy.testing"}
+    assert not loaded & {
+        *UNUSED.difference(used, with_tails),
+        *unused,
+        "numpy.f2py",
+        "numpy.testing",
+    }
 
 
 @pytest.mark.parametrize(("formula", "status"), [(FORMULA, 0), ("y ~ absent", 2)])

@@ -27,7 +27,8 @@ def t_two_sided(t: Array, df: float | Array) -> Array:
     """Return P(|T| > |t|)."""
     values, df = to_host(t), _on_host(df)
     if values.size < _MANY or values.ndim != 2 or np.shape(df) != (len(values), 1):
-        return place_of(t).put(2 * from_scipy().stdtr(df, -np.abs(values)))
+        lower = from_scipy().stdtr(df, -abs(values))
+        return lower + lower if values is t else place_of(t).put(lower + lower)
     tails, step = np.empty(values.shape), max(_SLAB_CELLS // values.shape[1], 1)
 
     def work(start: int, _: object) -> None:

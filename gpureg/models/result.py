@@ -34,7 +34,7 @@ _MODULES = {
     "ols": "linear", "glm": "generalised", "multinomial": "multinomial_fit",
     "absorbed ols": "absorbed_linear", "absorbed glm": "absorbed_glm",
     "iv": "instrumented", "absorbed iv": "instrumented",
-    "penalised": "shrinkage", "pcr": "components", "pls": "components", "select": "selected",
+    "penalised": "penalised_fit", "pcr": "components", "pls": "components", "select": "selected",
     "batch": "batch", "rolling": "rolling", "bootstrap": "resampling", "accumulator": "accumulator",
 }  # fmt: skip
 
