@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpureg.backend.decompose import diagonal
-from gpureg.backend.kernels.block import Block, Layout, side_by_side
+from gpureg.backend.kernels.block import Block, Layout, dense_rows, side_by_side
 from gpureg.backend.kernels.passes import Pass, add, downloaded
-from gpureg.backend.kernels.portable import assemble
+from gpureg.backend.kernels.portable import PORTABLE, assemble
 from gpureg.backend.kernels.rowwise import Outputs, Reweighting, Row
-from gpureg.backend.kernels.tile import pack
-from gpureg.backend.place import Array, Place, dot, factor_place, namespace, to_host
+from gpureg.backend.kernels.tile import pack, weighted_tile
+from gpureg.backend.place import HOST, Array, Place, dot, factor_place, namespace, to_host
 from gpureg.backend.quotas import free_memory
+from gpureg.data.design.chunk import Chunk
 from gpureg.data.design.design import Design
 from gpureg.data.design.fingerprint import ROUNDING, SINGLE_ROUNDING, Fingerprint
 from gpureg.data.design.splits import FoldChoice, Split
@@ -135,7 +136,11 @@ def predictor_means(moments: Moments, layout: Layout) -> Array:
 
 def sample_means(block: Block) -> Array:
     """Return a block's rough centre, on the host."""
-    layout, dense = block.layout, pack(block)
+    return _means(block, pack(block))
+
+
+def _means(block: Block, dense: Array) -> Array:
+    layout = block.layout
     weights = dense[:, 0] if block.weights is None else block.place.float64(block.weights)
     totals = to_host(dot(weights, dense))
     if not (weight := totals[0]):
@@ -183,6 +188,31 @@ def _gram_pass(design: Design, split: Split | None, single: bool, centre: Array)
     )
 
 
+def _sample_serves_as_pass(design: Design) -> bool:
+    """Say whether the pass would pack the very rows that the sample for the centre packs."""
+    # A pass also counts the rows, and shows a bar if one was asked for.
+    is_silent = design.n_rows is not None and not design.progress.wanted
+    makes_tile = design.kernels is PORTABLE and design.place is HOST
+    return makes_tile and is_silent and design.columns.intercept and _is_own_sample(design)
+
+
+def _about_own_means(design: Design, chunk: Chunk) -> tuple[Any, ...]:
+    """Return the centre, and then what `_gram_pass` does, from one read of the rows."""
+    block = chunk.block(slice(0, chunk.n_rows))
+    dense = pack(block)
+    centre = _finite(design, _means(block, dense))
+    dense -= dense_rows(block.layout, centre, HOST)
+    gram = PORTABLE.tile_gram(block, weighted_tile(block, dense), single=False, marked=True)
+    return centre, block.n_rows, (gram, PORTABLE.weight_totals(block))
+
+
+def _finite(design: Design, centre: Array) -> Array:
+    if math.isfinite(dot(centre, centre)):
+        return centre
+    design.confirm(is_finite=False)
+    return namespace(centre).where(namespace(centre).isfinite(centre), centre, 0.0)
+
+
 def _assembled(folds: list[Any], layout: Layout) -> list[tuple[Array, int]]:
     return [(assemble(parts, layout), int(nobs)) for parts, (nobs, _) in folds]
 
@@ -192,13 +222,12 @@ def _moments(
 ) -> tuple[Design, Moments]:
     layout, rows_place, reweighting = design.columns.layout, design.place, design.reweighting
     place = factor_place(rows_place, layout.n_columns)
-    centre = _sampled_centre(design) if centre is None else centre
-    if not math.isfinite(dot(centre, centre)):
-        design.confirm(is_finite=False)
-        centre = namespace(centre).where(namespace(centre).isfinite(centre), centre, 0.0)
-
-    job = _gram_pass(design, split, single, rows_place.put(centre))
-    read, total = (design._replace(reweighting=None) if reweighting else design).counted(job)
+    if centre is split is reweighting is None and _sample_serves_as_pass(design):
+        read, (centre, *total) = design, design.chunks.fold(partial(_about_own_means, design), add)
+    else:
+        centre = _finite(design, _sampled_centre(design) if centre is None else centre)
+        job = _gram_pass(design, split, single, rows_place.put(centre))
+        read, total = (design._replace(reweighting=None) if reweighting else design).counted(job)
     n_kept, *each = downloaded(total) if place is not rows_place else total
     parts, counts = reduce(add, each)
     gram, centre = place.put(assemble(parts, layout)), place.put(centre)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import assert_close
+from helpers import assert_close, exact_fit
 
 import gpureg as gr
 
@@ -54,3 +54,18 @@ def test_a_formula_fit_in_a_loop_crosses_few_files(frame):
     finally:
         sys.setprofile(before)
     assert sum(package in file.parents for file in files) <= 35
+
+
+@pytest.mark.parametrize("n_rows", [40, 1023, 1024])
+def test_rows_that_are_their_own_sample(n_rows, rng):
+    x, weights = 1e9 + rng.normal(size=n_rows), rng.uniform(0.5, 2, n_rows)
+    y = 2 * (x - 1e9) + rng.normal(size=n_rows)
+    x[3] = np.nan
+    kept = ~np.isnan(x)
+    coef, se, _ = exact_fit(x[kept], y[kept], weights[kept])
+    fit = gr.ols(x, y, weights=weights, missing="drop")
+    assert_close(fit.coef, coef, 1e-12)
+    assert_close(fit.se, se, 1e-12)
+    x[5] += 1
+    with pytest.raises(gr.DataError, match="changed"):
+        _ = fit.residuals

@@ -14,7 +14,7 @@ from gpureg.backend.kernels.marks import row_marks
 from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.kernels.rowwise import Outputs, Reweighting, Row, RowFunction, Totals
 from gpureg.backend.kernels.sizes import Reading
-from gpureg.backend.kernels.tile import Tile, make_tile, pack
+from gpureg.backend.kernels.tile import Tile, make_tile, pack, weighted_tile
 from gpureg.backend.place import HOST, Array, dot, place_of, to_host
 
 Result = TypeVar("Result")
@@ -79,6 +79,10 @@ class Kernels:
             tile = make_tile(block, centre)
         else:
             block, tile = self._reweighted_tile(block, centre, reweighting)
+        return self.tile_gram(block, tile, single=single, marked=marked)
+
+    def tile_gram(self, block: Block, tile: Tile, *, single: bool, marked: bool) -> Gram:
+        """Do as `gram`, given the block's tile."""
         xp, rows, marks = block.place.xp, tile.dense, row_marks(block) if marked else None
         dense = self._cross_products(xp.astype(rows, xp.float32) if single else rows)
         gram = Gram(dense, (), (), (), () if marks is None else (dot(marks, rows),), block.totals)
@@ -95,9 +99,7 @@ class Kernels:
         row = Row(block, dense @ reweighting.matrix, reweighting.n_whitened)
         block = self._mapped(block, reweighting, row)
         dense[:, -1] = block.target() - centre[-1]
-        if block.weights is not None:
-            dense *= block.place.xp.sqrt(block.place.float64(block.weights))[:, None]
-        return block, Tile(block.place, block.layout, dense, ())
+        return block, weighted_tile(block, dense)
 
     def _cross_products(self, matrix: Array) -> Array:
         """Return `matrix`' `matrix`, summed in short runs of rows.

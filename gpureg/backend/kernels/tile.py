@@ -59,9 +59,13 @@ class Tile(NamedTuple):
 
 def make_tile(block: Block, centre: Array | None) -> Tile:
     """Convert, centre and weight a block. `centre` has an entry for each column of Z."""
-    place = block.place
-    dense = pack(block, dense_rows(block.layout, centre, place) if block.coded else centre)
-    roots = None
+    own = dense_rows(block.layout, centre, block.place) if block.coded else centre
+    return weighted_tile(block, pack(block, own))
+
+
+def weighted_tile(block: Block, dense: Array) -> Tile:
+    """Finish a tile from the block's packed and centred columns, which are weighted in place."""
+    place, roots = block.place, None
     if block.weights is not None:
         roots = place.xp.sqrt(place.float64(block.weights))
         dense *= roots[:, None]
