@@ -82,15 +82,15 @@ def maximise(model: Model, start: Array) -> Optimum:
     coef, deviance, information = found
     if free is not None:
         information = free @ information @ free.T + unbounded @ unbounded.T
-        coef = _near_limit(model, coef)
+        coef = _near_limit(model, coef, direction)
     return Optimum(coef, deviance, information, unbounded)
 
 
-def _near_limit(model: Model, coef: Array) -> Array:
+def _near_limit(model: Model, coef: Array, direction: Array) -> Array:
     """Go along the separating direction just until all that it rules out is `_FAR` behind."""
     place, kernels, xp = model.design.place, model.design.kernels, model.design.place.xp
     centre = place.put(model.centre)
-    matrix, away = (for_rows(model.slopes(each), place) for each in (coef, model.separating))
+    matrix, away = (for_rows(model.slopes(each), place) for each in (coef, direction))
 
     def work(block: Block) -> Array:
         linear = log_odds(block, kernels.times(block, centre, matrix), block.offset)
@@ -101,7 +101,7 @@ def _near_limit(model: Model, coef: Array) -> Array:
         return xp.max(needed) if block.n_rows else xp.sum(needed)
 
     job = Pass(work, xp.maximum, row_cells=4 * len(model.codes), streaming=True)
-    return coef + float(model.design.reduce(job)) * model.separating
+    return coef + float(model.design.reduce(job)) * direction
 
 
 def _separation(model: Model) -> tuple[Array, Array] | None:
