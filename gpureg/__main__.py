@@ -16,11 +16,16 @@ def run() -> NoReturn:
     atexit.register(_skip_teardown, statuses)
     # Once loaded, OpenBLAS's idle threads would spin on the cores that are to parse the file.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
+    # Python has None for a stream that was closed, and `print` takes that for standard output.
+    sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115
+    sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
     # Imports make many objects and no garbage, so the collector is kept from walking over them.
     gc.disable()
-    _unlist_numpy_extras()
-    from gpureg.cli.main import main
-
+    try:
+        _unlist_numpy_extras()
+        from gpureg.cli.main import main
+    except KeyboardInterrupt:
+        sys.exit(130)
     gc.freeze()
     gc.enable()
     statuses.append(main())

@@ -1,6 +1,7 @@
 """The commands and their flags."""
 
 import argparse
+import sys
 from typing import Any, NoReturn, get_args
 
 import gpureg
@@ -17,6 +18,11 @@ MODELS = (
 
 
 class _Parser(argparse.ArgumentParser):
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        # Help that cannot be written fails here, like any other output.
+        sys.stdout.flush()
+        super().exit(status, message)
+
     def error(self, message: str) -> NoReturn:
         raise DataError(f"{message}. See {self.prog} --help.")
 

@@ -49,14 +49,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
             commands[options.command](options)
         sys.stdout.flush()
     except BrokenPipeError:
-        # The reader, such as head, has what it wants. Python would complain again at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        # The reader, such as head, has what it wants.
+        pass
     except (gr.DataError, gr.FormulaError, gr.DeviceError, OSError, ImportError) as error:
         _say("error", error)
         return 2
     except KeyboardInterrupt:
         return 130
+    finally:
+        _drop_refused_output()
     return 0
+
+
+def _drop_refused_output() -> None:
+    """Python would try it again at exit, complain, and change the status."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _say(kind: str, message: object) -> None:
