@@ -41,6 +41,8 @@ _USUAL_STEPS, _MOST_STALLS = 30, 12
 _REACH = 10.0
 # After a step that moves no linear predictor by more than this, the next would be its square.
 _CONVERGED = 2e-5
+# But a floor under the rows' weights makes the moves shrink only by a factor, down to this.
+_CRAWLED = 1e-10
 # The shares of its residual that the solver may leave: at most, at least, and in the first step.
 _ROUGH, _FINE, _FIRST = 1e-2, 1e-3, 1e-5
 # A step shows separation if it moves rows towards their responses, and others by only this share.
@@ -224,13 +226,17 @@ class Search:
         # Far from the maximum, a row's observed information may be next to nothing.
         at = self.read(point, starts=self.starts(point) if is_start else None, expected=is_start)
         best, tolerance, n_stalls = math.inf if is_start else at.deviance, _FIRST, 0
+        # The moves of the latest steps, as long as each was taken as it is.
+        moves: list[float] = []
         for n_steps in range(_MOST_STEPS):
             base, step, effects = self.step(point, at, tolerance)
             before = at.linear
             del at
-            point, at, share, move = self._descend(base, step, effects, best, before)
+            share = 1.0 if self.response.family.is_concave else _stretch(moves)
+            point, at, share, move = self._descend(base, step, effects, best, before, share)
+            moves = [*moves[-1:], move] if share == 1 else []
             if not is_start:
-                if move <= _CONVERGED and share == 1 and tolerance < _ROUGH:
+                if tolerance < _ROUGH and self._has_converged(moves):
                     return self._finished(point, at)
                 separated = self._separated(at.linear - before, move, step)
                 n_stalls += at.deviance + at.rounding >= best and (move >= _ROUGH or share < 1)
@@ -247,6 +253,12 @@ class Search:
             "of their range: try the family's default link."
         )
 
+    def _has_converged(self, moves: list[float]) -> bool:
+        if not moves or moves[-1] > _CONVERGED:
+            return False
+        is_noise = len(moves) > 1 and moves[-1] >= moves[-2]
+        return self.response.family.is_concave or moves[-1] <= _CRAWLED or is_noise
+
     def _tested(self) -> Array | None:
         """Return the rows that are separated, as found once under weights that cannot vanish."""
         if self.is_tested or not self.response.family.may_separate or self.response.family.has_edge:
@@ -257,10 +269,10 @@ class Search:
         return other.maximise(other.origin(0.0), is_start=False).separated
 
     def _descend(
-        self, base: Point, step: Array, effects: Array, best: float, before: Array
+        self, base: Point, step: Array, effects: Array, best: float, before: Array, share: float
     ) -> tuple[Point, Reading, float, float]:
         """Return the next point, the share of the step that leads to it, and its longest move."""
-        size, table, share = len(step), base.within.table, 1.0
+        size, table = len(step), base.within.table
         start = table[:, size] + 0.0
         for _ in range(_MOST_HALVINGS):
             table[:, size] = start + share * effects
@@ -316,6 +328,13 @@ class Search:
             base.within.table[:, len(step)] += effects
             base = base._replace(coef=base.coef + step)
         return Maximum(base, self.solver, self.roundoff, self.steps)
+
+
+def _stretch(moves: list[float]) -> float:
+    """Return the multiple of a step that stands for all later ones, if they shrink slowly."""
+    if len(moves) < 2 or not moves[-2] / 2 < moves[-1] < min(moves[-2], _ROUGH):
+        return 1.0
+    return min(moves[-2] / (moves[-2] - moves[-1]), 100.0)
 
 
 def _clear(values: Array, flags: Array) -> None:

@@ -24,6 +24,7 @@ from gpureg.data.tables.table import MOST_COLUMNS
 from gpureg.errors import NO_USABLE_ROWS, DataError
 from gpureg.linalg.cholesky import first_step, squared_condition
 from gpureg.linalg.climb import TOLERANCE, Estimate, factorise, householder_pass
+from gpureg.linalg.condition import kept_conditions
 from gpureg.linalg.confirm import CONSTANT_RANGE
 from gpureg.linalg.factor import Factor, column_norms, stacked_qr
 from gpureg.linalg.moments import Moments, check_size, first_pass
@@ -32,6 +33,9 @@ from gpureg.linalg.solve import FACTORED_ROUNDING
 
 # Up to this many columns, a factor costs less than a look at whether the rows are fewer.
 _CHEAP_WIDTH = 100
+# The cross-products of a Cholesky QR factor are off by the roundoff times the condition number.
+# Least squares is refined from the rows, but a search has only the factor.
+_MOST_CONDITION = 1e5
 
 
 class Condensed(NamedTuple):
@@ -142,6 +146,8 @@ def _from_factors(design: Design, choice: FoldChoice | None) -> SufficientStatis
     split = choice.split if choice else None
     design, moments = first_pass(design, choice if split and split.is_partition else None)
     estimate = factorise(design, moments, "auto")
+    if estimate.solver == "cholesky-qr" and kept_conditions(estimate.solution)[0] > _MOST_CONDITION:
+        estimate = factorise(design, moments, "qr")
     roundoff = np.array(estimate.solution.roundoff[1:])
     whole = _of_factor(estimate.solution.factor.on_host(), moments.nobs, roundoff)
     from_grams = estimate.solver == "cholesky"

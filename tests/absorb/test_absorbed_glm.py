@@ -36,6 +36,18 @@ def test_equals_dummies(left, options):
     assert_same(fit.with_cov("HC3"), written.with_cov("HC3"))
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("family", ["gaussian", "inverse_gaussian"])
+def test_a_likelihood_that_is_not_concave_keeps_its_digits(family, seed):
+    rng = np.random.default_rng(seed)
+    X, levels = rng.normal(size=(400, 2)), rng.integers(0, 20, 400)
+    y = np.exp(X @ [0.5, -0.3] + rng.normal(size=20)[levels] / 2) * rng.gamma(2, 0.5, 400)
+    fit = gr.glm(X, y, absorb=levels, family=family, link="log")
+    written = gr.glm(np.c_[X, levels[:, None] == np.arange(1, 20)], y, family=family, link="log")
+    assert_close(fit.coef, written.coef[1:3], 1e-9)
+    assert_close(fit.se, written.se[1:3], 1e-9)
+
+
 @pytest.mark.parametrize("cov", ["CR2", "CR3"])
 def test_few_clusters(cov):
     d, options = panel(2), {"family": "poisson", "cov": cov, "cluster": "state"}

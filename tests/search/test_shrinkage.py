@@ -31,6 +31,15 @@ def assert_optimal(
     )
 
 
+@pytest.mark.parametrize("gap", [1e-5, 1e-6, 1e-7])
+def test_nearly_collinear_columns_cost_the_lasso_no_digits(gap, rng):
+    for _ in range(5):
+        X = rng.normal(size=(30, 28)) + rng.normal(size=(30, 1))
+        X[:, 5] = X[:, 0] + gap * X[:, 5]
+        y = X[:, 1] + rng.normal(size=30)
+        assert_optimal(gr.lasso(X, y, penalty=0.01).coef, X, y, 0.01, 1.0)
+
+
 @cases("glmnet")
 def test_elastic_net_matches_glmnet(case, xp):
     options = case["options"]

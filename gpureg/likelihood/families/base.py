@@ -87,6 +87,11 @@ class Family:
         return self.link.name == self.canonical
 
     @property
+    def is_concave(self) -> bool:
+        """Whether each row's log-likelihood is known to be concave in its linear predictor."""
+        return self.is_canonical or not (self.link.has_units or self.estimates_dispersion)
+
+    @property
     def allows_zero(self) -> bool:
         """Whether the response may be 0, which no mean is."""
         return True

@@ -36,6 +36,10 @@ class PowerFamily(Family):
     def tail_rate(self) -> float:
         return 2 - self.power
 
+    @property
+    def is_concave(self) -> bool:
+        return self.is_canonical or (isinstance(self.link, Log) and 1 <= self.power <= 2)
+
     def variance(self, mean: Array) -> Array:
         return mean**self.power
 
