@@ -245,3 +245,15 @@ def test_rows_that_cannot_be_predicted():
 def test_bad_input_is_named(call, message):
     with pytest.raises((gr.DataError, gr.FormulaError), match=message):
         call()
+
+
+@pytest.mark.filterwarnings("ignore::gpureg.FitWarning")
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize("gap", [2.0**-10, 2.0**-15, 2.0**-20])
+def test_a_difference_of_nearly_equal_columns_separates_as_a_dummy_does(gap, intercept, rng):
+    for n_rows in (15, 30, 100, 100):
+        x, dummy = rng.normal(size=n_rows), np.arange(n_rows) < 2
+        y = rng.permutation(n_rows) % 4
+        plain = gr.multinomial(np.c_[x, dummy], y, intercept=intercept)
+        fit = gr.multinomial(np.c_[x, x + gap * dummy], y, intercept=intercept)
+        assert_allclose(fit.deviance, plain.deviance, rtol=1e-7)

@@ -34,13 +34,16 @@ class _Tall(Kernels):
         return max(rows // self._copies, 1), scratch_bytes
 
 
-def _expanded(design: Design, width: int, copies: int, change: Callable[[Block], Block]) -> Design:
+def _expanded(
+    design: Design, width: int, copies: int, change: Callable[[Block], Block],
+    roundoff: float = UNIT_ROUNDOFF,
+) -> Design:  # fmt: skip
     layout = Layout(width, intercept=False)
     chunks = with_blocks(design, change).chunks.map(
         lambda chunk: chunk._replace(layout=layout, copied=chunk.copied + 3 * width)
     )
     return design._replace(
-        columns=Columns(("",) * width, layout, (UNIT_ROUNDOFF,) * (width + 1)),
+        columns=Columns(("",) * width, layout, (*(roundoff,) * width, UNIT_ROUNDOFF)),
         chunks=chunks,
         kernels=_Tall(copies),
         fingerprint=None,
@@ -80,7 +83,8 @@ def margins_design(model: Model) -> Design:
         ones = xp.ones_like(weights)
         return _crossed(block, own.mT[:, 1:] - units, rows, response=ones, weights=weights)
 
-    return _expanded(model.design, model.size, count, change)
+    # Rounding in rows that the direction leaves in place must not pass for a margin.
+    return _expanded(model.design, model.size, count, change, model.roundoff)
 
 
 def _at(model: Model, coef: Array) -> Callable[[Block], tuple[Array, Array, Array]]:

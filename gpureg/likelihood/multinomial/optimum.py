@@ -31,6 +31,9 @@ _LONGEST = 10.0
 _CONTRACTION = 0.25
 # Up to this condition number, sums over the columns as they are keep about ten digits.
 _WELL_CONDITIONED = 1e3
+# The basis rounds a column in proportion to its norm in all rows, which may be so many times its
+# norm in the rows that are not separated.
+_FEW_ROWS, _MOST_ROUNDOFF = 1e3, 1e-4
 # A direction with less information than this, for each row's weight, may be separated.
 _WEAK = 1e-8
 # The log odds at which a separated class has no probability that float64 could add to 1.
@@ -52,6 +55,7 @@ class Optimum(NamedTuple):
 
 def conditioned(model: Model, condition: float) -> Model:
     """Return the model with its basis applied to the rows, if sums would otherwise lose digits."""
+    model = model._replace(roundoff=min(_FEW_ROWS * UNIT_ROUNDOFF * condition, _MOST_ROUNDOFF))
     if condition <= _WELL_CONDITIONED:
         return model
     width = model.basis.shape[1]

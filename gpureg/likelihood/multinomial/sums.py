@@ -12,7 +12,7 @@ import numpy as np
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.passes import Pass, downloaded
 from gpureg.backend.kernels.portable import Gram, assemble
-from gpureg.backend.place import Array, to_host
+from gpureg.backend.place import UNIT_ROUNDOFF, Array, to_host
 from gpureg.data.design.design import Design
 from gpureg.errors import DataError, LabelCountError
 from gpureg.inference.prediction import for_rows
@@ -122,6 +122,8 @@ class Model(NamedTuple):
     basis: Array
     weight: float
     separating: Array | None = None
+    # The share of a column's norm that rounding may have added, as the basis was applied.
+    roundoff: float = UNIT_ROUNDOFF
 
     @property
     def size(self) -> int:
