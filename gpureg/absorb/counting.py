@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 # Imported ahead of any absorbed fit, so that SciPy's BLAS too is held to one thread.
-from scipy.linalg.lapack import dpstrf
+from scipy.linalg import lapack
 
 from gpureg.absorb.dummies import Dummies
 from gpureg.absorb.panel import Panel, chunk_codes, gathered, with_shared_codes
@@ -47,7 +47,7 @@ def _redundant(pair: Dummies, uses_all: bool) -> int:
         (kept,) = np.nonzero(np.diagonal(inverses[pair.order[1]]).T.ravel())
         scales = parts.own.diagonal()[kept] ** -0.5
         matrix = parts.matrix()[kept][:, kept].toarray() * scales * scales[:, None]
-        rank = dpstrf(matrix, tol=1e-10)[2] if matrix.diagonal().max() > 1e-10 else 0
+        rank = lapack.dpstrf(matrix, tol=1e-10)[2] if matrix.diagonal().max() > 1e-10 else 0
         return len(kept) - int(rank)
     # The levels for rows that are left out are joined if there are such rows.
     count = pair.kernels.components(first.codes, second.codes, (first.size, second.size))

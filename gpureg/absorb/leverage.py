@@ -2,7 +2,7 @@
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg.lapack import dpotri, dpstrf
+from scipy.linalg import lapack
 
 from gpureg.absorb.schur import Parts, on_host
 from gpureg.absorb.solver import Solver
@@ -65,8 +65,8 @@ def _generalised_inverse(parts: Parts) -> Array:
     matrix = (scales @ parts.matrix() @ scales).toarray(order="F")
     if not matrix.diagonal().max() > 1e-10:
         return np.zeros(matrix.shape)
-    upper, pivots, rank, _ = dpstrf(matrix, tol=1e-10, overwrite_a=True)
-    kept, inverse = pivots[:rank] - 1, np.triu(dpotri(upper[:rank, :rank])[0])
+    upper, pivots, rank, _ = lapack.dpstrf(matrix, tol=1e-10, overwrite_a=True)
+    kept, inverse = pivots[:rank] - 1, np.triu(lapack.dpotri(upper[:rank, :rank])[0])
     matrix[...] = 0.0
     own = scales.diagonal()[kept]
     matrix[np.ix_(kept, kept)] = (inverse + np.triu(inverse, 1).T) * own * own[:, None]

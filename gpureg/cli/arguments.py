@@ -7,7 +7,7 @@ from typing import Any, NoReturn, get_args
 import gpureg
 from gpureg.data.tables.levels import NUMBER
 from gpureg.errors import DataError
-from gpureg.likelihood.families import FamilyName, LinkName
+from gpureg.likelihood.families.names import FamilyName, LinkName
 from gpureg.models.parameters import Cov
 from gpureg.report.export import FORMATS
 

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from gpureg.errors import DataError
-from gpureg.likelihood.families import FAMILIES, family_of
 from gpureg.likelihood.families.base import Family
+from gpureg.likelihood.families.names import FAMILIES, family_of
 from gpureg.likelihood.families.negative_binomial import NegativeBinomial
 from gpureg.likelihood.families.power import Tweedie
 from gpureg.storage.archive import Record, field

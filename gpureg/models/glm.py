@@ -8,8 +8,8 @@ from gpureg.data.design.inputs import absorbs, open_design
 from gpureg.data.design.options import RowOptions
 from gpureg.errors import check_choice
 from gpureg.inference.coefficients import CovarianceChoice, choose_covariance
-from gpureg.likelihood.families import FamilyName, LinkName, family_of
 from gpureg.likelihood.families.base import Family
+from gpureg.likelihood.families.names import FamilyName, LinkName, family_of
 from gpureg.likelihood.fitting import fit_likelihood
 from gpureg.models.generalised import GeneralisedFit
 from gpureg.models.parameters import Cov, Missing, fitter

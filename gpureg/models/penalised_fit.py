@@ -5,8 +5,8 @@ from typing import Any, Literal, Self
 
 from gpureg.backend.place import Array
 from gpureg.errors import DataError, check_choice
-from gpureg.likelihood.families import FAMILIES, family_of
 from gpureg.likelihood.families.base import Family
+from gpureg.likelihood.families.names import FAMILIES, family_of
 from gpureg.models import records
 from gpureg.models.parameters import Unseen, documented
 from gpureg.models.path_fit import PathFit

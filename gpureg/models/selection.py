@@ -16,8 +16,8 @@ from gpureg.data.design.options import RowOptions
 from gpureg.data.design.reshaping import with_terms
 from gpureg.data.design.splits import FoldChoice, choose_folds
 from gpureg.errors import DataError, check_choice, warn
-from gpureg.likelihood.families import FamilyName, LinkName, family_of
 from gpureg.likelihood.families.base import Family
+from gpureg.likelihood.families.names import FamilyName, LinkName, family_of
 from gpureg.linalg.climb import Estimate, least_squares
 from gpureg.linalg.factor import subset
 from gpureg.linalg.moments import first_pass

@@ -9,8 +9,8 @@ from gpureg.data.design.inputs import open_design
 from gpureg.data.design.options import RowOptions
 from gpureg.data.design.splits import choose_folds, is_one_out
 from gpureg.errors import DataError, check_choice
-from gpureg.likelihood.families import FamilyName, LinkName, family_of
 from gpureg.likelihood.families.base import Family
+from gpureg.likelihood.families.names import FamilyName, LinkName, family_of
 from gpureg.models.parameters import Missing, fitter
 from gpureg.models.penalised_fit import PenalisedFit
 from gpureg.models.penalising import Request, find_path

@@ -9,7 +9,7 @@ from helpers import assert_close
 from scipy import optimize, special, stats
 
 import gpureg as gr
-from gpureg.likelihood.families import family_of
+from gpureg.likelihood.families.names import family_of
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=60)

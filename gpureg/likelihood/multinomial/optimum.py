@@ -14,8 +14,8 @@ from gpureg.backend.place import UNIT_ROUNDOFF, Array, to_host
 from gpureg.data.design.reshaping import projected, thinned
 from gpureg.errors import DataError
 from gpureg.inference.prediction import for_rows
-from gpureg.likelihood.families import FAMILIES
 from gpureg.likelihood.families.base import Response
+from gpureg.likelihood.families.names import FAMILIES
 from gpureg.likelihood.multinomial.expanded import margins_design
 from gpureg.likelihood.multinomial.sums import Model, Sums, lags, log_odds
 from gpureg.likelihood.separation import find_separation, null_space

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import cho_factor, cho_solve
-from scipy.sparse.linalg import LinearOperator, cg
+from scipy.sparse import linalg
 
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.passes import Pass
@@ -242,5 +242,5 @@ def _solved(hessian: _Hessian, added: Array, free: Array, right: Array, accuracy
         step[free] = values * scale
         return (hessian.times(step) + added * step)[free] * scale
 
-    operator = LinearOperator((len(right),) * 2, times, dtype=float)
-    return cg(operator, right * scale, rtol=accuracy, maxiter=500)[0] * scale
+    operator = linalg.LinearOperator((len(right),) * 2, times, dtype=float)
+    return linalg.cg(operator, right * scale, rtol=accuracy, maxiter=500)[0] * scale

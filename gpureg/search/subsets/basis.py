@@ -138,7 +138,7 @@ def _towards(vector: Array, axis: int) -> Array:
 
 
 def _reflect(rows: Array, mirror: Array) -> None:
-    from scipy.linalg.blas import dger
+    from scipy.linalg import blas
 
     # BLAS updates the transpose in place, where NumPy would make two copies.
-    dger(-2.0, mirror @ rows, mirror, a=rows.T, overwrite_a=True)
+    blas.dger(-2.0, mirror @ rows, mirror, a=rows.T, overwrite_a=True)
