@@ -98,19 +98,23 @@ def is_clear(optimum: Optimum, response: Response) -> bool:
 
 def along_barrier(design: Design, response: Response, point: Point, search: Search) -> Optimum:
     """Return the maximum, which may be at the edge. `point` is in range."""
-    path, rooms, passes = [point], [], 0
+    rooms: list[float] = []
+    path, passes = [point], 0
     for barrier in _BARRIERS:
         inset = _inset(response, barrier)
         optimum = search(design, inset, _predicted(design, inset, path), goal="maximum")
-        design, passes = optimum.design, passes + optimum.passes
+        # Near the edge, rounding sways the weights, so the first search's fingerprint is kept.
+        design, passes = design if rooms else optimum.design, passes + optimum.passes
         path.append(optimum.point._replace(step=None))
         rooms.append(clearance(design, response, optimum.point))
         if len(rooms) > 3 and rooms[-1] > 0.99 * rooms[-2] and rooms[-1] > _CLEAR:
             optimum = search(design, response, path[-1], goal="maximum")
-            return optimum._replace(passes=passes + optimum.passes)
+            return optimum._replace(design=design, passes=passes + optimum.passes)
     deviance = deviance_at(design, response, optimum.point)
     at_edge = rooms[-1] < 0.9 * rooms[-2]
-    return optimum._replace(deviance=deviance, passes=passes, pearson=math.nan, at_edge=at_edge)
+    return optimum._replace(
+        design=design, deviance=deviance, passes=passes, pearson=math.nan, at_edge=at_edge
+    )
 
 
 def _inset(response: Response, barrier: float) -> Response:

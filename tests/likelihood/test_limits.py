@@ -204,3 +204,14 @@ def test_the_probit_keeps_its_digits_in_both_tails():
     assert_close(found.deviance, -2 * special.log_ndtr(linear), 1e-12)
     hazard = (2 / math.pi) ** 0.5 / special.erfcx(-linear / 2**0.5)
     assert_close(found.working_weight * found.working_residual, hazard, 1e-11)
+
+
+@pytest.mark.filterwarnings("ignore::gpureg.FitWarning")
+@pytest.mark.parametrize("seed", range(4))
+def test_rounding_at_the_edge_is_not_taken_for_changed_data(seed, xp):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(15, 3))
+    y = np.where(X[:, 0] < -0.3, rng.poisson(15, 15), 0.0)
+    fit = gr.glm(xp(X), xp(y), family="poisson", link="sqrt")
+    coef = xp.host(fit.coef)
+    assert_close(xp.host(fit.fitted), (coef[0] + X @ coef[1:]) ** 2, 1e-10, atol=1e-10)
