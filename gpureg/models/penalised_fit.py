@@ -105,7 +105,8 @@ class PenalisedFit(PathFit, kind="penalised"):
 
         Examples
         --------
-        >>> fit = ridge([0, 1, 2, 3], [1, 3, 5, 7], penalty=[1, 0], cv=None)
+        >>> import gpureg as gr
+        >>> fit = gr.ridge([0, 1, 2, 3], [1, 3, 5, 7], penalty=[1, 0], cv=None)
         >>> fit.predict([4]).round(3), fit.predict([4], penalty=1).round(3)
         (array([9.]), array([6.5]))
         """

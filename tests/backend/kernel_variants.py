@@ -42,9 +42,11 @@ def row_functions():
     }
     found = {}
     for name, fit in fits.items():
-        with mock.patch.object(Kernels, "_row", autospec=True, side_effect=Kernels._row) as spy:
+        with mock.patch.object(
+            Kernels, "_mapped", autospec=True, side_effect=Kernels._mapped
+        ) as spy:
             fit(**beside)
-        calls = [call.args[1:] for call in spy.call_args_list]
+        calls = [call.args[1:3] for call in spy.call_args_list]
         found[name] = max(calls, key=lambda c: (c[1].n_whitened, c[1].width, len(trace(*c).source)))
     return found
 

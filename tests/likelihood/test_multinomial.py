@@ -257,3 +257,17 @@ def test_a_difference_of_nearly_equal_columns_separates_as_a_dummy_does(gap, int
         plain = gr.multinomial(np.c_[x, dummy], y, intercept=intercept)
         fit = gr.multinomial(np.c_[x, x + gap * dummy], y, intercept=intercept)
         assert_allclose(fit.deviance, plain.deviance, rtol=1e-7)
+
+
+@pytest.mark.filterwarnings("ignore::gpureg.FitWarning")
+def test_rounding_never_passes_for_a_predictor(rng):
+    for _ in range(60):
+        x, dummy = rng.normal(size=15).round(2), np.arange(15) < 1
+        y = rng.permutation(15) % 4
+        plain = gr.multinomial(np.c_[x, dummy], y, intercept=False)
+        try:
+            fit = gr.multinomial(np.c_[x, x + 2.0**-27 * dummy], y, intercept=False)
+        except gr.DataError as error:
+            assert "rounding errors" in str(error)
+        else:
+            assert_allclose(fit.deviance, plain.deviance, rtol=1e-5)

@@ -34,6 +34,8 @@ _WELL_CONDITIONED = 1e3
 # The basis rounds a column in proportion to its norm in all rows, which may be so many times its
 # norm in the rows that are not separated.
 _FEW_ROWS, _MOST_ROUNDOFF = 1e3, 1e-4
+# The error in the log odds, from that rounding, beyond which a fit is refused.
+_MOST_NOISE = 1e-2
 # A direction with less information than this, for each row's weight, may be separated.
 _WEAK = 1e-8
 # The log odds at which a separated class has no probability that float64 could add to 1.
@@ -87,6 +89,11 @@ def maximise(model: Model, start: Array) -> Optimum:
     if free is not None:
         information = free @ information @ free.T + unbounded @ unbounded.T
         coef = _near_limit(model, coef, direction)
+    if model.roundoff / _FEW_ROWS * np.linalg.norm(coef) > _MOST_NOISE * math.sqrt(model.weight):
+        raise DataError(
+            "Some columns are so nearly collinear that the classes are told apart by their "
+            "rounding errors. Drop one of them, or replace it by its difference from the others."
+        )
     return Optimum(coef, deviance, information, unbounded)
 
 
