@@ -26,7 +26,9 @@ from harness import SLOW_SECONDS, disagreement, linear_data, median_time, unchec
 from gpureg.storage.files import replacing
 
 SHAPES = {"small": (730, 7), "large": (600_000, 23)}
-_SECONDS_PER_CELL = 0.25
+_SECONDS_PER_ROUND = 0.1
+# The machine's speed drifts, so rivals within this factor take turns, and each keeps its best round.
+_CLOSE, _ROUNDS = 2, 3
 # A peer that is this much slower than another on its own form of data cannot win on any other.
 _HOPELESS = 4
 # What the column `other` holds, where that is not a binary outcome.
@@ -75,7 +77,7 @@ def problem(bench, size, other, folder):
 
 
 def timed(run):
-    return median_time(run, lambda: None, _SECONDS_PER_CELL)
+    return median_time(run, lambda: None, _SECONDS_PER_ROUND)
 
 
 def contenders(feature, made):
@@ -115,8 +117,9 @@ def peer_tasks(feature, found, interface, made):
 def warm_calls(bench, ours, rivals):
     """Return gpureg's time and each peer's, and check their answers."""
     seconds, answer = timed(ours)
-    times = {}
+    times, runs = {}, {}
     for name, run, tolerance in rivals:
+        runs[name] = run
         # A very slow peer is not run again, and so gets its data for free.
         times[name], theirs = timed(run) if callable(run) else (run, None)
         if (
@@ -126,6 +129,10 @@ def warm_calls(bench, ours, rivals):
         ):
             bench.agreed = False
             print(f"  {name} DISAGREES by {gap:.0e}")
+    for _ in range(_ROUNDS - 1):
+        if close := [name for name, each in times.items() if each < _CLOSE * seconds]:
+            seconds = min(seconds, timed(ours)[0])
+            times |= {name: min(times[name], timed(runs[name])[0]) for name in close}
     return seconds, times
 
 
