@@ -27,7 +27,7 @@ from gpureg.storage.files import replacing
 
 SHAPES = {"small": (730, 7), "large": (600_000, 23)}
 _SECONDS_PER_ROUND = 0.1
-# The machine's speed drifts, so rivals within this factor take turns, and each keeps its best round.
+# The machine's speed drifts, so rivals within this factor take turns. Each keeps its best round.
 _CLOSE, _ROUNDS = 2, 3
 # A peer that is this much slower than another on its own form of data cannot win on any other.
 _HOPELESS = 4
@@ -166,15 +166,14 @@ def compared(ratios, key, seconds, times):
 
 def row(bench, size, feature, made):
     found = {} if bench.only_gpureg else contenders(feature, made)
-    first = bench.with_first_calls and first_calls(feature, found, made)
+    first = bench.first and first_calls(feature, found, made)
     for interface in (name for name in made.tasks if feature in made.tasks[name]):
         key = size, feature, interface
         rivals = peer_tasks(feature, found, interface, made) if found else ()
         line = compared(
             bench.ratios, key, *warm_calls(bench, made.tasks[interface][feature], rivals)
         )
-        # Every call of a command is a first one.
-        if first and interface != "command":
+        if interface in bench.first:
             line += compared(bench.first_ratios, key, *first(interface))
         print(f"  {feature:19}{interface:10}{line}", flush=True)
 
@@ -183,7 +182,7 @@ def grid(bench, size):
     warnings.simplefilter("ignore")
     (n_rows, width), peer = SHAPES[size], f"  {'fastest peer':14}{'ms':>10}   ratio"
     print(f"\n{bench.rows(n_rows):,} x {width}\n{'warm':>41}{peer}", end="")
-    print(f"{'first':>10}{peer}" * bench.with_first_calls)
+    print(f"{'first':>10}{peer}" * bool(bench.first))
     held = None
     with tempfile.TemporaryDirectory() as folder:
         for feature in (each for each in PEERS if bench.wants(each, PEERS)):

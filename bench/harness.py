@@ -107,10 +107,12 @@ def peak_bytes(run, on_gpu):
 class Bench:
     """Prints a table for each comparison, and remembers whether all answers agreed."""
 
-    def __init__(self, *, on_gpu, scale, only_gpureg, cells=(), with_first_calls=False):
+    def __init__(self, *, on_gpu, scale, only_gpureg, cells=(), first=()):
         self.on_gpu, self.scale, self.only_gpureg = on_gpu, scale, only_gpureg
         self.device = "cuda" if on_gpu else None
-        self.agreed, self.cells, self.with_first_calls = True, set(cells), with_first_calls
+        self.agreed, self.cells = True, set(cells)
+        # The interfaces whose first calls are timed. Every call of a command is a first one.
+        self.first = set(first) - {"command"}
         # The fastest peer's time over gpureg's, for each cell of the grid: warm, and at first.
         self.ratios, self.first_ratios = {}, {}
         # That of the last comparison's first entry, for a peer that is timed by its own clock.

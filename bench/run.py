@@ -57,7 +57,9 @@ def main():
     parser.add_argument("--scale", type=float, default=1, help="multiply the row counts by this")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--only", nargs="+", default=(), help="features and interfaces of the grid")
-    parser.add_argument("--first", action="store_true", help="also time the grid's first calls")
+    parser.add_argument(
+        "--first", nargs="+", default=(), help="interfaces to time in a new process"
+    )
     parser.add_argument("--chart", metavar="FILE", help="draw the grid's ratios, as .svg or .png")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
@@ -68,7 +70,7 @@ def main():
         scale=options.scale,
         only_gpureg=options.no_peers,
         cells=options.only,
-        with_first_calls=options.first,
+        first=options.first,
     )
     print(describe_machine(), "with a GPU" if on_gpu else "")
     # One peer turns on logging for all the others.

@@ -262,8 +262,8 @@ def test_a_difference_of_nearly_equal_columns_separates_as_a_dummy_does(gap, int
 @pytest.mark.filterwarnings("ignore::gpureg.FitWarning")
 def test_rounding_never_passes_for_a_predictor(rng):
     for _ in range(60):
-        x, dummy = rng.normal(size=15).round(2), np.arange(15) < 1
-        y = rng.permutation(15) % 4
+        x, dummy = rng.integers(-3, 4, 15), np.arange(15) < rng.integers(1, 5)
+        y = rng.permutation(15) % 5
         plain = gr.multinomial(np.c_[x, dummy], y, intercept=False)
         try:
             fit = gr.multinomial(np.c_[x, x + 2.0**-27 * dummy], y, intercept=False)
