@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpureg.backend.kernels import jit, windows
+from gpureg.backend.kernels.card.opening import card_at
 from gpureg.backend.kernels.windows import TILE_ROWS, Figures, Runs, Series, Trust, Wanted
 from gpureg.backend.place import HOST, UNIT_ROUNDOFF, Array, place_of, to_host, to_host_together
-from gpureg.backend.selfcheck import why_portable
 from gpureg.linalg.climb import TOLERANCE
 from gpureg.linalg.elimination import Precise, pairs, precise_fits, quick_figures, taken, units_for
 from gpureg.linalg.rank import MOST_GROWTH, NORM_NOISE
@@ -66,10 +66,8 @@ def _kernel_for(series: Series, count: int) -> Callable[..., None] | None:
         from gpureg.backend.kernels.compiled.rolling import fit_windows
 
         return fit_windows
-    if place.is_cupy and not why_portable(place.device):
-        from gpureg.backend.kernels.card import rolling
-
-        return rolling.fit_windows if rolling.is_trusted(series) else None
+    if (card := card_at(place)) and card.takes_windows(series):
+        return card.fit_windows
     return None
 
 

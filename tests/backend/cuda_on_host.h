@@ -37,6 +37,18 @@ static double __shfl_xor_sync(unsigned, double value, int flip) {
 static int min(int a, int b) { return a < b ? a : b; }
 static int max(int a, int b) { return a > b ? a : b; }
 static int __popc(unsigned bits) { return __builtin_popcount(bits); }
+static int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
+static double __dadd_rn(double a, double b) { return a + b; }
+static double __dmul_rn(double a, double b) { return a * b; }
+
+// It orders no other access, as on a card, so it hides no race from the sanitizer.
+static double atomicAdd(double* cell, double term) {
+    double before, after;
+    __atomic_load(cell, &before, __ATOMIC_RELAXED);
+    do after = before + term;
+    while (!__atomic_compare_exchange(cell, &before, &after, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
+    return before;
+}
 
 template <class To>
 static To from_bytes(const void* bytes) {

@@ -5,6 +5,7 @@ As a script it runs each one's self-check on the host, under the sanitizer that 
 
 import ctypes
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -13,12 +14,14 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+from sparse_variants import SparseVariant, check_sparse
 
 import gpureg as gr
 from gpureg.backend.cuda import Facts
 from gpureg.backend.kernels.block import Block, Layout
 from gpureg.backend.kernels.card import checks, variants
 from gpureg.backend.kernels.card.launches import Job, Launcher
+from gpureg.backend.kernels.card.rolling import MOST_SIZE
 from gpureg.backend.kernels.card.tracing import trace
 from gpureg.backend.kernels.card.variants import Work
 from gpureg.backend.kernels.portable import Kernels
@@ -105,6 +108,11 @@ def every_variant():
         yield f"map-{function}", job.variant, partial(checks.check_map_rows, job=job, like=like)
     yield "sort", variants.SORT_CODES, checks.check_sort
     yield "factors", variants.FACTOR_EACH, checks.check_factors
+    for size, intercept in ((2, True), (2, False), (10, True), (11, False), (MOST_SIZE, True)):
+        check = partial(checks.check_windows, size=size, intercept=intercept)
+        yield f"rolling-{size}-{intercept}", variants.rolling(size, intercept), check
+    for variant in map(SparseVariant, ("int", "long long")):
+        yield f"sparse-{variant.index}", variant, partial(check_sparse, variant=variant)
     # Every check of a sum runs this one.
     yield "merge", variants.MERGE, None
 
@@ -113,19 +121,23 @@ def host_launcher(sanitizer, folder, spoil=("", "")):
     """Return a launcher of kernels on NumPy's memory. `spoil` is a change to their source."""
 
     @cache
-    def kernel(variant, name):
+    def library_of(variant):
         source = variant.source().replace(*spoil)
         source = source.replace(
             "extern __shared__ double recent[]", "double* recent = dynamic_shared"
         )
-        source += f'extern "C" void launch(unsigned* s, void** a) {{ run({name}, s, a); }}'
-        path = Path(folder, f"{kernel.cache_info().misses}.so")
+        for name in re.findall(r"__global__ void (?:__launch_bounds__\(.*?\))?\s*(\w+)", source):
+            source += f'extern "C" void run_{name}(unsigned* s, void** a) {{ run({name}, s, a); }}'
+        path = Path(folder, f"{library_of.cache_info().misses}.so")
         header = Path(__file__).with_name("cuda_on_host.h")
         flags = ["-std=c++17", "-g", "-shared", "-fPIC", "-fno-strict-aliasing", "-pthread"]
         flags += [f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-include", header]
         command = ["g++", *flags, "-xc++", "-", "-o", path]
         subprocess.run(command, input=source.encode(), check=True, env={"PATH": os.environ["PATH"]})
-        library = ctypes.CDLL(str(path))
+        return ctypes.CDLL(str(path))
+
+    def kernel(variant, name):
+        run = library_of(variant)[f"run_{name}"]
 
         def launch(grid, shape, arguments, shared_mem):
             values = [
@@ -133,7 +145,7 @@ def host_launcher(sanitizer, folder, spoil=("", "")):
                 for each in arguments
             ]
             sizes = (ctypes.c_uint * 4)(*grid, *(*shape, 1)[:2], shared_mem)
-            library.launch(sizes, (ctypes.c_void_p * len(values))(*(v.ctypes.data for v in values)))
+            run(sizes, (ctypes.c_void_p * len(values))(*(v.ctypes.data for v in values)))
 
         return launch
 

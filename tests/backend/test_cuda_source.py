@@ -21,6 +21,8 @@ KERNELS = (
     "map",
     "sort",
     "factors",
+    "rolling",
+    "sparse",
 )
 SANITIZERS = {"address,bounds": "libasan.so", "thread": "libtsan.so"}
 
@@ -69,11 +71,15 @@ def test_the_sanitizers_find_nothing(kernel, sanitizer):
 
 
 @pytest.mark.parametrize(
-    ("sanitizer", "right", "wrong", "report"),
+    ("sanitizer", "kernel", "right", "wrong"),
     [
-        ("address,bounds", "segment.end - 1));", "segment.end));", "heap-buffer-overflow"),
-        ("thread", "= source;\n                __syncwarp();", "= source;", "data race"),
+        ("address,bounds", "registers-5-", "segment.end - 1));", "segment.end));"),
+        ("thread", "registers-5-", "= source;\n                __syncwarp();", "= source;"),
+        ("address,bounds", "rolling-10-", "row < (side ? stop :", "row < (side ? stop + 1 :"),
+        ("thread", "rolling-11-", "blockDim.x + threadIdx.x;\n#endif", "blockDim.x;\n#endif"),
+        ("thread", "sparse-int", "before = atomicAdd(cell, term)", "before = *cell += term"),
     ],
 )
-def test_the_sanitizers_find_a_planted_fault(sanitizer, right, wrong, report):
-    assert report in sanitized(sanitizer, "registers-5-", right, wrong).stderr
+def test_the_sanitizers_find_a_planted_fault(sanitizer, kernel, right, wrong):
+    report = "data race" if sanitizer == "thread" else "heap-buffer-overflow"
+    assert report in sanitized(sanitizer, kernel, right, wrong).stderr

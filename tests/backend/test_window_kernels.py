@@ -1,7 +1,5 @@
 """The kernels behind rolling fits and batches: their costs on a GPU, and their answers."""
 
-import re
-
 import mpmath
 import numpy as np
 import pytest
@@ -9,7 +7,6 @@ from helpers import assert_close
 
 import gpureg as gr
 from gpureg.backend import selfcheck, tails
-from gpureg.backend.kernels.card import rolling
 
 FITS = {
     "rolling": lambda X, y, g: gr.ols_rolling(X, y, window=100),
@@ -44,20 +41,6 @@ def test_narrow_and_wide_windows_from_host_rows(width, on, rng):
     assert not selfcheck.why_portable(on.place.device)
     alone = gr.ols(X[-150:], y[-150:])
     assert_close([fits.coef[-1], fits.se[-1]], [alone.coef, alone.se], 1e-10)
-
-
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
-@pytest.mark.parametrize("size", [7, 10, 32])
-def test_the_source_compiles_without_spills(size, architecture):
-    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
-    options = [f"-arch={architecture}".encode(), b"--ptxas-options=-v"]
-    _, program = nvrtc.nvrtcCreateProgram(rolling.source(size, True).encode(), b"k.cu", 0, [], [])
-    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
-    nvrtc.nvrtcGetProgramLog(program, log)
-    nvrtc.nvrtcDestroyProgram(program)
-    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
-    assert set(re.findall(r"(\d+) bytes spill", log.decode())) == {"0"}, log.decode()
 
 
 @pytest.mark.parametrize("shape", [(70, 25), (129, 53), (300, 600)])

@@ -5,12 +5,13 @@ from functools import cache
 
 from gpureg.backend import cuda, cuda_blas, selfcheck
 from gpureg.backend.kernels.block import Block
-from gpureg.backend.kernels.card import checks, launches, variants
+from gpureg.backend.kernels.card import checks, launches, rolling, variants
 from gpureg.backend.kernels.card.arguments import Sorted, stored_kind
 from gpureg.backend.kernels.card.launches import Job, Launcher
 from gpureg.backend.kernels.card.tracing import trace
 from gpureg.backend.kernels.card.variants import REGISTER_COLUMNS, Variant, Work
 from gpureg.backend.kernels.rowwise import Reweighting, Row, Totals
+from gpureg.backend.kernels.windows import Figures, Series, Trust
 from gpureg.backend.place import Array, Place
 from gpureg.backend.selfcheck import KernelFaultError
 
@@ -109,6 +110,18 @@ class Card:
     def qr_each(self, matrices: Array) -> Array:
         self._check("factor_each", None, lambda: checks.check_factors(self._launch))
         return launches.qr_each(self._launch, matrices)
+
+    def takes_windows(self, series: Series) -> bool:
+        """Say whether `fit_windows` takes these rows, and has passed its check for them."""
+        launch, sizes = self._launch, (series.size, series.intercept)
+        return series.size <= rolling.MOST_SIZE and selfcheck.passes(
+            launch.place.device, "fit_windows", sizes, lambda: checks.check_windows(launch, *sizes)
+        )
+
+    def fit_windows(
+        self, series: Series, first: Array, stop: Array, trust: Trust, out: Figures
+    ) -> None:
+        rolling.fit_windows(self._launch, series, first, stop, trust, out)
 
 
 @cache

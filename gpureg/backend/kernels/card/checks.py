@@ -11,10 +11,11 @@ import numpy as np
 
 from gpureg.backend import cuda_blas
 from gpureg.backend.kernels.block import Block
-from gpureg.backend.kernels.card import launches
+from gpureg.backend.kernels.card import launches, rolling
 from gpureg.backend.kernels.card.launches import Job, Launcher
 from gpureg.backend.kernels.marks import row_marks
 from gpureg.backend.kernels.rowwise import Outputs, Row, Totals
+from gpureg.backend.kernels.windows import Series, Trust, Wanted, empty_figures
 from gpureg.backend.place import HOST, Array, to_host
 from gpureg.backend.selfcheck import compare
 
@@ -206,6 +207,42 @@ def check_sort(launch: Launcher) -> None:
         order, starts = launches.sort_codes(narrowed(launch), launch.place.put(codes), n_groups)
         compare(order, np.argsort(codes, kind="stable"))
         compare(starts, np.searchsorted(np.sort(codes), np.arange(n_groups + 1)))
+
+
+def check_windows(launch: Launcher, size: int, intercept: bool) -> None:
+    """Most windows are empty, so that a few take the threads through their loop a second time."""
+    launch, rng, put = narrowed(launch), np.random.default_rng(0), launch.place.put
+    values = rng.normal(size=(400, size))
+    values[:, :intercept] = 1.0
+    filled, (first, stop) = [0, 1, 255, 256], np.zeros((2, 258), dtype=np.int32)
+    first[filled], stop[filled] = (0, 3, 70, 150), (140, 300, 399, 400)
+    for stored, weights, wanted in (
+        (put(values), rng.uniform(0.5, 2, len(values)), Wanted(coef=True, se=True, sums=True)),
+        (put(values.T.copy()).T, None, Wanted(se=True)),
+    ):
+        own = None if weights is None else put(weights)
+        series = Series(stored[:, intercept:-1], stored[:, -1], own, intercept)
+        found = empty_figures(series, len(first), wanted)
+        rolling.fit_windows(launch, series, first, stop, Trust(1e9, 1e20), found)
+        compare(found.doubtful, np.zeros(len(first)))
+        fits = [_window_fit(values, weights, slice(first[i], stop[i]), intercept) for i in filled]
+        for figure, expected in zip(found[:3], zip(*fits, strict=True), strict=True):
+            if figure is not None:
+                figure = to_host(figure)
+                compare(figure[filled], np.array(expected), 1e-10)
+                compare(np.isnan(figure).all(axis=1), 1.0 * (stop == first))
+
+
+def _window_fit(values: Array, weights: Array, rows: slice, intercept: bool) -> tuple[Array, ...]:
+    """Return one window's `coef`, `se` and `sums`, as `Figures` has them."""
+    x, y = values[rows, :-1], values[rows, -1]
+    weights = np.ones(len(y)) if weights is None else weights[rows]
+    inverse = np.linalg.inv(x.T * weights @ x)
+    coef = inverse @ (weights * y @ x)
+    fitted, mean = x @ coef, intercept * np.average(y, weights=weights)
+    explained, rss = weights @ (fitted - mean) ** 2, weights @ (y - fitted) ** 2
+    rse = np.sqrt(rss / (len(y) - len(coef)))
+    return coef, rse * np.sqrt(inverse.diagonal()), [rse, explained, rss, y[-1] - fitted[-1]]
 
 
 def check_symmetric(launch: Launcher) -> None:

@@ -1,8 +1,6 @@
 // Overlapping windows, by the scheme that `kernels/windows.py` describes. The macros give the SIZE of
 // Z = [design, response], whether it has an INTERCEPT, and TILE_ROWS. Cross-products are upper
-// triangles, packed by column.
-
-typedef long long int64;
+// triangles, packed by column. The threads share no memory, and never wait for one another.
 
 #define CELLS (SIZE * (SIZE + 1) / 2)
 #define CELL(i, j) ((j) * ((j) + 1) / 2 + (i))
@@ -75,7 +73,7 @@ extern "C" __global__ void scan_tiles(const int* before, int n_runs, double* tab
 }
 
 // A thread has a window. Any of `coef`, `se` and `sums` may be null.
-extern "C" __global__ void __launch_bounds__(THREADS, 1) fit_windows(
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) fit_windows(
     ROWS, const int* pivots, const int* before, int n_runs, const double* table, const int* firsts,
     const int* stops, int count, double most_condition, double most_offset, double* scratch,
     double* coef, double* se, double* sums, bool* doubtful

@@ -5,11 +5,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from gpureg.backend.kernels import marks
+from gpureg.backend.kernels import marks, windows
 from gpureg.backend.kernels.card.tracing import MOST_CONSTANTS, Traced
 
 # The columns whose cross-products fit the registers of a warp.
 REGISTER_COLUMNS = 64
+# The columns whose triangle fits the registers of a thread.
+WINDOW_REGISTER_COLUMNS = 10
 # A pass of the radix sort takes at most so many bits of the codes.
 SORT_BITS = 10
 # Rounding errors of one running sum all lean the same way on data with few distinct values.
@@ -130,6 +132,17 @@ def by_warps(file: str, work: Work) -> Variant:
 
 def map_rows(work: Work) -> Variant:
     return work.variant("map_rows", 128, 4, {}, tile_rows=128)
+
+
+def rolling(size: int, intercept: bool) -> Variant:
+    macros = {
+        "SIZE": size,
+        "INTERCEPT": int(intercept),
+        "IN_REGISTERS": int(size <= WINDOW_REGISTER_COLUMNS),
+        "TILE_ROWS": windows.TILE_ROWS,
+        "LEAST_SQUARE": windows.LEAST_SQUARE,
+    }
+    return Variant("rolling", 128, 1, macros=tuple(macros.items()))
 
 
 MERGE = Variant("merge", 256, 4)
