@@ -1,6 +1,8 @@
 """Codes for the distinct numbers of a vector, made where it lives."""
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from gpureg.backend.devices import choose_kernels
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.groups import group_sums
 from gpureg.backend.kernels.rowwise import Outputs, Row
+from gpureg.backend.kernels.sizes import MOST_ROWS
 from gpureg.backend.place import Array, place_of, to_host
 
 
@@ -39,9 +42,11 @@ def _by_range(values: Array) -> tuple[Array, Sequence[Any]] | None:
     """Code whole numbers that lie close together by counting them, which spares a sort."""
     place, block = place_of(values), Block.of_matrix(values[:, None])
     kernels = choose_kernels(place, block.layout, block.n_rows)
-    lowest, highest, fraction = kernels.run(lambda: kernels.totals(block, _extremes)).on_host()
-    lowest = -lowest
-    is_close = -(2**53) < lowest <= highest < min(lowest + max(block.n_rows, 1000), 2**53)
+    parts = [block.sliced(slice(i, i + MOST_ROWS)) for i in range(0, block.n_rows, MOST_ROWS)]
+    totals = kernels.run(lambda: reduce(add, [kernels.totals(part, _extremes) for part in parts]))
+    lowest, highest, fraction = totals.on_host()
+    lowest, widest = -lowest, min(max(block.n_rows, 1000), MOST_ROWS)
+    is_close = -(2**53) < lowest <= highest < min(lowest + widest, 2**53)
     if fraction != 0 or not is_close:
         return None
     span = int(highest - lowest) + 1

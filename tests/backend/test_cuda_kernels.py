@@ -63,6 +63,28 @@ def test_group_sums_have_the_same_bits_on_every_run(n_groups, on, rng):
     assert_close(first[:, 1], np.bincount(codes, matrix[:, 1], n_groups), 0, 1e-12)
 
 
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u2", "u4", "i8", "u8"])
+def test_codes_of_any_integer_type(dtype, on, rng):
+    codes, matrix = rng.integers(0, 9, 300), rng.integers(0, 9, (300, 1))
+    found = to_host(group_sums(on(codes.astype(dtype), None), 9, on(matrix)))
+    assert np.array_equal(found[:, 0], np.bincount(codes, matrix[:, 0], 9))
+
+
+def test_more_rows_and_groups_than_a_kernel_can_count(on, monkeypatch, rng):
+    for module in ("kernels.card.arguments", "kernels.groups", "labelling"):
+        monkeypatch.setattr(f"gpureg.backend.{module}.MOST_ROWS", 2000)
+    values, weights = rng.integers(1, 9, (2, 4500))
+    for n_groups in (7, 3000):
+        labels = np.sort(rng.integers(0, n_groups, 4500))
+        found = group_sums(on(labels, None), n_groups, on(values[:, None]), on(weights))
+        assert np.array_equal(to_host(found)[:, 0], np.bincount(labels, values * weights, n_groups))
+        codes, distinct = code_numbers(on(labels, None))
+        assert distinct == np.unique(labels).tolist()
+        assert np.array_equal(np.take(distinct, to_host(codes)), labels)
+    with pytest.raises(ValueError, match="up to 2000 rows"):
+        CUDA.gram(Block.of_matrix(on(values[:, None])), None)
+
+
 def test_whole_fits_have_the_same_bits_on_every_run(on, rng):
     X, y = conditioned(rng, 6000, 3, 5)
     data = {"y": on(y), "x": on(X[:, 0]), "f": on(rng.integers(0, 30, 6000), None)}
@@ -113,6 +135,7 @@ FITS = {
     "logit": lambda X, y, g: gr.logit(X, y > 2),
     "clusters": lambda X, y, g: gr.ols(X, y, cluster=g),
     "groups": lambda X, y, g: gr.ols_by(X, y, by=g),
+    "windows": lambda X, y, g: gr.ols_rolling(X[:200], y[:200], window=150),
 }
 
 
@@ -132,6 +155,8 @@ FITS = {
         ("clusters", "if (codes[i + 1] == codes[i]) continue;", "if (i % 2) continue;"),
         ("groups", "sorted[next[digit] + rank] = row", "sorted[next[digit] + rank] = row / 2"),
         ("groups", "value /= sqrt(pivot)", "value /= pivot"),
+        ("windows", "item += (int64)gridDim.x * blockDim.x", "item = (count)"),
+        ("windows", "out[1] = explained", "out[1] = left"),
     ],
 )
 def test_a_wrong_kernel_gives_one_warning_and_the_right_answer(

@@ -5,10 +5,13 @@ import re
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
-from kernel_variants import every_variant
+from kernel_variants import every_variant, job_of
+
+from gpureg.backend.kernels.card import launches, variants
 
 KERNELS = (
     "registers",
@@ -27,21 +30,50 @@ KERNELS = (
 SANITIZERS = {"address,bounds": "libasan.so", "thread": "libtsan.so"}
 
 
+def compiled(variant, architecture):
+    """Return the assembler's report and the PTX."""
+    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
+    options = [f"-arch={architecture}".encode(), b"-ftz=true", b"--ptxas-options=-v"]
+    _, program = nvrtc.nvrtcCreateProgram(variant.source().encode(), b"kernel.cu", 0, [], [])
+    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+    nvrtc.nvrtcGetProgramLog(program, log)
+    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
+    ptx = b" " * nvrtc.nvrtcGetPTXSize(program)[1]
+    nvrtc.nvrtcGetPTX(program, ptx)
+    nvrtc.nvrtcDestroyProgram(program)
+    return log.decode(), ptx.decode()
+
+
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_89", "sm_90"])
 @pytest.mark.parametrize("kernel", [*KERNELS, "merge"])
 def test_every_variant_compiles_without_spills(kernel, architecture):
-    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
     chosen = [(name, variant) for name, variant, _ in every_variant() if name.startswith(kernel)]
     assert chosen
     for name, variant in chosen:
-        options = [f"-arch={architecture}".encode(), b"-ftz=true", b"--ptxas-options=-v"]
-        _, program = nvrtc.nvrtcCreateProgram(variant.source().encode(), b"kernel.cu", 0, [], [])
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
-        nvrtc.nvrtcGetProgramLog(program, log)
-        nvrtc.nvrtcDestroyProgram(program)
-        assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, (name, log.decode())
-        assert set(re.findall(r"(\d+) bytes spill", log.decode())) == {"0"}, (name, log.decode())
+        log, _ = compiled(variant, architecture)
+        assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, (name, log)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "instructions"),
+    [("sm_75", set()), ("sm_80", {"m8n8k4", "cp.async"}), ("sm_90", {"m16n8k4", "cp.async"})],
+)
+def test_each_card_gets_its_own_instructions(architecture, instructions):
+    """The other branches give the same answers, so nothing else would notice a wrong guard."""
+    job, _ = job_of(partial(variants.gram_tiles, cores=True), 128, "MIXED", "proportions")
+    _, ptx = compiled(job.variant, architecture)
+    assert set(re.findall(r"m\d+n8k4|cp\.async", ptx)) == instructions
+
+
+@pytest.mark.parametrize("width", range(8, 129, 8))
+def test_the_largest_table_of_sums_fits_in_shared_memory(width):
+    """A launch may have 48 KB without opting in. The self-check has too few groups to show it."""
+    job, _ = job_of(partial(variants.by_warps, "group_sums"), width, "MIXED", "proportions")
+    (static,) = map(int, re.findall(r"(\d+) bytes smem", compiled(job.variant, "sm_75")[0]))
+    n_groups = max(n for n in range(1, 1000) if not launches.need_sort(n, width))
+    assert static <= job.variant.shared_bytes
+    assert static + 8 * n_groups * width <= 48 * 1024
 
 
 def sanitized(sanitizer, kernel, *spoil):

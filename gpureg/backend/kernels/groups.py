@@ -8,6 +8,7 @@ import numpy as np
 from gpureg.backend import cuda
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.card.opening import MOST_COLUMNS, card_at
+from gpureg.backend.kernels.sizes import MOST_ROWS
 from gpureg.backend.place import HOST, Array, place_of, to_host
 from gpureg.backend.selfcheck import KernelFaultError
 
@@ -24,7 +25,13 @@ def group_sums(codes: Array, n_groups: int, matrix: Array, factors: Array | None
     """Sum the rows of a float64 `matrix`, each times its entry of `factors`, by their codes."""
     place, (n_rows, width) = place_of(matrix), matrix.shape
     xp = place.xp
-    if width and (card := card_at(place)):
+    if place.is_cupy and n_rows > MOST_ROWS:
+        first, second = (
+            group_sums(codes[own], n_groups, matrix[own], None if factors is None else factors[own])
+            for own in (slice(n_rows // 2), slice(n_rows // 2, None))
+        )
+        return first + second
+    if width and n_groups <= MOST_ROWS and (card := card_at(place)):
         with suppress(KernelFaultError):
             slabs = (matrix[:, j : j + MOST_COLUMNS] for j in range(0, width, MOST_COLUMNS))
             blocks = (Block.of_matrix(slab, factors) for slab in slabs)

@@ -20,6 +20,8 @@ _REVISITED_ROWS = 1 << 15
 # All that a block takes on a device. One that takes nothing is limited by its labels' few bytes.
 _DEVICE_CELLS = 6_500_000
 _CUDA_ROWS = 1 << 25
+# The CUDA kernels count rows and groups in an int, and a loop may step a whole grid past the last.
+MOST_ROWS = (1 << 31) - (1 << 24)
 # The most vectors that a row function has at once, where it runs as array calls.
 _VECTORS = 12
 # BLAS needs this many rows to reach its speed on wide blocks.

@@ -8,6 +8,7 @@ import numpy as np
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.card.tracing import MOST_CONSTANTS
 from gpureg.backend.kernels.rowwise import row_vectors
+from gpureg.backend.kernels.sizes import MOST_ROWS
 from gpureg.backend.place import Array, Place, place_of
 
 _ONES, _RESPONSE, _MARK = 1, 2, 3
@@ -90,6 +91,13 @@ class Packer:
         codes: Array = None, n_groups: int = 1, order: Array = None, span: int = 0, run: int = 1,
     ) -> Any:  # fmt: skip
         block.check_lengths(codes, block.frequencies, block.trials)
+        if max(block.n_rows, block.n_stored, n_groups) > MOST_ROWS:
+            raise ValueError(f"A kernel takes up to {MOST_ROWS} rows and groups at a time.")
+        if len(columns) > padded * _COLUMN.size:
+            raise ValueError(f"A kernel for {padded} columns was given more.")
+        if codes is not None and (codes.dtype.kind == "f" or not is_readable(codes)):
+            # A kernel takes a code's bits for an integer's, and `columns` would make floats.
+            self._kept.append(codes := codes.astype(np.int64))
         width, double = block.layout.n_dense, np.float64
         by_row = any(
             piece.shape[1] > 4 and abs(piece.strides[0]) > abs(piece.strides[1])
