@@ -73,8 +73,9 @@ def with_gaps_noted(rows: FittedRows, covariance: Covariance, cause: str) -> Cov
     place = place_of(covariance.middle)
     if not bool(place.xp.any(place.xp.isnan(covariance.variances(place.put(rows.solution.root))))):
         return covariance
-    note = f"Some clustered variance cannot be estimated, and its error is NaN. {cause}"
-    return covariance._replace(notes=(note,))
+    kind = "robust" if covariance.df is None else "clustered"
+    note = f"Some {kind} variance cannot be estimated, and its error is NaN. {cause}"
+    return covariance._replace(notes=(*covariance.notes, note))
 
 
 def codes_of_way(way: int, block: Block) -> Array:

@@ -13,6 +13,9 @@ from gpureg.errors import DataError, check_choice, check_count
 from gpureg.inference.satterthwaite import Satterthwaite
 from gpureg.linalg.solve import Solution
 
+# A robust variance is only rounding below these shares: of the classical one, and of its own terms.
+_NOISE, _CANCELLED = 1e-16, 1e-13
+
 
 class Covariance(NamedTuple):
     """With T the solution's root, the covariance is sigma^2 T `middle` T' in the factor's units.
@@ -35,11 +38,6 @@ class Covariance(NamedTuple):
     labels: tuple[tuple[str, Any], ...] = ()
 
     @property
-    def floor(self) -> float:
-        """The share of the classical variance below which an estimate is only rounding noise."""
-        return 0.0 if self.df is None else 1e-16
-
-    @property
     def least_df(self) -> float | None:
         return self.df if self.satterthwaite is None else self.satterthwaite.least
 
@@ -54,8 +52,8 @@ class Covariance(NamedTuple):
         if self.middle is None:
             return row_dots(rows, rows)
         xp, result = namespace(rows), row_dots(rows @ self.middle, rows)
-        if self.floor:
-            result = xp.where(result < self.floor * row_dots(rows, rows), xp.nan, result)
+        floors = _NOISE + _CANCELLED * xp.abs(xp.linalg.diagonal(self.middle))
+        result = xp.where(result < ((rows * rows) @ floors[..., None])[..., 0], xp.nan, result)
         return result if self.unknown is None else xp.where(self.touches(rows), xp.nan, result)
 
     def touches(self, rows: Array) -> Array:
@@ -83,7 +81,7 @@ def standard_errors(solution: Solution, sigma: Array, covariance: Covariance = C
 def covariance_matrix(solution: Solution, sigma: Array, covariance: Covariance) -> Array:
     xp, root, middle = namespace(solution.root), solution.root, covariance.middle
     units = blank_aliased(solution, ratios(sigma, solution.factor.scale[..., :-1]))
-    if covariance.unknown is not None or covariance.floor:
+    if middle is not None:
         units = xp.where(xp.isnan(covariance.variances(root)), xp.nan, units)
     product = (root if middle is None else root @ middle) @ root.mT
     return (product + product.mT) / 2 * (units[..., None] * units[..., None, :])

@@ -84,11 +84,11 @@ def chi_squared(distances: Array, directions: Array, sigma: float, covariance: C
     distances = distances / sigma
     if covariance.middle is None:
         return float(distances @ distances)
-    if covariance.unknown is not None and bool(xp.any(covariance.touches(directions.mT))):
-        return math.nan
     values, vectors = xp.linalg.eigh(directions.mT @ covariance.middle @ directions)
     # With fewer clusters than restrictions, some combination has no estimated variance.
-    if not float(values[0]) > max(_SINGULAR * float(values[-1]), covariance.floor):
+    if not float(values[0]) > _SINGULAR * float(values[-1]):
+        return math.nan
+    if bool(xp.any(xp.isnan(covariance.variances((directions @ vectors).mT)))):
         return math.nan
     return float(xp.sum((distances @ vectors) ** 2 / values))
 

@@ -1,4 +1,4 @@
-"""Tests of a least-squares fit's assumptions, from one pass over its weighted residuals."""
+"""Tests of a least-squares fit's assumptions, from its weighted residuals."""
 
 import math
 from typing import Any
@@ -36,11 +36,7 @@ def residual_tests(rows: FittedRows) -> list[Outcome]:
     place, xp = rows.design.place, rows.design.place.xp
     matrix_gram = rows.design.kernels.matrix_gram
     first_steps = WindowSum(1, lambda matrix: matrix_gram(differences(matrix)))
-    # The fitted values less their mean, in units that keep their powers near 1.
-    effects = to_host(solution.effects).copy()
-    effects[: solution.factor.intercept] = 0
-    weight = float(solution.factor.scale[0]) if solution.factor.intercept else math.sqrt(n)
-    towards_fit = place.put(effects * (weight / (np.linalg.norm(effects) or 1.0)))
+    towards_fit = place.put(_towards_fit(rows))
 
     def work(part: Rows) -> tuple[Any, ...]:
         q, scaled = part.whitened, part.residuals / sigma
@@ -86,6 +82,29 @@ def residual_tests(rows: FittedRows) -> list[Outcome]:
         _jarque_bera(moments / n, n),
         _reset(shape, n, solution.rank),
     ]
+
+
+def _towards_fit(rows: FittedRows) -> Array:
+    """Return the whitened direction of the fitted values, in units that keep their powers near 1.
+
+    Their mean is taken off if the model spans a constant, since it would make the powers collinear.
+    """
+    solution, effects = rows.solution, to_host(rows.solution.effects).copy()
+    if solution.factor.intercept:
+        effects[0], weight = 0.0, float(solution.factor.scale[0])
+    else:
+
+        def sums(part: Rows) -> tuple[Array, Array]:
+            xp, weights = part.block.place.xp, part.block.row_weights()
+            return weights @ xp.where(weights[:, None] > 0, part.whitened, 0.0), xp.sum(weights)
+
+        constant, total = map(to_host, rows.whitened().reduce(sums))
+        weight = math.sqrt(total)
+        if constant @ constant > (1 - _SINGULAR) * total:
+            whole, effects = effects, effects - constant * (constant @ effects / total)
+            # Of equal fitted values, only rounding remains.
+            effects *= np.linalg.norm(effects) > _SINGULAR * np.linalg.norm(whole)
+    return effects * (weight / (np.linalg.norm(effects) or 1.0))
 
 
 def _among(gram: Array, *columns: int) -> Array:

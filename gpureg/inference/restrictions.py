@@ -10,6 +10,7 @@ import numpy as np
 from gpureg.backend.place import Array, to_host
 from gpureg.data.encoding.encoding import Columns
 from gpureg.data.tables.arrays import as_array
+from gpureg.data.tables.frames import shared_index
 from gpureg.errors import DataError, FormulaError
 from gpureg.formula.terms import unknown_name
 from gpureg.formula.text import MOST_NESTING, excerpt, protect
@@ -63,7 +64,11 @@ def _read(
             row[list(linear)] = list(linear.values())
         names, matrix, values = [name for name, _ in rows], both[:, :-1], -both[:, -1]
     else:
+        if hasattr(hypothesis, "columns") and hasattr(hypothesis, "iloc"):
+            shared_index({"R": hypothesis, "values": values})
         if hasattr(hypothesis, "iloc") and hypothesis.axes[-1].inferred_type == "string":
+            if hypothesis.axes[-1].has_duplicates:
+                raise DataError("R has several columns of one name.")
             for name in set(hypothesis.axes[-1]) - set(columns.names):
                 raise DataError(unknown_name(name, columns.names, "The model"))
             hypothesis = hypothesis.reindex(
@@ -172,7 +177,12 @@ class _Parser:
         """Return each restriction as it was written, and as an expression that is 0."""
         rows = self._equation()
         while self._take(","):
-            rows += self._equation()
+            rows += (more := self._equation())
+            for text in (text for text, linear in more if set(linear) == {-1}):
+                raise self._refuse(
+                    f"{excerpt(text)} involves no coefficient. A comma separates restrictions, so "
+                    "write numbers as in 1000.5."
+                )
         if self._tokens[-1][0]:
             raise self._refuse(f"did not expect {excerpt(self._tokens[-1][1])!r}.")
         return rows
@@ -181,7 +191,7 @@ class _Parser:
         kind, name, _ = self._tokens[-1]
         if kind == "name" and name in self._terms:
             self._take("name")
-            if self._take("=") and self._take("number") not in ("0", "0.0"):
+            if self._take("=") and float(self._take("number") or "nan") != 0:
                 raise self._refuse(f"{name} is a whole term, which can only be tested against 0.")
             return [(self._columns[j], {j: 1.0}) for j in self._names[name] if not self._aliased[j]]
         sides = [self._side()]

@@ -12,7 +12,7 @@ from gpureg.backend.kernels.rowwise import Outputs, Reweighting, Row, Totals
 from gpureg.backend.place import HOST, Array, place_of, row_dots, to_host
 from gpureg.errors import DataError, listed
 from gpureg.inference.adjusted import cr2, cr3
-from gpureg.inference.clusters import clustered
+from gpureg.inference.clusters import clustered, with_gaps_noted
 from gpureg.inference.coefficients import CLASSICAL, CLUSTERED, Covariance, CovarianceChoice
 from gpureg.inference.periods import driscoll_kraay, newey_west_in_time, usual_lags
 from gpureg.inference.prediction import whitening
@@ -46,7 +46,11 @@ def estimate_covariance(rows: FittedRows, choice: CovarianceChoice) -> Covarianc
     else:
         covariance = _heteroskedastic(rows, choice.name)
     n_ways = len(given) if choice.name in CLUSTERED else 0
-    return covariance.moved(place_of(rows.solution.coef))._replace(n_ways=n_ways)
+    covariance = covariance.moved(place_of(rows.solution.coef))._replace(n_ways=n_ways)
+    if rows.sigma and covariance.df is None and covariance.unknown is None:
+        cause = "The rows that determine that coefficient have no residuals."
+        return with_gaps_noted(rows, covariance, cause)
+    return covariance
 
 
 def trailing_covariance(

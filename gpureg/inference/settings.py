@@ -83,6 +83,14 @@ class Inputs:
             and all(len(self.users[name]) == 1 for name in factor.tree.variables)
         }
 
+    def offsets_with(self, name: str) -> list[Node]:
+        """Return the parts of the offset that are computed from an input."""
+        return [tree for tree in self.offsets.values() if tree and name in tree.variables]
+
+    def columns_of(self, name: str) -> tuple[str, ...]:
+        """Return the columns from which an input is computed, or else the input itself."""
+        return self.computed[name].tree.variables if name in self.computed else (name,)
+
     def named(self, given: Any) -> str:
         """Return the input that a column's name, or a factor as the formula has it, stands for."""
         if not isinstance(given, str):

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import compress
@@ -56,15 +56,21 @@ def margins(
     link: Link,
     rows: Callable[[], Design],
     at: Mapping[str, Setting],
+    absorbed: Collection[str],
 ) -> Iterator[Margin]:
     """Yield the average slope for each number, and the average change for each level of a factor.
 
-    Changes are from the baseline. An input's interactions and powers move with it. Under the
-    identity link, an input that is a term by itself and in no other needs no `rows`.
+    Changes are from the baseline. An input's interactions and powers move with it, and so does an
+    offset that is computed from it. Under the identity link, an input that is a term by itself and
+    in nothing else needs no `rows`. One that also moves `absorbed` effects has no known effect.
     """
     average = Average(inputs, predictor, link, rows, at)
-    for _, own in margins_by_input(average, columns, is_linear=isinstance(link, Identity)):
-        yield from own
+    for name, own in margins_by_input(average, columns, is_linear=isinstance(link, Identity)):
+        yield from (_unknown(each.name, average) for each in own) if name in absorbed else own
+
+
+def _unknown(title: str, average: "Average") -> Margin:
+    return Margin(title, math.nan, np.full(average.coef.size, math.nan))
 
 
 def margins_by_input(
@@ -77,7 +83,8 @@ def margins_by_input(
     for name, factors in inputs.users.items():
         plain: Any = next((factor for factor in factors if factor.tree.operation == "column"), None)
         shown = plain.text if plain else name
-        alone = numbers.get((plain,)) if uses[name] == 1 else None
+        offsets = inputs.offsets_with(name)
+        alone = numbers.get((plain,)) if uses[name] == 1 and not offsets else None
         if is_linear and alone is not None:
             own = columns.terms[alone].columns
             yield name, list(_of_own_term(inputs, plain, alone, own, average.coef))
@@ -91,10 +98,12 @@ def margins_by_input(
             yield name, list(_changes(titles, means, _base(inputs, plain)))
         elif alone is not None:
             yield name, [Margin(shown, *average.slope_of_column(columns.terms[alone].columns[0]))]
-        elif all(not f.coding and is_differentiable(f.tree, name) for f in factors):
+        elif not any(f.coding for f in factors) and all(
+            is_differentiable(tree, name) for tree in [*(f.tree for f in factors), *offsets]
+        ):
             yield name, [Margin(shown, *average.slope_in(name))]
         else:
-            yield name, [Margin(shown, math.nan, np.full(average.coef.size, math.nan))]
+            yield name, [_unknown(shown, average)]
 
 
 def _base(inputs: Inputs, factor: Expression) -> int:
@@ -231,8 +240,9 @@ class Average:
         """Return the average derivative of the mean in an input, and its gradient."""
         design, link, read = self._design, self.link, self._reader()
         place, xp, kernels = design.place, design.place.xp, design.kernels
-        columns = moving_columns(design, name)
-        centre, coef = place.put(self.predictor.centre), place.put(self.coef[columns])
+        columns, offsets = moving_columns(design, name), self.inputs.offsets_with(name)
+        factors = np.append(self.coef[columns], np.ones(len(offsets)))
+        centre, coef = place.put(self.predictor.centre), place.put(factors)
 
         def work(whole: Block) -> tuple[Array, ...]:
             block, moves = split_slopes(whole)
@@ -241,11 +251,11 @@ class Average:
             bends = slopes * link.curvature(linear) * (moves @ coef)
             return xp.sum(prior), slopes @ moves, kernels.column_sums(block, centre, bends)[:-1]
 
-        job = Pass(work, row_cells=design.columns.layout.n_dense + len(columns))
-        weight, direct, gradient = map(to_host, with_slopes(design, name).reduce(job))
+        job = Pass(work, row_cells=design.columns.layout.n_dense + len(factors))
+        weight, direct, gradient = map(to_host, with_slopes(design, name, offsets).reduce(job))
         gradient = gradient / weight
-        gradient[columns] += direct / weight
-        return float(direct @ self.coef[columns] / weight), gradient
+        gradient[columns] += direct[: len(columns)] / weight
+        return float(direct @ factors / weight), gradient
 
     def mean_at(self, name: str, level: Setting) -> tuple[float, Array]:
         """Return the average prediction if all rows had one level of an input, and its gradient."""

@@ -190,6 +190,10 @@ class Absorbing(WaldFit):
         assert self._absorbed.projection is not None
         return self._absorbed.projection
 
+    @property
+    def _absorbed_inputs(self) -> set[str]:
+        return self._absorbed.inputs
+
     def _input_rows(self) -> Design:
         self._rows().check()
         return self._projection.raw
@@ -206,14 +210,18 @@ class Absorbing(WaldFit):
     def _nested(self, rows: FittedRows, n_ways: int) -> list[bool]:
         return counting.nested_in(self._projection.panel, rows.design, n_ways)
 
+    def _clustered_df(self, rows: FittedRows, n_ways: int) -> int:
+        """Return `df_resid` for the small-sample factor, where a nested effect counts as one."""
+        if not any(nested := self._nested(rows, n_ways)):
+            return self.df_resid
+        return self.nobs - self.rank - counting.n_parameters(self._projection.panel, nested)
+
     def _covariance_of(self, rows: FittedRows, choice: CovarianceChoice) -> Covariance:
         if choice.name not in CLUSTERED:
             return super()._covariance_of(rows, choice)
         if choice.name == "cluster":
-            if any(nested := self._nested(rows, len(choice.groups))):
-                count = counting.n_parameters(self._projection.panel, nested)
-                rows = replace(rows, df_resid=self.nobs - self.rank - count)
-            return estimate_covariance(rows, choice)
+            df_resid = self._clustered_df(rows, len(choice.groups))
+            return estimate_covariance(replace(rows, df_resid=df_resid), choice)
         larger = self._with_dummies(rows, choice.name)
         if larger is rows or not rows.sigma:
             return estimate_covariance(rows, choice)
@@ -231,7 +239,8 @@ class Absorbing(WaldFit):
         return larger, np.pad(signed, [(len(larger.design.columns.names) - len(signed), 0), (0, 0)])
 
     def _wild_rows(self) -> FittedRows:
-        return self._with_dummies(self._cluster_rows(), "The wild test")
+        larger = self._with_dummies(rows := self._cluster_rows(), "The wild test")
+        return replace(larger, df_resid=self._clustered_df(rows, 1))
 
     def _bootstrap_rows(self) -> FittedRows:
         rows = self._cluster_rows()

@@ -12,6 +12,7 @@ from gpureg.absorb.linear import Projection
 from gpureg.absorb.panel import Levels
 from gpureg.backend.place import Array
 from gpureg.data.encoding.encoding import Columns, Encoding
+from gpureg.formula.terms import variables_in
 from gpureg.models import records
 from gpureg.storage.archive import Record, array, count, field, items
 
@@ -44,6 +45,14 @@ class Absorbed:
     @cached_property
     def estimates(self) -> Estimates:
         return self.find_estimates()
+
+    @property
+    def inputs(self) -> set[str]:
+        """The columns that give the effects their labels and their slopes."""
+        effects = self.estimates.levels if self.projection is None else self.projection.panel.levels
+        # Labels that came as a series go by its name.
+        labels = {name or each.name for each in effects for name in each.columns}
+        return labels.union(*(variables_in(slope) for each in effects for slope in each.slopes))
 
     def record(self) -> Record:
         found, (columns, encoding, slopes) = self.estimates, self.new_rows

@@ -74,6 +74,11 @@ class Asking(Result):
     def _mean_model(self) -> MeanModel:
         return MeanModel()
 
+    @property
+    def _absorbed_inputs(self) -> set[str]:
+        """The columns that also act through absorbed effects, whose errors are not known."""
+        return set()
+
     def _input_rows(self) -> Design:
         """Return the fitted rows with their inputs as they were given, unless they have changed."""
         design = self._sample.rows()
@@ -326,6 +331,11 @@ class Asking(Result):
         reference = self._reference(name, by, at, offset, for_differences=on_link)
         labels = self._titles(reference.shown)
         name = list(labels)[-1]
+        if not self._absorbed_inputs.isdisjoint(self._inputs.columns_of(name)):
+            raise DataError(
+                f"The differences along {name} include absorbed effects, whose errors are not "
+                "known. Write those effects as terms, before the bar."
+            )
         if (n_means := len(labels[name])) < 2:
             raise DataError(f"Pairs need two values of {name}, or more.")
         starts = np.arange(0, len(reference.rows), n_means)[:, None]
@@ -373,9 +383,10 @@ class Asking(Result):
     ) -> "pd.DataFrame":
         """Return each input's average effect on the mean or the probability, with its error.
 
-        For a number this is the exact slope through all of its terms, and for a factor the change
-        from its baseline. Errors are by the delta method. The change to or from a separated level
-        has no error, and any other effect that separation or aliasing leaves open is NaN.
+        For a number this is the exact slope through all of its terms and the offset, and for a
+        factor the change from its baseline. Errors are by the delta method. The change to or from a
+        separated level has no error. Any other effect that separation or aliasing leaves open is
+        NaN, and so is one that runs through absorbed effects.
 
         Parameters
         ----------
@@ -411,7 +422,10 @@ class Asking(Result):
         found: list[Margin] = []
         for cell in product(*map(range, sizes)):
             own = {name: given[name].one(i) for name, i in zip(given, cell, strict=True)}
-            found += margins(inputs, self._sample.columns, self._predictor, model.link, rows, own)
+            found += margins(
+                inputs, self._sample.columns, self._predictor, model.link, rows, own,
+                self._absorbed_inputs,
+            )  # fmt: skip
         answers = self._answers(*settled(found, self._solution, self._covariance, model.unbounded))
         outer = {name: each for name, each in self._titles(given).items() if len(each) > 1}
         names = tuple(margin.name for margin in found[: len(found) // math.prod(sizes)])

@@ -50,6 +50,13 @@ def test_small_sample_errors_equal_those_with_dummies(data, model, cov):
     np.testing.assert_allclose(*(fit.table().loc[["x", "e"]] for fit in fits), rtol=1e-7)
 
 
+@pytest.mark.parametrize("cluster", ["state", "f"])
+def test_the_wild_statistic_is_the_clustered_t(data, cluster):
+    fit = gr.ols("y ~ x | unit + year", data, cluster=cluster)
+    found = fit.wild_test("x", distribution="webb")
+    np.testing.assert_allclose(found.statistic, fit.tvalues[0], rtol=1e-7)
+
+
 def test_wild_test_equals_that_with_dummies(data):
     found = [fit.wild_test("x", 499) for fit in both("ols", data, cluster="state")]
     np.testing.assert_allclose(*((t.pvalue, t.lower, t.upper) for t in found), rtol=1e-7)

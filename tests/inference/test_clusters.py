@@ -253,6 +253,19 @@ TIMES = {
     "quarters": pd.period_range("2019Q3", periods=40, freq="Q")[STEPS],
     "durations": pd.to_timedelta(STEPS * 6, "h"),
     "text": (np.datetime64("2020-02-20") + 7 * STEPS).astype(str),
+    "summer-time-days": pd.date_range("2021-03-20", periods=40, tz="Europe/London")[STEPS],
+    "summer-time-months": MONTHS.to_timestamp().tz_localize("Europe/London"),
+    "working-days-in-tokyo": pd.date_range("2020", periods=40, freq="BMS", tz="Asia/Tokyo")[STEPS],
+    "third-fridays": pd.date_range("2020", periods=40, freq="WOM-3FRI")[STEPS],
+    "weeks": pd.period_range("2019-11", periods=40, freq="W")[STEPS],
+    "four-weeks": np.datetime64("2020-02-20") + 28 * STEPS,
+    "years": pd.period_range("1990", periods=40, freq="Y")[STEPS],
+    "numbers-as-text": (STEPS - 3).astype(str),
+    "2019m11": [f"{month.year}m{month.month}" for month in MONTHS],
+    "2019-q3": pd.period_range("2019Q3", periods=40, freq="Q")[STEPS].strftime("%Y-q%q"),
+    "201911": MONTHS.strftime("%Y%m").astype(int),
+    "20191130": MONTHS.strftime("%Y%m%d").astype(float),
+    "a-counter-like-months": 200001 + STEPS,
 }
 
 
@@ -264,6 +277,18 @@ def test_time_gives_the_order_and_the_gaps(rng, kind):
     for cov, steps in (("HAC", STEPS), ("DK", np.arange(20))):
         weights = np.maximum(1 - np.abs(steps[:, None] - steps) / 4, 0)
         assert_close(fit.with_cov(cov, time="t", lags=3).vcov, scores.T @ weights @ scores, 1e-10)
+
+
+def test_periods_in_the_order_of_the_alphabet_are_not_taken_quietly(rng):
+    fit, period = gr.ols(*rng.normal(size=(2, 60))), np.arange(60) % 20
+    expected, names = fit.with_cov("DK", time=period).se, list(MONTHS.strftime("%b %Y"))
+    for labels in names, [f"wave {i}" for i in range(20)]:
+        with pytest.warns(gr.FitWarning, match="alphabetical order"):
+            fit.with_cov("DK", time=np.array(labels)[period])
+    orders = names, np.roll(np.arange(20), 7).astype(str)
+    declared = [pd.Categorical.from_codes(period, order) for order in orders]
+    for labels in *declared, [f"wave {i:02}" for i in period]:
+        assert_close(fit.with_cov("DK", time=labels).se, expected, 1e-12)
 
 
 def test_times_without_a_common_step_are_not_taken_quietly(rng):

@@ -341,6 +341,8 @@ def test_restrictions_as_text(text, R, q, table):
         ("a = 1", "whole term"),
         ("x = a", "whole term"),
         ("1 = 1", "no coefficient"),
+        ("x = 1,000", "comma separates"),
+        (pd.DataFrame([[1, 1]], columns=["x", "x"]), "of one name"),
         ("x = 1, x = 2", "contradict"),
         ("I(2 * x) = 0", "aliased"),
         ([[1, 2]], "a column for each"),
@@ -411,6 +413,34 @@ def test_clusters_that_the_model_fits_exactly_give_nan_and_not_noise(table, xp):
     with pytest.warns(gr.FitWarning, match="cannot be estimated"):
         fit = gr.ols("y ~ a", on_backend(table, xp), cluster="a")
     assert np.isnan([*xp.host(fit.se), *xp.host(fit.vcov).ravel(), fit.test("a").pvalue]).all()
+
+
+@pytest.mark.parametrize(
+    "options", [{"cov": "HC1"}, {"cov": "HC3"}, {"cov": "HAC"}, {"cluster": "c"}]
+)
+def test_a_group_without_residuals_gives_nan_and_not_noise(options, xp, rng):
+    g = np.arange(240) // 80
+    y = np.where(g == 0, 1.0, 1e3 * rng.normal(size=240) + 50 * (np.arange(240) % 6))
+    data = on_backend(pd.DataFrame({"y": y, "g": g, "c": np.arange(240) % 6}), xp)
+    with pytest.warns(gr.FitWarning, match="cannot be estimated"):
+        fit = gr.ols("y ~ C(g)", data, **options)
+    assert np.isnan(xp.host(fit.se)).tolist() == [True, False, False]
+    assert np.isnan(fit.means("g").se).tolist() == [True, False, False]
+    assert np.isnan(fit.test("Intercept").pvalue)
+    assert fit.test("g").pvalue > 0
+
+
+def test_residual_tests_do_not_depend_on_how_the_constant_is_coded(table, xp):
+    data = on_backend(table.assign(y=table.y + 1e4, w=np.arange(len(table)) % 4), xp)
+    fits = [gr.ols(f"y ~ {first} + a + x", data, weights="w") for first in "01"]
+    np.testing.assert_allclose(*(fit.residual_tests() for fit in fits), rtol=1e-6)
+
+
+def test_values_must_be_in_the_order_of_a_labelled_matrix(table):
+    fit, R = gr.ols("y ~ x + z", table), pd.DataFrame({"x": [1, 0], "z": [0, 1]}, ["a", "b"])
+    assert fit.test(R, pd.Series({"a": 1, "b": 0})) == fit.test("x = 1, z = 0")
+    with pytest.raises(gr.DataError, match="different indexes"):
+        fit.test(R, pd.Series({"b": 0, "a": 1}))
 
 
 def test_restrictions_as_they_were_typed(table):

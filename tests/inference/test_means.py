@@ -158,6 +158,44 @@ def test_differences_beside_absorbed_effects(d):
     assert_close(found.marginal_effects(), expected.marginal_effects()[:4], 1e-8)
 
 
+@pytest.mark.parametrize(
+    ("right", "name"),
+    [("age:arm | arm", "arm"), ("age:arm | ward^arm", "arm"), ("age:t | ward[log(t)]", "t")],
+)
+def test_an_input_that_is_also_absorbed_has_no_known_effect(right, name, d):
+    fit = gr.ols(f"y ~ {right}", d)
+    effects = fit.marginal_effects()
+    assert effects.drop("age").isna().all(axis=None)
+    slope = fit.predict(d.assign(age=d.age + 1), unseen="nan") - fit.fitted
+    assert_close(effects.effect["age"], np.nanmean(slope), 1e-9)
+    for each in fit, pickle.loads(pickle.dumps(fit)):
+        with pytest.raises(gr.DataError, match="include absorbed effects"):
+            each.pairwise(name, at={"t": [1, 2]} if name == "t" else None)
+
+
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [
+        ("y ~ t + C(w) + offset(2 * t + w)", {}),
+        ("y ~ t + C(w) + offset(w) | ward", {"offset": "t"}),
+        ("visits ~ log(t) + C(w) + offset(log(t))", {"family": "poisson"}),
+        ("visits ~ t + C(w) + offset(t / 9)", {"family": "poisson", "offset": "log(t * w)"}),
+    ],
+)
+def test_an_offset_moves_with_its_inputs(formula, options, d, xp):
+    fitter = gr.glm if "family" in options else gr.ols
+    found = fitter(formula, on_backend(d, xp), **options).marginal_effects().effect
+    fit, levels = fitter(formula, d, **options), sorted(set(d.w))
+    slope = np.mean(fit.predict(d.assign(t=d.t + 1e-5)) - fit.predict(d.assign(t=d.t - 1e-5)))
+    means = np.array([fit.predict(d.assign(w=level)).mean() for level in levels])
+    assert_close(found, [slope / 2e-5, *(means[1:] - means[0])], 1e-6)
+
+
+def test_the_error_of_a_slope_through_an_offset(d):
+    found = gr.glm("visits ~ log(t) + offset(log(t))", d, family="poisson").marginal_effects()
+    assert_close(found, gr.glm("visits ~ log(t)", d, family="poisson").marginal_effects(), 1e-7)
+
+
 def test_a_matrix(d, xp):
     d = d.assign(treated=1.0 * (d.arm == "high"), w=d.w - 1)
     X, options = d[["treated", "age"]].to_numpy(), {"weights": xp(d.w), "offset": xp(d.t)}

@@ -1,6 +1,6 @@
 """A formula's design together with the derivatives of its columns in one input."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 from gpureg.backend.kernels.block import Block
@@ -14,6 +14,7 @@ from gpureg.data.tables.table import Table
 from gpureg.formula.coding import Part, Piece, piece_width
 from gpureg.formula.derivatives import derivative
 from gpureg.formula.evaluate import evaluate
+from gpureg.formula.expression import Node
 
 
 def moving_columns(design: Design, name: str) -> list[int]:
@@ -29,11 +30,11 @@ def moving_columns(design: Design, name: str) -> list[int]:
     ]
 
 
-def with_slopes(design: Design, name: str) -> Design:
+def with_slopes(design: Design, name: str, offsets: Sequence[Node] = ()) -> Design:
     """Return the design whose blocks also carry the derivatives of the `moving_columns`.
 
-    They ride as a last dense piece, so that they are picked and moved with their rows. A pass must
-    begin with `split_slopes`.
+    Those of the `offsets`, which must use the input, follow. All ride as a last dense piece, so
+    that they are picked and moved with their rows. A pass must begin with `split_slopes`.
     """
     assert design.encoding is not None
     pieces = [piece for piece in design.encoding.pieces if _uses(piece, name)]
@@ -50,6 +51,7 @@ def with_slopes(design: Design, name: str) -> Design:
                 _piece_slopes(piece, [reader(scope) for reader in own], name, scope)
                 for piece, own in zip(pieces, readers, strict=True)
             ]
+            slopes += [derivative(tree, name, scope)[None, :] for tree in offsets]
             return block._replace(dense=(*block.dense, table.place.xp.concat(slopes).mT))
 
         return chunk._replace(read=read, copied=chunk.copied + chunk.layout.n_columns, keep=None)
