@@ -13,7 +13,7 @@ from gpureg.errors import DataError, check_choice, check_count
 from gpureg.inference.satterthwaite import Satterthwaite
 from gpureg.linalg.solve import Solution
 
-# A robust variance is only rounding below these shares: of the classical one, and of its own terms.
+# A robust variance is only rounding below these shares: of the whole, and of its own terms.
 _NOISE, _CANCELLED = 1e-16, 1e-13
 
 
@@ -52,7 +52,10 @@ class Covariance(NamedTuple):
         if self.middle is None:
             return row_dots(rows, rows)
         xp, result = namespace(rows), row_dots(rows @ self.middle, rows)
-        floors = _NOISE + _CANCELLED * xp.abs(xp.linalg.diagonal(self.middle))
+        sizes = xp.abs(xp.linalg.diagonal(self.middle))
+        # Sums over clusters may all be noise. Sums of the rows' own squares cannot.
+        whole = xp.sum(sizes, axis=-1, keepdims=True) if self.df is None else 1.0
+        floors = _NOISE * whole + _CANCELLED * sizes
         result = xp.where(result < ((rows * rows) @ floors[..., None])[..., 0], xp.nan, result)
         return result if self.unknown is None else xp.where(self.touches(rows), xp.nan, result)
 

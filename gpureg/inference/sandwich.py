@@ -32,8 +32,8 @@ def estimate_covariance(rows: FittedRows, choice: CovarianceChoice) -> Covarianc
     if rows.df_resid <= 0:
         raise DataError("Robust errors need more rows than coefficients.")
     given = [value for _, value in choice.groups]
-    if not rows.sigma:
-        # An exact fit has errors of 0 under any covariance.
+    if not rows.sigma or not rows.solution.factor.n_columns:
+        # An exact fit has errors of 0 under any covariance, and absorbed effects alone have none.
         covariance = Covariance(choice.name, f"{choice.name} standard errors")
     elif choice.name in CLUSTERED:
         covariance = {"cluster": clustered, "CR2": cr2, "CR3": cr3}[choice.name](rows, given)
@@ -47,7 +47,7 @@ def estimate_covariance(rows: FittedRows, choice: CovarianceChoice) -> Covarianc
         covariance = _heteroskedastic(rows, choice.name)
     n_ways = len(given) if choice.name in CLUSTERED else 0
     covariance = covariance.moved(place_of(rows.solution.coef))._replace(n_ways=n_ways)
-    if rows.sigma and covariance.df is None and covariance.unknown is None:
+    if covariance.middle is not None and covariance.df is None and covariance.unknown is None:
         cause = "The rows that determine that coefficient have no residuals."
         return with_gaps_noted(rows, covariance, cause)
     return covariance

@@ -200,7 +200,9 @@ class Average:
 
         def read(block: Block) -> tuple[Array, Array]:
             prior = block.row_weights()
-            linear = linear_predictor(block, kernels.times(block, centre, matrix), constant)
+            # A response such as y / x need not be finite where x is set.
+            product = kernels.times(block._replace(response=None), centre, matrix)
+            linear = linear_predictor(block, product, constant)
             # Every link is defined at 1.
             return prior, place.xp.where(prior > 0, linear, 1.0)
 

@@ -57,6 +57,12 @@ def test_the_wild_statistic_is_the_clustered_t(data, cluster):
     np.testing.assert_allclose(found.statistic, fit.tvalues[0], rtol=1e-7)
 
 
+@pytest.mark.parametrize("options", [{"cov": "HC1"}, {"cov": "CR2", "cluster": "state"}])
+def test_effects_alone_take_any_covariance(data, options):
+    fit = gr.ols("y ~ 1 | unit", data, **options)
+    assert (fit.cov, fit.se.shape, len(fit.table())) == (options["cov"], (0,), 0)
+
+
 def test_wild_test_equals_that_with_dummies(data):
     found = [fit.wild_test("x", 499) for fit in both("ols", data, cluster="state")]
     np.testing.assert_allclose(*((t.pvalue, t.lower, t.upper) for t in found), rtol=1e-7)

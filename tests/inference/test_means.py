@@ -191,6 +191,19 @@ def test_an_offset_moves_with_its_inputs(formula, options, d, xp):
     assert_close(found, [slope / 2e-5, *(means[1:] - means[0])], 1e-6)
 
 
+@pytest.mark.parametrize(("right", "at"), [("C(w) * age", None), ("w * age", {"w": 0})])
+def test_setting_an_input_leaves_the_weights_that_it_gives(right, at, d, xp):
+    data = on_backend(d.assign(copy=d.w), xp)
+    fits = [gr.logit(f"cured ~ {right}", data, weights=name) for name in ("w", "copy")]
+    assert_close(*(fit.marginal_effects(at=at) for fit in fits), 1e-9)
+
+
+def test_setting_an_input_of_the_response(d, xp):
+    data, formulas = on_backend(d.assign(rate=d.visits / d.t), xp), ("I(visits / t)", "rate")
+    fits = [gr.glm(f"{left} ~ t + arm", data, family="quasipoisson") for left in formulas]
+    assert_close(*(fit.marginal_effects(at={"t": 0}) for fit in fits), 1e-9)
+
+
 def test_the_error_of_a_slope_through_an_offset(d):
     found = gr.glm("visits ~ log(t) + offset(log(t))", d, family="poisson").marginal_effects()
     assert_close(found, gr.glm("visits ~ log(t)", d, family="poisson").marginal_effects(), 1e-7)

@@ -11,7 +11,7 @@ from gpureg.data.design.design import Design
 from gpureg.data.design.encoded import encoded
 from gpureg.data.encoding.encoding import INTERCEPT, Columns, Encoding, Term
 from gpureg.data.tables.screening import Input, rows_of
-from gpureg.data.tables.table import InMemory, Table
+from gpureg.data.tables.table import WEIGHTS, InMemory, Table
 from gpureg.formula.terms import variables_in
 
 
@@ -157,14 +157,21 @@ def with_blocks(design: Design, change: Callable[[Block], Block]) -> Design:
 
 
 def with_table(design: Design, change: Callable[[Table], Table]) -> Design:
-    """Return the design of the same rows after `change` to their input columns."""
+    """Return the design of the same rows after `change` to their input columns.
+
+    The weights stay as they were, even if their column is also an input.
+    """
     encoding = design.encoding
 
     def changed(chunk: Chunk) -> Chunk:
         assert encoding is not None and chunk.table is not None
+        before, keys = chunk.table._replace(left_out=chunk.left_out), chunk.keys
         with chunk.home.active():
-            table = change(chunk.table._replace(left_out=chunk.left_out))
-        return encoded(encoding, table, chunk.keys, chunk.place, fitting=True)
+            table = change(before)
+        if keys.weights and table.columns[keys.weights] is not before.columns[keys.weights]:
+            table = table._replace(columns={**table.columns, WEIGHTS: before.columns[keys.weights]})
+            keys = keys._replace(weights=WEIGHTS)
+        return encoded(encoding, table, keys, chunk.place, fitting=True)
 
     return design._replace(chunks=design.chunks.map(changed))
 
