@@ -36,6 +36,7 @@ class Covariance(NamedTuple):
     # The ways of clustering, and their labels unless the fit's design was opened with them.
     n_ways: int = 0
     labels: tuple[tuple[str, Any], ...] = ()
+    is_along_time: bool = False
 
     @property
     def least_df(self) -> float | None:

@@ -39,7 +39,9 @@ def driscoll_kraay(rows: FittedRows, lags: int | None) -> Covariance:
         )
     middle = _bartlett(rows, order, np.arange(count), reach)
     description = f"Driscoll-Kraay standard errors over {count:,} periods with {reach:,} lag(s)"
-    covariance = Covariance("DK", description, middle, df=count - 1, notes=notes)
+    covariance = Covariance(
+        "DK", description, middle, df=count - 1, notes=notes, is_along_time=True
+    )
     return with_gaps_noted(rows, covariance, "The model fits each period's mean exactly.")
 
 
@@ -72,7 +74,7 @@ def newey_west_in_time(rows: FittedRows, lags: int | None) -> Covariance:
             "autocorrelation. Round the times to periods, or pass their ranks.",
         )
     middle = _bartlett(rows, np.array(order), steps, reach)
-    return Covariance("HAC", description, middle, notes=notes)
+    return Covariance("HAC", description, middle, notes=notes, is_along_time=True)
 
 
 def _by_period(rows: FittedRows) -> tuple[FittedRows, Sequence[Any]]:

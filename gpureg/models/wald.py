@@ -268,7 +268,10 @@ class WaldFit(Resampling, Freedom, Questions, Diagnostics):
         >>> fit.with_cov("HC0").se.round(3)
         array([0.084, 0.045])
         """
-        return self._under(choose_covariance(cov, cluster, lags, time), reopen=True)
+        choice = choose_covariance(cov, cluster, lags, time)
+        if choice.name == "HAC" and time is None and self._covariance.is_along_time:
+            warn("Without time=, these errors follow the order of the rows. Pass time= again.")
+        return self._under(choice, reopen=True)
 
     def _with(self, covariance: Covariance) -> Self:
         return replace(self, _covariance=covariance)

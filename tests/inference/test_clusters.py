@@ -291,6 +291,12 @@ def test_periods_in_the_order_of_the_alphabet_are_not_taken_quietly(rng):
         assert_close(fit.with_cov("DK", time=labels).se, expected, 1e-12)
 
 
+def test_other_lags_do_not_drop_the_time_quietly(rng):
+    fit = gr.ols(*rng.normal(size=(2, 20)), cov="HAC", time=rng.permutation(20))
+    with pytest.warns(gr.FitWarning, match="Pass time= again"):
+        fit.with_cov("HAC", lags=3)
+
+
 def test_times_without_a_common_step_are_not_taken_quietly(rng):
     fit = gr.ols(*rng.normal(size=(2, 20)))
     with pytest.warns(gr.FitWarning, match="little autocorrelation"):
