@@ -10,6 +10,7 @@ import numpy as np
 from gpureg.backend.kernels import jit
 from gpureg.backend.kernels.levels import PORTABLE, LevelKernels, Term, product
 from gpureg.backend.place import HOST, Array, Place
+from gpureg.data.design.design import Design
 
 # Within a level, a slope that the earlier ones explain to this share of its squares is redundant.
 _REDUNDANT = 1e-13
@@ -138,11 +139,11 @@ class Dummies:
         return xp.reshape(flat, (count, count, effect.size))
 
 
-def choose_level_kernels(place: Place, cells: int, effects: Sequence[Codes] = ()) -> LevelKernels:
-    """`cells` is the rows times the columns times the effects."""
-    if place is not HOST:
+def choose_level_kernels(design: Design, effects: Sequence[Codes]) -> LevelKernels:
+    if design.place is not HOST:
         return PORTABLE
+    cells = len(effects[0].codes) * (design.columns.layout.n_columns + 1) * len(effects)
     slopes = sorted(len(effect.slopes) for effect in effects)
     module = "gpureg.backend.kernels.levels_on_numba"
-    compiled = jit.for_cells(module, *slopes, cells=cells * _CELL_WORK)
+    compiled = jit.for_cells(module, *slopes, cells=cells * _CELL_WORK, by_dask=design.by_dask)
     return compiled.NUMBA if compiled else PORTABLE

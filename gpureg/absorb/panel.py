@@ -162,8 +162,7 @@ def read_panel(
         ),
         strict=True,
     )
-    cells = len(codes[0].codes) * (design.columns.layout.n_columns + 1) * len(effects)
-    dummies = Dummies((), design.place, choose_level_kernels(design.place, cells, codes))
+    dummies = Dummies((), design.place, choose_level_kernels(design, codes))
 
     def unlabelled(chunk: Chunk) -> Chunk:
         return chunk._replace(keys=chunk.keys._replace(groups=chunk.keys.groups[:-n_factors]))

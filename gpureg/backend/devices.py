@@ -4,7 +4,6 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
 
 import numpy as np
 
@@ -128,25 +127,12 @@ def choose_kernels(
         cells = n_rows * layout.n_dense
         if cells < sizes.SMALLEST_BLOCK and not streamed:
             return PORTABLE
-        compiled = jit.for_job(cells, streamed=streamed)
-        return compiled if compiled and (not by_dask or _workers_have_kernels()) else PORTABLE
+        return jit.for_job(cells, streamed=streamed, by_dask=by_dask) or PORTABLE
     if not place.is_cupy or why_portable(place.device):
         return PORTABLE
     from gpureg.backend.kernels.on_cuda import CUDA
 
     return CUDA
-
-
-def _workers_have_kernels() -> bool:
-    """Say whether every worker of a Dask cluster has loaded them. The others start to compile."""
-    from dask.base import get_scheduler
-
-    client: Any = getattr(get_scheduler(), "__self__", None)
-    if not hasattr(client, "run") or jit.setting() == "compiled":
-        return True
-    # A worker that is lost just now must not fail the fit.
-    answers = client.run(jit.is_ready, jit.DENSE, on_error="return")
-    return all(answer is True for answer in answers.values())
 
 
 def sparse_kernels(place: Place, n_rows: int, row_entries: float) -> Kernels:

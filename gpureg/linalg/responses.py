@@ -190,18 +190,24 @@ def _is_by_row(matrix: Array) -> bool:
     return not isinstance(matrix, np.ndarray) or matrix.strides[1] == matrix.itemsize
 
 
+def _kernels_for(responses: Responses) -> Any:
+    """They run in this process, even where Dask holds the rows."""
+    if responses.design.place is not HOST or not _is_by_row(responses.matrix):
+        return None
+    cells = math.prod(responses.matrix.shape)
+    return jit.for_cells("gpureg.backend.kernels.compiled.responses", cells=cells, long=8.0)
+
+
 def _slab_sums(
     responses: Responses, centre: Array, basis: Array, centres: Array,
-    chosen: Array | None = None, known: Array | None = None,
+    chosen: Array | None = None, known: Array | None = None, *, compiled: Any = None,
 ) -> _Sums:  # fmt: skip
-    """Given the effects that are `known`, return the sums of what they leave."""
+    """Given the effects that are `known`, return the sums of what they leave.
+
+    The `compiled` kernels cannot do that.
+    """
     place, kernels = responses.design.place, responses.design.kernels
     own = centres if chosen is None else place.xp.take(centres, place.put(chosen))
-
-    compiled: Any = None
-    cells = math.prod(responses.matrix.shape)
-    if place is HOST and known is None and _is_by_row(responses.matrix):
-        compiled = jit.for_cells("gpureg.backend.kernels.compiled.responses", cells=cells, long=8.0)
 
     def prepare(block: Block) -> tuple[Array, Array | None]:
         whitened = kernels.times(block, centre, basis)
@@ -236,7 +242,9 @@ def project(
         [place.put(solution.inverse / factor.scale[:-1, None]), place.zeros((1, factor.n_columns))]
     )
     is_joined = responses.matrix.shape[1] <= _FEW and not is_lazy(responses.matrix)
-    first_sums = _joined_sums if is_joined else _slab_sums
+    first_sums: Callable[..., _Sums] = (
+        _joined_sums if is_joined else partial(_slab_sums, compiled=_kernels_for(responses))
+    )
     effects, totals, marks = first_sums(responses, centre, basis, centres)
     for _ in range(_MOST_CENTRES * factor.intercept):
         # A sample may be far from the rows that count, whose digits its mean would then cost.

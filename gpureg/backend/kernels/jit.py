@@ -2,7 +2,8 @@
 
 Loading takes about 0.3 s, and compiling many seconds. So a process starts on NumPy, and loads a
 module of kernels once it has spent as long without them. What the cache lacks is compiled by
-another process meanwhile. A fit asks once, at its start, and keeps the answer.
+another process meanwhile. A fit asks once, at its start, and keeps the answer. Kernels that Dask's
+workers would run are taken only once all of those have them too.
 """
 
 import math
@@ -48,20 +49,38 @@ def load() -> None:
     prepared((DENSE,))
 
 
-def for_job(cells: int, *, streamed: bool = False) -> Any:
+def for_job(cells: int, *, streamed: bool = False, by_dask: bool = False) -> Any:
     """Record that a job of this size starts on the host. Return the dense kernels, if due."""
-    module = for_cells(DENSE, cells=cells, long=_LONG_STREAM if streamed else _LONG_FIT)
+    long = _LONG_STREAM if streamed else _LONG_FIT
+    module = for_cells(DENSE, cells=cells, long=long, by_dask=by_dask)
     return module and module.NUMBA
 
 
-def is_ready(*key: Any) -> bool:
+def for_cells(*key: Any, cells: float, long: float = _LONG_STREAM, by_dask: bool = False) -> Any:
+    """Call `obtain` for a job that takes as long as a plain fit of so many cells.
+
+    With `by_dask`, the kernels will run in Dask's tasks.
+    """
+    module = obtain(*key, seconds=cells / CELLS_PER_SECOND * (cells >= SMALLEST_JOB), long=long)
+    return module if module and (not by_dask or _workers_have(key)) else None
+
+
+def _workers_have(key: store.Key) -> bool:
+    """Say whether every worker of a Dask cluster has loaded them. The others start to compile."""
+    from dask.base import get_scheduler
+
+    client: Any = getattr(get_scheduler(), "__self__", None)
+    if not hasattr(client, "run") or setting() == "compiled":
+        return True
+    # A worker that is lost just now must not fail the fit.
+    answers = client.run(_is_ready, *key, on_error="return")
+    # An adaptive cluster may have no workers yet, and those that come may have empty caches.
+    return bool(answers) and all(answer is True for answer in answers.values())
+
+
+def _is_ready(*key: Any) -> bool:
     """Load these kernels if the cache has them, and otherwise have them compiled meanwhile."""
     return obtain(*key, seconds=_LOAD) is not None
-
-
-def for_cells(*key: Any, cells: float, long: float = _LONG_STREAM) -> Any:
-    """Call `obtain` for a job that takes as long as a plain fit of so many cells."""
-    return obtain(*key, seconds=cells / CELLS_PER_SECOND * (cells >= SMALLEST_JOB), long=long)
 
 
 def obtain(*key: Any, seconds: float, long: float = _LOAD, compiling: float = math.inf) -> Any:

@@ -22,7 +22,7 @@ from gpureg.data.design.options import Missing, RowOptions
 from gpureg.data.design.progress import Progress
 from gpureg.data.encoding.encoding import Columns, Encoding
 from gpureg.data.tables.files.keeping import FileStream, keep_parsed
-from gpureg.data.tables.table import InMemory, Source, Stream
+from gpureg.data.tables.table import InMemory, Source, Stream, is_by_dask
 from gpureg.errors import DataError
 
 _TRACKED_CELLS = 100_000
@@ -86,6 +86,10 @@ class Design(NamedTuple):
     # That of the rows as the fit's first pass saw them.
     fingerprint: Fingerprint | None = None
     stated: Stated = Stated()
+
+    @property
+    def by_dask(self) -> bool:
+        return is_by_dask(self.chunks)
 
     def active(self) -> AbstractContextManager[object]:
         context = working(self.place, self.n_rows, self.columns.layout.n_columns)

@@ -27,6 +27,7 @@ from gpureg.data.tables.table import (
     Table,
     TableInput,
     is_blank,
+    is_by_dask,
 )
 from gpureg.errors import DataError, FormulaError, NoRowsError
 from gpureg.formula.expression import Expression
@@ -220,7 +221,7 @@ def _design(
     streamed = not isinstance(tables, InMemory)
     kernels = choose_kernels(
         place, columns.layout, about_rows or first.n_rows, streamed=streamed,
-        by_dask=streamed and hasattr(tables, "workers"),
+        by_dask=is_by_dask(tables),
     )  # fmt: skip
     whole = Whole(about_rows) if streamed and fitting and about_rows else None
     chunks: Any = tables.map(

@@ -71,6 +71,11 @@ class Stream(Generic[Part_co]):
         return map(work, self.parts())
 
 
+def is_by_dask(source: Source[Any]) -> bool:
+    """Say whether the work on the parts is done in Dask's tasks."""
+    return hasattr(source, "workers")
+
+
 class Numbers(NamedTuple):
     """Missing values are NaN, so integers and truth values with gaps are held as floats."""
 

@@ -34,7 +34,9 @@ class TallRows:
         cells = whole.nobs * layout.n_dense
         is_large = design.place is HOST and cells >= jit.SMALLEST_JOB
         work = cells * _PASSES * (1 + len(stats.folds))
-        self.is_compiled = is_large and bool(jit.for_cells(compiled.__name__, "passes", cells=work))
+        self.is_compiled = is_large and bool(
+            jit.for_cells(compiled.__name__, "passes", cells=work, by_dask=design.by_dask)
+        )
         if self.is_compiled:
             from gpureg.backend.kernels.on_numba import NUMBA
 
