@@ -107,15 +107,39 @@ def test_a_quick_exit_keeps_the_output_the_status_and_the_cleaning_up(folder, fo
     assert (done.returncode, done.stdout) == (status, f"{summary}cleaned\n")
 
 
-def test_scipys_blas_is_held_too_when_it_comes_after_the_first_fit():
+@pytest.mark.parametrize("n_rows", [200, 10**7])
+def test_scipys_blas_is_held_too_when_it_comes_after_the_first_fit(n_rows):
     loaded_by(
         "import os; os.environ['OPENBLAS_NUM_THREADS'] = '2'\n"
         "from threadpoolctl import threadpool_info\n"
         "from gpureg.backend import decompose, devices, place\n"
-        "for width in 3, 100:\n"
-        "    with devices.working(place.HOST, 10**7, width):\n"
-        "        decompose.invert_upper(place.HOST.eye(width))\n"
+        f"for shape in (10**7, 3), ({n_rows}, 100):\n"
+        "    with devices.working(place.HOST, *shape):\n"
+        "        decompose.invert_upper(place.HOST.eye(shape[1]))\n"
         "        assert {each['num_threads'] for each in threadpool_info()} <= {1}\n"
+    )
+
+
+def test_blas_is_held_for_one_thread_after_another():
+    loaded_by(
+        "import os; os.environ['OPENBLAS_NUM_THREADS'] = '2'\n"
+        "from concurrent.futures import ThreadPoolExecutor\n"
+        "from threadpoolctl import threadpool_info\n"
+        "from gpureg.backend import threads\n"
+        "def counts():\n"
+        "    with threads.holding_cores():\n"
+        "        return {each['num_threads'] for each in threadpool_info()}\n"
+        "assert counts() | ThreadPoolExecutor().submit(counts).result() <= {1}"
+    )
+
+
+def test_a_prediction_from_many_columns_needs_no_scipy(tmp_path, rng):
+    X = rng.normal(size=(100, 41))
+    gr.ols(X[:, 1:], X[:, 0]).save(path := tmp_path / "fit.json")
+    loaded_by(
+        "import sys, numpy as np, gpureg as gr\n"
+        f"gr.load({str(path)!r}).predict(np.ones((100, 40)))\n"
+        "assert 'scipy' not in sys.modules"
     )
 
 

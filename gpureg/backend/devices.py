@@ -52,18 +52,22 @@ def choose_place(device: str | None, home: Place, n_rows: int, n_columns: int) -
     return Place(*cuda.open_device(index))
 
 
-def working(place: Place, n_rows: int | None, n_columns: int) -> AbstractContextManager[object]:
-    """Return the context for all the work of one call, on a design of this size.
+def working(
+    place: Place, n_rows: int | None, n_columns: int, *, factors: bool = True
+) -> AbstractContextManager[object]:
+    """Return the context for all the work of one call, on a design of this size that it `factors`.
 
     After a threaded call, OpenBLAS's threads spin for a tenth of a second, and would take the
-    cores from the next pass. So between passes it runs on one, unless the factor is large.
+    cores from the next pass. So between passes it runs on one, unless the factor is large. A small
+    design needs that only if SciPy factors it: its BLAS and NumPy's would spin against each other.
     """
     if place.is_cupy:
         return _on_gpu(place)
     small = n_rows is not None and n_rows * n_columns <= SMALL_CELLS
-    if place is not HOST or small or n_columns > _THREADED_FACTOR:
+    needs_scipy = factors and n_columns >= decompose.MOST_FOR_NUMPY
+    if place is not HOST or (small and not needs_scipy) or n_columns > _THREADED_FACTOR:
         return place.active()
-    if n_columns >= decompose.MOST_FOR_NUMPY:
+    if needs_scipy:
         # SciPy has a BLAS of its own, which can be held only once it is loaded.
         decompose.lapack()
     return _on_one_blas_thread()

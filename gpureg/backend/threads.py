@@ -38,6 +38,10 @@ class _Hold:
         counts, self.counts = self.counts, {}
         for library, count in counts.items():
             library.set_num_threads(count)
+        for library in counts:
+            # From threadpoolctl 3.8, other threads' limits are ignored until this one lets go.
+            if hasattr(library, "clear_controlling_thread"):
+                library.clear_controlling_thread()
 
     def end_pools(self) -> None:
         while self.pools:

@@ -90,7 +90,7 @@ def predict(new: Opened, predictor: Predictor, finish: Any, n_outputs: int) -> t
         design.confirm(is_finite=not totals or math.isfinite(float(totals[0])))
         return design, (vectors, totals)
 
-    with new.active():
+    with new.active(factors=False):
         vectors, totals = new.first(read)[1]
     n_broken = totals[1] if totals else 0
     if int(n_broken):

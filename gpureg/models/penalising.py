@@ -204,14 +204,14 @@ def _solver(
     from gpureg.backend.kernels.sparse.kernels import SparseKernels
     from gpureg.search.penalised.tall import TallRows
     from gpureg.search.penalised.tracking import TallSolver
-    from gpureg.search.penalised.wide import WideSolver
+    from gpureg.search.penalised.wide import WideSolver, is_nearly_square
 
     split = folds.split if folds else None
     shape, kernels = (design.n_rows or 0, len(design.columns.names)), design.kernels
     n_folds = split.n_folds if split else 0
     if isinstance(kernels, SparseKernels) and compiled.writes_out(*shape, n_folds, penalties):
         design = with_blocks(design, Block.written_out)._replace(kernels=kernels.dense)
-    if is_sparse_design(design) or is_wide(design):
+    if is_sparse_design(design) or is_wide(design) or is_nearly_square(design):
         return WideSolver(design, split, loss, shrinkage, penalties)
     rows = TallRows(condense(design, folds), split, loss, shrinkage)
     compiled.for_tall(len(rows.units), len(rows.folds), penalties)

@@ -99,7 +99,8 @@ class EstimationSample(NamedTuple):
         return self._replace(design=None, place=HOST, n_kept=0)
 
     def active(self) -> AbstractContextManager[object]:
-        return working(self.place, self.n_rows, self.columns.layout.n_columns)
+        width = self.columns.layout.n_columns
+        return working(self.place, self.n_rows, width, factors=self.design is not None)
 
     def record(self) -> Record:
         counts = {name: getattr(self, name) for name in ("n_rows", "n_dropped", "offset")}

@@ -4,21 +4,18 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
 from scipy import sparse
 
 import gpureg as gr
-from gpureg.backend import devices
 from gpureg.backend.kernels import background, jit, store
-from gpureg.backend.kernels.block import Layout
 from gpureg.backend.kernels.compiled.compiler import kernel
 from gpureg.backend.kernels.jit import obtain
 from gpureg.backend.kernels.loops import Loop
-from gpureg.backend.kernels.portable import PORTABLE
-from gpureg.backend.place import HOST
-from gpureg.search.penalised import active_set, descent
+from gpureg.search.penalised import active_set, columns, descent
 
 KEY = ("little_kernels",)
 MODULE = """
@@ -94,24 +91,81 @@ def test_a_load_imports_nothing_that_only_the_compiler_needs(anew, tmp_path):
     assert runs[1].split() == [b"[1.", b"1.]", b"False", b"False"]
 
 
-def test_a_cluster_takes_the_kernels_only_once_every_worker_has_them(anew, monkeypatch):
+@contextmanager
+def cluster_of(n_workers):
     from distributed import Client, LocalCluster
 
+    settings = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    settings["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers=n_workers, **settings) as cluster, Client(cluster) as client:
+        yield client
+
+
+def test_a_cluster_takes_the_kernels_only_once_every_worker_has_them(anew, monkeypatch):
     def chosen():
-        return devices.choose_kernels(HOST, Layout(3, True), 10**6, streamed=True, by_dask=True)
+        return jit.for_cells(*KEY, cells=10**6, by_dask=True)
 
     # This process has its kernels. The worker's are the little ones, which its cache lacks.
-    monkeypatch.setattr(jit, "for_job", lambda *_, **__: "compiled")
-    monkeypatch.setattr(jit, "DENSE", KEY[0])
+    monkeypatch.setattr(jit, "obtain", lambda *_, **__: "compiled")
     assert chosen() == "compiled"
-    with (
-        LocalCluster(1, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as cluster,
-        Client(cluster) as client,
-    ):
-        assert chosen() is PORTABLE
+    with cluster_of(2) as client:
+        assert chosen() is None
         assert not any(client.run(lambda: "numba" in sys.modules).values())
         client.run(lambda key: background._started[key].wait(), KEY)
         assert chosen() == "compiled"
+    with cluster_of(0):
+        assert chosen() is None
+
+
+@pytest.mark.filterwarnings("ignore:The best penalty")
+def test_no_fit_makes_a_worker_compile(rng, tmp_path, monkeypatch):
+    import dask.array as da
+    import dask.dataframe as dd
+    import pandas as pd
+
+    n_rows = 10_000
+    X, Y = rng.normal(size=(n_rows, 4)), rng.normal(size=(n_rows, 20))
+    frame = pd.DataFrame(X, columns=list("abcd")).assign(
+        y=rng.poisson(np.exp(X[:, 0] / 2)), g=rng.integers(30, size=n_rows), h=np.arange(n_rows) % 7
+    )
+    path = {"family": "poisson", "penalty": [0.1, 0.01], "cv": 2}
+
+    def fits(frame, X, Y):
+        return [
+            gr.ols("y ~ a + b + c + d | g + h", frame, cluster="g").se,
+            gr.glm("y ~ a + b + c + d | g + h", frame, family="poisson").coef,
+            gr.lasso("y ~ a + b + c + d", frame, **path).coef,
+            gr.ols_many(X, Y).coef,
+            gr.ols_rolling("y ~ a + b", frame, window=50).coef,
+        ]
+
+    def check():
+        for found, wanted in zip(fits(*lazy), expected, strict=True):
+            np.testing.assert_allclose(found, wanted, rtol=1e-8, atol=1e-10)
+
+    def watch():
+        store.asked, store.missed = [], []
+        background.start = lambda key: store.asked.append(key) or True
+        store.report_missing = lambda: store.missed.append(True)
+
+    expected = fits(frame, X, Y)
+    lazy = dd.from_pandas(frame, 2), *(da.from_array(each, (5000, -1)) for each in (X, Y))
+    # This process has every kernel, in a cache that the worker does not share at first.
+    full = store.folder()
+    monkeypatch.setattr(jit, "obtain", lambda *key, **_: jit.prepared(key))
+    monkeypatch.setattr(jit, "SMALLEST_JOB", 0)
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    monkeypatch.delenv("GPUREG_KERNELS")
+    with cluster_of(1) as client:
+        client.run(watch)
+        check()
+        ((asked, has_numba),) = client.run(lambda: (store.asked, "numba" in sys.modules)).values()
+        assert not has_numba
+        assert len(set(asked)) == 3
+        client.run(lambda: setattr(store, "folder", lambda: full))
+        check()
+        ((loaded, missed),) = client.run(lambda: (list(jit._loaded), store.missed)).values()
+        assert (set(loaded), missed) == (set(asked), [])
 
 
 def test_without_a_cache_only_a_job_that_repays_it_waits_for_the_compiler(anew, tmp_path):
@@ -195,3 +249,33 @@ def test_python_and_the_compiled_loops_agree(family, shape, kind, rng, monkeypat
     plain = gr.elastic_net(kind(X), y, **options)
     np.testing.assert_allclose(plain.coef, compiled.coef, atol=1e-9)
     np.testing.assert_allclose(plain.cv_mean, compiled.cv_mean, rtol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("family", "shape"),
+    [("binomial", (200, 200)), ("binomial", (200, 190)), ("gaussian", (800, 900)),
+     ("binomial", (3000, 3000))],
+)  # fmt: skip
+def test_lapack_serves_where_the_compiler_would_not_be_repaid(family, shape, rng, monkeypatch):
+    class AskedError(Exception):
+        pass
+
+    def ask(*key, seconds, compiling=np.inf, **_):
+        assert seconds < compiling
+        if key[0] == "gpureg.search.penalised.compiled":
+            raise AskedError(key[1])
+
+    monkeypatch.setattr(jit, "obtain", ask)
+    X = rng.random(shape, np.float32)
+    with pytest.raises(AskedError, match="squares" if family == "gaussian" else "wide"):
+        gr.lasso(X, 1.0 * (X[:, 0] > 0.5), family=family)
+
+
+def test_dense_columns_beyond_a_hessian_take_the_compiled_descent(rng, monkeypatch):
+    monkeypatch.setattr(columns, "MOST_HESSIAN", 5)
+    monkeypatch.setattr(jit, "_loaded", {})
+    for each in LOOPS:
+        monkeypatch.setattr(each, "loaded", None)
+    X = rng.normal(size=(10, 30))
+    gr.elastic_net(X, X[:, 0] > 0, family="binomial", l1_ratio=0.1, penalty=0.1)
+    assert descent.descend.loaded

@@ -91,8 +91,8 @@ class Design(NamedTuple):
     def by_dask(self) -> bool:
         return is_by_dask(self.chunks)
 
-    def active(self) -> AbstractContextManager[object]:
-        context = working(self.place, self.n_rows, self.columns.layout.n_columns)
+    def active(self, *, factors: bool = True) -> AbstractContextManager[object]:
+        context = working(self.place, self.n_rows, self.columns.layout.n_columns, factors=factors)
         return _in_one_call(context) if type(self.chunks) is FileStream else context
 
     def row_labels(self) -> Any:
@@ -291,8 +291,8 @@ class Opened(NamedTuple):
     missing: Missing | None = None
     relearn: Callable[[], "Opened"] | None = None
 
-    def active(self) -> AbstractContextManager[object]:
-        return self.provisional.active()
+    def active(self, *, factors: bool = True) -> AbstractContextManager[object]:
+        return self.provisional.active(factors=factors)
 
     def expect_passes(self) -> None:
         """Announce more than one pass, so that the first keeps what it parses of large files."""

@@ -11,7 +11,7 @@ from scipy import sparse
 
 from gpureg.backend.place import Array
 from gpureg.linalg.rank import LAST_DIGIT
-from gpureg.search.penalised import descent
+from gpureg.search.penalised import compiled, descent
 from gpureg.search.penalised.active_set import newton_step
 from gpureg.search.penalised.objective import Penalty
 from gpureg.search.penalised.sparse_step import sparse_step
@@ -55,7 +55,9 @@ class DenseColumns:
             rows = self._of(chosen) * np.sqrt(weights)[:, None]
             newton_step(np.ascontiguousarray(rows.T @ rows), gradient, *penalty, v, tolerance)
             return
-        self._stored = self._stored or SparseColumns(sparse.csc_array(self.matrix), self.intercept)
+        if not self._stored:
+            compiled.for_descent()
+            self._stored = SparseColumns(sparse.csc_array(self.matrix), self.intercept)
         self._stored.step(chosen, gradient, weights, penalty, v, tolerance)
 
 

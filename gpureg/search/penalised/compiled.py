@@ -1,5 +1,6 @@
 """Whether a penalised fit runs its loops in Python or compiled. It chooses once, at its start."""
 
+import math
 from importlib import import_module
 from typing import Any
 
@@ -11,6 +12,8 @@ _GRID = 100
 _SMALL = 1.0
 # About the seconds that the compiler takes.
 _COMPILING = 8.0
+# Against LAPACK the loops save only a part of the time, and its estimate may be twice too long.
+_REPAID_DENSE = 4 * _COMPILING
 _WRITTEN_CELLS, _TINY = 4_000_000, 1e-6
 _V, _M, _I = "f8[::1]", "f8[:, ::1]", "i8[::1]"
 _PENALTY, _PENALTIES = f"{_V}, {_V}, b1[::1]", f"{_M}, {_M}, b1[::1]"
@@ -22,9 +25,9 @@ _NEWTON = {
 _WIDE = _NEWTON | {descent.doubtful: f"({_V}, {_V}, {_V}, f8, {_V}, b1[::1])"}
 
 
-def _sparse(rows: str) -> dict[loops.Loop, str]:
+def _descent(rows: str) -> dict[loops.Loop, str]:
     matrix = f"Tuple((u8[::1], {rows}[::1], {_V}))"
-    return _WIDE | {
+    return {
         descent.times: f"({matrix}, {_I}, {_V}, i8)",
         descent.transposed_times: f"({matrix}, {_I}, {_V})",
         descent.gather: f"({matrix}, {_I}, {_V}, {matrix})",
@@ -42,8 +45,9 @@ SIGNATURES = {
         active_set.secant_updates: f"(f8[:, :, ::1], {_I}, {_M}, {_M})",
     },
     "wide": _WIDE,
-    "u4": _sparse("u4"),
-    "u8": _sparse("u8"),
+    "descent": _descent("u4"),
+    "u4": _WIDE | _descent("u4"),
+    "u8": _WIDE | _descent("u8"),
 }
 
 
@@ -58,10 +62,13 @@ def prepare(kind: str) -> None:
         loops.load(SIGNATURES[kind], kernel)
 
 
-def _choose(kind: str, each: float, n_folds: int, penalties: Any) -> bool:
-    """Python takes `each` seconds for a solution. Say whether the loops are compiled."""
+def _choose(kind: str, each: float, n_folds: int, penalties: Any, repaid: float) -> bool:
+    """Python takes `each` seconds for a solution. Say whether the loops are compiled.
+
+    A fit that would take Python `repaid` seconds waits for the compiler.
+    """
     seconds = each * (n_folds + 1) * (_GRID if penalties is None else len(penalties) + 10)
-    return bool(jit.obtain(__name__, kind, seconds=seconds, long=_SMALL, compiling=_COMPILING))
+    return bool(jit.obtain(__name__, kind, seconds=seconds, long=_SMALL, compiling=repaid))
 
 
 def _dense_seconds(n_rows: int, width: int) -> float:
@@ -69,20 +76,29 @@ def _dense_seconds(n_rows: int, width: int) -> float:
 
 
 def for_squares(shape: tuple[int, int], n_folds: int, penalties: Any) -> None:
-    _choose("squares", _dense_seconds(*shape) / 2, n_folds, penalties)
+    _choose("squares", _dense_seconds(*shape) / 2, n_folds, penalties, _REPAID_DENSE)
 
 
 def for_tall(width: int, n_folds: int, penalties: Any) -> None:
-    _choose("tall", _dense_seconds(width, width), n_folds, penalties)
+    _choose("tall", _dense_seconds(width, width), n_folds, penalties, _REPAID_DENSE)
 
 
 def for_wide(matrix: Any, n_folds: int, penalties: Any) -> None:
     """`matrix` is dense, or sparse and stored by column."""
     if hasattr(matrix, "indices"):
         each = 10e-6 * (matrix.nnz + sum(matrix.shape))
-        _choose(f"u{matrix.indices.itemsize}", each, n_folds, penalties)
+        _choose(f"u{matrix.indices.itemsize}", each, n_folds, penalties, _COMPILING)
     else:
-        _choose("wide", _dense_seconds(*matrix.shape) / 2, n_folds, penalties)
+        # On either path most of the time goes to the Hessians, which BLAS forms.
+        _choose("wide", _dense_seconds(*matrix.shape) / 2, n_folds, penalties, math.inf)
+
+
+def for_descent() -> None:
+    """Call before a dense fit first descends on more columns than a Hessian may have.
+
+    Few fits come to that, and those would take Python longer than the compiler takes.
+    """
+    jit.obtain(__name__, "descent", seconds=_COMPILING, compiling=_COMPILING)
 
 
 def writes_out(n_rows: int, width: int, n_folds: int, penalties: Any) -> bool:
@@ -93,4 +109,4 @@ def writes_out(n_rows: int, width: int, n_folds: int, penalties: Any) -> bool:
     if n_rows * width > _WRITTEN_CELLS or (penalties is not None and penalties[-1] < _TINY):
         return False
     each = _dense_seconds(n_rows, width) + 2e-9 * n_rows * width
-    return not _choose("u4", each, n_folds, penalties)
+    return not _choose("u4", each, n_folds, penalties, _REPAID_DENSE)

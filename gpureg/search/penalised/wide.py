@@ -22,6 +22,7 @@ from gpureg.data.encoding.encoding import check_width
 from gpureg.search.crossvalidation import curve_over
 from gpureg.search.penalised import compiled
 from gpureg.search.penalised.column_path import ColumnPath, HostRows
+from gpureg.search.penalised.columns import MOST_HESSIAN
 from gpureg.search.penalised.newton import TOLERANCE
 from gpureg.search.penalised.objective import Loss, Shrinkage
 from gpureg.search.penalised.paths import Paths
@@ -30,6 +31,14 @@ from gpureg.search.penalised.paths import Paths
 _FOLD_TOLERANCE = 1e-10
 _THREADED_CELLS = 20_000
 _FEWEST_TO_SHARE = 30
+
+
+def is_nearly_square(design: Design) -> bool:
+    """With under two rows to a column, a path ends near a perfect fit, where the Hessian changes
+    too fast for `tracking.py` to keep it. The rows then take no more memory than Hessians do.
+    """
+    width = design.columns.layout.n_columns
+    return design.n_rows is not None and design.n_rows <= 2 * width and width <= MOST_HESSIAN
 
 
 def gather(design: Design, loss: Loss, split: Split | None) -> tuple[HostRows, Array, int]:
