@@ -156,7 +156,7 @@ class InstrumentedFit(LinearFit, kind="iv"):
         return replace(some, _sample=sample, _solution=estimate.solution)
 
     def _sargan(self) -> tuple[float, float, float]:
-        """Return the rows, less any effects, times the instruments' share of the residuals."""
+        """Return n times the share of the residuals' squares that the instruments explain."""
         df = self._instruments.n_excluded - len(self._instruments.first)
         if not df or not self.rse:
             return math.nan, df, math.nan
@@ -164,8 +164,7 @@ class InstrumentedFit(LinearFit, kind="iv"):
             self._stages.of_residuals(to_host(self._solution.coef))
         )._solution
         explained, left = map(float, solution.sums_of_squares)
-        # Absorbed effects may take a share of the rows that does not vanish as those grow.
-        statistic = (self.df_resid + self.rank) * explained / (explained + left)
+        statistic = self.nobs * explained / (explained + left)
         return statistic, df, Test.of(statistic, df, math.inf).pvalue
 
     def iv_tests(self) -> "pd.DataFrame":

@@ -20,7 +20,7 @@ def test_effects_equal_dummies():
         own, other = fit.with_cov(**options), quietly(written.with_cov, **options)
         assert_same(own, other)
         assert_same(own.first_stage["e"], other.first_stage["e"])
-        assert_close(own.iv_tests()[:-1], other.iv_tests()[:-1], 1e-7)
+        assert_close(own.iv_tests().to_numpy(float), other.iv_tests().to_numpy(float), 1e-7)
     assert_close(fit.rsquared, written.rsquared, 1e-10)
     for found in (fit.fitted, fit.predict(d.drop(columns=["z1", "z2"])), d.y - fit.residuals):
         np.testing.assert_allclose(found, written.fitted, atol=1e-8)
@@ -28,11 +28,13 @@ def test_effects_equal_dummies():
     np.testing.assert_allclose(fit.first_stage["e"].predict(d), first.fitted, atol=1e-8)
 
 
-def test_sargans_test_of_two_periods_is_that_of_their_differences(rng):
+def test_sargans_statistic_of_two_periods_scales_to_that_of_their_differences(rng):
     d = pd.DataFrame(rng.normal(size=(200, 4)), columns=["y", "e", "z1", "z2"])
     d["e"] += d.z1 + d.z2
-    found = gr.iv("y ~ 1 | unit | e ~ z1 + z2", d.assign(unit=d.index // 2)).iv_tests()
-    assert_close(found, gr.iv("y ~ 0 | e ~ z1 + z2", d.diff()[1::2]).iv_tests(), 1e-9)
+    fit = gr.iv("y ~ 1 | unit | e ~ z1 + z2", d.assign(unit=d.index // 2))
+    differences = gr.iv("y ~ 0 | e ~ z1 + z2", d.diff()[1::2])
+    own, other = (each.iv_tests().loc["sargan", "statistic"] for each in (fit, differences))
+    assert_close(own * (fit.df_resid + fit.rank) / fit.nobs, other, 1e-9)
 
 
 def test_against_the_textbook_formula(xp):
