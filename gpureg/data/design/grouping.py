@@ -1,6 +1,7 @@
 """Labels that put rows into clusters, folds or groups, as codes that every block shares."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,11 +45,15 @@ def grouped(design: Design, *, used_only: bool = True, ordered: bool = True) -> 
             design._replace(chunks=design.chunks.map(lambda c: _with(c, lookups, levels))), levels
         )
 
-    def scan(chunk: Chunk) -> list[Seen]:
+    def scan(chunk: Chunk, in_bulk: bool) -> list[Seen]:
         with chunk.home.active():
-            return [seen_in(labels, used(chunk)) for labels in chunk.group_labels()]
+            return [seen_in(each, used(chunk), in_bulk=in_bulk) for each in chunk.group_labels()]
 
-    found = design.chunks.fold(scan, lambda a, b: list(map(Seen.merged, a, b)))
+    for in_bulk in (True, False):
+        work = partial(scan, in_bulk=in_bulk)
+        found = design.chunks.fold(work, lambda a, b: list(map(Seen.merged, a, b)))
+        if not any(seen.is_mixed for seen in found):
+            break
     levels = tuple(seen.ordered() for seen in found)
 
     def numbered(chunk: Chunk) -> Chunk:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from gpureg.data.tables.integer_levels import integer_levels
 from gpureg.data.tables.levels import Levels, merged_order, plain_label, positions_in
 from gpureg.data.tables.table import Column, Labels, Numbers, labels_of, relabelled, shown
 from gpureg.errors import DataError
@@ -109,7 +110,7 @@ def _from_dictionary(array: Any, declared: bool) -> Labels:
         is_distinct = len(set(column.levels)) == len(column.levels)
         return column if is_distinct else relabelled(column, list(column.levels))
     parts = [_from_dictionary(chunk, declared) for chunk in chunks]
-    orders = [part.levels for part in parts]
+    orders = [tuple(part.levels) for part in parts]
     levels = Levels(merged_order(orders) if declared else dict.fromkeys(chain(*orders)))
     codes = [
         (positions_in(levels, part.levels) % (len(levels) + 1)).astype(np.int32)[part.codes]
@@ -124,7 +125,8 @@ def _labels(array: Any, declared: bool = False) -> Labels:
     kind, indices, values = array.type.value_type, array.indices, array.dictionary
     codes = _to_numpy(indices if indices.type == pa.int32() else indices.cast("int32"), len(values))
     if not values.null_count and pa.types.is_integer(kind):
-        return Labels(codes, tuple(_to_numpy(values).tolist()), declared)
+        levels = integer_levels(_to_numpy(values))
+        return Labels(codes, tuple(levels) if declared else levels, declared)
     if not values.null_count and kind in TEXT_TYPES:
         return Labels(codes, tuple(values.to_pylist()), declared)
     return relabelled(Labels(codes, (), declared), _plain_values(values))

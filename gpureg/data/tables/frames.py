@@ -52,7 +52,7 @@ _INTEGER_TYPES = ("Int64", "Int32", "int64", "int32")
 _NUMBERS = ({bool}, {int}, {float})
 # What NumPy, pandas and Arrow raise for values that they cannot convert.
 _UNREADABLE = (ValueError, TypeError, OverflowError, NotImplementedError)
-_known_levels: dict[int, tuple[Any, ...]] = {}
+_known_levels: dict[int, Sequence[Any]] = {}
 
 
 def by_name(keys: Sequence[Any]) -> dict[str, Any]:

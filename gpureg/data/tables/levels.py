@@ -19,6 +19,7 @@ import numpy as np
 
 from gpureg.backend.kernels.groups import group_sums
 from gpureg.backend.place import Array, place_of, to_host
+from gpureg.data.tables.integer_levels import IntegerLevels, integers_in, union_of
 from gpureg.data.tables.table import Labels
 from gpureg.errors import DataError
 
@@ -162,7 +163,16 @@ class Levels(tuple[Any, ...]):
             return self.exact
         return dict(zip(map(str, self), range(len(self)), strict=True))
 
+    @cached_property
+    def _ascending(self) -> Array | None:
+        """The levels as an array, if they are integers in order."""
+        values = integers_in(self)
+        return values if values is not None and (values[1:] > values[:-1]).all() else None
+
     def positions(self, labels: Sequence[Any]) -> Array:
+        if isinstance(labels, IntegerLevels) and (own := self._ascending) is not None:
+            nearest = np.searchsorted(own[:-1], labels.values)
+            return np.append(np.where(own[nearest] == labels.values, nearest, -1), -1)
         if labels == self:
             return np.append(np.arange(len(self)), -1)
         known = self._written if len(labels) > 1 and isinstance(labels[0], str) else self.exact
@@ -180,7 +190,7 @@ class Levels(tuple[Any, ...]):
             spelled = self._spelled
             return spelled.get(label, spelled.get(number, -1)) if found is None else found
         if (value := as_value(label)) is None:
-            return self._spelled.get(as_time(label), -1)
+            return -1 if (time := as_time(label)) is None else self._spelled.get(time, -1)
         # The CSV reader takes the ".0" off a whole number.
         found = self.exact.get(value, self.exact.get(f"{label}.0"))
         return self._numbers.get(value, -1) if found is None else found
@@ -223,6 +233,13 @@ class Seen:
     # Whether some text came from a CSV file, and whether some came from elsewhere.
     has_trimmed: bool = False
     has_verbatim: bool = False
+    # What parts gave `in_bulk`, in place of all the above.
+    integers: list[Array] = field(default_factory=list)
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether only some parts gave integers in bulk. All must then be seen one by one."""
+        return bool(self.integers and (self.levels or self.orders or self.lost_order))
 
     def merged(self, other: "Seen") -> "Seen":
         """Take in the labels of the next part."""
@@ -238,6 +255,10 @@ class Seen:
         self.has_verbatim |= other.has_verbatim
         self.n_parts += other.n_parts
         self.unused = some_of(self.unused | other.unused)
+        self.integers += other.integers
+        # Only once they have doubled, so that many parts do not each cost a sort of them all.
+        if self.integers and sum(map(len, self.integers)) > 2 * len(self.integers[0]):
+            self.integers = [union_of(self.integers)]
         return self
 
     def copy(self) -> "Seen":
@@ -250,6 +271,8 @@ class Seen:
 
     def ordered(self) -> Levels:
         """Return one level for each label, in the declared order, or else sorted."""
+        if self.integers:
+            return Levels(union_of(self.integers).tolist())
         if self.has_trimmed and self.has_verbatim:
             self._check_spellings()
         levels = self._in_order()
@@ -363,9 +386,13 @@ def present_in(column: Labels, used: Array | None) -> set[Any]:
     return set(compress(column.levels, (counts_of(column, used) > 0).tolist()))
 
 
-def seen_in(column: Labels, used: Array | None) -> Seen:
+def seen_in(column: Labels, used: Array | None, *, in_bulk: bool = False) -> Seen:
+    """`in_bulk` keeps integers in an array, for a caller that checks `is_mixed`."""
+    is_plain = in_bulk and not (column.declared or column.lost_order)
+    if is_plain and (values := integers_in(column.levels)) is not None:
+        return Seen(set(), integers=[values[counts_of(column, used) > 0]])
     present = present_in(column, used)
-    seen = Seen(present, [column.levels] if column.declared else [])
+    seen = Seen(present, [tuple(column.levels)] if column.declared else [])
     texts = _texts_among(present)
     seen.lost_order = column.lost_order
     if texts:

@@ -81,13 +81,17 @@ def why_not_numbers(levels: Sequence[str]) -> str | None:
 
 def refuse_text(label: str, column: Labels) -> DataError:
     """Return the error for text where numbers are needed."""
-    levels = sorted(map(str, column.levels))
-    words = [level for level in levels if not NUMBER.fullmatch(level)] or levels or [""]
     problem = (
-        why_not_numbers(levels)
-        or f"must hold numbers, but holds labels such as {excerpt(words[0])!r}."
+        why_not_numbers(list(map(str, column.levels)))
+        or f"must hold numbers, but holds labels such as {excerpt(first_word(column))!r}."
     )
     return DataError(f"{label} {problem}")
+
+
+def first_word(column: Labels) -> str:
+    """Return a label to show, if possible one that is not a number."""
+    levels = list(map(str, column.levels))
+    return min([level for level in levels if not NUMBER.fullmatch(level)] or levels, default="")
 
 
 def warn_of_doubtful_levels(name: str, seen: Seen) -> None:

@@ -1,6 +1,6 @@
 """Named columns in memory, and an input as an ordered series of such parts."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
@@ -9,6 +9,7 @@ import numpy as np
 
 from gpureg.backend.labelling import code_numbers
 from gpureg.backend.place import HOST, Array, Place, place_of
+from gpureg.data.tables.integer_levels import integer_levels
 from gpureg.data.tables.integers import has_large_integers
 from gpureg.data.tables.screening import RowMask
 
@@ -101,7 +102,7 @@ class Labels(NamedTuple):
     """
 
     codes: Array
-    levels: tuple[Any, ...]
+    levels: Sequence[Any]
     declared: bool = False
     csv_path: str | None = None
     lost_order: bool = False
@@ -236,6 +237,8 @@ def labels_of(column: Numbers) -> Labels:
         if place is HOST and len(values) > 1000:
             # Hashing is several times faster than a sort.
             hashed = _hashed(values)
+            if is_whole and convert is int:
+                return hashed
             return hashed._replace(levels=tuple(map(convert, hashed.levels)))
         codes, distinct = code_numbers(values)
     return Labels(codes, tuple(map(convert, distinct)))
@@ -258,10 +261,11 @@ def _by_range(values: Array) -> Labels | None:
             values[rows], np.array(lowest, values.dtype), dtype=np.intp, casting="unsafe"
         )
         present[offsets] = True
-    if present.all():
-        return Labels(codes, tuple(range(lowest, highest + 1)))
-    levels = tuple(lowest + offset for offset in np.flatnonzero(present).tolist())
-    return Labels((np.cumsum(present, dtype=np.int32) - 1)[codes], levels)
+    # Narrow integers may wrap around here, but their sums are right.
+    distinct = np.flatnonzero(present).astype(values.dtype) + np.array(lowest, values.dtype)
+    if len(distinct) < len(present):
+        codes = (np.cumsum(present, dtype=np.int32) - 1)[codes]
+    return Labels(codes, integer_levels(distinct))
 
 
 def _hashed(values: Array) -> Labels:
@@ -273,10 +277,10 @@ def _hashed(values: Array) -> Labels:
     kind, buffers = pa.from_numpy_dtype(values.dtype), [None, pa.py_buffer(values)]
     found = pa.Array.from_buffers(kind, len(values), buffers).dictionary_encode()
     codes = np.frombuffer(found.indices.buffers()[1], np.int32, len(values))
-    levels = found.dictionary.to_pylist()
+    distinct = np.frombuffer(found.dictionary.buffers()[1], values.dtype, len(found.dictionary))
     if values.dtype.kind != "f":
-        return Labels(codes, tuple(levels))
-    return relabelled(Labels(codes, ()), [level if level == level else None for level in levels])
+        return Labels(codes, integer_levels(distinct))
+    return relabelled(Labels(codes, ()), [x if x == x else None for x in distinct.tolist()])
 
 
 def relabelled(column: Labels, levels: list[Any]) -> Labels:

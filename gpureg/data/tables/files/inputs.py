@@ -10,7 +10,7 @@ from gpureg.data.tables.files.formats import EmptyFileError, format_of
 from gpureg.data.tables.files.keeping import Parsed, Tables
 from gpureg.data.tables.files.room import fits_in_memory
 from gpureg.data.tables.frames import as_column, repeated, streamed
-from gpureg.data.tables.suspect_text import refuse_text, why_not_numbers
+from gpureg.data.tables.suspect_text import first_word, refuse_text, why_not_numbers
 from gpureg.data.tables.table import (
     Column,
     InMemory,
@@ -26,6 +26,7 @@ from gpureg.data.tables.table import (
     without_its_order,
 )
 from gpureg.errors import DataError, listed
+from gpureg.formula.text import excerpt
 
 if TYPE_CHECKING:
     from gpureg.data.tables.files.csv.cells import ColumnsSoFar
@@ -147,7 +148,11 @@ def _like_earlier(table: Table, is_text: dict[str, bool], path: str) -> Table:
             elif why_not_numbers(list(map(str, column.levels))):
                 raise refuse_text(where, column)
             else:
-                message = f"{refuse_text(where, column)} For a factor, write C({name})."
+                stray = excerpt(first_word(column))
+                message = f"{where} holds numbers in earlier rows, and then the text {stray!r}."
+                if column.trimmed:
+                    message += f" If that means missing, pass gr.csv(path, na={stray!r}) or --na."
+                message += f" For a factor, write C({name})."
             error = _LateTextError(message)
             error.name = name
             raise error

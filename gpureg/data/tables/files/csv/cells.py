@@ -15,11 +15,14 @@ from gpureg.data.csv_options import CsvFile
 from gpureg.data.tables.arrow import from_arrow
 from gpureg.data.tables.files.csv.layout import CsvLayout, clean_text
 from gpureg.data.tables.files.csv.survey import check_escapes
+from gpureg.data.tables.integer_levels import IntegerLevels, integers_in
 from gpureg.data.tables.levels import as_value
 from gpureg.data.tables.table import Column, Labels, relabelled
 from gpureg.errors import DataError
 
 TEXT = pa.dictionary(pa.int32(), pa.string())
+# For labels that look like integers. As int64 they would lose what tells 007 from 7.
+DIGITS = pa.large_string()
 
 _DECIMAL_COMMA = r"^([-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?([eE][-+]?\d+)?|[-+]?,\d+)$"
 _GROUPED_DIGITS = r"^[-+]?([1-9]\d{0,2}(\.\d{3})+|\d{1,3})$"
@@ -36,6 +39,7 @@ _CODE = re.compile(
 )
 _CLEAN = re.compile(r"[-\w]*", re.ASCII)
 _MOST_CODES = 26 * 26
+_MOST_DIGITS = 18
 
 
 @dataclass
@@ -81,6 +85,10 @@ class CsvCells:
             self._seen.kinds.setdefault(name, "text")
         return TEXT if self._seen.kinds.get(name) == "text" else self._guesses[name]
 
+    def label_type(self, position: int) -> Any:
+        """Return the type in which to read many rows of a column that is wanted as labels."""
+        return DIGITS if self._first_type(position) == pa.int64() else TEXT
+
     def _first_type(self, position: int) -> Any:
         cells = self._first_cells[position] if position < len(self._first_cells) else ()
         absent = self._missing | {"NA"} if self._na_is_label else self._missing
@@ -102,6 +110,8 @@ class CsvCells:
                 self._seen.kinds.setdefault(name, "text" if typed is None else "typed")
             if typed is not None:
                 return from_arrow(self._without_sentinels(typed), name, as_labels)
+        if as_labels and cells.type == DIGITS and (column := self._identifiers(cells, name)):
+            return column
         column = labels_in(cells)
         if self._are_clean(column.levels):
             self._note_labels(name, (), column.levels)
@@ -112,7 +122,26 @@ class CsvCells:
             column = relabelled(column, levels)
         return column._replace(csv_path=self._path if as_labels else None, trimmed=True)
 
-    def _are_clean(self, cells: tuple[str, ...]) -> bool:
+    def _identifiers(self, cells: Any, name: str) -> Labels | None:
+        """Return the labels without a text for each, if all are plain digits or missing."""
+        import pyarrow.compute as pc
+
+        absent = self._missing - {"NA"} if self._na_is_label else self._missing
+        gaps: list[str] = []
+        if any(map(str.isdigit, absent)) or not _are_digits(cells):
+            is_gap = pc.is_in(cells, pa.array(list(absent), DIGITS))
+            gaps = cells.filter(is_gap).unique().to_pylist()
+            if not _are_digits(cells := pc.if_else(is_gap, None, cells)):
+                return None
+        column = from_arrow(cells.cast(pa.int64()), name, as_labels=True)
+        assert isinstance(column, Labels)
+        if (values := integers_in(column.levels)) is None:
+            return None
+        levels = IntegerLevels(values, is_text=True)
+        self._note_labels(name, gaps, levels)
+        return Labels(column.codes, levels, csv_path=self._path, trimmed=True)
+
+    def _are_clean(self, cells: Sequence[str]) -> bool:
         """Say whether `_label` would leave them all alone, as it does most identifiers."""
         return bool(_CLEAN.fullmatch("".join(cells))) and self._missing.isdisjoint(cells)
 
@@ -202,6 +231,22 @@ def labels_in(cells: Any) -> Labels:
     column = from_arrow(joined, "", as_labels=True)
     assert isinstance(column, Labels)
     return column
+
+
+def _are_digits(cells: Any) -> bool:
+    """Say whether each cell is null, or spells an int64 with digits alone and no leading zero."""
+    for chunk in filter(len, cells.drop_null().chunks):
+        _, offsets, data = chunk.buffers()
+        starts = np.frombuffer(offsets, np.int64, len(chunk) + 1, 8 * chunk.offset)
+        text, lengths = np.frombuffer(data or b"", np.uint8), np.diff(starts)
+        if lengths.min() < 1 or lengths.max() > _MOST_DIGITS:
+            return False
+        own = text[starts[0] : starts[-1]]
+        if own.min() < ord("0") or own.max() > ord("9"):
+            return False
+        if (lengths[text[starts[:-1]] == ord("0")] > 1).any():
+            return False
+    return True
 
 
 def _microseconds(durations: Any) -> Any:

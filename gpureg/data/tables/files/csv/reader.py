@@ -19,7 +19,7 @@ from gpureg.backend.threads import thread_limit
 from gpureg.data.csv_options import ADVICE, CsvFile
 from gpureg.data.tables.arrow import from_arrow
 from gpureg.data.tables.files.ahead import mapped_ahead
-from gpureg.data.tables.files.csv.cells import TEXT, ColumnsSoFar, CsvCells, labels_in
+from gpureg.data.tables.files.csv.cells import DIGITS, TEXT, ColumnsSoFar, CsvCells, labels_in
 from gpureg.data.tables.files.csv.joining import joined
 from gpureg.data.tables.files.csv.layout import ROW_NAMES, explaining, find_layout
 from gpureg.data.tables.files.csv.survey import LineBreaksError, Survey, measure, ragged_line
@@ -73,14 +73,19 @@ class CsvReader:
         return int(self._row_bytes(self._types(request)) * self._extent[1])
 
     def _types(self, request: Request) -> dict[str, Any]:
-        return {
-            name: TEXT if name in request.labels else self._cells.guess(name, self._positions[name])
-            for name in request.names or self.names[:1]
-        }
+        def type_of(name: str) -> Any:
+            if name not in request.labels:
+                return self._cells.guess(name, self._positions[name])
+            # A small file's labels take less time than importing Arrow's casts does.
+            is_large = self._extent[0] > _BLOCK_BYTES
+            return self._cells.label_type(self._positions[name]) if is_large else TEXT
+
+        return {name: type_of(name) for name in request.names or self.names[:1]}
 
     def _row_bytes(self, types: dict[str, Any]) -> int:
         """Text that is converted later has an offset, its digits, and copies of both meanwhile."""
-        return 8 * len(types) + 40 * list(types.values()).count(pa.string())
+        kinds = list(types.values())
+        return 8 * len(types) + 40 * kinds.count(pa.string()) + 16 * kinds.count(DIGITS)
 
     def batches(self, request: Request, *, whole: bool = False) -> Iterator[Any]:
         """Yield Arrow tables with a column for each of the request's names, or one for all rows.

@@ -1,0 +1,101 @@
+"""Whole numbers as labels are handled in arrays. They must mean what they do one by one."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import gpureg as gr
+from gpureg.data.tables import integer_levels
+from gpureg.data.tables.files import inputs
+from gpureg.data.tables.files.csv import reader
+from gpureg.data.tables.table import Numbers, labels_of
+
+N_ROWS = 1200
+
+
+@pytest.fixture(params=["whole", "streamed"])
+def in_blocks(request, monkeypatch):
+    monkeypatch.setattr(reader, "_BLOCK_BYTES", 2000)
+    monkeypatch.setattr(reader, "_BATCH_BYTES", 10_000)
+    monkeypatch.setattr(integer_levels, "_FEW", 5)
+    if request.param == "streamed":
+        monkeypatch.setattr(inputs, "KEEP_BYTES", 0)
+
+
+def rows(rng, step=1):
+    ids = rng.integers(0, 40, N_ROWS)
+    x = rng.normal(size=N_ROWS) + ids / 10
+    return pd.DataFrame({"y": x + np.sin(ids) + rng.normal(size=N_ROWS), "x": x, "id": ids * step})
+
+
+def assert_as_with_dummies(source, frame):
+    """`frame` has one text for each label."""
+    fit, used = gr.ols("y ~ x | id", source, cluster="id"), frame.dropna()
+    dummies = pd.get_dummies(used.id).to_numpy(float)
+    slope = np.linalg.lstsq(np.column_stack([used.x, dummies]), used.y)[0][0]
+    assert (fit.nobs, len(fit.fixed_effects()["id"])) == dummies.shape
+    np.testing.assert_allclose(fit.coef, [slope], rtol=1e-10)
+    np.testing.assert_allclose(fit.se, gr.ols("y ~ x | id", frame, cluster="id").se, rtol=1e-10)
+    return fit
+
+
+@pytest.mark.parametrize("step", [1, 7919, 10**16 + 1, 2 * 10**17 + 1, -3])
+@pytest.mark.parametrize("kind", ["csv", "parquet"])
+def test_identifiers_stay_integers(in_blocks, rng, tmp_path, step, kind):
+    frame, path = rows(rng, step), tmp_path / f"rows.{kind}"
+    getattr(frame, f"to_{kind}")(path, index=False)
+    fit = assert_as_with_dummies(path, frame.astype({"id": str}))
+    assert list(fit.fixed_effects()["id"].index) == sorted(set(frame.id))
+    fit.save(tmp_path / "model")
+    for model in (fit, gr.load(tmp_path / "model")):
+        np.testing.assert_allclose(model.predict(path), fit.fitted, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("late", "meant"),
+    [("007", "007"), ("0x7", "0x7"), ("+7", "+7"), ("seven", "seven"), ("7.0", "7"), (" 7", "7")],
+)
+def test_another_spelling_late_in_the_file(in_blocks, rng, tmp_path, late, meant):
+    frame, path = rows(rng).astype({"id": str}), tmp_path / "rows.csv"
+    frame.assign(id=[*frame.id[:-9], *[late] * 9]).to_csv(path, index=False)
+    assert_as_with_dummies(path, frame.assign(id=[*frame.id[:-9], *[meant] * 9]))
+
+
+@pytest.mark.parametrize("gap", ["", "NA", "999"])
+def test_missing_identifiers(in_blocks, rng, tmp_path, gap):
+    frame, path = rows(rng).astype({"id": str}), tmp_path / "rows.csv"
+    frame.loc[rng.random(N_ROWS) < 0.05, "id"] = None
+    frame.loc[400:800, "id"] = None
+    frame.to_csv(path, index=False, na_rep=gap)
+    assert_as_with_dummies(gr.csv(path, na="999"), frame)
+
+
+def test_a_new_identifier_is_not_taken_for_its_neighbour(in_blocks, rng, tmp_path):
+    frame, path = rows(rng, 2), tmp_path / "new.csv"
+    fit = gr.ols("y ~ x | id", frame)
+    new = frame.assign(id=frame.id + rng.choice([0, 1, 100], N_ROWS))
+    new.to_csv(path, index=False)
+    expected = np.where(new.id == frame.id, fit.fitted, np.nan)
+    for source in (new, path):
+        np.testing.assert_allclose(fit.predict(source, unseen="nan"), expected, atol=1e-9)
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u1", ">i4", "i8", "u8"])
+@pytest.mark.parametrize("reach", [200, 2**62])
+def test_integers_of_any_type_keep_their_values(rng, dtype, reach):
+    limits = np.iinfo(dtype)
+    lowest = max(limits.min, limits.max - reach)
+    given = [limits.max - int(each) for each in rng.integers(0, limits.max - lowest, 3000)]
+    labels = labels_of(Numbers(np.array(given, dtype), "integer"))
+    assert [labels.levels[code] for code in labels.codes] == given
+    assert sorted(labels.levels) == sorted(set(given))
+
+
+def test_late_text_among_zeros_and_ones_is_named(monkeypatch, rng, tmp_path):
+    monkeypatch.setattr(reader, "_BLOCK_BYTES", 2000)
+    monkeypatch.setattr(reader, "_BATCH_BYTES", 10_000)
+    monkeypatch.setattr(inputs, "KEEP_BYTES", 0)
+    frame = rows(rng).assign(x=[*rng.integers(0, 2, N_ROWS - 1), "unknown"])
+    frame.to_csv(path := tmp_path / "rows.csv", index=False)
+    with pytest.raises(gr.DataError, match=r"'x' holds numbers.*na='unknown'"):
+        gr.ols("y ~ x", path)
