@@ -37,7 +37,7 @@ CONTAINERS = {
     "reader": lambda: pa.table(COLUMN).to_reader(5),
     "dataset": lambda: ds.dataset(pa.table(COLUMN)),
     "scanner": lambda: ds.dataset(pa.table(COLUMN)).scanner(),
-    "DuckDB": lambda: duckdb.connect().from_df(COLUMN),
+    "DuckDB": lambda: duckdb.from_df(COLUMN),
     "lazy polars": lambda: pl.from_pandas(COLUMN).lazy(),
     "narwhals": lambda: nw.from_native(pl.from_pandas(COLUMN).lazy()),
     "DataArray": lambda: xr.DataArray(COUNTS),
@@ -102,7 +102,7 @@ def test_identifiers_as_clusters():
 @pytest.mark.parametrize("name", ['a"; DROP TABLE t; --', "^a.*$", "*", ".a", "a.b"])
 def test_a_column_name_is_never_read_as_a_query(name):
     table = pa.table({name: X, "y": Y, "ab": COUNTS})
-    for data in duckdb.connect().from_arrow(table), pl.from_arrow(table).lazy(), ds.dataset(table):
+    for data in duckdb.from_arrow(table), pl.from_arrow(table).lazy(), ds.dataset(table):
         assert_close(gr.ols(f"y ~ `{name}`", data).coef, gr.ols(X, Y).coef, 1e-12)
 
 

@@ -126,7 +126,7 @@ SIZE = pd.Categorical.from_codes(CODES % 3, SIZES)
 
 
 def with_enum(table):
-    relation = duckdb.connect().from_df(table.astype({"g": str}))
+    relation = duckdb.from_df(table.astype({"g": str}))
     return relation.project("x, y, g::ENUM('small', 'medium', 'large') AS g")
 
 

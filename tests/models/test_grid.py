@@ -99,7 +99,7 @@ INPUTS = {
     "csv": written("csv"),
     "parquet": written("parquet"),
     "glob": in_two_files,
-    "duckdb": lambda table, _: duckdb.connect().from_df(table),
+    "duckdb": lambda table, _: duckdb.from_df(table),
     "dataset": lambda table, _: ds.dataset([pa.table(table[:70]), pa.table(table[70:])]),
     "reader": lambda table, _: pa.table(table).to_reader(50),
     "xarray": lambda table, _: xr.Dataset.from_dataframe(table),

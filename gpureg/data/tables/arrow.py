@@ -99,7 +99,7 @@ def _days(array: Any) -> Any:
 
 def _from_dictionary(array: Any, declared: bool) -> Labels:
     """Convert a dictionary of the user's, which may repeat a value or differ between chunks."""
-    chunks = getattr(array, "chunks", [array]) or [pa.array([], array.type)]
+    chunks = getattr(array, "chunks", [array]) or [pa.nulls(0, array.type)]
     first = chunks[0].dictionary
     if not declared and len(chunks) == 1 and len(first) > 2 * len(array) + 1000:
         # A slice of a table has the whole table's dictionary.
@@ -121,7 +121,8 @@ def _from_dictionary(array: Any, declared: bool) -> Labels:
 
 def _labels(array: Any, declared: bool = False) -> Labels:
     if isinstance(array, pa.ChunkedArray):
-        array = array.combine_chunks()
+        # Without any chunks, an older Arrow cannot combine a dictionary of large strings.
+        array = array.combine_chunks() if array.num_chunks else pa.nulls(0, array.type)
     kind, indices, values = array.type.value_type, array.indices, array.dictionary
     codes = _to_numpy(indices if indices.type == pa.int32() else indices.cast("int32"), len(values))
     if not values.null_count and pa.types.is_integer(kind):
