@@ -257,6 +257,14 @@ def test_categories_keep_their_type(table):
     rows = pl.from_pandas(table[["y", "g"]]).cast({"g": pl.String}).cast({"g": pl.Enum(order)})
     rows.write_ipc("polars.arrow")
     check_same("polars.arrow", table, ["g"])
+    # polars 1 says only in the field's metadata that the order is declared.
+    codes = pa.array(table.g)
+    field = pa.field("g", codes.type, metadata={"_PL_ENUM_VALUES": '4;c/é4;d,"e3;a b'})
+    rows = pa.table({"y": table.y}).append_column(field, [codes])
+    with pa.ipc.new_file("first.arrow", rows.schema) as file:
+        file.write(rows)
+    for source in "first.arrow", rows:
+        check_same(source, table, ["g"])
 
 
 def test_the_order_of_numbers_is_kept_or_its_loss_is_reported(table):

@@ -111,7 +111,10 @@ def field_names(value: Any) -> tuple[str, ...]:
 
 
 class PandasRecord(NamedTuple):
-    """The columns of an Arrow table that were the index in pandas, categorical, and ordered."""
+    """The columns of an Arrow table that were the index in pandas, categorical, and ordered.
+
+    A polars Enum counts as categorical, since polars 1 does not mark its dictionary as ordered.
+    """
 
     indexes: Collection[Any] = ()
     categorical: Collection[str] = ()
@@ -127,9 +130,14 @@ class PandasRecord(NamedTuple):
                 if c.get("pandas_type") == "categorical"
             }
             indexes = list(record.get("index_columns", ()))
-            return cls(indexes, set(ordered), set(filter(ordered.get, ordered)))
         except (AttributeError, TypeError, ValueError):
             raise ValueError("its pandas metadata is damaged.") from None
+        enums = [
+            field.name
+            for field in schema
+            if any(key.startswith(b"_PL_ENUM_VALUES") for key in field.metadata or ())
+        ]
+        return cls(indexes, {*ordered, *enums}, set(filter(ordered.get, ordered)))
 
 
 _NO_RECORD = PandasRecord()
