@@ -7,6 +7,8 @@ import duckdb
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
+import pyarrow.dataset as ds
 import pytest
 import xarray as xr
 from helpers import assert_close
@@ -139,6 +141,25 @@ def test_columns_of_a_lazy_polars_frame(query, table):
     many = gr.ols_many("y + w ~ x", table).coef
     assert_close(gr.ols_many("y + w ~ x", lazy).coef, many, 1e-10)
     assert_close(gr.ols_many(lazy.select("x"), lazy.select("y", "w")).coef, many, 1e-10)
+
+
+THROUGH_PYTHON = {
+    "Arrow dataset": lambda table: pl.scan_pyarrow_dataset(ds.dataset(pa.table(table))),
+    "function": lambda table: pl.from_pandas(table).lazy().map_batches(lambda rows: rows),
+}
+
+
+@pytest.mark.parametrize("source", THROUGH_PYTHON.values(), ids=THROUGH_PYTHON)
+@pytest.mark.parametrize("query", QUERIES.values(), ids=QUERIES)
+def test_steps_that_polars_may_run_twice_are_paired_or_refused(source, query, table):
+    lazy, expected = query(source(table)), gr.ols("y ~ x", table).coef
+    assert_close(gr.ols("y ~ x", lazy).coef, expected, 1e-10)
+    try:
+        found = gr.ols(lazy.select("x"), lazy.select("y")).coef
+    except gr.DataError as error:
+        assert UNPAIRED in str(error) and query is not QUERIES["plain"]
+    else:
+        assert_close(found, expected, 1e-10)
 
 
 def test_polars_frames_that_cannot_be_run_in_one_order(table):

@@ -68,12 +68,28 @@ def unordered_steps(query: Any, *, trust_sorts: bool = True) -> str:
 def run_in_one_order(queries: Sequence[Any]) -> bool:
     """Say whether `run` gives the rows of all these queries in one order."""
     if all(library_of(query) == "polars" for query in queries):
-        # polars runs a step that they share only once, unless it draws random numbers.
         plans = (unordered_steps(query, trust_sorts=False) for query in queries)
         is_random = any(re.search(_RANDOM, plan) for plan in plans)
-        return not is_random and len(set(map(unordered_steps, queries))) == 1
+        steps = set(map(unordered_steps, queries))
+        return not is_random and len(steps) == 1 and (steps == {""} or _run_once(queries))
     # DuckDB runs each by itself.
     return not any(unordered_steps(query, trust_sorts=False) for query in queries)
+
+
+def _run_once(queries: Sequence[Any]) -> bool:
+    """Say whether polars caches the unordered step that the queries share.
+
+    Depending on its version, it runs that again for each if it comes after a call into Python.
+    """
+    import polars as pl
+
+    if not hasattr(pl, "explain_all"):
+        return False
+    with reading(queries[0]):
+        plans = re.split(r"^ {0,2}PLAN \d+:", pl.explain_all(queries), flags=re.MULTILINE)[1:]
+    steps = rf"(?P<cache>^\s*CACHE\b)|{_UNORDERED['polars']}"
+    firsts = [re.search(steps, plan, re.MULTILINE) for plan in plans]
+    return len(firsts) == len(queries) and all(first and first["cache"] for first in firsts)
 
 
 def run(queries: Sequence[Any]) -> list[Any]:
