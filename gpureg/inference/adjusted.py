@@ -64,7 +64,7 @@ def cr3(rows: FittedRows, given: list[Any]) -> Covariance:
     unknown = np.array(lost) if lost else None
     covariance = Covariance("CR3", description, middle * (count - 1) / count, unknown, count - 1)
     cause = "One cluster alone determines that coefficient, so it cannot be left out."
-    return with_gaps_noted(rows, covariance, cause)
+    return with_gaps_noted(rows.solution, covariance, cause)
 
 
 class _Adjusted(NamedTuple):
@@ -96,7 +96,7 @@ def cr2(rows: FittedRows, given: list[Any], basis: Array = None) -> Covariance:
     covariance = Covariance("CR2", description, middle, df=count - 1)
     satterthwaite.coefficients[np.isnan(covariance.variances(root))] = np.nan
     covariance = covariance._replace(satterthwaite=satterthwaite)
-    return with_gaps_noted(rows, covariance, "The model fits each cluster's mean exactly.")
+    return with_gaps_noted(rows.solution, covariance, "The model fits each cluster's mean exactly.")
 
 
 def cr2_singles(rows: FittedRows, directions: Array) -> Array:

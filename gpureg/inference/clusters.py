@@ -19,6 +19,7 @@ from gpureg.errors import DataError
 from gpureg.inference.coefficients import Covariance
 from gpureg.inference.prediction import for_rows, whitening
 from gpureg.inference.residuals import FittedRows, Rows
+from gpureg.linalg.solve import Solution
 
 # Up to this many cells, each block has sums of its own for all clusters. Coded designs are
 # allowed more, because the other way writes out their dummies, and so are a device's large blocks.
@@ -65,13 +66,15 @@ def clustered(rows: FittedRows, given: list[Any]) -> Covariance:
     covariance = Covariance("cluster", description, middle, df=min(counts) - 1)
     ways_in_words = "two-way" if len(counts) == 2 else "multiway"
     cause = f"Its {ways_in_words} estimate is negative, or the" if len(counts) > 1 else "The"
-    return with_gaps_noted(rows, covariance, f"{cause} model fits each cluster's mean exactly.")
+    return with_gaps_noted(
+        rows.solution, covariance, f"{cause} model fits each cluster's mean exactly."
+    )
 
 
-def with_gaps_noted(rows: FittedRows, covariance: Covariance, cause: str) -> Covariance:
+def with_gaps_noted(solution: Solution, covariance: Covariance, cause: str) -> Covariance:
     """Add a note if the covariance gives some coefficient no variance."""
     place = place_of(covariance.middle)
-    if not bool(place.xp.any(place.xp.isnan(covariance.variances(place.put(rows.solution.root))))):
+    if not bool(place.xp.any(place.xp.isnan(covariance.variances(place.put(solution.root))))):
         return covariance
     kind = "robust" if covariance.df is None else "clustered"
     note = f"Some {kind} variance cannot be estimated, and its error is NaN. {cause}"

@@ -42,7 +42,7 @@ def driscoll_kraay(rows: FittedRows, lags: int | None) -> Covariance:
     covariance = Covariance(
         "DK", description, middle, df=count - 1, notes=notes, is_along_time=True
     )
-    return with_gaps_noted(rows, covariance, "The model fits each period's mean exactly.")
+    return with_gaps_noted(rows.solution, covariance, "The model fits each period's mean exactly.")
 
 
 def newey_west_in_time(rows: FittedRows, lags: int | None) -> Covariance:

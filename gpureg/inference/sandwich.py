@@ -47,9 +47,14 @@ def estimate_covariance(rows: FittedRows, choice: CovarianceChoice) -> Covarianc
         covariance = _heteroskedastic(rows, choice.name)
     n_ways = len(given) if choice.name in CLUSTERED else 0
     covariance = covariance.moved(place_of(rows.solution.coef))._replace(n_ways=n_ways)
+    return with_perfect_rows_noted(rows.solution, covariance)
+
+
+def with_perfect_rows_noted(solution: Solution, covariance: Covariance) -> Covariance:
+    """Explain the gaps in a sum of the rows' own squares, unless their leverage does."""
     if covariance.middle is not None and covariance.df is None and covariance.unknown is None:
         cause = "The rows that determine that coefficient have no residuals."
-        return with_gaps_noted(rows, covariance, cause)
+        return with_gaps_noted(solution, covariance, cause)
     return covariance
 
 

@@ -370,7 +370,8 @@ class FitBatch(Result, kind="batch"):
         are, and with "rank deficient" its aliased columns are. In a model with factors, so is every
         column that those depend on: a fit without the baseline level has no intercept and no
         contrasts with it. Errors are NaN with "too many lags", where `lags` is not below the number
-        of rows, and under HC2 and HC3 where they depend on a "row of leverage 1".
+        of rows, and under HC2 and HC3 where they depend on a "row of leverage 1". A robust error is
+        also NaN where only "rows without residuals" determine its coefficient.
 
         References
         ----------

@@ -16,6 +16,7 @@ from gpureg.inference.batch_rows import Lines
 from gpureg.inference.batch_sandwich import Middles, lags_of
 from gpureg.inference.coefficients import CLASSICAL, Covariance, CovarianceChoice, residual_error
 from gpureg.inference.goodness import variation
+from gpureg.inference.sandwich import with_perfect_rows_noted
 from gpureg.linalg.climb import Estimate
 from gpureg.linalg.factor import Factor
 from gpureg.linalg.moments import check_enough_rows
@@ -30,7 +31,10 @@ from gpureg.models.result import EstimationSample
 from gpureg.storage.archive import Record, array, count, field
 
 # Why some figures of a fit are NaN. A fit is given the first that applies.
-REASONS = ("", "too few rows", "rank deficient", "exact fit", "too many lags", "row of leverage 1")
+REASONS = (
+    "", "too few rows", "rank deficient", "exact fit", "too many lags", "row of leverage 1",
+    "rows without residuals",
+)  # fmt: skip
 # Up to so many columns, the products of every two are few enough to be written out for a block.
 _MOST_FOR_PRODUCTS = 64
 
@@ -164,8 +168,13 @@ class Solved:
         xp = place.xp
         flags = [xp.isnan(self._df_resid), xp.any(xp.isnan(self.coef), axis=1), self.solution.exact]
         flags.append(place.put(lags_of(choice, self.nobs) >= self.nobs))
-        if self.middles and self.middles.unknown is not None:
-            flags.append(xp.any(xp.isnan(self.se), axis=1))
+        if self.middles:
+            gaps = xp.isnan(self.se)
+            if self.middles.unknown is None:
+                lone = xp.zeros_like(gaps)
+            else:
+                lone = self.middles.covariance().touches(self.solution.root)
+            flags += [xp.any(lone, axis=1), xp.any(gaps, axis=1)]
         found = to_host(xp.stack(flags))
         return (found.argmax(axis=0) + found.any(axis=0)).astype(np.int8)
 
@@ -222,7 +231,7 @@ def member_fit(
         n_kept=int(counts.n_kept),
     )
     fit = LinearFit._of(sample, estimate, int(counts.nobs), float(counts.log_weights))
-    return fit._with(covariance)
+    return fit._with(with_perfect_rows_noted(estimate.solution, covariance))
 
 
 def choice_record(choice: CovarianceChoice) -> Record:

@@ -84,6 +84,24 @@ def test_errors_that_are_undefined(table):
     assert np.isnan(fits.se[:, 0]).tolist() == [False, False, False, True]
 
 
+@pytest.mark.parametrize("cov", ["HC1", "HC3", "HAC"])
+def test_rows_without_residuals_are_given_as_the_reason(cov, table, xp):
+    # In group 0 no untreated row responds, so nothing measures the intercept's variance.
+    table = table.assign(treated=(table.s == "q") * 1.0)
+    table["y"] *= np.where(table.g == 0, table.treated, 1.0)
+    own, words = table[table.g == 0], "rows without residuals"
+    with pytest.warns(gr.FitWarning, match="Rows without residuals in 1 of 4"):
+        groups = gr.ols_by("y ~ treated", on_backend(table, xp), by="g", cov=cov)
+    assert groups.reasons.tolist() == [words, "", "", ""]
+    assert_close(xp.host(groups.se)[0], [None, gr.ols("y ~ treated", own, cov=cov).se[1]], 1e-9)
+    responses = gr.ols_many("y + u + v ~ treated", on_backend(own, xp), cov=cov)
+    assert responses.reasons.tolist() == [words, "", ""]
+    windows = gr.ols_rolling("y ~ treated", on_backend(own[:45], xp), window=40, cov=cov)
+    assert pickle.loads(pickle.dumps(windows)).reasons[-1] == words
+    for member in (groups[0], responses["y"], windows[-1]):
+        assert "residuals." in str(member) and "residuals." not in str(groups[1])
+
+
 def test_several_columns_make_a_key(table, xp):
     table = table[(table.g != 1) | (table.s == "q")].assign(big=lambda d: d.z > 0)
     table.loc[table.index[:3], "s"] = None
