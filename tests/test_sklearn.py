@@ -67,6 +67,11 @@ def test_parameters_mean_what_they_do_in_scikit_learn(
     assert_close(model.score(xp(X), xp(y)), other.score(X, y), 1e-7)
 
 
+def test_no_components_are_not_all_of_them(rng):
+    with pytest.raises(ValueError, match="n_components"):
+        ours.PCR(0).fit(rng.normal(size=(20, 3)), rng.normal(size=20))
+
+
 def test_pipelines_and_grid_searches(xp, rng):
     X = rng.normal(size=(200, 6))
     y = X[:, 1] - X[:, 4] + rng.normal(size=200) / 3

@@ -55,7 +55,7 @@ class PCR(Regressor):
 
     def _fit(self, rows: Rows) -> None:
         own: dict[str, Any] = {
-            "n_components": self.n_components or 1,
+            "n_components": 1 if self.n_components is None else self.n_components,
             "standardize": self.standardize,
         }
         fit = gr.pcr(rows.X, rows.y, **own, **rows.options)

@@ -102,3 +102,34 @@ def test_times_beyond_signed_integers_are_refused(frame):
     time = np.arange(120, dtype=np.uint64) + np.uint64(2**63 - 60)
     with pytest.raises(gr.DataError, match="Subtract the earliest"):
         gr.ols_rolling("y ~ x", frame, window=10.0, time=time)
+
+
+@pytest.mark.parametrize(
+    ("time", "window", "n_rows"),
+    [
+        (np.arange(120) / 10, 1.0, 10),
+        (np.arange(120) * 0.1 - 6, 0.7, 7),
+        (np.arange(2040, 2050, 1 / 12)[:120], 1.0, 12),
+        (1.7e9 + np.arange(120) / 10, 0.7, 7),
+        ((2000 + np.arange(120) / 10).astype(np.float32), 0.7, 7),
+        (np.arange(120) / 10, 0.7001, 8),
+        (2.0**52 + np.arange(120), 1e3, 1000),
+        ((2**23 + np.arange(120)).astype(np.float32), 100.5, 101),
+    ],
+)
+def test_rounding_does_not_change_the_length_of_a_window(time, window, n_rows, frame):
+    expected = np.minimum(np.arange(1, 121), n_rows)
+    mixed = frame.assign(t=time, one=0).sample(frac=1, random_state=0)
+    for options in ({"time": "t"}, {"time": mixed.t, "by": "one"}):
+        fits = gr.ols_rolling("y ~ x", mixed, window=window, **options)
+        np.testing.assert_array_equal(fits.nobs, expected[mixed.index])
+
+
+def test_categories_that_are_numbers_serve_as_times(frame):
+    years = pd.Series(np.arange(120)[::-1] // 2).mask(frame.index == 50)
+    expected = gr.ols_rolling("y ~ x", frame, window=5.0, time=years)
+    for kind in ("Int64", "float64"):
+        time = years.astype(kind).astype("category")
+        np.testing.assert_array_equal(
+            gr.ols_rolling("y ~ x", frame, window=5.0, time=time).coef, expected.coef
+        )

@@ -12,6 +12,10 @@ from gpureg.data.design.chunk import Chunk
 from gpureg.data.design.design import Design
 from gpureg.data.design.times import Times, Window
 
+# As shares of a window's length: what adding up fractional steps may lose, and the most that
+# rounding can excuse.
+_SAME_LENGTH, _MOST_SLACK = 1e-9, 0.01
+
 
 class Gathered(NamedTuple):
     """The rows that can be fitted, in the input's order.
@@ -112,7 +116,7 @@ def spans_of(
     elif window.nanoseconds or window.span:
         assert times is not None
         values = arranged(np.where(times.present, times.values, times.values[times.present][0]))
-        opening = _openings(values, times.length(window), codes).astype(np.int32)
+        opening = _openings(values, times.length(window), times.roundoff, codes).astype(np.int32)
 
     first, stop, chosen = opening, ends, order
     if rows.numbers is not None or (placed is not None and not placed.all()):
@@ -151,7 +155,7 @@ def _order(codes: Array | None, times: Times | None) -> Array | None:
     return order
 
 
-def _openings(values: Array, length: float, codes: Array | None) -> Array:
+def _openings(values: Array, length: float, roundoff: float, codes: Array | None) -> Array:
     """Return the first row of its group that is less than `length` before each sorted row."""
     if values.dtype.kind != "f":
         # Counted from the earliest, times have room for any length that matters.
@@ -159,6 +163,11 @@ def _openings(values: Array, length: float, codes: Array | None) -> Array:
         length = min(int(length), int(values.max()) + 1)
         earliest = np.maximum(values, np.uint64(length - 1)) - np.uint64(length - 1)
     else:
+        if (values != np.rint(values)).any():
+            # Times such as tenths or twelfths are rounded. That must not let in, now and then, the
+            # row that is one whole length back.
+            slack = 4 * roundoff * np.abs(values) + _SAME_LENGTH * length
+            length = length - np.minimum(slack, _MOST_SLACK * length)
         earliest = np.minimum(np.nextafter(values - length, np.inf), values)
     if codes is not None:
         every, shift = np.sort(values), codes.astype(np.int64) * len(values)

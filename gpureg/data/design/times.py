@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpureg.backend.place import Array, to_host
+from gpureg.backend.place import Array, roundoff, to_host
 from gpureg.data.design.inputs import PATHS, table_input
 from gpureg.data.tables.containers import is_pandas, library_of, native
 from gpureg.data.tables.frames import as_column
 from gpureg.data.tables.levels import as_time
-from gpureg.data.tables.table import Column, Labels, Request, Table
+from gpureg.data.tables.table import Column, Labels, Numbers, Request, Table
 from gpureg.data.tables.together import read_together
 from gpureg.errors import DataError
 from gpureg.formula.terms import unknown_name
@@ -50,11 +50,15 @@ class Window(NamedTuple):
 
 
 class Times(NamedTuple):
-    """Each row's time on the host, and whether it has one. Dates count `tick` nanoseconds each."""
+    """Each row's time on the host, and whether it has one. Dates count `tick` nanoseconds each.
+
+    `roundoff` is the relative rounding of times that came as floats.
+    """
 
     values: Array
     present: Array
     tick: int | None = None
+    roundoff: float = 0.0
 
     def length(self, window: Window) -> float:
         """Return the length of a window of time, in the units of `values`."""
@@ -133,7 +137,8 @@ def read_times(time: Any, data: Any) -> Times:
     if len(ticks) > 1:
         raise DataError(f"Column {time!r} holds dates in some rows and numbers in others.")
     values = np.concatenate([a.values if a.present.any() else a.present * 0 for a in parts])
-    return Times(values, np.concatenate([part.present for part in parts]), next(iter(ticks), None))
+    present = np.concatenate([part.present for part in parts])
+    return Times(values, present, next(iter(ticks), None), max(part.roundoff for part in parts))
 
 
 def _named(data: Any, name: str) -> Any:
@@ -165,6 +170,10 @@ def _exactly(values: Any) -> Times | None:
 def _of_column(column: Column) -> Times:
     values = to_host(column.array)
     if isinstance(column, Labels):
+        if column.levels and all(isinstance(level, Real) for level in column.levels):
+            numbers = _of_column(Numbers(np.array(column.levels)))
+            present = values < len(column.levels)
+            return numbers._replace(values=numbers.values[values * present], present=present)
         ticks = np.array([*map(_microseconds, column.levels), 0], dtype=np.int64)
         return Times(ticks[values], values < len(column.levels), 1000)
     if values.dtype.kind != "f":
@@ -175,7 +184,7 @@ def _of_column(column: Column) -> Times:
         raise DataError("time has an infinite value.")
     values, present = values.astype(np.float64, copy=False), ~np.isnan(values)
     if column.kind != "days":
-        return Times(values, present)
+        return Times(values, present, roundoff=roundoff(column.array))
     fractions, days = np.modf(np.where(present, values, 0.0))
     ticks = days.astype(np.int64) * (_DAY // 1000) + np.rint(fractions * (_DAY // 1000)).astype(int)
     return Times(ticks, present, 1000)
