@@ -213,6 +213,7 @@ def ridge(
     With `standardize` or `weights`, `cv="loo"` refits without each row up to 1,000 rows and 12,000
     cells. Larger problems take the closed form e / (1 - h), which keeps the s_j of all rows. The
     two differ where one row holds much of a column's variance. A number of folds always rescales.
+    The closed form does not count a row that columns without a penalty fit exactly, and warns.
     With a `family`, `positive` or wide sparse X it always refits, and takes up to 1,000 rows.
 
     References

@@ -249,6 +249,52 @@ def test_the_closed_form_for_many_rows_is_near_refitting(intercept, rng, monkeyp
     assert_close(gr.ridge(X, response, **options).cv_mean, refitted.cv_mean, 3 / 900)
 
 
+def left_out_errors(X, response, penalties, factors):
+    """Return each row's squared errors, from the ridge fits of least norm to the other rows."""
+    errors = np.zeros((len(X), len(penalties)))
+    for row, k in np.ndindex(errors.shape):
+        A, b = np.delete(X, row, axis=0), np.delete(response, row)
+        stacked = np.vstack([A - A.mean(axis=0), np.diag(np.sqrt(len(b) * penalties[k] * factors))])
+        slopes = np.linalg.lstsq(stacked, np.append(b - b.mean(), 0 * factors), rcond=1e-11)[0]
+        errors[row, k] = response[row] - b.mean() - (X[row] - A.mean(axis=0)) @ slopes
+    return errors**2
+
+
+@pytest.mark.filterwarnings("ignore:The best penalty")
+@pytest.mark.parametrize("width", [3, 30])
+def test_the_closed_form_holds_for_rows_of_leverage_one(width, xp, rng):
+    X, response, penalties = rng.normal(size=(20, width)), rng.normal(size=20), [1, 1e-13, 0]
+    X[:, 0] = np.arange(20) == 7
+    fit = gr.ridge(xp(X), xp(response), penalty=penalties, cv="loo", standardize=False)
+    expected = left_out_errors(X, response, penalties, np.ones(width))
+    assert_close(xp.host(fit.cv_mean), expected.mean(axis=0), 1e-7)
+
+
+@pytest.mark.filterwarnings("ignore:The best penalty")
+def test_the_closed_form_tells_an_outlier_from_a_row_of_leverage_one(rng):
+    X, noise = rng.normal(size=(40, 3)), rng.normal(size=40)
+    X[7, 0] = 1e5
+    for response in (noise, noise + X[:, 0]):
+        fit = gr.ridge(X, response, penalty=[1, 0], cv="loo", standardize=False)
+        expected = left_out_errors(X, response, [1, 0], np.ones(3))
+        assert_close(fit.cv_mean, expected.mean(axis=0), 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:The best penalty")
+def test_the_closed_form_does_not_count_a_row_that_no_other_predicts(xp, rng):
+    levels = np.append(0, rng.integers(1, 3, 29))
+    X = np.column_stack([np.eye(3)[levels], rng.normal(size=(30, 2))])
+    response, factors = rng.normal(size=30), np.array([0.0, 0, 0, 1, 1])
+    options = {"penalty": [1, 0.01], "cv": "loo", "standardize": False, "penalty_factor": factors}
+    with pytest.warns(gr.FitWarning, match="does not count 1 row"):
+        fit = gr.ridge(xp(X), xp(response), **options)
+    errors = left_out_errors(X, response, [1, 0.01], factors)[1:]
+    assert_close(xp.host(fit.cv_mean), errors.mean(axis=0), 1e-9)
+    assert_close(xp.host(fit.cv_se), errors.std(axis=0, ddof=1) / 29**0.5, 1e-9)
+    with pytest.raises(gr.DataError, match="only rows"):
+        gr.ridge(np.column_stack([np.eye(3), X[:3, 3:]]), response[:3], **options)
+
+
 def test_random_folds_depend_on_the_seed_alone(rng, small_blocks):
     X, response = conditioned(rng, 1000, 3, 10)
     table = pd.DataFrame(X, columns=list("abc")).assign(y=response)

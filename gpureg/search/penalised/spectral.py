@@ -8,14 +8,18 @@ import numpy as np
 from gpureg.backend.decompose import qr_upper
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.passes import Pass
-from gpureg.backend.place import Array, to_host
+from gpureg.backend.place import Array, Place, namespace, row_dots, to_host
 from gpureg.data.design.design import Design
 from gpureg.data.design.reshaping import with_ones
+from gpureg.errors import DataError, warn
+from gpureg.linalg.factor import column_norms
 from gpureg.search.crossvalidation import Curve, curve_of
 from gpureg.search.standardised import Standardised
 
 # What is left of the response below this share is rounding, and gives no further component.
 _EXHAUSTED = 1e-14
+# A leverage within this of 1 is 1.
+_NO_FREEDOM = 1e-9
 
 
 def ridge_path(problem: Standardised, penalties: Array) -> Array:
@@ -98,7 +102,11 @@ def leave_one_out(design: Design, problem: Standardised, penalties: Array) -> Cu
         fixed[0, 0], centre[1:] = 1.0, data.means
     if len(problem.unpenalised):
         columns = data.as_modelled(problem.intercept)[:, problem.unpenalised]
-        fixed[problem.unpenalised + 1, 1:] = qr_upper(np.linalg.pinv(columns / root_weight).T).T
+        # Aliased columns are judged as `standardise` judges them.
+        norms = column_norms(columns)
+        inverse = np.linalg.pinv(columns / norms, rcond=1e-12) * (root_weight / norms[:, None])
+        root = qr_upper(inverse.T).T
+        fixed[problem.unpenalised + 1, 1 : 1 + root.shape[1]] = root
     slopes = problem.models(ridge_path(problem, penalties))[:, 1:]
     residuals = np.vstack([np.zeros(len(penalties)), -slopes.T, np.ones(len(penalties))])
     shares = np.vstack(
@@ -106,18 +114,76 @@ def leave_one_out(design: Design, problem: Standardised, penalties: Array) -> Cu
     )
     matrix = place.put(np.hstack([shrinking, fixed, residuals]))
     shares = place.put(shares / data.weight)
-    centre, kernels = place.put(centre), design.kernels
+    centre, kernels, n_shrinking = place.put(centre), design.kernels, len(values)
+    saturation = _Saturation.of(problem, penalties, place)
+    total_weight = float(data.weight)
 
-    def work(block: Block) -> tuple[Any, Any]:
-        product = kernels.times(block, centre, matrix)
-        scores, errors = product[:, : shares.shape[0]], product[:, shares.shape[0] :]
+    def work(block: Block) -> tuple[Any, ...]:
+        xp, product = place.xp, kernels.times(block, centre, matrix)
+        scores, left = product[:, : shares.shape[0]], product[:, shares.shape[0] :]
         weights = own = block.row_weights()
         if block.frequencies is not None:
             # A leverage belongs to one copy of a row.
-            own = weights / place.xp.clip(place.float64(block.frequencies), 1.0, None)
-        squares = (errors / (1 - own[:, None] * ((scores * scores) @ shares))) ** 2
-        return weights @ squares, weights @ (squares * squares)
+            own = weights / xp.clip(place.float64(block.frequencies), 1.0, None)
+        errors = left / (1 - own[:, None] * ((scores * scores) @ shares))
+        free = 1 - own / total_weight * row_dots(scores[:, n_shrinking:], scores[:, n_shrinking:])
+        errors = saturation.mended(errors, left, scores[:, :n_shrinking], own / total_weight, free)
+        is_known = free > _NO_FREEDOM
+        squares = xp.where(is_known[:, None], errors * errors, 0.0)
+        counts = weights @ place.float64(is_known), xp.sum(place.float64(~is_known))
+        return weights @ squares, weights @ (squares * squares), *counts
 
-    total, squares = map(to_host, design.reduce(Pass(work, row_cells=matrix.shape[1])))
-    curve = curve_of(total, squares, data.weight, data.nobs)
-    return curve._replace(mean=np.nan_to_num(curve.mean, nan=np.inf))
+    job = Pass(work, row_cells=matrix.shape[1])
+    total, squares, weight, n_unknown = map(to_host, design.reduce(job))
+    if n_unknown:
+        cause = "columns without a penalty fit exactly, so that the other rows cannot predict them"
+        if not weight:
+            raise DataError(f'cv="loo" has only rows that {cause}. Give more columns a penalty.')
+        warn(f'cv="loo" does not count {int(n_unknown):,} row(s) that {cause}.')
+    curve = curve_of(total, squares, float(weight), data.nobs - int(n_unknown))
+    return curve._replace(mean=np.where(np.isnan(curve.mean), np.inf, curve.mean))
+
+
+class _Saturation(NamedTuple):
+    """For a row that least squares fits exactly, e and 1 - h are both multiples of the penalty.
+
+    `for_errors` and `for_leverage` give each without that factor, from the row's scores, so their
+    ratio holds down to 0. Such a row's 1 - h is within `noise` of 0 without a penalty, and its
+    part in the mean squared error within `least_square`.
+    """
+
+    inverse_squares: Array
+    for_errors: Array
+    for_leverage: Array
+    first_penalty: float
+    noise: float
+    least_square: float
+
+    @classmethod
+    def of(cls, problem: Standardised, penalties: Array, place: Place) -> "_Saturation":
+        values, effects, right = problem.spectrum
+        shares = 1 / (values[:, None] ** 2 + penalties)
+        condition = np.linalg.norm(right * column_norms(problem.a) / values[:, None])
+        noise = min(1e-13 * max(condition, 1.0) ** 2, _NO_FREEDOM + 1e-14 * condition)
+        # Up to this spread, the spectrum comes from eigenvalues, whose errors grow with it.
+        if len(values) and (spread := (values.max() / values.min()) ** 2) <= 1e5:
+            noise = max(noise, 1e-14 * spread)
+        return cls(
+            place.put(values**-2.0), place.put((effects / values)[:, None] * shares),
+            place.put(shares / values[:, None] ** 2), float(penalties[0]), float(noise),
+            float((1e3 * noise) ** 2 * (problem.b @ problem.b)),
+        )  # fmt: skip
+
+    def mended(
+        self, errors: Array, residuals: Array, scores: Array, own: Array, free: Array
+    ) -> Array:
+        """`own` is a row's share of the weight, and `free` its 1 - h on the unpenalised columns."""
+        xp, squares = namespace(errors), own[:, None] * scores * scores
+        is_exact = free - squares @ self.inverse_squares < self.noise
+        if not bool(xp.any(is_exact)):
+            return errors
+        # A far outlier has a leverage as near to 1, but keeps a residual.
+        lost = scores @ self.for_errors
+        left = residuals[:, 0] - self.first_penalty * lost[:, 0]
+        is_exact = is_exact & (own * left * left <= self.least_square)
+        return xp.where(is_exact[:, None], lost / (squares @ self.for_leverage), errors)
