@@ -163,7 +163,7 @@ class _Saturation(NamedTuple):
     def of(cls, problem: Standardised, penalties: Array, place: Place) -> "_Saturation":
         values, effects, right = problem.spectrum
         shares = 1 / (values[:, None] ** 2 + penalties)
-        condition = np.linalg.norm(right * column_norms(problem.a) / values[:, None])
+        condition = float(np.linalg.norm(right * column_norms(problem.a) / values[:, None]))
         noise = min(1e-13 * max(condition, 1.0) ** 2, _NO_FREEDOM + 1e-14 * condition)
         # Up to this spread, the spectrum comes from eigenvalues, whose errors grow with it.
         if len(values) and (spread := (values.max() / values.min()) ** 2) <= 1e5:
