@@ -129,6 +129,9 @@ class Checker(Arguments):
     def call(self, syntax: ast.Call, depth: int) -> Node:
         written = self.function(syntax)
         name, arguments = _SYNONYMS.get(written, written), syntax.args
+        if name == "var" and self.name(syntax.func) != name:
+            # NumPy divides by n, and R by n - 1.
+            name = "np.var"
         if name == "Q" and len(arguments) == 1 and is_text(arguments[0]):
             return Node("column", value=self.constant(arguments[0]))
         if name.endswith(".isin") and len(arguments) == 1 and not syntax.keywords:

@@ -51,12 +51,22 @@ def read_code(text: str) -> Code:
 
     def shown(found: re.Match[str]) -> str:
         if found["low"]:
-            return f"{found['low']}:{found['high']}"
+            span = f"{found['low']}:{found['high']}"
+            return f"({span})" if found.string.endswith("-", 0, found.start()) else span
         if found["dotted"]:
             return found[0].replace("_", ".")
         return found[0] if found["logic"] and not is_loose else _SHOWN.get(found[0], found[0])
 
-    return Code(syntax, _OF_PYTHON.sub(shown, ast.unparse(syntax)))
+    written = _bracketed(_parsed(text, is_loose=is_loose)) if "%in%" in operators else syntax
+    return Code(syntax, _OF_PYTHON.sub(shown, ast.unparse(written)))
+
+
+def _bracketed(syntax: ast.expr) -> ast.expr:
+    """Keep the brackets of (2 * x) %in% y, which R needs and Python would not write."""
+    for each in list(ast.walk(syntax)):
+        if isinstance(each, ast.BinOp) and _has_a_product(each):
+            each.left = ast.Call(ast.Name(""), [each.left], [])
+    return syntax
 
 
 def _parsed(text: str, *, is_loose: bool) -> ast.expr:
@@ -90,7 +100,12 @@ def _follows_a_product(syntax: ast.AST) -> bool:
     """Find 2 * x %% 3, which is 2 * (x %% 3) in R but would be read as (2 * x) %% 3."""
     return (
         isinstance(syntax, ast.BinOp)
-        and isinstance(syntax.op, ast.MatMult | ast.Mod | ast.FloorDiv)
-        and isinstance(getattr(syntax.left, "op", None), ast.Mult | ast.Div)
+        and _has_a_product(syntax)
         and syntax.left.col_offset == syntax.col_offset
     )
+
+
+def _has_a_product(syntax: ast.BinOp) -> bool:
+    """Say whether a product or a quotient is on the left of %in%, %% or %/%."""
+    is_tighter = isinstance(syntax.op, ast.MatMult | ast.Mod | ast.FloorDiv)
+    return is_tighter and isinstance(getattr(syntax.left, "op", None), ast.Mult | ast.Div)

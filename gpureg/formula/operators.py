@@ -50,11 +50,16 @@ class Parser:
                 raise FormulaError(
                     "The formula has a 0 or a - with nothing before it. Put it outside brackets."
                 )
+            # R would take the intercept out of the whole model, and patsy only out of the brackets.
+            if end and not adding and frozenset() in more:
+                raise FormulaError(
+                    "To leave out the intercept, put the - 1 or + 0 outside all brackets. For "
+                    "arithmetic, write I(x - 1)."
+                )
             if adding:
                 _join(terms, more.values())
             else:
-                for key in more:
-                    terms.pop(key, None)
+                _remove(terms, more)
             sign, first = self._take("+", "-") or "", False
         if self._take(end) is None:
             raise self._unexpected("an operator" if self.tokens[-1].kind else "a closing bracket")
@@ -64,7 +69,7 @@ class Parser:
         left = self._interaction()
         while symbol := self._take("*", "/", "%in%"):
             right = self._interaction()
-            _check_not_repeated(left, right)
+            _check_crossing(left, right)
             if symbol == "*":
                 left = _join(dict(left), [*right.values(), *_cross(left, right).values()])
             else:
@@ -79,7 +84,7 @@ class Parser:
         terms = self._power()
         while self._take(":"):
             right = self._power()
-            _check_not_repeated(terms, right)
+            _check_crossing(terms, right)
             terms = _cross(terms, right)
         return terms
 
@@ -112,8 +117,25 @@ def _join(terms: Terms, more: Iterable[tuple[Expression, ...]]) -> Terms:
     return terms
 
 
-def _check_not_repeated(left: Terms, right: Terms) -> None:
-    """Refuse x:x, x * z * x and the like, which look like a square but would leave x as it is."""
+def _remove(terms: Terms, unwanted: Terms) -> None:
+    def as_in_a_dot(factor: Expression) -> Expression:
+        is_name = factor.tree.operation == "column" and not factor.coding
+        return column(factor.tree.value) if is_name else factor
+
+    for key in unwanted:
+        if any(factor.tree.operation == "offset" for factor in key):
+            raise FormulaError("An offset cannot be removed. To subtract x, write + offset(-x).")
+        terms.pop(key, None)
+        terms.pop(frozenset(map(as_in_a_dot, key)), None)
+
+
+def _check_crossing(left: Terms, right: Terms) -> None:
+    """Refuse 1 / x, x:x, x * z * x and the like, which look like arithmetic but would leave x."""
+    if _INTERCEPT in (left, right):
+        raise FormulaError(
+            "In a formula 1 is the intercept, and crossing it with a term changes nothing. Put "
+            "arithmetic in I(), as in I(1 / x)."
+        )
     for one, others in ((right, left), (left, right)):
         if len(one) != 1 or len(term := next(iter(one.values()))) != 1:
             continue

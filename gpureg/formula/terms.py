@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from gpureg.errors import FormulaError
-from gpureg.formula.expression import Expression
+from gpureg.formula.expression import Expression, Node
 from gpureg.formula.operators import Parser
 from gpureg.formula.sides import (
     one_response,
@@ -77,6 +77,23 @@ class Formula:
     def stateful(self) -> list[Expression]:
         """The factors, and the response, that have something to learn from the rows."""
         return [factor for factor in self.with_response if factor.tree.states()]
+
+    @cached_property
+    def only_in_branches(self) -> dict[str, list[Node]]:
+        """The columns that only the values of ifelse() calls use, each with those calls."""
+        calls: dict[str, list[Node]] = {}
+        needed, waiting = set(), [factor.tree for factor in self.with_response]
+        while waiting:
+            node = waiting.pop()
+            if node.operation == "column":
+                needed.add(node.value)
+            elif node.operation == "ifelse":
+                waiting.append(node.operands[0])
+                for name in node.variables:
+                    calls.setdefault(name, []).append(node)
+            else:
+                waiting += node.operands
+        return {name: own for name, own in calls.items() if name not in needed}
 
     def spelled(self) -> str | None:
         """Return the formula with its terms written out, or None if it stands for `(X, y)`."""

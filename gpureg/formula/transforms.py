@@ -86,9 +86,9 @@ def _summary(learn: Callable[[Fold], float]) -> Transform:
     )
 
 
-def _variance(fold: Fold) -> float:
+def _variance(fold: Fold, ddof: int = 1) -> float:
     count, _, steps = statistics.recurrence(fold, 1)
-    return steps[0] ** 2 * count / (count - 1) if steps else 0.0
+    return steps[0] ** 2 * count / (count - ddof) if steps else 0.0
 
 
 def _median(fold: Fold) -> float:
@@ -99,6 +99,7 @@ SUMMARIES = {
     "mean": _summary(lambda fold: statistics.recurrence(fold, 1).centres[0]),
     "median": _summary(_median),
     "var": _summary(_variance),
+    "np.var": _summary(lambda fold: _variance(fold, ddof=0)),
     "sd": _summary(lambda fold: math.sqrt(_variance(fold))),
     "min": _summary(lambda fold: statistics.value_range(fold)[0]),
     "max": _summary(lambda fold: statistics.value_range(fold)[1]),

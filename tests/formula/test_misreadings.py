@@ -1,0 +1,86 @@
+"""Formulas that could be taken for another model than the one that their writer means."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import assert_close
+
+import gpureg as gr
+
+
+@pytest.fixture
+def rows(rng):
+    d = pd.DataFrame(rng.normal(size=(60, 4)), columns=["y", "x", "z", "a b"])
+    d["k"], d["works"] = np.resize([1, 2, 3, 4, 5], 60), np.arange(60) % 3 > 0
+    return d
+
+
+@pytest.mark.parametrize(
+    ("right", "message"),
+    [
+        ("(x - 1)", "outside all brackets"),
+        ("(x + z + 0)^2", "outside all brackets"),
+        ("z + C(k):(x - 1)", "outside all brackets"),
+        ("z + 1 / x", r"I\(1 / x\)"),
+        ("1:x", "1 is the intercept"),
+        ("x * (1)", "1 is the intercept"),
+        ("k %in% 1", "1 is the intercept"),
+        ("x - offset(z)", r"offset\(-x\)"),
+        ("I(k %in% -(1:3))", "a constant must be"),
+        ("C(k, levels=c(-(1:3), 4, 5))", "a constant must be"),
+    ],
+)
+def test_what_would_be_misread_is_refused(rows, right, message):
+    with pytest.raises(gr.FormulaError, match=message):
+        gr.ols(f"y ~ {right}", rows)
+
+
+def test_an_intercept_may_be_added_in_brackets(rows):
+    assert gr.ols("y ~ (1 + x):z - 1", rows).names == ["z", "x:z"]
+
+
+def test_a_column_leaves_a_dot_however_it_is_quoted(rows):
+    assert gr.ols('y ~ . - Q("a b") - {k}', rows).names == ["Intercept", "x", "z", "works"]
+    assert gr.ols('y ~ x + Q("a b") - Q("a b")', rows).names == ["Intercept", "x"]
+
+
+@pytest.mark.parametrize(
+    ("term", "values"),
+    [
+        ("I((2 * k) %in% c(2, 4))", lambda d: d.k < 3),
+        ("I((k / 2) %/% 1 + (k %in% -1:3))", lambda d: d.k // 2 + (d.k < 4)),
+        ("I(x / np.var(x))", lambda d: d.x / d.x.var(ddof=0)),
+        ("I(x / var(x))", lambda d: d.x / d.x.var(ddof=1)),
+    ],
+)
+def test_arithmetic_keeps_its_meaning_in_a_saved_model(rows, term, values, tmp_path):
+    fit, expected = gr.ols(f"y ~ {term}", rows), gr.ols(values(rows).to_numpy(float), rows.y)
+    assert_close(fit.coef, expected.coef, 1e-10)
+    fit.save(tmp_path / "model")
+    assert_close(gr.load(tmp_path / "model").predict(rows[:7]), expected.fitted[:7], 1e-10)
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        "ifelse(works, hours, 0)",
+        "x:I(1 + np.where(works, log(hours) - mean(hours), 0))",
+        'ifelse(works, ifelse(job == "a", "a", "b"), "none")',
+    ],
+)
+@pytest.mark.parametrize("from_file", [False, True])
+def test_rows_that_a_choice_would_keep_are_not_dropped_in_silence(rows, term, from_file, tmp_path):
+    rows["hours"] = np.exp(rows.z).where(rows.works)
+    rows["job"] = pd.Series(np.resize(["a", "b"], 60)).where(rows.works)
+    rows.loc[1, ["hours", "job"]] = np.nan
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    with pytest.warns(gr.FitWarning, match=r"missing in 20 row\(s\) where ifelse") as caught:
+        fit = gr.ols(f"y ~ {term}", tmp_path / "rows.csv" if from_file else rows)
+    assert (fit.nobs, len(caught)) == (39, 1)
+
+
+@pytest.mark.parametrize(
+    "right", ["ifelse(works, hours, 0) + I(hours**2)", "ifelse(hours > 1, hours, 0)"]
+)
+def test_a_gap_that_the_model_needs_gives_no_warning(rows, right):
+    assert gr.ols(f"y ~ {right}", rows.assign(hours=np.exp(rows.z).where(rows.works))).nobs == 40
