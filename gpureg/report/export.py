@@ -3,10 +3,12 @@
 import json
 import math
 import re
+from collections.abc import Iterable
 from numbers import Number
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from gpureg.report import numbers
+from gpureg.report.latex_text import latex_text
 from gpureg.report.summary import Summary, is_number, one_line
 
 if TYPE_CHECKING:
@@ -19,12 +21,6 @@ _FORMULA_START = re.compile(r"\s*[-=+@\t\r\n]")
 # In some locales a spreadsheet splits at semicolons or tabs. The csv module would quote neither.
 _ENDS_A_CELL = re.compile(r'[",;\t\r\n]')
 _STARRED = re.compile(r"(-?\d[-+.e\d]*)(\*+)")
-_LATEX = {
-    **{symbol: f"\\{symbol}" for symbol in "&%$#_{}"},
-    "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
-    "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}",
-    "*": "{*}",
-}  # fmt: skip
 
 
 def cell(value: Any, heading: str) -> str:
@@ -40,12 +36,34 @@ def cell(value: Any, heading: str) -> str:
     return str(int(value)) if value.is_integer() and abs(value) < 1e15 else numbers.number(value)
 
 
+def _cells(column: "pd.Series", heading: str) -> list[str]:
+    values = zip(column.tolist(), column.isna().tolist(), strict=True)
+    known = [math.nan if is_missing else value for value, is_missing in values]
+    # A column of the user's that is called p may hold prices.
+    is_other = any(isinstance(value, float) and (value < 0 or value > 1) for value in known)
+    return [cell(value, "" if is_other else heading) for value in known]
+
+
+def _distinct(headings: Iterable[Any]) -> list[str]:
+    """Number the repeats as pandas does in reading, since headings become the keys of a mapping."""
+    names, found = list(map(str, headings)), dict[str, None]()
+    given = set(names)
+    for name in names:
+        own, number = name, 0
+        while own in found or (number and own in given):
+            number += 1
+            own = f"{name}.{number}"
+        found[own] = None
+    return list(found)
+
+
 def summary_of(table: "pd.DataFrame") -> Summary:
     from gpureg.report.frames import SideBySide
 
     if isinstance(table, SideBySide) and (paper := table._for_reading()):
         return paper
-    cells = {str(name): [cell(x, name) for x in column.tolist()] for name, column in table.items()}
+    columns = [_cells(column, str(name)) for name, column in table.items()]
+    cells = dict(zip(_distinct(table.columns), columns, strict=True))
     labels = [": ".join(map(str, x)) if isinstance(x, tuple) else str(x) for x in table.index]
     return Summary("", (), labels, cells)
 
@@ -78,21 +96,18 @@ def markdown(summary: Summary) -> str:
 def latex(summary: Summary) -> str:
     """Return a tabular that needs no package."""
 
-    def text(cell: str) -> str:
-        return "".join(_LATEX.get(character, character) for character in one_line(cell))
-
     def row(*cells: str) -> str:
         return " & ".join(map(starred, cells)) + r" \\"
 
     def starred(cell: str) -> str:
         """Raise an estimate's stars, and give them no width, so that it stays over its error."""
         found = _STARRED.fullmatch(cell)
-        return rf"{found[1]}\rlap{{\textsuperscript{{{found[2]}}}}}" if found else text(cell)
+        return rf"{found[1]}\rlap{{\textsuperscript{{{found[2]}}}}}" if found else latex_text(cell)
 
     def across(line: str) -> str:
         # A star needs its braces only where it could follow the end of a row.
-        line = text(line).replace("{*}", "*")
-        return rf"\multicolumn{{{len(summary.table) + 1}}}{{p{{0.85\linewidth}}}}{{{line}}} \\"
+        line = latex_text(line).replace("{*}", "*")
+        return rf"\multicolumn{{{len(summary.table) + 2}}}{{p{{0.85\linewidth}}}}{{{line}}} \\"
 
     sides = "".join("r" if all(map(is_number, cells)) else "l" for cells in summary.table.values())
     sides = sides if summary.rules is None else r"@{\hspace{2em}}c" * len(sides) + r"@{\quad}"
@@ -102,11 +117,14 @@ def latex(summary: Summary) -> str:
         *(f"Note: {note}" for note in summary.notes),
     ]
     lines = [
-        rf"\begin{{tabular}}{{l{sides}}}",
+        # A last, empty column takes the width that the notes have beyond the table's.
+        rf"\begin{{tabular}}{{l{sides}@{{}}l}}",
         *map(across, filter(None, [summary.title, *summary.about])),
         r"\hline",
         row("", *summary.table),
-        *summary._ruled(rows, r"\hline"),
+        *summary._ruled(rows, r"\hline\noalign{\smallskip}"),
+        # Without a cell of its own, that column's width could be negative.
+        rf"\multicolumn{{{len(summary.table) + 1}}}{{l}}{{}}&\\[-\normalbaselineskip]",
         *map(across, below),
         r"\end{tabular}",
     ]
@@ -141,15 +159,18 @@ def as_csv(table: "pd.DataFrame") -> str:
 
 def as_json(table: "pd.DataFrame", more: dict[str, Any]) -> str:
     """Return `more` with the table's rows under "table". NaN and infinity become null."""
+    import pandas as pd
 
     def plain(value: Any) -> Any:
         if isinstance(value, dict):
             return {str(key): plain(each) for key, each in value.items()}
         if isinstance(value, list | tuple):
             return [plain(each) for each in value]
-        return None if isinstance(value, float) and not math.isfinite(value) else value
+        is_null = value is pd.NaT or (isinstance(value, float) and not math.isfinite(value))
+        return None if is_null else value
 
-    rows = _flat(table).to_dict("records")
+    flat = _flat(table)
+    rows = flat.set_axis(_distinct(flat.columns), axis=1).to_dict("records")
     return (
         json.dumps(plain({**more, "table": rows}), indent=2, ensure_ascii=False, default=str) + "\n"
     )
