@@ -96,7 +96,12 @@ def parser() -> argparse.ArgumentParser:
         metavar="COL",
         help="a column or a number, for prediction intervals (default: the fitted column)",
     )
-    predict.add_argument("--offset", metavar="COL", help="default: the column that was fitted")
+    predict.add_argument(
+        "--offset",
+        type=_weight,
+        metavar="COL",
+        help="a column or a number (default: the column that was fitted)",
+    )
     predict.add_argument(
         "--unseen",
         choices=["raise", "nan"],

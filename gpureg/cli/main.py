@@ -12,6 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import gpureg as gr
 from gpureg.backend import devices, threads
 from gpureg.cli.arguments import parser
@@ -83,10 +85,12 @@ def _data(options: Namespace) -> Any:
 
 def _check_outputs(outputs: list[str | None], inputs: list[str]) -> None:
     """Refuse, before any work, an output that would replace an input or cannot be written."""
-    taken = {os.path.realpath(path) for path in inputs}
+    taken = set(map(_identity, inputs))
+    if os.path.isfile("/dev/stdin"):
+        taken.add(_identity("/dev/stdin"))
     for output in filter(None, outputs):
         target = os.path.realpath(os.path.expanduser(output))
-        if target in taken:
+        if _identity(output) in taken:
             raise gr.DataError(
                 f"{output} is another of this command's files, and would be overwritten."
             )
@@ -94,7 +98,15 @@ def _check_outputs(outputs: list[str | None], inputs: list[str]) -> None:
             os.path.exists(output) or os.path.isdir(os.path.dirname(target))
         ):
             raise gr.DataError(f"Cannot write {output}: it must be a file in a folder that exists.")
-        taken.add(target)
+        taken.add(_identity(output))
+
+
+def _identity(path: str) -> object:
+    """Return what all the names of a file share. Some file systems ignore the case of a name."""
+    path = os.path.expanduser(path)
+    if os.path.exists(path) and (found := os.stat(path)).st_ino:
+        return found.st_dev, found.st_ino
+    return os.path.realpath(path)
 
 
 def _given(options: Namespace, *names: str) -> dict[str, Any]:
@@ -165,9 +177,11 @@ def _effects_table(fit: Any) -> Any:
     parts = [
         pd.DataFrame(
             {
-                "level": [
-                    ":".join(map(str, key)) if isinstance(key, tuple) else key for key in own.index
-                ],
+                # As objects, or one effect's fractions would round another's long integers.
+                "level": np.array(
+                    [":".join(map(str, x)) if isinstance(x, tuple) else x for x in own.index],
+                    dtype=object,
+                ),
                 "estimate": own.to_numpy(),
             },
             index=pd.Index([name] * len(own), name="effect"),

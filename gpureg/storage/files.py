@@ -1,6 +1,8 @@
 """Writing a file so that a failure leaves whatever was there before."""
 
+import errno
 import os
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,6 +11,8 @@ from typing import Any, BinaryIO
 from gpureg.data.tables.files.formats import codec_of
 
 Path = str | os.PathLike[str]
+
+_DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(?:dev|proc/self)/fd/(\d{1,9})")
 
 
 @contextmanager
@@ -36,11 +40,20 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         mode = os.stat(path).st_mode
     except FileNotFoundError:
         mode = None
+    if mode is not None and (found := _DESCRIPTOR.fullmatch(path)):
+        # It may lead to a file that the shell is appending to, which must keep what it has.
+        number = int(found[2] or (1 if found[1] == "out" else 2))
+        with open(number, "wb", closefd=False) as borrowed:
+            yield borrowed
+        return
     if mode is not None and not stat.S_ISREG(mode):
         # A pipe or a device cannot be replaced, and a folder raises here.
         with open(path, "wb") as special:
             yield special
         return
+    # Renaming asks only the folder's permission.
+    if mode is not None and not os.access(path, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
     target = os.path.realpath(path) if os.path.islink(path) else path
     temporary = os.path.join(os.path.dirname(target), f".gpureg-{os.urandom(8).hex()}")
     try:
