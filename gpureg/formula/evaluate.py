@@ -7,11 +7,12 @@ from typing import Protocol
 
 from gpureg.backend.place import Array, Place
 from gpureg.formula.expression import Node
-from gpureg.formula.functions import BINARY, UNARY, powers
+from gpureg.formula.functions import BINARY, UNARY, at_thresholds, powers
 from gpureg.formula.statistics import Fold
 from gpureg.formula.transforms import TRANSFORMS
 
 _MOST_PRODUCTS = 64
+_COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 
 
 class Scope(Protocol):
@@ -53,7 +54,12 @@ def evaluate(node: Node, scope: Scope) -> Array:
     if is_power and second.value.is_integer() and 0 < abs(second.value) <= _MOST_PRODUCTS:
         power = powers(first, int(abs(second.value)))[-1]
         return power if second.value > 0 else 1 / power
-    return BINARY[operation](scope.place.xp, first, evaluate(second, scope))
+    other = evaluate(second, scope)
+    if operation in _COMPARISONS and second.operation == "number":
+        first = at_thresholds(first, [second.value])
+    elif operation in _COMPARISONS and node.operands[0].operation == "number":
+        other = at_thresholds(other, [node.operands[0].value])
+    return BINARY[operation](scope.place.xp, first, other)
 
 
 def learn(node: Node, fold_values: Callable[..., object]) -> Node:

@@ -1,10 +1,12 @@
 """The operators and plain functions of a formula, on float64 arrays of any library."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from gpureg.backend.place import Array
+import numpy as np
+
+from gpureg.backend.place import Array, namespace
 
 Unary = Callable[[Any, Array], Array]
 Binary = Callable[[Any, Array, Array], Array]
@@ -61,6 +63,16 @@ BINARY: dict[str, Binary] = {
     "minimum": _standard("minimum"),
     "maximum": _standard("maximum"),
 }
+
+
+def at_thresholds(values: Array, thresholds: Iterable[float]) -> Array:
+    """Take the float32 of a short decimal for that decimal, or 0.1 in float32 would exceed 0.1."""
+    xp = namespace(values)
+    for threshold in thresholds:
+        is_short = abs(threshold) < 1e5 and float(f"{threshold:.6g}") == threshold
+        if is_short and (single := float(np.float32(threshold))) not in (threshold, 0):
+            values = xp.where(values == single, threshold, values)
+    return values
 
 
 def powers(values: Array, degree: int) -> list[Array]:

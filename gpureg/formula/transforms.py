@@ -12,7 +12,7 @@ from gpureg.backend.kernels.passes import add
 from gpureg.backend.place import Array, namespace, place_of, to_host
 from gpureg.errors import DataError
 from gpureg.formula import splines, statistics
-from gpureg.formula.functions import powers
+from gpureg.formula.functions import at_thresholds, powers
 from gpureg.formula.statistics import Fold
 
 State = tuple[tuple[float, ...], ...]
@@ -263,6 +263,8 @@ def _learn_cut(options: Options, fold: Fold) -> State:
 def _apply_cut(x: Array, options: Options, state: State) -> Array:
     """Return the number of each value's interval, or NaN if it is in none."""
     place, side = place_of(x), "left" if options["right"] else "right"
+    if isinstance(options["breaks"], tuple):
+        x = at_thresholds(x, state[0])
     ends = place.xp.searchsorted(place.asarray(state[0]), place.xp.asarray(x, copy=True), side=side)
     if options["include_lowest"]:
         outer, inside = (0, 1) if options["right"] else (-1, len(state[0]) - 1)

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import assert_close
+from helpers import assert_close, on_backend
 
 import gpureg as gr
 
@@ -84,3 +84,26 @@ def test_rows_that_a_choice_would_keep_are_not_dropped_in_silence(rows, term, fr
 )
 def test_a_gap_that_the_model_needs_gives_no_warning(rows, right):
     assert gr.ols(f"y ~ {right}", rows.assign(hours=np.exp(rows.z).where(rows.works))).nobs == 40
+
+
+@pytest.mark.parametrize(
+    ("term", "chosen"),
+    [
+        ("I(dose > 0.2)", [3, 4, 5]),
+        ("I(0.2 >= dose)", [1, 2]),
+        ("I(-dose < -0.2)", [3, 4, 5]),
+        ("I(dose %in% c(0.1, 0.3, 0.5))", [1, 3, 5]),
+        ("cut(dose, c(0.1, 0.3, Inf), include.lowest=TRUE)", [4, 5]),
+    ],
+)
+def test_a_float32_at_a_threshold_is_on_it(rows, term, chosen, xp):
+    data = pd.DataFrame({"y": rows.y, "dose": (rows.k / 10).astype(np.float32)})
+    fit = gr.ols(f"y ~ {term}", on_backend(data, xp))
+    inside = rows.k.isin(chosen)
+    assert_close(float(fit.coef[1]), rows.y[inside].mean() - rows.y[~inside].mean(), 1e-10)
+
+
+def test_the_last_digits_of_a_long_integer_are_not_made_up(rows, rng):
+    rows["id"] = rng.integers(2**60, 2**62, 60)
+    with pytest.raises(gr.DataError, match="remainder"):
+        gr.ols("y ~ C(id %% 10)", rows)

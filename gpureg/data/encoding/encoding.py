@@ -321,6 +321,18 @@ def check_large_integers(
             found := tables.fold(partial(range_in, name), skipping_none(IntegerRange.merged))
         ):
             found.check(shown(name))
+            if not found.is_exact:
+                _refuse_remainders(formula, name)
+
+
+def _refuse_remainders(formula: Formula, name: str) -> None:
+    for factor in formula.with_response:
+        for node in factor.tree.walk():
+            if node.operation == "%" and node.operands[0] == Node("column", value=name):
+                raise DataError(
+                    f"{shown(name)} holds integers beyond 2^53, whose last digits float64 loses. "
+                    f"Compute the remainder in {excerpt(factor.text)} outside the formula."
+                )
 
 
 class _Scan(NamedTuple):
