@@ -74,15 +74,17 @@ def test_rows_that_a_choice_would_keep_are_not_dropped_in_silence(rows, term, fr
     rows["job"] = pd.Series(np.resize(["a", "b"], 60)).where(rows.works)
     rows.loc[1, ["hours", "job"]] = np.nan
     rows.to_csv(tmp_path / "rows.csv", index=False)
-    with pytest.warns(gr.FitWarning, match=r"missing in 20 row\(s\) where ifelse") as caught:
-        fit = gr.ols(f"y ~ {term}", tmp_path / "rows.csv" if from_file else rows)
-    assert (fit.nobs, len(caught)) == (39, 1)
+    for options in {}, {"weights": "exp(z)"}:
+        with pytest.raises(gr.DataError, match=r"missing in 20 row\(s\) where ifelse"):
+            gr.ols(f"y ~ {term}", tmp_path / "rows.csv" if from_file else rows, **options)
+    # R too drops a row whose response is missing.
+    assert gr.ols(f"y ~ {term}", rows.assign(y=rows.y.where(rows.works))).nobs == 39
 
 
 @pytest.mark.parametrize(
     "right", ["ifelse(works, hours, 0) + I(hours**2)", "ifelse(hours > 1, hours, 0)"]
 )
-def test_a_gap_that_the_model_needs_gives_no_warning(rows, right):
+def test_a_gap_that_the_model_needs_is_dropped(rows, right):
     assert gr.ols(f"y ~ {right}", rows.assign(hours=np.exp(rows.z).where(rows.works))).nobs == 40
 
 

@@ -12,7 +12,7 @@ from gpureg.data.design.design import Design, Opened, Stated
 from gpureg.data.design.encoded import encoded
 from gpureg.data.design.options import RowOptions
 from gpureg.data.design.progress import Progress
-from gpureg.data.encoding.branches import warn_of_unneeded_gaps
+from gpureg.data.encoding.branches import refuse_unneeded_gaps
 from gpureg.data.encoding.encoding import Encoding, learn_encoding, learned_factors
 from gpureg.data.encoding.scope import screened
 from gpureg.data.tables.files.keeping import FileStream, keep_parsed
@@ -79,7 +79,7 @@ def fitted_design(
     if left and left in encoding.levels and left in formula.factors:
         raise FormulaError(f"{left.text} is the response, so it cannot be a factor on the right.")
     if not (thorough or formula.from_frame):
-        warn_of_unneeded_gaps(encoding.formula, rows.tables)
+        refuse_unneeded_gaps(encoding.formula, rows.tables)
 
     stated = Stated.of(options, has_trials=formula.has_trials)
 
