@@ -37,6 +37,16 @@ def make_path(*arguments, **options):
     return data
 
 
+def standardised(data):
+    """Return the sparse problem that the default scaling, ours or glmnet's, makes of `data`."""
+    X, y = data["X"], data["y"]
+    spreads = np.sqrt(X.power(2).mean(axis=0) - X.mean(axis=0) ** 2)
+    values = X.data / np.repeat(spreads, np.diff(X.indptr))
+    X = sparse.csc_array((values, X.indices, X.indptr), X.shape)
+    largest = np.abs(X.T @ (y - y.mean())).max() / len(y)
+    return data | {"X": X, "data": values, "lam": data["lam"] * largest / data["lam"][0]}
+
+
 def objectives(data, coef):
     linear, y = data["X"] @ coef[:, 1:].T + coef[:, 0], data["y"][:, None]
     if data["family"] == "binomial":
@@ -101,6 +111,7 @@ def paths(bench):
     title = f"{n_rows:,} x {width:,} at 0.1% density, logistic lasso"
     compare(bench, f"{title} over 100 penalties", data, ["glmnet"], n_folds=0)
     compare(bench, f"{title} {folded}", data, ["glmnet"])
+    compare(bench, f"{title}, standardised", standardised(data), ["glmnet"], n_folds=0)
 
 
 SUITES = {"penalised": paths}

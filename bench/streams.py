@@ -59,12 +59,19 @@ def paths(bench):
     rng = np.random.default_rng(0)
     won = (rng.logistic(size=len(y)) < (y - y.mean()) / y.std()).astype(int)
     columns = {f"x{j}": X[:, j] for j in range(10)}
-    frame = pl.DataFrame(columns | {"y": y, "won": won, "firm": rng.integers(0, 5000, len(y))})
+    labels = {
+        "firm": rng.integers(0, 5000, len(y)),
+        "worker": rng.integers(0, len(y) // 10, len(y)),
+    }
+    frame = pl.DataFrame(columns | labels | {"y": y, "won": won})
     terms = " + ".join(columns)
     fits = {
         "least squares": lambda data: gr.ols(f"y ~ {terms}", data).se,
         "logistic": lambda data: gr.logit(f"won ~ {terms}", data).se,
         "absorbed effects": lambda data: gr.ols(f"y ~ {terms} | firm", data).se,
+        "many levels": lambda data: (
+            gr.ols(f"y ~ {terms} | worker + firm", data, cluster="worker").se
+        ),
     }
     with tempfile.TemporaryDirectory() as folder:
         for kind in ("csv", "parquet"):
