@@ -11,7 +11,7 @@ from gpureg.formula.functions import BINARY, UNARY
 from gpureg.formula.transforms import TRANSFORMS
 
 pytestmark = pytest.mark.filterwarnings("ignore:Separation:gpureg.FitWarning")
-STATISTICS = ["mean", "median", "var", "sd", "min", "max"]
+STATISTICS = ["mean", "median", "var", "np.var", "sd", "min", "max"]
 STEPS = {"ceil", "floor", "round", "sign", "trunc"}
 
 

@@ -78,7 +78,7 @@ def fitted_design(
     )
     if left and left in encoding.levels and left in formula.factors:
         raise FormulaError(f"{left.text} is the response, so it cannot be a factor on the right.")
-    if not (thorough or formula.from_frame):
+    if formula.only_in_branches and not (thorough or formula.from_frame):
         refuse_unneeded_gaps(encoding.formula, rows.tables)
 
     stated = Stated.of(options, has_trials=formula.has_trials)
