@@ -1,5 +1,6 @@
 """A generalised fit with absorbed effects: its separated rows, its shape and its null model."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -45,6 +46,7 @@ def fit_absorbed(model: Model, family: Family, event: Any) -> Found:
         raw = leading_terms(panel.design, model.counts[0])
         if panel.used is not None:
             totals = read_response(Opened(_ones(raw)), family, event)[2]
+            response = replace(response, size=totals.size)
         search, found = maximum_of(
             panel, raw, response, totals.constant - totals.offset / totals.weight
         )

@@ -123,3 +123,15 @@ def test_what_would_hold_the_effects_fixed_is_refused():
     for call in (fit.marginal_effects, lambda: fit.conf_int(method="profile"), fit.cross_validate):
         with pytest.raises(gr.DataError, match="absorbed effects"):
             call()
+
+
+@pytest.mark.parametrize("family", ["gaussian", "gamma", "inverse_gaussian"])
+@pytest.mark.parametrize("options", [{}, {"weights": "w"}])
+def test_the_likelihood_does_not_count_singletons(family, options, rng):
+    d = pd.DataFrame({"x": rng.normal(size=60), "y": rng.gamma(5, size=60)})
+    d = d.assign(w=rng.uniform(1, 3, 60), a=np.r_[np.arange(50) % 5, 5:15])
+    fit = gr.glm("y ~ x | a", d, family=family, link="log", **options)
+    written = gr.glm("y ~ x + C(a)", d[:50], family=family, link="log", **options)
+    assert fit.n_singletons == 10
+    for name in ("loglik", "aic", "bic"):
+        assert_close(getattr(fit, name), getattr(written, name), 1e-8)
