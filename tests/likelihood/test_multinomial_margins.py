@@ -72,3 +72,20 @@ def test_coefficients_are_drawn_for_each_class():
     axes = fit.plot_coef("x", scale="ratio").axes[0]
     assert [label.get_text() for label in axes.get_yticklabels()] == ["bus:x", "car:x", "walk:x"]
     assert_allclose(axes.lines[-1].get_xdata(), np.exp(fit.coef[1]))
+
+
+@pytest.mark.parametrize(("written", "offset"), [(" + offset(log(z))", None), ("", "log(z)")])
+def test_an_offset_moves_with_its_input(written, offset, xp):
+    fit = gr.multinomial(f"y ~ x + z{written}", on_backend(D, xp), weights="w", offset=offset)
+
+    def slopes(coef):
+        def mean(z):
+            odds = np.c_[np.ones(150), D.x, z] @ coef.reshape(3, -1).T + np.log(z)[:, None]
+            return np.average(softmax(np.c_[np.zeros(150), odds], axis=1), 0, D.w)
+
+        return (mean(D.z.to_numpy() + 1e-5) - mean(D.z.to_numpy() - 1e-5)) / 2e-5
+
+    found, coef = fit.marginal_effects().xs("z", level=1), xp.host(fit.coef).T.ravel()
+    assert_allclose(found.effect, slopes(coef), 1e-6, 1e-9)
+    jacobian = np.array([slopes(coef + s) - slopes(coef - s) for s in 1e-4 * np.eye(9)]) / 2e-4
+    assert_allclose(found.se, np.sqrt(np.diag(jacobian.T @ xp.host(fit.vcov) @ jacobian)), 1e-4)

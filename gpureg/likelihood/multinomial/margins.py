@@ -103,7 +103,9 @@ class ClassAverage(Average):
     def slope_in(self, name: str) -> tuple[float, Array]:
         design, read, summed = self._design, self._probability(), self._summer()
         xp, columns = design.place.xp, moving_columns(design, name)
-        coef = design.place.put(self.coef[columns])
+        offsets = self.inputs.offsets_with(name)
+        factors = np.vstack([self.coef[columns], np.ones((len(offsets), self.coef.shape[1]))])
+        coef = design.place.put(factors)
 
         def work(whole: Block) -> tuple[Array, ...]:
             block, moves = split_slopes(whole)
@@ -112,12 +114,12 @@ class ClassAverage(Average):
             bends = summed(block, found.bends(moves @ coef, xp))
             return xp.sum(found.weights), moves.mT @ found.slopes, bends
 
-        cells = design.columns.layout.n_dense + len(columns) + 8 * coef.shape[1]
-        sums = with_slopes(design, name).reduce(Pass(work, row_cells=cells))
+        cells = design.columns.layout.n_dense + len(factors) + 8 * coef.shape[1]
+        sums = with_slopes(design, name, offsets).reduce(Pass(work, row_cells=cells))
         weight, direct, gradient = map(to_host, sums)
         gradient = gradient / weight
-        gradient[columns] += direct / weight
-        return float(np.sum(direct * self.coef[columns]) / weight), gradient.T.ravel()
+        gradient[columns] += direct[: len(columns)] / weight
+        return float(np.sum(direct * factors) / weight), gradient.T.ravel()
 
     def mean_at(self, name: str, level: Setting) -> tuple[float, Array]:
         changed = replace(self, at={**self.at, name: level})
