@@ -7,13 +7,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from gpureg.backend.kernels.block import Block
 from gpureg.backend.place import Array, to_host
+from gpureg.data.design.selecting import rewritten
 from gpureg.errors import DataError
 from gpureg.inference import hypotheses
 from gpureg.inference.anova import added
 from gpureg.inference.hypotheses import Test
 from gpureg.inference.nesting import matching_columns
 from gpureg.inference.residuals import Rows
+from gpureg.linalg.climb import factorise
+from gpureg.linalg.moments import first_pass
 from gpureg.models.linear import LinearFit
 from gpureg.models.wald import WaldFit
 from gpureg.report.tables import frame_of_rows
@@ -154,14 +158,12 @@ def _check_nested(small: Any, large: Any) -> None:
     if small._sample.design is None or large._sample.design is None:
         # A generalised model's factor depends on its fit, so only names can be compared.
         by_name = alike and small._sample.columns.named and set(small.names) <= set(large.names)
-        if not linear and by_name and math.isclose(small.null_deviance, large.null_deviance):
+        if not linear and by_name and _has_same_response(small, large):
             return
         raise DataError(
             "The smaller fit's rows and columns are not among the larger one's, and without their "
             "data it cannot be checked that they are nested in some other way."
         )
-    # A straight line is nested in a spline with which it shares no column. The larger fit's
-    # scores are then orthogonal to the step from one linear predictor to the other.
     before, after = _by_row(small), _by_row(large)
     given = (before.response, after.response), (before.weights, after.weights)
     # Putting a centre back rounds the response at the size of that centre.
@@ -171,37 +173,74 @@ def _check_nested(small: Any, large: Any) -> None:
         for (a, b), most in zip(given, (slack, 0), strict=True)
     ):
         raise DataError("The fits are on different rows, responses or weights.")
-    step, scores = after.linear - before.linear, after.working_weights * after.residuals
-    lengths = math.sqrt(step @ (after.working_weights * step)) * math.sqrt(scores @ after.residuals)
-    tolerance = 1e-7 * lengths + 1e-12 * (np.abs(after.linear) @ np.abs(scores))
-    if not linear:
-        # An iterated fit's scores are zero only to the tolerance of its search.
-        tolerance += 1e-8
-    if abs(step @ scores) > tolerance:
+    # Under separation or at an edge, the scores vanish or are not orthogonal to the columns.
+    by_scores = linear or large.absorbed or not (large._n_unbounded or large._at_edge)
+    if not (_is_orthogonal if by_scores else _is_spanned)(large, before, after):
         raise DataError("The fits are not nested: the smaller is not a special case of the larger.")
 
 
+def _has_same_response(small: Any, large: Any) -> bool:
+    return small.event == large.event and math.isclose(small.null_deviance, large.null_deviance)
+
+
+def _is_orthogonal(large: Any, before: "_ByRow", after: "_ByRow") -> bool:
+    """Say whether the larger fit's scores are orthogonal to the step between the linear predictors.
+
+    They are if the fits are nested, even as a line is in a spline with which it shares no column.
+    """
+    step, scores = after.linear - before.linear, after.working_weights * after.residuals
+    lengths = math.sqrt(step @ (after.working_weights * step)) * math.sqrt(scores @ after.residuals)
+    tolerance = 1e-7 * lengths + 1e-12 * (np.abs(after.linear) @ np.abs(scores))
+    if not isinstance(large, LinearFit):
+        # An iterated fit's scores are zero only to its search's tolerance, in the deviance's units.
+        tolerance += 1e-8 * min(1.0, large.null_deviance / large.nobs)
+    return bool(abs(step @ scores) <= tolerance)
+
+
+def _is_spanned(large: Any, before: "_ByRow", after: "_ByRow") -> bool:
+    """Say whether the larger fit's columns span the step between the linear predictors."""
+    design, step = large._sample.rows(), np.zeros(len(after.has_weight))
+    step[after.has_weight] = after.linear - before.linear
+    response = design.place.put(step)
+
+    def rewrite(block: Block, rows: slice) -> Block:
+        return block._replace(response=response[rows], offset=None)
+
+    solution = factorise(
+        *first_pass(rewritten(design, design.columns, rewrite, 0)), "auto"
+    ).solution
+    left = float(solution.residual * solution.factor.scale[-1])
+    return left <= 1e-7 * math.sqrt(after.weights @ (before.linear**2 + after.linear**2))
+
+
 class _ByRow(NamedTuple):
-    """Vectors on the host, for the rows that have weight."""
+    """Vectors on the host, for the rows that `has_weight` flags among all."""
 
     response: Array
     weights: Array
     linear: Array
     residuals: Array
     working_weights: Array
+    has_weight: Array
 
 
-def _by_row(fit: WaldFit) -> _ByRow:
+def _by_row(fit: Any) -> _ByRow:
+    described = None if isinstance(fit, LinearFit) else fit._response
+
     def vectors(rows: Rows) -> tuple[Array, ...]:
         block, weights = rows.block, rows.weighted(rows.block.place.full(rows.block.n_rows, 1.0))
-        response = block.place.float64(block.response)
+        # Two fits of the same labels may model different events.
+        response = described.values(block) if described else block.place.float64(block.response)
         return response, block.row_weights(), rows.linear, rows.residuals, weights
 
     with fit._sample.active():
         rows = fit._rows()
-        found = _ByRow(*(np.asarray(to_host(each)) for each in rows.map_rows(vectors, 5)))
+        response, weights, linear, residuals, working = (
+            np.asarray(to_host(each)) for each in rows.map_rows(vectors, 5)
+        )
     if isinstance(fit, LinearFit):
         # Beside absorbed effects, the rows hold the response less its centre.
-        response = found.response + getattr(rows, "centre", 0.0)
-        found = found._replace(response=response, linear=response - found.residuals)
-    return _ByRow(*(vector[found.weights > 0] for vector in found))
+        response = response + getattr(rows, "centre", 0.0)
+        linear = response - residuals
+    used = weights > 0
+    return _ByRow(response[used], weights[used], linear[used], residuals[used], working[used], used)

@@ -100,7 +100,8 @@ class Diagnostics(Result):
         -------
         pandas.DataFrame
             The columns mean and se, and the row mse for the squared error. A generalised model
-            adds deviance (per row) and, for two labels, error_rate at a probability of one half.
+            adds deviance and, for two labels, error_rate at a probability of one half. Each is a
+            mean over the rows under their weights, so for grouped data it is per trial.
 
         References
         ----------

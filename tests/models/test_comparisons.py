@@ -1,8 +1,11 @@
 """Tests between fits, and event studies, beside absorbed effects."""
 
+import copy
+
 import numpy as np
 import pandas as pd
 import pytest
+from helpers import on_backend
 from numpy.testing import assert_allclose
 
 import gpureg as gr
@@ -61,3 +64,38 @@ def test_compare_knows_an_effect_however_it_is_written(panel):
         ["arm:t", "effects", "Yes", "Yes", "No", "No"],
         ["t", "effects", "No", "No", "Yes", "Yes"],
     ]
+
+
+@pytest.mark.parametrize("kept", [lambda fit: fit, copy.deepcopy])
+def test_fits_of_different_events_are_not_nested(panel, kept):
+    d = panel.assign(y=panel.y > 4)
+    small = gr.glm("y ~ x", d, link="cloglog", event=False)
+    with pytest.raises(gr.DataError, match=r"different rows, responses|cannot be checked"):
+        gr.anova(kept(small), kept(gr.glm("y ~ x + e", d, link="cloglog")))
+
+
+@pytest.mark.parametrize(("family", "unit"), [("gaussian", 1e-7), ("inverse_gaussian", 1e12)])
+def test_nesting_is_judged_in_any_unit(panel, family, unit):
+    def table(unit, *rights):
+        d = panel.assign(y=(panel.y + 1) * unit)
+        return gr.anova(*(gr.glm(f"y ~ {right}", d, family=family, link="log") for right in rights))
+
+    assert_allclose(table(unit, "x", "x + e").F, table(1, "x", "x + e").F, 1e-6)
+    with pytest.raises(gr.DataError, match="not nested"):
+        table(unit, "t", "x + e")
+
+
+@pytest.mark.filterwarnings("ignore:Separation", "ignore:The maximum is at the edge")
+@pytest.mark.parametrize(
+    ("left", "options"),
+    [("I(y * treated)", {"family": "poisson", "link": "identity"}), ("treated", {})],
+)
+def test_nesting_is_judged_at_an_edge_and_under_separation(panel, left, options, xp):
+    d = panel.assign(x=panel.x.where(panel.index != 3), w=1.0 * (panel.index != 7))
+    small, large, other = (
+        gr.glm(f"{left} ~ {right}", on_backend(d, xp), weights="w", **options)
+        for right in ("x", "x + arm + t", "x:e")
+    )
+    assert_allclose(gr.anova(small, large).chi2[1], small.deviance - large.deviance)
+    with pytest.raises(gr.DataError, match="not nested"):
+        gr.anova(other, large)
