@@ -50,8 +50,9 @@ def with_theta(
         passes += optimum.passes
         slope, bend = theta * score, theta * (theta * information - score)
         if last and abs(at - last[0]) < 1e-2 and (slope - last[1]) / (last[0] - at) > 0:
-            # The last two slopes tell how much the coefficients give way.
-            bend = (slope - last[1]) / (last[0] - at) * bend / ((bend + last[2]) / 2)
+            # The last two slopes tell how much the coefficients give way. That only flattens the
+            # profile: a far steeper secant is a rough fit's error, and would end the search early.
+            bend *= min((slope - last[1]) / (last[0] - at) / ((bend + last[2]) / 2), 2.0)
         step = slope / bend if bend > 0 else math.copysign(math.inf, slope)
         if found is not None:
             # Only an exact fit can bound the root, or end the search.

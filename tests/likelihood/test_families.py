@@ -69,3 +69,13 @@ def test_gamma_has_the_errors_and_deviances_of_r(xp):
     se = [0.268488413266, 0.169882098259, 0.261753804923, 0.263913920831]
     assert_close([xp.host(fit.coef), xp.host(fit.se)], [coef, se], 1e-7)
     assert_close([fit.deviance, fit.null_deviance], [72.9232223500, 97.9383821987], 1e-9)
+
+
+@pytest.mark.filterwarnings("ignore:No estimate")
+@pytest.mark.parametrize("seed", [13, 26, 43, 50, 53])
+def test_an_aliased_column_leaves_theta_as_it_is(seed):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=100)
+    y = rng.negative_binomial(1, 1 / (1 + np.exp(0.5 + x)))
+    alone, twice = (gr.glm(X, y, family="negative_binomial") for X in (x, np.c_[x, 2 * x]))
+    assert_close(twice.theta, alone.theta, 1e-7)
