@@ -1,5 +1,7 @@
 """A generalised fit with absorbed effects: its separated rows, its shape and its null model."""
 
+import math
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,12 +20,14 @@ from gpureg.data.design.design import Design, Opened
 from gpureg.data.design.selecting import rewritten
 from gpureg.data.encoding.encoding import INTERCEPT, Columns
 from gpureg.errors import DataError
-from gpureg.likelihood import working
+from gpureg.likelihood import edges, working
 from gpureg.likelihood.families.base import Family, Response, Totals
 from gpureg.likelihood.fitting import Fitted, null_fit, read_response, search_from
+from gpureg.likelihood.newton import maximise
 from gpureg.linalg.moments import check_size, working_place
 
-_MOST_SHAPES = 50
+# With few rows in each level, a turn may remove only a tenth of the shape's error.
+_MOST_SHAPES = 300
 
 
 class Found(NamedTuple):
@@ -100,7 +104,22 @@ def maximum_of(
     search = Search(
         raw, response, spread, solver, place.put(panel.signs), panel.used is None, np.arange(size)
     )
+    if raw.stated.has_offset and response.family.bounds != (-math.inf, math.inf):
+        constant = _in_range(raw, response, constant)
     return search, search.maximise(search.origin(constant), is_start=True)
+
+
+def _in_range(raw: Design, response: Response, constant: float) -> float:
+    """Return a constant that keeps every mean in range beside the offset, if there is one.
+
+    A first step that leaves the range is shortened towards it.
+    """
+    alone = _ones(raw)
+    small = working_place(alone)
+    with suppress(edges.OutOfRangeError):
+        point = working.Point(small.zeros(2), small.zeros(1))
+        return float(edges.start_in_range(alone, response, point, maximise).coef[0])
+    return constant
 
 
 def _with_shape(search: Search, found: Maximum, totals: Totals) -> tuple[Maximum, Fitted]:

@@ -117,7 +117,7 @@ class Search:
         family, place, size = response.family, dummies.place, len(point.coef)
         xp, coef, first = place.xp, place.put(point.coef), dummies.terms[0]
         evaluate, has_all_rows = family.evaluate if expected else family.for_step, self.has_all_rows
-        mean = 0.0 if starts is None else family.link.mean(to_host(point.within.centre)[-1])
+        mean = 0.0 if starts is None else family.link.mean(np.float64(response.typical_linear))
 
         def work(block: Block, rows: slice) -> tuple[Array, Array, tuple[Array, ...]]:
             (tile, linear), y = point.parts(block, rows), response.values(block)
@@ -284,8 +284,9 @@ class Search:
                 return point, at, share, move
             share /= 2 * excess if 1 < excess < math.inf else 2
         raise DataError(
-            "No step improves the fit while it keeps every mean in its range. Try the family's "
-            "default link."
+            "No step improves the fit while it keeps every mean in its range. If the maximum is at "
+            "the edge of that range, write the effects as factors, such as C(a), before the bar. "
+            "Or try the family's default link."
         )
 
     def _move(self, before: Array, after: Array) -> float:

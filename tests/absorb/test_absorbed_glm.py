@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import assert_close
+from helpers import assert_close, on_backend
 from panels import assert_same, panel, quietly
 
 import gpureg as gr
@@ -135,3 +135,40 @@ def test_the_likelihood_does_not_count_singletons(family, options, rng):
     assert fit.n_singletons == 10
     for name in ("loglik", "aic", "bic"):
         assert_close(getattr(fit, name), getattr(written, name), 1e-8)
+
+
+@pytest.mark.parametrize(
+    ("left", "options"),
+    [
+        ("k", {"family": "poisson", "link": "identity", "offset": "100 + 8 * t"}),
+        ("cbind(hits, 40 - hits)", {"link": "log", "offset": "log(t) - 5"}),
+        ("cbind(hits, 40 - hits)", {"link": "log", "offset": "3 * log(t)"}),
+    ],
+)
+def test_an_offset_does_not_take_the_start_out_of_range(left, options, rng, xp):
+    d = pd.DataFrame({"x": rng.random(90), "t": rng.uniform(0.3, 1, 90), "a": np.arange(90) % 5})
+    d = d.assign(k=rng.poisson(20 + 5 * d.x), hits=rng.binomial(40, d.t * (0.3 + 0.2 * d.x)))
+    fit = gr.glm(f"{left} ~ x | a", on_backend(d, xp), **options)
+    written = gr.glm(f"{left} ~ x + C(a)", d, **options)
+    assert_close(xp.host(fit.coef), written.coef[1:2], 1e-7)
+    assert_close([fit.deviance, fit.null_deviance], [written.deviance, written.null_deviance], 1e-8)
+
+
+def test_a_maximum_at_an_edge_is_refused_with_its_remedy():
+    d = pd.DataFrame({"x": np.tile(range(5), 2), "a": np.repeat([0, 1], 5)})
+    d["y"] = [0, 0, 1, 5, 9, 3, 4, 6, 8, 12]
+    with pytest.raises(gr.DataError, match="write the effects as factors"):
+        gr.glm("y ~ x | a", d, family="poisson", link="identity")
+
+
+@pytest.mark.parametrize("seed", [19, 45, 57, 105])
+def test_a_shape_beside_few_rows_in_each_level(seed):
+    rng = np.random.default_rng(seed)
+    d = pd.DataFrame({"x": rng.normal(size=45)})
+    d = d.assign(u=1.0 * (rng.random(45) < 0.12), v=1.0 * (rng.random(45) < 0.15))
+    d = d.assign(a=rng.integers(0, 7, 45), b=rng.integers(0, 4, 45), o=rng.normal(size=45))
+    d["y"], options = rng.poisson(np.exp(d.x / 2 - 0.6)), {"family": "negative_binomial"}
+    fit = quietly(gr.glm, "y ~ x + u + v + offset(o) | a + b", d, **options)
+    kept = d[~np.isnan(fit.fitted)]
+    written = quietly(gr.glm, "y ~ x + u + v + offset(o) + C(a) + C(b)", kept, **options)
+    assert_close(fit.theta, written.theta, 1e-6)
