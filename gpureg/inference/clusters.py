@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpureg.backend.kernels.block import Block
-from gpureg.backend.kernels.groups import add_group_sums
 from gpureg.backend.kernels.passes import Pass
+from gpureg.backend.kernels.portable import Kernels
 from gpureg.backend.kernels.rowwise import Outputs, Reweighting, Row, Totals
 from gpureg.backend.kernels.tile import make_tile
 from gpureg.backend.place import HOST, Array, place_of
@@ -106,28 +106,27 @@ class _Sums(NamedTuple):
     def of(cls, clusters: Array | slice, matrix: Array) -> "_Sums":
         return cls(None, [_Scores(clusters, matrix)], matrix.shape[0])
 
-    def plus(self, other: "_Sums", size: int, patience: int) -> "_Sums":
+    def plus(self, other: "_Sums", kernels: Kernels, size: int, patience: int) -> "_Sums":
         totals = other.totals if self.totals is None else self.totals
         if other.totals is not None and totals is not other.totals:
             totals += other.totals
         both = _Sums(totals, self.waiting + other.waiting, self.n_waiting + other.n_waiting)
         if totals is None and both.n_waiting < patience:
             return both
-        return _Sums(both.added(size), [], 0)
+        return _Sums(both.added(kernels, size), [], 0)
 
-    def added(self, size: int) -> Array:
+    def added(self, kernels: Kernels, size: int) -> Array:
         totals = self.totals
         for clusters, matrix in self.waiting:
             if totals is None:
                 place, shape = place_of(matrix), (size, matrix.shape[1])
-                totals = np.zeros(shape, order="F") if place is HOST else place.zeros(shape)
+                totals = (
+                    np.zeros(shape, order=kernels.order) if place is HOST else place.zeros(shape)
+                )
             if isinstance(clusters, slice):
                 totals[clusters, :] += matrix
-            elif place_of(matrix) is HOST:
-                for j in range(matrix.shape[1]):
-                    np.add.at(totals[:, j], clusters, matrix[:, j])
             else:
-                add_group_sums(totals, clusters, matrix)
+                kernels.add_rows(totals, clusters, matrix)
         return totals
 
 
@@ -191,9 +190,9 @@ def _whitened_sums(
         most = max(most, 4 * _SHARED_ABOVE)
     if count * width > most:
         on_host = place is HOST
-        plus = partial(_Sums.plus, size=count + 1, patience=count // 2 * on_host)
+        plus = partial(_Sums.plus, kernels=kernels, size=count + 1, patience=count // 2 * on_host)
         sizes = {"row_cells": width, "streaming": on_host, "serial": not on_host}
-        sums = rows.reduce(scores, plus, **sizes).added(count + 1)
+        sums = rows.reduce(scores, plus, **sizes).added(kernels, count + 1)
     elif along is None:
         sums = rows.reduce_weighted(weigh, own_sums, count * width)[0]
     else:

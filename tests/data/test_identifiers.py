@@ -70,10 +70,11 @@ def test_missing_identifiers(in_blocks, rng, tmp_path, gap):
     assert_as_with_dummies(gr.csv(path, na="999"), frame)
 
 
-def test_a_new_identifier_is_not_taken_for_its_neighbour(in_blocks, rng, tmp_path):
-    frame, path = rows(rng, 2), tmp_path / "new.csv"
+@pytest.mark.parametrize("step", [2, 1000])
+def test_a_new_identifier_is_not_taken_for_its_neighbour(in_blocks, rng, tmp_path, step):
+    frame, path = rows(rng, step), tmp_path / "new.csv"
     fit = gr.ols("y ~ x | id", frame)
-    new = frame.assign(id=frame.id + rng.choice([0, 1, 100], N_ROWS))
+    new = frame.assign(id=frame.id + rng.choice([0, 1, 10**6], N_ROWS))
     new.to_csv(path, index=False)
     expected = np.where(new.id == frame.id, fit.fitted, np.nan)
     for source in (new, path):

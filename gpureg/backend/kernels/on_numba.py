@@ -38,7 +38,7 @@ class _SpreadRow(Row):
 
 
 class NumbaKernels(FusedKernels):
-    name = "Numba"
+    name, order = "Numba", "C"
     most_outputs, most_transposed_outputs = float("inf"), 8
 
     def _takes(self, block: Block) -> bool:
@@ -89,6 +89,10 @@ class NumbaKernels(FusedKernels):
         if not self._takes(block):
             return super()._dense_sums(block, centre, codes, n_groups)
         return by_group.sums(block, centre, codes, n_groups)
+
+    def add_rows(self, totals: Array, codes: Array, matrix: Array) -> None:
+        add = by_group.add_rows if place_of(matrix) is HOST else super().add_rows
+        add(totals, codes, matrix)
 
     def grams_by(self, block: Block, centre: Array, codes: Array, n_groups: int) -> GroupGrams:
         if block.coded or not self._takes(block):

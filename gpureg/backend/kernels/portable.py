@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from itertools import combinations
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from gpureg.backend import cuda_blas
 from gpureg.backend.kernels import coded, sizes
 from gpureg.backend.kernels.block import Block, Layout, dense_rows, side_by_side
-from gpureg.backend.kernels.groups import group_grams, group_sums
+from gpureg.backend.kernels.groups import add_group_sums, group_grams, group_sums
 from gpureg.backend.kernels.marks import row_marks
 from gpureg.backend.kernels.passes import Pass
 from gpureg.backend.kernels.rowwise import Outputs, Reweighting, Row, RowFunction, Totals
@@ -58,6 +58,8 @@ class Kernels:
     """
 
     name = "portable"
+    # That in which `add_rows` is quickest on the host.
+    order: Literal["C", "F"] = "F"
 
     def block_size(self, job: Pass, reading: Reading) -> tuple[int, int]:
         """Return the rows in a block and the bytes that a thread needs for one."""
@@ -181,6 +183,14 @@ class Kernels:
         """Sum the weighted rows of a block without coded columns by their codes."""
         tile = make_tile(block._replace(weights=None), centre)
         return group_sums(codes, n_groups, tile.dense, block.weights)
+
+    def add_rows(self, totals: Array, codes: Array, matrix: Array) -> None:
+        """Add each row of `matrix` to the one that its code names among very many `totals`."""
+        if place_of(matrix) is not HOST:
+            add_group_sums(totals, codes, matrix)
+            return
+        for j in range(matrix.shape[1]):
+            np.add.at(totals[:, j], codes, matrix[:, j])
 
     def sum_by(self, block: Block, function: RowFunction, codes: Array, n_groups: int) -> Array:
         """Sum the weights that a row function makes by the rows' codes."""

@@ -1,6 +1,6 @@
 """Levels that are whole numbers, such as millions of identifiers, held in an array."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +10,8 @@ from gpureg.backend.place import Array
 
 # Up to so many levels, a tuple is the quicker.
 _FEW = 1000
+# Integers that lie so close on average are found in a table, and others by bisection.
+_MOST_SPREAD = 4
 
 
 class IntegerLevels(Sequence[Any]):
@@ -64,3 +66,23 @@ def union_of(parts: list[Array]) -> Array:
     """Return the distinct integers in order. NumPy's `unique` hashes, which is far slower."""
     values = np.sort(np.concatenate(parts))
     return values[np.append(True, values[1:] != values[:-1])[: len(values)]]
+
+
+def finder_of(known: Array) -> Callable[[Array], Array]:
+    """Return the function that gives each integer's position among the `known` ones, or -1."""
+    lowest, highest = int(known.min()), int(known.max())
+    if is_dense := highest - lowest < _MOST_SPREAD * len(known):
+        table = np.zeros(highest - lowest + 1, np.int32)
+        table[known - lowest] = np.arange(len(known))
+    else:
+        order = np.argsort(known)
+        ascending = known[order[:-1]]
+
+    def find(wanted: Array) -> Array:
+        if is_dense:
+            nearest = table[np.clip(wanted, lowest, highest) - lowest]
+        else:
+            nearest = order[np.searchsorted(ascending, wanted)]
+        return np.where(known[nearest] == wanted, nearest, -1)
+
+    return find

@@ -5,7 +5,7 @@ A number, a truth value, a time or a duration is one label, however it is stored
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
@@ -19,7 +19,7 @@ import numpy as np
 
 from gpureg.backend.kernels.groups import group_sums
 from gpureg.backend.place import Array, place_of, to_host
-from gpureg.data.tables.integer_levels import IntegerLevels, integers_in, union_of
+from gpureg.data.tables.integer_levels import IntegerLevels, finder_of, integers_in, union_of
 from gpureg.data.tables.table import Labels
 from gpureg.errors import DataError
 
@@ -164,15 +164,13 @@ class Levels(tuple[Any, ...]):
         return dict(zip(map(str, self), range(len(self)), strict=True))
 
     @cached_property
-    def _ascending(self) -> Array | None:
-        """The levels as an array, if they are integers in order."""
+    def _find_integers(self) -> Callable[[Array], Array] | None:
         values = integers_in(self)
-        return values if values is not None and (values[1:] > values[:-1]).all() else None
+        return None if values is None else finder_of(values)
 
     def positions(self, labels: Sequence[Any]) -> Array:
-        if isinstance(labels, IntegerLevels) and (own := self._ascending) is not None:
-            nearest = np.searchsorted(own[:-1], labels.values)
-            return np.append(np.where(own[nearest] == labels.values, nearest, -1), -1)
+        if isinstance(labels, IntegerLevels) and self._find_integers:
+            return np.append(self._find_integers(labels.values), -1)
         if labels == self:
             return np.append(np.arange(len(self)), -1)
         known = self._written if len(labels) > 1 and isinstance(labels[0], str) else self.exact

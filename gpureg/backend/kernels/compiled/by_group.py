@@ -5,7 +5,7 @@ import numpy as np
 from gpureg.backend.kernels.block import Block
 from gpureg.backend.kernels.compiled import by_row
 from gpureg.backend.kernels.compiled.compiler import inlined, kernel
-from gpureg.backend.kernels.compiled.simd import LANES
+from gpureg.backend.kernels.compiled.simd import LANES, prefetch
 from gpureg.backend.kernels.compiled.tiles import (
     BLOCK,
     cache_lines,
@@ -25,6 +25,7 @@ GROUP_RUN = 128
 # Rows are sorted by group in batches, with so many for each group if the cells allow.
 _ROWS_EACH = 16
 _FEWEST_CELLS, _MOST_CELLS = 1 << 15, 1 << 20
+_AHEAD = 16
 
 
 def sums(block: Block, centre: Array, codes: Array, n_groups: int) -> Array:
@@ -46,8 +47,26 @@ def grams(block: Block, centre: Array, codes: Array, n_groups: int) -> tuple[Arr
     return found
 
 
+def add_rows(totals: Array, codes: Array, matrix: Array) -> None:
+    assert matrix.shape == (len(codes), totals.shape[1])
+    _add_rows(totals, _codes(codes), matrix)
+
+
 def _codes(codes: Array) -> Array:
     return codes if codes.dtype == np.int32 and codes.flags.carray else codes.astype(np.int32)
+
+
+@kernel("void(f8[:, ::1], i4[::1], f8[:, :])")
+def _add_rows(totals: Array, codes: Array, matrix: Array) -> None:
+    base, stride = np.int64(totals.ctypes.data), totals.strides[0]
+    for row in range(len(codes)):
+        # The totals are far larger than the cache, and are met in any order.
+        soon = base + codes[min(row + _AHEAD, len(codes) - 1)] * stride
+        prefetch(soon)
+        prefetch(soon + stride - 8)
+        code = np.uint64(codes[row])
+        for column in range(np.uint64(matrix.shape[1])):
+            totals[code, column] += matrix[row, column]
 
 
 @inlined
