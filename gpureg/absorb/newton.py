@@ -234,12 +234,15 @@ class Search:
             del at
             share = 1.0 if self.response.family.is_concave else _stretch(moves)
             point, at, share, move = self._descend(base, step, effects, best, before, share)
+            last = moves[-1] if moves else 0.0
             moves = [*moves[-1:], move] if share == 1 else []
             if not is_start:
                 if tolerance < _ROUGH and self._has_converged(moves):
                     return self._finished(point, at)
                 separated = self._separated(at.linear - before, move, step)
-                n_stalls += at.deviance + at.rounding >= best and (move >= _ROUGH or share < 1)
+                n_stalls += at.deviance + at.rounding >= best and (
+                    share < 1 or _runs_on(move, last)
+                )
                 if separated is None and (n_stalls or n_steps >= _USUAL_STEPS):
                     separated = self._tested()
                 if separated is not None:
@@ -329,6 +332,14 @@ class Search:
             base.within.table[:, len(step)] += effects
             base = base._replace(coef=base.coef + step)
         return Maximum(base, self.solver, self.roundoff, self.steps)
+
+
+def _runs_on(move: float, last: float) -> bool:
+    """Say whether a step is long, and not one of those that close in on a maximum.
+
+    On many rows, those too may gain less than the deviance's rounding. But they shrink quickly.
+    """
+    return move >= max(_ROUGH, last / 2)
 
 
 def _stretch(moves: list[float]) -> float:

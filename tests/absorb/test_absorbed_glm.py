@@ -7,6 +7,7 @@ from helpers import assert_close, on_backend
 from panels import assert_same, panel, quietly
 
 import gpureg as gr
+from gpureg.absorb import newton
 
 
 @pytest.mark.parametrize(
@@ -60,6 +61,16 @@ def test_any_scale_of_counts(scale):
     d, options = panel(3, graph="chain"), {"family": "poisson", "cluster": "a"}
     fit = gr.glm("k ~ x | a + b", d.assign(k=d.k * scale), **options)
     assert_same(fit, gr.glm("k ~ x | a + b", d, **options))
+
+
+def test_steps_that_close_in_do_not_start_a_search_for_separation(monkeypatch):
+    """Beside large counts, the last steps of the small ones gain less than the rounding."""
+    d = panel(5)
+    d["k"] = np.random.default_rng(0).poisson(np.exp(4 * (d.x + np.sin(d.a) + np.cos(d.b))))
+    expected = quietly(gr.glm, "k ~ x + C(a) + C(b)", d, family="poisson")
+    monkeypatch.delattr(newton, "of_margins")
+    fit = quietly(gr.glm, "k ~ x | a + b", d, family="poisson")
+    assert_close(fit.coef[0], expected.coef[1], 1e-8)
 
 
 def test_separation_by_an_effect():
