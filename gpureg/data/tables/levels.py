@@ -80,6 +80,10 @@ def as_text(number: Any) -> str:
     return str(int(number) if isinstance(number, float) and number.is_integer() else number)
 
 
+def with_decimal_point(text: str) -> str:
+    return re.sub(r"^([-+]?\d*),(\d+)$", r"\1.\2", text)
+
+
 def as_decimal(number: Any) -> Any:
     """Return the decimal that a float32 stands for, and any other number as it is."""
     if not isinstance(number, float) or number.is_integer():

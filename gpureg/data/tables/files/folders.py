@@ -14,6 +14,7 @@ from urllib.parse import unquote
 
 from gpureg.data.csv_options import MISSING, CsvFile
 from gpureg.data.tables.files.formats import OTHER_FORMATS, named_format, suffix_of
+from gpureg.data.tables.files.gaps import Gaps
 from gpureg.data.tables.levels import as_value
 from gpureg.errors import DataError, listed, warn
 
@@ -188,7 +189,7 @@ def folder_columns(options: CsvFile, paths: Sequence[str]) -> dict[str, list[Any
 
 def _typed(texts: list[str], options: CsvFile) -> list[Any]:
     """Return the values of one key: all numbers, truth values, dates or times, or else text."""
-    absent = {_ABSENT, *options.na}
+    absent = {_ABSENT, *filter(Gaps(options).__contains__, texts)}
     # DuckDB 1 writes a missing key as NULL. Beside Hive's own mark, that is a label.
     if options.keep_default_na and _ABSENT not in texts:
         absent.add("NULL")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from gpureg.data.csv_options import CsvFile
 from gpureg.data.tables.files.folders import folder_columns, matching_paths
 from gpureg.data.tables.files.formats import EmptyFileError, format_of
+from gpureg.data.tables.files.gaps import Gaps
 from gpureg.data.tables.files.keeping import Parsed, Tables
 from gpureg.data.tables.files.room import fits_in_memory
 from gpureg.data.tables.frames import as_column, repeated, streamed
@@ -67,6 +68,8 @@ def file_input(data: str | os.PathLike[str] | CsvFile) -> TableInput:
         for number, reader in enumerate(readers):
             for batch in reader.batches(stored.without(named), whole=whole):
                 table = reader.table(batch, stored.without(named))
+                if options.na and format_of(reader.path) != "CSV":
+                    table = _without(table, Gaps(options))
                 table = _with_constants(table, stored, named, number, categorical)
                 alone = whole and len(readers) == 1
                 yield table if alone else _like_earlier(table, is_text, reader.path)
@@ -113,6 +116,13 @@ def file_input(data: str | os.PathLike[str] | CsvFile) -> TableInput:
         index_names=first.index_names,
         is_text=n_rows is None,
     )
+
+
+def _without(table: Table, gaps: Gaps) -> Table:
+    def blanked(columns: Any) -> dict[str, Any]:
+        return {name: gaps.blanked(column) for name, column in columns.items()}
+
+    return table._replace(columns=blanked(table.columns), labels=blanked(table.labels))
 
 
 def _with_constants(

@@ -15,8 +15,9 @@ from gpureg.data.csv_options import CsvFile
 from gpureg.data.tables.arrow import from_arrow
 from gpureg.data.tables.files.csv.layout import CsvLayout, clean_text
 from gpureg.data.tables.files.csv.survey import check_escapes
+from gpureg.data.tables.files.gaps import Gaps
 from gpureg.data.tables.integer_levels import IntegerLevels, integers_in
-from gpureg.data.tables.levels import as_value
+from gpureg.data.tables.levels import as_value, with_decimal_point
 from gpureg.data.tables.table import Column, Labels, relabelled
 from gpureg.errors import DataError
 
@@ -68,11 +69,11 @@ class CsvCells:
 
     def __init__(self, path: str, options: CsvFile, layout: CsvLayout, seen: ColumnsSoFar) -> None:
         self._path, self._options, self._layout, self._seen = path, options, layout, seen
-        self._missing = options.missing
+        self._gaps = Gaps(options)
+        self._missing = options.missing | self._gaps.whole
         self._may_group_digits = options.decimal == "," or layout.separator == ";"
         # Where text is quoted, Arrow has made a bare NA null, and any that is left is a label.
         self._na_is_label = layout.quotes_text and "NA" not in options.na
-        self._sentinels = [float(x) for x in map(as_value, options.na) if x is not None]
         self._guesses: dict[str, Any] = {}
         self._unambiguous: set[str] = set()
         self._first_cells = list(zip_longest(*layout.rows, fillvalue=""))
@@ -149,10 +150,12 @@ class CsvCells:
         text = clean_text(cell)
         if text in self._missing and not (text == "NA" and self._na_is_label):
             return None
+        if text in self._gaps:
+            return None
         if "\\" in text and text.endswith('"'):
             check_escapes(self._path, self._options, self._layout)
         if may_be_number and self._options.decimal == ",":
-            text = re.sub(r"^([-+]?\d*),(\d+)$", r"\1.\2", text)
+            text = with_decimal_point(text)
         # pandas writes the integers of a column with gaps as 3.0.
         if may_be_number and text.endswith(".0") and text[:-2].removeprefix("-").isdecimal():
             return text[:-2]
@@ -217,12 +220,12 @@ class CsvCells:
 
     def _without_sentinels(self, typed: Any) -> Any:
         """Blank the numbers that mean missing, however they are spelled."""
-        if not self._sentinels or typed.type not in (pa.int64(), pa.float64()):
+        if not self._gaps.numbers or typed.type not in (pa.int64(), pa.float64()):
             return typed
         import pyarrow.compute as pc
 
         values = typed.cast(pa.float64(), safe=False)
-        return pc.if_else(pc.is_in(values, pa.array(self._sentinels)), None, typed)
+        return pc.if_else(pc.is_in(values, pa.array(self._gaps.numbers)), None, typed)
 
 
 def labels_in(cells: Any) -> Labels:
