@@ -100,3 +100,60 @@ def test_late_text_among_zeros_and_ones_is_named(monkeypatch, rng, tmp_path):
     frame.to_csv(path := tmp_path / "rows.csv", index=False)
     with pytest.raises(gr.DataError, match=r"'x' holds numbers.*na='unknown'"):
         gr.ols("y ~ x", path)
+
+
+CODES = {
+    "words": ["250", "250.0", "401.0", "V10", "E12"],
+    "pairs": ["250", "250.0", "250.00", "401.0", "401.9"],
+    "versions": ["1.0", "1.1", "1.10", "2.0"],
+    "commas": ["1,2", "3,0", "1,2,3", "none", "all"],
+}
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+@pytest.mark.parametrize("kind", CODES)
+def test_codes_keep_a_final_zero(in_blocks, rng, tmp_path, kind, is_sorted):
+    frame, codes, path = rows(rng), CODES[kind], tmp_path / "rows.csv"
+    frame["id"] = np.array(codes)[frame.id % len(codes)]
+    frame = frame.sort_values("id", ascending=False) if is_sorted else frame
+    how = {"sep": ";", "decimal": ","} if kind == "commas" else {}
+    frame.to_csv(path, index=False, **how)
+    source, expected = gr.csv(path, **how), gr.ols("y ~ x + C(id)", frame)
+    fits = [expected, assert_as_with_dummies(source, frame), gr.ols("y ~ x + C(id)", source)]
+    for fit in fits:
+        np.testing.assert_allclose(fit.predict(source), expected.fitted, atol=1e-9)
+    if not how:
+        assert fits[-1].names == expected.names
+        assert gr.Accumulator("y ~ x + C(id)").update(path).fit().names == expected.names
+    # New rows with one of the codes alone look like numbers.
+    for code in codes:
+        (own := frame[frame.id == code]).to_csv(path, index=False, **how)
+        np.testing.assert_allclose(expected.predict(source), expected.predict(own), atol=1e-9)
+
+
+def test_a_comparison_with_one_of_two_codes(rng, tmp_path):
+    frame, path = rows(rng), tmp_path / "rows.csv"
+    frame["id"] = np.array(CODES["words"])[frame.id % 5]
+    frame.to_csv(path, index=False)
+    for code in "250", "250.0", "401.0":
+        expected = np.polyfit(frame.id == code, frame.y, 1)[::-1]
+        for source in frame, path:
+            np.testing.assert_allclose(gr.ols(f"y ~ I(id == '{code}')", source).coef, expected)
+
+
+def test_chunks_that_pandas_wrote_with_and_without_gaps(in_blocks, rng, tmp_path):
+    frame, path = rows(rng), tmp_path / "rows.csv"
+    frame.assign(id=[f"{x}.0" if at % 500 < 99 else x for at, x in enumerate(frame.id)]).to_csv(
+        path
+    )
+    assert_as_with_dummies(path, frame)
+    assert gr.ols("y ~ C(id)", path).names == gr.ols("y ~ C(id)", frame).names
+
+
+@pytest.mark.parametrize("spelled", ["2024-01-01T10:00:00.{:09}", "2024-01-01 10:00:00.{:09}Z"])
+def test_times_that_differ_in_nanoseconds(rng, tmp_path, spelled):
+    frame = rows(rng, 25)
+    frame[:600].assign(id=frame.id.map(spelled.format)).to_csv(tmp_path / "a.csv", index=False)
+    times = pd.Timestamp("2024-01-01 10:00") + pd.to_timedelta(frame.id, "ns")
+    frame.assign(id=times)[600:].to_parquet(tmp_path / "b.parquet", index=False)
+    assert_as_with_dummies(tmp_path, frame)

@@ -20,6 +20,7 @@ import numpy as np
 from gpureg.backend.kernels.groups import group_sums
 from gpureg.backend.place import Array, place_of, to_host
 from gpureg.data.tables.integer_levels import IntegerLevels, finder_of, integers_in, union_of
+from gpureg.data.tables.respelled import Respelled, without_point_zero
 from gpureg.data.tables.table import Labels
 from gpureg.errors import DataError
 
@@ -27,11 +28,13 @@ NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _LONGEST_NUMBER = 300
 _TRUTH = {"true": True, "false": False}
 # Python's times end at microseconds, so finer ones are left as text.
+_FINER = re.compile(r"(?<=:\d\d\.\d{6})\d+")
 _TIME = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d{1,6}0*)?)?(Z|[-+][\d:]+)?)?")
 # Python's "1 day, 8:30:00", the "1 days 08:30:00" and "1 days" of pandas, and "32:30:00".
 _DURATION = re.compile(
     r"(?=.)(?:(-?\d{1,7}) days?,? ?)?(?:([-+]?)(\d{1,8}):([0-5]\d):([0-5]\d(?:\.\d{1,6}0*)?))?"
 )
+_DURATION_START = re.compile(r"[-+]?\d+(:| day)")
 
 
 def plain_label(label: Any) -> Any:
@@ -76,12 +79,15 @@ def as_time(text: str) -> datetime | timedelta | None:
     return None
 
 
+def _time_key(text: str) -> tuple[datetime | timedelta, str] | None:
+    """Return what the spellings of one time or duration share, to their last digit."""
+    finer = _FINER.search(text)
+    time = as_time(_FINER.sub("", text) if finer else text)
+    return None if time is None else (time, finer[0].rstrip("0") if finer else "")
+
+
 def as_text(number: Any) -> str:
     return str(int(number) if isinstance(number, float) and number.is_integer() else number)
-
-
-def with_decimal_point(text: str) -> str:
-    return re.sub(r"^([-+]?\d*),(\d+)$", r"\1.\2", text)
 
 
 def as_decimal(number: Any) -> Any:
@@ -110,6 +116,15 @@ def are_codes(texts: Collection[str]) -> bool:
     return len(set(values)) < len(values)
 
 
+def are_text(cells: Collection[str]) -> bool:
+    """Say whether a CSV file's labels must stay as they are written.
+
+    Among numbers, 3 and 3.0 are one. Beside words or other codes they may be two diagnoses.
+    """
+    short = set(map(without_point_zero, cells))
+    return are_codes(short) or (not short.issuperset(cells) and None in _as_values(short))
+
+
 def unified_numbers(numbers: Collection[Any], *, mixed: bool) -> set[Any]:
     """Return one number for each label. They are `mixed` if some parts held integers."""
     if not _has_any(numbers, float):
@@ -121,10 +136,10 @@ def unified_numbers(numbers: Collection[Any], *, mixed: bool) -> set[Any]:
 
 def unified_text(texts: Collection[str], numbers: Collection[Any]) -> set[str]:
     """Return one text for each label. A time keeps its shortest spelling."""
-    labels, times = set(texts), dict[datetime | timedelta, str]()
-    timed = [*filter(_TIME.fullmatch, texts), *filter(_DURATION.fullmatch, texts)]
+    labels, times = set(texts), dict[Any, str]()
+    timed = [*filter(_TIME.match, texts), *filter(_DURATION_START.match, texts)]
     for text in sorted(timed, key=lambda text: (len(text), text)):
-        if (time := as_time(text)) is not None and times.setdefault(time, text) != text:
+        if (time := _time_key(text)) is not None and times.setdefault(time, text) != text:
             labels.remove(text)
     spelled = set(map(as_value, texts)) if numbers else set()
     return labels | {
@@ -156,7 +171,7 @@ class Levels(tuple[Any, ...]):
     def _spelled(self) -> dict[Any, int]:
         """The position of each number or time that some text spells."""
         texts = ((at, x) for at, x in enumerate(self) if isinstance(x, str))
-        found = {as_value(x) if (time := as_time(x)) is None else time: at for at, x in texts}
+        found = {_time_key(x) or as_value(x): at for at, x in texts}
         found.pop(None, None)
         return found
 
@@ -175,16 +190,20 @@ class Levels(tuple[Any, ...]):
     def positions(self, labels: Sequence[Any]) -> Array:
         if isinstance(labels, IntegerLevels) and self._find_integers:
             return np.append(self._find_integers(labels.values), -1)
+        if isinstance(labels, Respelled):
+            labels = labels.among(self._written)
         if labels == self:
             return np.append(np.arange(len(self)), -1)
         known = self._written if len(labels) > 1 and isinstance(labels[0], str) else self.exact
         found = np.full(len(labels) + 1, -1)
         found[:-1] = np.fromiter(map(known.get, labels, repeat(-1)), int, len(labels))
-        for at in np.flatnonzero(found[:-1] < 0).tolist():
-            found[at] = self._alias(labels[at])
+        others = np.flatnonzero(found[:-1] < 0).tolist()
+        beside = set(labels) if others else set()
+        for at in others:
+            found[at] = self._alias(labels[at], beside)
         return found
 
-    def _alias(self, label: Any) -> int:
+    def _alias(self, label: Any, beside: set[Any]) -> int:
         """Return the position of the level that `label` is another spelling of, or -1."""
         if not isinstance(label, str):
             number = as_decimal(label)
@@ -192,9 +211,10 @@ class Levels(tuple[Any, ...]):
             spelled = self._spelled
             return spelled.get(label, spelled.get(number, -1)) if found is None else found
         if (value := as_value(label)) is None:
-            return -1 if (time := as_time(label)) is None else self._spelled.get(time, -1)
-        # The CSV reader takes the ".0" off a whole number.
-        found = self.exact.get(value, self.exact.get(f"{label}.0"))
+            return -1 if (time := _time_key(label)) is None else self._spelled.get(time, -1)
+        # 3 is the level "3.0", unless the two stand side by side.
+        longer = None if f"{label}.0" in beside else self.exact.get(f"{label}.0")
+        found = self.exact.get(value, longer)
         return self._numbers.get(value, -1) if found is None else found
 
 
@@ -203,7 +223,7 @@ def positions_in(levels: Sequence[Any], labels: Sequence[Any]) -> Array:
 
     A number matches the text that spells it, and a time matches in any spelling.
     """
-    if len(labels) == 1:
+    if len(labels) == 1 and not isinstance(labels, Respelled):
         # It may be the value of an option, and so of any type.
         labels = (plain_label(labels[0]),)
     if not isinstance(levels, Levels):
@@ -269,7 +289,7 @@ class Seen:
         return replace(self, levels=levels, orders=orders, text=text, pending=set())
 
     def _known_text(self) -> set[str]:
-        return self.text | self.pending if are_codes(self.pending) else self.text
+        return self.text | self.pending if are_text(self.pending) else self.text
 
     def ordered(self) -> Levels:
         """Return one level for each label, in the declared order, or else sorted."""
@@ -317,7 +337,7 @@ class Seen:
             values = set(_as_values(texts)) if numbers or not known else {None}
             if None in values or are_codes(known):
                 cut = {text for text in texts - known if f"{text}.0" in known}
-                return unified_text(texts - cut, numbers)
+                return unified_text((texts | known) - cut, numbers)
             numbers, mixed = numbers | values, mixed or _has_any(values, int)
         if self.n_parts > 1 and _has_any(numbers, float):
             numbers -= {
@@ -401,6 +421,9 @@ def seen_in(column: Labels, used: Array | None, *, in_bulk: bool = False) -> See
         seen.has_trimmed, seen.has_verbatim = column.trimmed, not column.trimmed
     if column.csv_path:
         seen.file, seen.pending = column.csv_path, texts
+        if isinstance(levels := column.levels, Respelled):
+            seen.pending = set(compress(levels.in_full, map(texts.__contains__, levels)))
+            seen.text = set(seen.pending) if levels.has_both else set()
     else:
         seen.text, seen.has_integers = texts, isinstance(next(iter(present), None), int)
     return seen

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from gpureg.data.csv_options import CsvFile
-from gpureg.data.tables.levels import as_decimal, as_value, with_decimal_point
+from gpureg.data.tables.levels import as_decimal, as_value
+from gpureg.data.tables.respelled import with_decimal_point
 from gpureg.data.tables.table import Column, Labels, Numbers, relabelled
 
 # As a label, 099 is a code of its own.

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import filterfalse, zip_longest
@@ -17,9 +17,12 @@ from gpureg.data.tables.files.csv.layout import CsvLayout, clean_text
 from gpureg.data.tables.files.csv.survey import check_escapes
 from gpureg.data.tables.files.gaps import Gaps
 from gpureg.data.tables.integer_levels import IntegerLevels, integers_in
-from gpureg.data.tables.levels import as_value, with_decimal_point
-from gpureg.data.tables.table import Column, Labels, relabelled
+from gpureg.data.tables.levels import are_text, as_value
+from gpureg.data.tables.respelled import Respelled, with_decimal_point, without_point_zero
+from gpureg.data.tables.table import Column, Labels, Request, relabelled
 from gpureg.errors import DataError
+
+Batches = Callable[[Request], Iterator[Any]]
 
 TEXT = pa.dictionary(pa.int32(), pa.string())
 # For labels that look like integers. As int64 they would lose what tells 007 from 7.
@@ -75,6 +78,7 @@ class CsvCells:
         # Where text is quoted, Arrow has made a bare NA null, and any that is left is a label.
         self._na_is_label = layout.quotes_text and "NA" not in options.na
         self._guesses: dict[str, Any] = {}
+        self._is_text: dict[str, bool] = {}
         self._unambiguous: set[str] = set()
         self._first_cells = list(zip_longest(*layout.rows, fillvalue=""))
 
@@ -104,7 +108,8 @@ class CsvCells:
         first = as_value(present[0]) if present else None
         return pa.float64() if plain and type(first) in (int, float) else pa.string()
 
-    def column(self, cells: Any, name: str, as_labels: bool) -> Column:
+    def column(self, cells: Any, name: str, as_labels: bool, batches: Batches) -> Column:
+        """Convert a batch's `cells`. `batches` reads the file afresh."""
         if not as_labels and self._seen.kinds.get(name) != "text":
             typed = cells if pa.types.is_primitive(cells.type) else self._converted(cells, name)
             if typed is None or len(typed) > typed.null_count:
@@ -117,10 +122,11 @@ class CsvCells:
         if self._are_clean(column.levels):
             self._note_labels(name, (), column.levels)
         else:
-            levels = [self._label(level, as_labels) for level in column.levels]
+            levels = [self._label(level) for level in column.levels]
             absent = (cell for cell, x in zip(column.levels, levels, strict=True) if x is None)
             self._note_labels(name, absent, levels)
             column = relabelled(column, levels)
+            column = self._respelled(column, name, batches) if as_labels else column
         return column._replace(csv_path=self._path if as_labels else None, trimmed=True)
 
     def _identifiers(self, cells: Any, name: str) -> Labels | None:
@@ -146,7 +152,7 @@ class CsvCells:
         """Say whether `_label` would leave them all alone, as it does most identifiers."""
         return bool(_CLEAN.fullmatch("".join(cells))) and self._missing.isdisjoint(cells)
 
-    def _label(self, cell: str, may_be_number: bool) -> str | None:
+    def _label(self, cell: str) -> str | None:
         text = clean_text(cell)
         if text in self._missing and not (text == "NA" and self._na_is_label):
             return None
@@ -154,12 +160,35 @@ class CsvCells:
             return None
         if "\\" in text and text.endswith('"'):
             check_escapes(self._path, self._options, self._layout)
-        if may_be_number and self._options.decimal == ",":
-            text = with_decimal_point(text)
-        # pandas writes the integers of a column with gaps as 3.0.
-        if may_be_number and text.endswith(".0") and text[:-2].removeprefix("-").isdecimal():
-            return text[:-2]
         return unicodedata.normalize("NFC", text)
+
+    def _respelled(self, column: Labels, name: str, batches: Batches) -> Labels:
+        """Spell the labels that may be numbers as those of any other part are."""
+        written, full = column.levels, self._with_points(column.levels)
+        short = tuple(map(without_point_zero, full))
+        if short == written:
+            return column
+        if has_both := len(set(short)) < len(short) and self._holds_text(name, batches):
+            own = set(full)
+            short = tuple([a if b in own else b for a, b in zip(full, short, strict=True)])
+        column = relabelled(column, list(short))
+        levels = Respelled(column.levels)
+        levels.written = tuple(dict(zip(short, written, strict=True)).values())
+        levels.has_both = has_both
+        return column._replace(levels=levels)
+
+    def _with_points(self, labels: Iterable[str]) -> list[str]:
+        return list(map(with_decimal_point, labels) if self._options.decimal == "," else labels)
+
+    def _holds_text(self, name: str, batches: Batches) -> bool:
+        """Read the whole column, since what shows it to be text may be in another batch."""
+        if name not in self._is_text:
+            cells: set[str] = set()
+            for batch in batches(Request((), (name,), {})):
+                cells.update(labels_in(batch[name]).levels)
+            labels = self._with_points(filter(None, map(self._label, cells)))
+            self._is_text[name] = are_text(set(labels))
+        return self._is_text[name]
 
     def _note_labels(self, name: str, absent: Iterable[str], levels: Sequence[str | None]) -> None:
         """`absent` are the cells that were taken for missing."""

@@ -261,7 +261,7 @@ class CsvReader:
 
     def table(self, batch: Any, request: Request) -> Table:
         def read(name: str, as_labels: bool) -> Column:
-            return self._cells.column(batch[name], name, as_labels)
+            return self._cells.column(batch[name], name, as_labels, self.batches)
 
         return read_table(request, read, len(batch))
 
