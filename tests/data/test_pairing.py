@@ -129,6 +129,7 @@ QUERIES = {
     "distinct": lambda rows: rows.unique("k"),
     "joined": lambda rows: rows.join(pl.LazyFrame({"firm": range(25)}), on="firm"),
     "sorted": lambda rows: rows.unique("k").sort("x"),
+    "distinct values": lambda rows: rows.select(s=pl.struct(pl.all()).unique()).unnest("s"),
 }
 
 
@@ -178,6 +179,17 @@ def test_polars_frames_that_cannot_be_run_in_one_order(table):
         gr.ols("y ~ x", distinct).with_cov(cluster=distinct.select("firm"))
     for ordered in rows.reverse().sort("k"), rows.unique("k", maintain_order=True):
         assert_close(gr.ols(ordered.select("x"), table.y).coef, gr.ols("y ~ x", table).coef, 1e-10)
+
+
+def test_distinct_values_of_a_polars_expression(table):
+    rows, pair = pl.from_pandas(table).lazy(), pl.struct("x", "y").alias("s")
+    for values in pair.unique(), pair.mode(), pair.value_counts().struct.field("s"):
+        query = rows.select(values).unnest("s")
+        with pytest.raises(gr.DataError, match=UNPAIRED):
+            gr.ols(query.select("x"), query.collect()["y"])
+    x = pl.col("x")
+    for kept in x.unique(maintain_order=True), x.fill_null(x.mode().first()):
+        assert_close(gr.ols(rows.select(kept), table.y).coef, gr.ols("y ~ x", table).coef, 1e-10)
 
 
 def test_duckdb_relations(table):

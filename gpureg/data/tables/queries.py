@@ -13,8 +13,15 @@ from gpureg.errors import DataError
 
 # Steps of a plan, as each library prints them, that promise no order of rows or that sort them.
 _RANDOM = r"\.(shuffle|sample\w*)\("
+# An expression's distinct values as the rows, unless they are then sorted or made into one value.
+_DISTINCT = (
+    r"^\s*SELECT .*\.(unique|value_counts|mode)\(\)"
+    r"(?!\.(sort|implode|len|count|first|last|min|max|sum|mean)\(|\]\))"
+)
 _UNORDERED = {
-    "polars": rf"^\s*(AGGREGATE|UNIQUE)(?!\[maintain_order: true)|(?<!ASOF )JOIN:|{_RANDOM}",
+    "polars": (
+        rf"^\s*(AGGREGATE|UNIQUE)(?!\[maintain_order: true)|(?<!ASOF )JOIN:|{_DISTINCT}|{_RANDOM}"
+    ),
     # DuckDB may break a sort's ties differently each time.
     "duckdb": (
         r"(JOIN|Join|GROUP_BY|Group By|_PRODUCT|s Product|WINDOW|Window|SAMPLE|Sample"
