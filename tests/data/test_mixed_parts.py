@@ -90,3 +90,16 @@ def test_a_label_that_lost_its_padding_in_a_csv_file(stored, written, table):
     assert_close(
         gr.ols("y ~ x", ".", cluster="k").se, gr.ols("y ~ x", table, cluster="k").se, 1e-12
     )
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_dates_in_one_part_and_clock_times_in_another(step, table):
+    clock = pd.to_timedelta(table.index, "min")
+    parts = [table.assign(t=pd.Timestamp("2024-01-01") + clock), table.assign(t=clock)][::step]
+    for number, part in enumerate(parts):
+        write(part, f"{number}.csv")
+    for source in parts, ".":
+        with pytest.raises(gr.DataError, match="'t' holds dates in some rows"):
+            gr.ols("y ~ t", source)
+    blank = parts[1].assign(t=parts[1].t.where(table.k < 0))
+    assert gr.ols("y ~ t", [blank, parts[0], blank]).nobs == 48
