@@ -103,3 +103,28 @@ def test_dates_in_one_part_and_clock_times_in_another(step, table):
             gr.ols("y ~ t", source)
     blank = parts[1].assign(t=parts[1].t.where(table.k < 0))
     assert gr.ols("y ~ t", [blank, parts[0], blank]).nobs == 48
+
+
+@pytest.mark.parametrize(("link", "target"), [("latest", "run1"), ("run1/latest.csv", "a.csv")])
+def test_a_link_to_another_part(link, target, table):
+    write(table, "run1/a.csv")
+    Path(link).symlink_to(target)
+    for path in ".", "*/*.csv":
+        with pytest.raises(gr.DataError, match="are one file"):
+            gr.ols("y ~ x", path)
+
+
+def test_links_into_a_store(table):
+    write(table, "store/blob.csv")
+    for key in "ab":
+        Path(f"rows/g={key}").mkdir(parents=True)
+        Path(f"rows/g={key}/0.csv").symlink_to("../../store/blob.csv")
+    assert gr.ols("y ~ x + g", "rows").nobs == 96
+
+
+@pytest.mark.parametrize("name", ["a.csv.1", "sales.2024-01"])
+def test_a_name_that_ends_in_a_number(name, table):
+    write(table, "a.csv")
+    table.to_csv(name, index=False)
+    with pytest.warns(gr.FitWarning, match=name):
+        assert gr.ols("y ~ x", ".").nobs == 48

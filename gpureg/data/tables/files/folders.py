@@ -58,6 +58,7 @@ def matching_paths(pattern: str) -> list[str]:
             )
     found = sorted(paths, key=lambda path: (list(map(_natural, PurePath(path).parts)), path))
     _refuse_copies(found)
+    _refuse_links(found, _root(pattern))
     if has_folders:
         _refuse_nesting(found)
     return found
@@ -71,6 +72,20 @@ def _refuse_copies(paths: list[str]) -> None:
             raise DataError(
                 f"{first} and {path} look like the same rows in two formats, which would count "
                 'twice. To choose the files, pass a glob such as "folder/*.csv".'
+            )
+
+
+def _refuse_links(paths: list[str], root: str) -> None:
+    """Refuse a link such as latest.csv. Those into a store outside may share a file by chance."""
+    inside, names = os.path.realpath(root), dict[str, str]()
+    for path in paths:
+        real = os.path.realpath(path)
+        if (first := names.setdefault(real, path)) != path and PurePath(real).is_relative_to(
+            inside
+        ):
+            raise DataError(
+                f"{first} and {path} are one file, through a link, so its rows would count twice. "
+                'To choose the files, pass a glob such as "folder/20*.csv".'
             )
 
 
@@ -127,7 +142,7 @@ def _data_files(folder: str) -> list[str]:
     unnamed = [path for path in paths if suffix_of(path) in _UNNAMED and not _is(_NOTES, path)]
     taken = [*filter(named_format, paths), *(path for path in unnamed if _is(_PART, path))]
     taken = taken or unnamed or paths
-    others = (path for path in paths if suffix_of(path) in OTHER_FORMATS and not _is(_NOTES, path))
+    others = filter(_may_hold_rows, paths)
     if left := sorted({*unnamed, *others} - set(taken)):
         warn(
             f"Of the files in {folder}, these were not read: "
@@ -135,6 +150,12 @@ def _data_files(folder: str) -> list[str]:
             'pass a glob such as "folder/*.csv".'
         )
     return taken
+
+
+def _may_hold_rows(path: str) -> bool:
+    """A name may also end in a number or a date, as a.csv.1 and sales.2024-01 do."""
+    suffix = suffix_of(path)
+    return (suffix in OTHER_FORMATS or suffix[1:2].isdigit()) and not _is(_NOTES, path)
 
 
 def _is(kind: re.Pattern[str], path: str) -> bool:
