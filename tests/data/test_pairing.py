@@ -275,3 +275,17 @@ def test_clusters_that_are_delayed_or_grouped(table):
     for grouped in table.groupby("firm"), table.groupby("firm").x:
         with pytest.raises(gr.DataError, match="ngroup"):
             fit.with_cov(cluster=grouped)
+
+
+def test_a_square_table_and_its_transpose(rng):
+    ends = pd.Index(list("abcd"), name="origin"), pd.Index(list("abcd"), name="target")
+    x, y = (pd.DataFrame(rng.normal(size=(4, 4)), *ends) for _ in range(2))
+    with pytest.raises(gr.DataError, match="different indexes"):
+        gr.ols(x.stack().to_frame("x"), y.T.stack())
+    grid = {name: each.stack().to_xarray() for name, each in [("x", x), ("y", y)]}
+    turned = grid["y"].stack(pair=["target", "origin"])
+    with pytest.raises(gr.DataError, match="different coordinates"):
+        gr.ols("y ~ x", {"x": grid["x"].stack(pair=["origin", "target"]), "y": turned})
+    expected = np.polyfit(x.stack(), y.stack(), 1)[::-1]
+    for same in y.stack(), y.stack().swaplevel(), y.stack().rename_axis(["from", "to"]):
+        assert_close(gr.ols(x.stack().to_frame("x"), same).coef, expected, 1e-10)

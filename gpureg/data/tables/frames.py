@@ -27,7 +27,7 @@ from gpureg.data.tables.containers import (
     type_has,
 )
 from gpureg.data.tables.levels import plain_label
-from gpureg.data.tables.pairing import check_coordinates, loaded
+from gpureg.data.tables.pairing import are_aligned, check_coordinates, loaded
 from gpureg.data.tables.suspect_text import refuse_text
 from gpureg.data.tables.table import (
     Column,
@@ -169,7 +169,7 @@ def shared_index(values: Mapping[str, Any], index: Any = None) -> Any:
         if type_has(type(value), "iloc") and not is_lazy(value):
             if index is None:
                 index, owner = value.index, name.strip("\0")
-            elif len(index) == len(value) and not index.equals(value.index):
+            elif len(index) == len(value) and not are_aligned(index, value.index):
                 raise DataError(
                     f"{name.lstrip(chr(0))} and {owner} have different indexes, so their rows may "
                     "not match. Align them, or pass .to_numpy() to match rows by position."

@@ -59,6 +59,13 @@ def unwrapped(values: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
+def are_aligned(first: Any, second: Any) -> bool:
+    """Compare two indexes. pandas takes (origin, target) for equal to (target, origin)."""
+    if first.nlevels > 1 and first.names != second.names and set(first.names) == set(second.names):
+        second = second.reorder_levels(first.names)
+    return bool(first.equals(second))
+
+
 def check_coordinates(values: Mapping[str, Any], index: Any = None) -> None:
     """Compare xarrays' coordinates with each other, with pandas indexes and the data's `index`."""
     if not any(map(is_xarray, values.values())):
@@ -72,7 +79,7 @@ def check_coordinates(values: Mapping[str, Any], index: Any = None) -> None:
             indexes[key.strip("\0")] = value.index
     for name, own in indexes.items():
         first, expected = next(iter(indexes.items()))
-        if len(own) == len(expected) and not own.equals(expected):
+        if len(own) == len(expected) and not are_aligned(own, expected):
             raise DataError(
                 f"{name} and {first} have different coordinates, so their rows may not match. "
                 "Align them, or pass .values to match rows by position."
