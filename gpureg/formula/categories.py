@@ -95,17 +95,11 @@ def _coded(checker: Checker, factor: Expression, given: dict[str, ast.expr]) -> 
     """Apply the options of C(), in the spellings of R, patsy and formulaic."""
     references = [given["ref"]] if "ref" in given else []
     positions = [given["base"]] if "base" in given else []
-    coding, is_last = factor.coding or "treatment", False
+    coding, is_last, n_levels = factor.coding or "treatment", False, None
     if contrast := given.get("contrasts") or given.get("contr"):
         if isinstance(contrast, ast.Call):
-            options = {keyword.arg: keyword.value for keyword in contrast.keywords}
-            base = options.pop("base", None)
-            # R's base is a position, after the number of levels. formulaic's is a level.
-            if base is not None and contrast.args:
-                positions.append(base)
-            else:
-                references += [*contrast.args, *filter(None, [base])]
-            references += options.values()
+            n_levels, named, counted = _contrast_options(checker, contrast)
+            references, positions = references + named, positions + counted
             contrast = contrast.func
         name = getattr(contrast, "value", None) if isinstance(contrast, ast.Constant) else None
         name = name or checker.name(contrast)
@@ -128,7 +122,28 @@ def _coded(checker: Checker, factor: Expression, given: dict[str, ast.expr]) -> 
             raise checker.refuse('base is a position, from 1. For a level, write ref="level".')
         factor = replace(factor, reference=None, position=position)
     is_pinned = "ref" in given and coding == "treatment"
-    return replace(_with_coding(checker, factor, coding), is_pinned=is_pinned)
+    return replace(_with_coding(checker, factor, coding), is_pinned=is_pinned, n_levels=n_levels)
+
+
+def _contrast_options(
+    checker: Checker, call: ast.Call
+) -> tuple[int | None, list[ast.expr], list[ast.expr]]:
+    """Return the number of levels, and the references that are given as levels and as positions.
+
+    R takes the number of levels and then a position, where patsy and formulaic take a level.
+    """
+    name = checker.name(call.func) or ""
+    options = {keyword.arg: keyword.value for keyword in call.keywords}
+    arguments = [*filter(None, [options.pop("n", None)]), *call.args]
+    if options.keys() - {"base", "reference", "omit"}:
+        raise checker.refuse("contrasts take only the number of levels and a reference.")
+    count = checker.constant(arguments[0]) if arguments and name.startswith("contr.") else None
+    if type(count) is not int:
+        return None, [*arguments, *options.values()], []
+    if name == "contr.treatment" and len(call.args) == len(arguments) == 1 and not options:
+        # Only the levels can tell which of the two this is.
+        return count, arguments, []
+    return count, [], [*arguments[1:], *options.values()]
 
 
 def _with_coding(checker: Checker, factor: Expression, coding: Coding) -> Expression:

@@ -68,6 +68,8 @@ class Expression:
     levels: tuple[Any, ...] | None = None
     labels: tuple[Any, ...] | None = None
     position: int | None = None
+    # How many levels the contrasts were written for, as in contr.sum(3).
+    n_levels: int | None = None
     # Whether interactions leave out the reference level too, as C(x, ref=) asks.
     is_pinned: bool = False
     # Whether pi in the text is the number, because the data had no such column.

@@ -218,6 +218,8 @@ def baseline(factor: Expression, levels: tuple[Any, ...]) -> int:
         named = int(positions_in(factor.labels or levels, (factor.reference,))[0])
     if factor.position is not None and factor.position <= len(levels):
         counted = factor.position - 1
+    elif named < 0 and factor.reference == factor.n_levels == len(levels):
+        counted = 0
     if named != counted and min(named, counted) >= 0:
         raise refuse(
             f"R takes the number {factor.position} for a position, but it is a level too. Put the "
@@ -395,8 +397,21 @@ def check_levels(
                 f"{factor.text} has only the level {excerpt(repr(levels[0]))} in the rows that are "
                 "used, so it has no effect to estimate. Leave it out."
             )
-        baseline(factor, levels)
+        _check_count(factor, len(levels), baseline(factor, levels))
     return ordered
+
+
+def _check_count(factor: Expression, count: int, base: int) -> None:
+    """Check the 3 of contr.sum(3). Saved models are spared, in which such a number was a level."""
+    if factor.n_levels is None:
+        return
+    if factor.reference != factor.n_levels != count:
+        raise DataError(f"In {factor.text}: the used rows have {count} levels.")
+    if factor.reference == factor.n_levels == count and base:
+        raise DataError(
+            f"In {factor.text}: R takes {count} for the number of levels, but it is a level too. "
+            f"Write contr.treatment for the first level as the reference, or Treatment({count})."
+        )
 
 
 def _check_kind(factor: Expression, seen: Seen, n_used: int) -> None:

@@ -88,6 +88,17 @@ class GrowingEncoding:
         check_levels(
             dict(zip(self._known.levels, self.seen, strict=True)), nobs, self._known.formula
         )
+        for (factor, levels), seen in zip(self._known.levels.items(), self.seen, strict=True):
+            # The 3 of contr.treatment(3) was given a place as a level, and no row has it.
+            if factor.n_levels and not factor.levels and len(levels) > len(seen.levels):
+                raise _needs_levels(factor)
+
+
+def _needs_levels(factor: Expression) -> FormulaError:
+    return FormulaError(
+        f"{factor.text} depends on the order of all the levels, which an accumulator "
+        "learns only at the end. List them in the call, as levels=[...]."
+    )
 
 
 def _with_fixed_states(formula: Formula) -> Formula:
@@ -103,10 +114,7 @@ def _with_fixed_states(formula: Formula) -> Formula:
     for factor in formula.factors:
         by_order = factor.coding in ("helmert", "poly") or factor.position or factor.labels
         if by_order and not factor.levels:
-            raise FormulaError(
-                f"{factor.text} depends on the order of all the levels, which an accumulator "
-                "learns only at the end. List them in the call, as levels=[...]."
-            )
+            raise _needs_levels(factor)
     return formula.replacing({factor: fixed(factor) for factor in formula.stateful})
 
 
