@@ -4,13 +4,13 @@ import ast
 import difflib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any
 
 from gpureg.formula.arguments import CONSTANTS, MOST_ITEMS, TRUTHS, Arguments, dotted, is_text
 from gpureg.formula.functions import BINARY, UNARY
-from gpureg.formula.nodes import Node
+from gpureg.formula.nodes import MEMBERSHIP, Node
 from gpureg.formula.text import Protected, excerpt
 from gpureg.formula.transforms import SUMMARIES, TRANSFORMS
 
@@ -124,7 +124,8 @@ class Checker(Arguments):
         # Each test holds the subject, so nested tests would multiply in size.
         if not listed or len(listed) * sum(1 for _ in node.walk()) > MOST_ITEMS:
             raise self.refuse(f"%in% takes from 1 to {MOST_ITEMS:,} comparisons.")
-        return _folded("|", [self.equals(node, value) for value in listed])
+        tests = _folded("|", [self.equals(node, value) for value in listed])
+        return replace(tests, options=MEMBERSHIP)
 
     def call(self, syntax: ast.Call, depth: int) -> Node:
         written = self.function(syntax)

@@ -25,6 +25,16 @@ def _logical(apply: Callable[[Array, Array], Array]) -> Binary:
     return lambda xp, a, b: xp.astype(apply(a, b), xp.float64) + (a * 0 + b * 0)
 
 
+def _decided_by(value: bool, otherwise: Binary) -> Binary:
+    """As in R, one operand with this truth value is the answer, even if the other is missing."""
+
+    def apply(xp: Any, a: Array, b: Array) -> Array:
+        is_decided = (xp.abs(xp.sign(a)) == float(value)) | (xp.abs(xp.sign(b)) == float(value))
+        return xp.where(is_decided, float(value), otherwise(xp, a, b))
+
+    return apply
+
+
 _SAME_NAME = (
     "abs", "ceil", "cos", "cosh", "exp", "expm1", "floor", "log", "log10", "log1p", "log2",
     "negative", "round", "sign", "sin", "sinh", "sqrt", "square", "tan", "tanh", "trunc",
@@ -62,6 +72,13 @@ BINARY: dict[str, Binary] = {
     "cbind": lambda xp, a, b: a / xp.where(a + b == 0, 1.0, a + b),
     "minimum": _standard("minimum"),
     "maximum": _standard("maximum"),
+}
+# R's own & and |, and a value for a missing one. No formula can name them: they show which rows R
+# would keep.
+BINARY |= {
+    "&&": _decided_by(False, BINARY["&"]),
+    "||": _decided_by(True, BINARY["|"]),
+    "??": lambda xp, a, b: xp.where(xp.isnan(a), b, a),
 }
 
 

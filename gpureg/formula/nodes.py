@@ -8,6 +8,8 @@ from typing import Any, Literal
 from gpureg.formula.transforms import TRANSFORMS, State
 
 _LOGICAL = {"&", "|", "<", "<=", ">", ">=", "==", "!=", "not", "is"}
+# The options of the comparisons that %in% stands for.
+MEMBERSHIP = (("is_membership", True),)
 
 Coding = Literal["treatment", "sum", "helmert", "poly"]
 
@@ -36,6 +38,11 @@ class Node:
     @property
     def is_logical(self) -> bool:
         return self.operation in _LOGICAL or (self.operation == "I" and self.operands[0].is_logical)
+
+    @property
+    def may_skip_gaps(self) -> bool:
+        """Whether R can have a value for it where an operand is missing."""
+        return self.operation in ("ifelse", "&", "|") or self.options == MEMBERSHIP
 
     def walk(self) -> Iterator["Node"]:
         """Yield every node, each after its operands."""

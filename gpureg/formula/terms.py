@@ -80,15 +80,15 @@ class Formula:
 
     @cached_property
     def only_in_branches(self) -> dict[str, list[Node]]:
-        """The columns that only the values of ifelse() calls use, each with those calls."""
+        """The columns that only &, |, %in% and the values of ifelse() use, each with those."""
         calls: dict[str, list[Node]] = {}
         needed, waiting = set(), [factor.tree for factor in self.with_response]
         while waiting:
             node = waiting.pop()
             if node.operation == "column":
                 needed.add(node.value)
-            elif node.operation == "ifelse":
-                waiting.append(node.operands[0])
+            elif node.may_skip_gaps:
+                waiting += node.operands[: node.operation == "ifelse"]
                 for name in node.variables:
                     calls.setdefault(name, []).append(node)
             else:

@@ -82,7 +82,30 @@ def test_rows_that_a_choice_would_keep_are_not_dropped_in_silence(rows, term, fr
 
 
 @pytest.mark.parametrize(
-    "right", ["ifelse(works, hours, 0) + I(hours**2)", "ifelse(hours > 1, hours, 0)"]
+    "term",
+    [
+        "I(works & hours > 1)",
+        "x:I(hours > 1 | !works)",
+        "I((hours > 1 & works) | x > 0)",
+        "I(hours %in% c(1, 2))",
+        "ifelse(works & hours > 1, x, 0)",
+    ],
+)
+def test_rows_that_r_s_logic_would_keep_are_not_dropped_in_silence(rows, term, xp):
+    rows["hours"] = np.exp(rows.z).where(rows.works)
+    with pytest.raises(gr.DataError, match=r"missing in 20 row\(s\) where"):
+        gr.ols(f"y ~ {term}", on_backend(rows, xp))
+
+
+@pytest.mark.parametrize(
+    "right",
+    [
+        "ifelse(works, hours, 0) + I(hours**2)",
+        "ifelse(hours > 1, hours, 0)",
+        "I(works & hours > 1) + hours",
+        "I((works | hours > 1) * x)",
+        "I(hours > 1 & hours < 2)",
+    ],
 )
 def test_a_gap_that_the_model_needs_is_dropped(rows, right):
     assert gr.ols(f"y ~ {right}", rows.assign(hours=np.exp(rows.z).where(rows.works))).nobs == 40

@@ -1,39 +1,54 @@
-"""Rows whose only missing values are in the branch of an ifelse() that they do not take."""
+"""Rows whose only missing values are ones that ifelse(), &, | or %in% can do without."""
 
-from functools import partial
-from operator import add
+from dataclasses import replace
+from functools import partial, reduce
+from operator import add, and_
+
+import numpy as np
 
 from gpureg.backend.place import Array
 from gpureg.data.encoding.scope import TableRows
 from gpureg.data.tables.table import Labels, Source, Table, shown
 from gpureg.errors import DataError
 from gpureg.formula.evaluate import evaluate
+from gpureg.formula.nodes import MEMBERSHIP, Node
 from gpureg.formula.terms import Formula
 
 _SLAB_ROWS = 1 << 19
 
 
 def refuse_unneeded_gaps(formula: Formula, tables: Source[Table]) -> None:
-    """R and patsy keep such rows, and ifelse(employed, hours, 0) is written to keep them.
+    """R keeps such rows, and treated & (year >= first) is written to keep the untreated.
 
     Here a used row has all its inputs, which adjusted means and marginal effects rely on.
     """
-    for name in formula.only_in_branches:
-        if count := tables.fold(partial(_count_unneeded, name, formula), add):
+    counts = tables.fold(partial(_count_unneeded, formula), add)
+    for (name, users), count in zip(formula.only_in_branches.items(), counts, strict=True):
+        if count:
+            user = "%in%" if users[0].options == MEMBERSHIP else users[0].operation
             raise DataError(
-                f"{shown(name)} is missing in {count:,} row(s) where ifelse() does not need it. "
-                "To keep those rows, as R does, fill in the values or make the column first. "
-                "Otherwise take them out."
+                f"{shown(name)} is missing in {count:,} row(s) where "
+                f"{'ifelse()' if user == 'ifelse' else user} does not need it. To keep those rows, "
+                "as R does, fill in the values or make the column first. Otherwise take them out."
             )
 
 
-def _count_unneeded(name: str, formula: Formula, table: Table) -> int:
-    xp, count, branches = table.place.xp, 0, formula.only_in_branches
+def _as_in_r(node: Node) -> Node:
+    if node.options == MEMBERSHIP:
+        return Node("??", (node, Node("number", value=0.0)))
+    operation = node.operation * 2 if node.operation in ("&", "|") else node.operation
+    return replace(node, operation=operation, operands=tuple(map(_as_in_r, node.operands)))
+
+
+def _count_unneeded(formula: Formula, table: Table) -> Array:
+    xp, branches = table.place.xp, formula.only_in_branches
+    counts = np.zeros(len(branches), dtype=np.int64)
     if table.left_out is None:
-        return 0
+        return counts
     columns = {**table.columns, **table.labels}
     # Vectors that are computed beside the rows are blank in all rows that are left out.
     needed = [key for key in columns if key not in branches and not key.startswith("\0")]
+    choices = {_as_in_r(choice) for own in branches.values() for choice in own}
 
     def is_present(key: str, rows: slice) -> Array:
         values = (column := columns[key]).array[rows]
@@ -42,10 +57,7 @@ def _count_unneeded(name: str, formula: Formula, table: Table) -> int:
     with table.place.active():
         for start in range(0, table.n_rows, _SLAB_ROWS):
             rows = slice(start, min(start + _SLAB_ROWS, table.n_rows))
-            unneeded = ~is_present(name, rows)
-            for key in needed:
-                unneeded = unneeded & is_present(key, rows)
-            for choice in {choice for own in branches.values() for choice in own}:
-                unneeded = unneeded & xp.isfinite(evaluate(choice, TableRows(table, rows)))
-            count += int(xp.count_nonzero(unneeded))
-    return count
+            answers = [xp.isfinite(evaluate(choice, TableRows(table, rows))) for choice in choices]
+            kept = reduce(and_, [*answers, *(is_present(key, rows) for key in needed)])
+            counts += [int(xp.count_nonzero(kept & ~is_present(name, rows))) for name in branches]
+    return counts
