@@ -148,6 +148,7 @@ def select(
         best.check_terms(len(opened.provisional.columns.terms), most)
     constrain = partial(constraints_of, keep=keep, max_terms=max_terms)
     constraints = constrain(opened.provisional)
+    _warn_of_ties(opened.provisional, constraints)
     if method == "best" and folds:
         best.check_every_size(constraints)
     search = Search(method, "bic" if folds else criterion, start == "full")
@@ -158,6 +159,20 @@ def select(
             likelihood = Likelihood.of(opened, chosen, event)
             source = _by_likelihood(likelihood, options, constrain, search, folds)
         return _selection(source, search, criterion)
+
+
+def _warn_of_ties(design: Design, constraints: Constraints) -> None:
+    """Say where the coding, and not the hierarchy of terms, keeps a model out of the search."""
+    terms = design.columns.terms
+    for number, needed in constraints.needs.items():
+        for other in (terms[each] for each in sorted(needed - constraints.kept)):
+            if not other.is_within(terms[number]):
+                warn(
+                    f"{terms[number].name} is tried only beside {other.name}, on which its coding "
+                    "relies, so a better model may be missed. Add the intercept or the margin "
+                    f"that they share, or pass keep={other.name!r}."
+                )
+                return
 
 
 def _check_criterion(criterion: Criterion, family: Family) -> None:

@@ -280,3 +280,12 @@ def test_an_empty_level_does_not_hide_the_rest_of_its_term(method, rng):
     data["y"] = 3 * (data["g"] == "b") + rng.normal(size=90)
     found = gr.select("y ~ x + C(g, levels=['a', 'b', 'c', 'd'])", data, method=method)
     assert_close(found.path.rss, gr.select("y ~ x + g", data, method=method).path.rss, 1e-10)
+
+
+@pytest.mark.parametrize(("right", "first"), [("0 + a + b", "a"), ("x:a + x:b", "x:a")])
+def test_a_term_that_its_coding_ties_to_another_is_named(right, first, rng):
+    d = {name: rng.choice(["p", "q", "r"], 60) for name in "ab"}
+    d |= {"x": rng.normal(size=60), "y": rng.normal(size=60)}
+    with pytest.warns(gr.FitWarning, match=f"b is tried only beside {first}"):
+        gr.select(f"y ~ {right}", d)
+    assert first in gr.select(f"y ~ {right}", d, keep=first).terms

@@ -109,6 +109,7 @@ HELD_OUT = {
 
 @pytest.mark.parametrize("fitter", HELD_OUT)
 @pytest.mark.parametrize("right", ["x + {}", "x * {}", "h + {} + x", "0 + h + {} + x"])
+@pytest.mark.filterwarnings("ignore:.* is tried only beside h")
 def test_errors_do_not_depend_on_how_a_rare_level_is_spelled_or_coded(fitter, right, xp, rng):
     table = make_table(rng, 120).dropna()
     table = table.assign(h=rng.choice(["u", "v"], len(table)), count=table["count"] + 1)
