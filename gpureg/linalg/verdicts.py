@@ -4,7 +4,8 @@ As in `confirm.py`, single rows are looked at wherever the norms leave room for 
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,7 +26,7 @@ _ONE_ROW = CONSTANT_RANGE / (2 * LAST_DIGIT)
 _MOST_CONDITION = 1e5
 # The rows whose products are summed exactly in one matrix product.
 _EXACT_ROWS = 128
-# The most cells that are read to confirm verdicts on overlapping windows.
+# The most cells that are read at once to confirm verdicts on overlapping windows.
 _MOST_LOOKED_AT = 1 << 23
 
 
@@ -155,10 +156,10 @@ def settled(
     Factors from a QR are first made again in two words, where they need it.
     """
     factor = start if isinstance(start, Factor) else start.factor
-    looking = _sparing(panels, nobs * len(roundoff)) if overlapping else panels
+    cells = nobs * len(roundoff) if overlapping else None
     confirmed = np.zeros(factor.scale.shape, dtype=bool)
     if factor.intercept:
-        confirmed[:, :-1] = _false_constants(factor, looking)
+        confirmed[:, :-1] = _false_constants(factor, panels, cells)
     members = Members(factor, confirmed)
     solution = _unjudged(members, roundoff)
     if isinstance(start, Precise):
@@ -172,27 +173,28 @@ def settled(
     xp, has_rows = place_of(solution.coef).xp, _has_rows(solution, nobs)
     squared = xp.where(has_rows, xp.sum(solution.inverse**2, axis=(1, 2)), 0.0)
     warn_of_lost_digits(UNIT_ROUNDOFF * float(xp.max(squared)) ** 0.5)
-    inexact = false_exact_fits(solution, nobs, looking)
+    inexact = false_exact_fits(solution, nobs, panels, cells)
     confirmed = np.column_stack([confirmed[:, :-1], inexact])
     members = members._replace(confirmed=confirmed if confirmed.any() else None)
     return members, judged(solution, inexact)
 
 
-def _sparing(panels: Panels, cells: Array) -> Panels:
-    """Let a window speak for those after it, which share most of its rows, if there are many.
+def _looked_at(chosen: Array, flags_of: Callable[[Array], Array], cells: Array | None) -> Array:
+    """Return `flags_of` the `chosen` fits, which reads their rows and gives a row for each.
 
-    Otherwise an exact fit in every expanding window would take quadratic time.
+    Overlapping windows come with their numbers of `cells`. An exact fit in every expanding window
+    would take quadratic time, but flags change only as rows enter or leave. So evenly spaced
+    windows are read first, and bisection finds each change between them.
     """
-
-    def some(chosen: Array, work: Any, combine: Any) -> tuple[Array, ...]:
-        step = -(-int(cells[chosen].sum()) // _MOST_LOOKED_AT) or 1
-        found = panels(
-            chosen[::step], lambda panel: work(panel._replace(slots=panel.slots * step)), combine
-        )
-        sources = place_of(found[0]).put(np.arange(len(chosen)) // step)
-        return tuple(taken(array, sources) for array in found)
-
-    return some
+    if cells is None or (step := -(-int(cells[chosen].sum()) // _MOST_LOOKED_AT)) <= 1:
+        return flags_of(chosen)
+    read = np.append(np.arange(0, len(chosen) - 1, step), len(chosen) - 1)
+    flags = flags_of(chosen[read])
+    while len(gaps := np.flatnonzero(np.diff(flags, axis=0).any(axis=1) & (np.diff(read) > 1))):
+        middles = (read[gaps] + read[gaps + 1]) // 2
+        read = np.insert(read, gaps + 1, middles)
+        flags = np.insert(flags, gaps + 1, flags_of(chosen[middles]), axis=0)
+    return flags[np.searchsorted(read, np.arange(len(chosen)))]
 
 
 def _maxima(panels: Panels, chosen: Array, values: Callable[[Panel], Array]) -> Array:
@@ -208,19 +210,25 @@ def _maxima(panels: Panels, chosen: Array, values: Callable[[Panel], Array]) -> 
     return to_host(panels(chosen, work, combine)[0])
 
 
-def _false_constants(factor: Factor, panels: Panels) -> Array:
+def _false_constants(factor: Factor, panels: Panels, cells: Array | None) -> Array:
     """Flag the design's columns that are constant by their norms, but not by their range."""
     xp, spreads = place_of(factor.r).xp, column_norms(factor.r[:, 1:, :-1])
     floors = 2 * LAST_DIGIT * xp.abs(centre_norms(factor)[:, :-1])
     flags = np.array(to_host((spreads > FACTOR_NOISE) & (spreads <= floors)))
-    if len(chosen := np.flatnonzero(flags.any(axis=1))):
+
+    def vary(chosen: Array) -> Array:
         ends = _maxima(panels, chosen, lambda panel: xp.concat([panel.rows, -panel.rows], axis=2))
         highest, negated_lowest = (half[:, :-1] for half in np.split(ends, 2, axis=1))
-        flags[chosen] &= highest + negated_lowest > CONSTANT_RANGE * np.abs(highest)
+        return highest + negated_lowest > CONSTANT_RANGE * np.abs(highest)
+
+    if len(chosen := np.flatnonzero(flags.any(axis=1))):
+        flags[chosen] &= _looked_at(chosen, vary, cells)
     return flags
 
 
-def false_exact_fits(solution: Solution, nobs: Array, panels: Panels) -> Array:
+def false_exact_fits(
+    solution: Solution, nobs: Array, panels: Panels, cells: Array | None = None
+) -> Array:
     """Flag, on the host, the fits that would be judged exact, although `ols` would find them not.
 
     `solution` is not yet judged.
@@ -233,22 +241,27 @@ def false_exact_fits(solution: Solution, nobs: Array, panels: Panels) -> Array:
     may_show = solution.residual * place.asarray(np.sqrt(nobs)) > _ONE_ROW * REFINED_ROUNDING
     flags, doubtful = np.array(to_host(xp.stack([seems_exact & ~is_exact, is_exact & may_show])))
     if len(chosen := np.flatnonzero(doubtful)):
-        centres, coef = (
-            taken(a, place.put(chosen)) for a in (solution.factor.centre, centred_coef(solution))
-        )
-        vectors = xp.concat([-coef, place.full((len(chosen), 1), 1.0)], axis=1)
-        offsets = row_dots(xp.abs(centres), xp.abs(vectors))
-
-        def residuals_and_noise(panel: Panel) -> Array:
-            rows, vector = panel.about(centres), panel.own(vectors)[..., None]
-            noise = (LAST_DIGIT + REFINED_ROUNDING) * (xp.abs(rows) @ xp.abs(vector))
-            noise = noise + LAST_DIGIT * panel.own(offsets)[:, None, None]
-            both = xp.concat([xp.abs(rows @ vector), noise], axis=2)
-            return both * xp.sqrt(panel.weights)[..., None]
-
-        residual, noise = _maxima(panels, chosen, residuals_and_noise).T
-        flags[chosen] = residual > _ONE_ROW * noise
+        has_noise = partial(_has_noise, solution.factor.centre, centred_coef(solution), panels)
+        flags[chosen] = _looked_at(chosen, has_noise, cells)[:, 0]
     return flags
+
+
+def _has_noise(centres: Array, coef: Array, panels: Panels, chosen: Array) -> Array:
+    """Flag, in one column, the `chosen` fits with a row whose residual is more than rounding."""
+    place = place_of(coef)
+    xp, (centres, coef) = place.xp, (taken(a, place.put(chosen)) for a in (centres, coef))
+    vectors = xp.concat([-coef, place.full((len(chosen), 1), 1.0)], axis=1)
+    offsets = row_dots(xp.abs(centres), xp.abs(vectors))
+
+    def residuals_and_noise(panel: Panel) -> Array:
+        rows, vector = panel.about(centres), panel.own(vectors)[..., None]
+        noise = (LAST_DIGIT + REFINED_ROUNDING) * (xp.abs(rows) @ xp.abs(vector))
+        noise = noise + LAST_DIGIT * panel.own(offsets)[:, None, None]
+        both = xp.concat([xp.abs(rows @ vector), noise], axis=2)
+        return both * xp.sqrt(panel.weights)[..., None]
+
+    residual, noise = np.split(_maxima(panels, chosen, residuals_and_noise), 2, axis=1)
+    return residual > _ONE_ROW * noise
 
 
 def is_weak(solution: Solution, nobs: Array) -> Array:

@@ -7,6 +7,7 @@ from helpers import assert_close
 from scipy import sparse
 
 import gpureg as gr
+from gpureg.linalg import verdicts
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpureg.FitWarning")
 
@@ -133,3 +134,23 @@ def test_categories_that_are_numbers_serve_as_times(frame):
         np.testing.assert_array_equal(
             gr.ols_rolling("y ~ x", frame, window=5.0, time=time).coef, expected.coef
         )
+
+
+@pytest.mark.filterwarnings("ignore::gpureg.FitWarning")
+@pytest.mark.parametrize("odd", ["predictor", "response"])
+def test_a_verdict_changes_just_as_a_row_enters_and_leaves(odd, xp, rng, monkeypatch):
+    monkeypatch.setattr(verdicts, "_MOST_LOOKED_AT", 40_000)
+    x = rng.integers(-9, 10, 1500).astype(float)
+    if odd == "predictor":
+        level = 1 + 2.0**-52 * rng.integers(0, 2, 1500)
+        level[701] += 24 * 2.0**-52
+        X, y = np.column_stack([x, level]), x + rng.normal(size=1500)
+    else:
+        X, y = x[:, None], 0.1 * x + 100
+        y[701] += 4e-13
+    fits = gr.ols_rolling(xp(X), xp(y), window=600)
+    errors = xp.host(fits.se)[:, -1]
+    for last in 599, 700, 701, 702, 1000, 1299, 1300, 1301, 1499:
+        rows = slice(last - 599, last + 1)
+        has_error = bool(gr.ols(X[rows], y[rows]).se[-1] > 0)
+        assert (errors[last] > 0) == has_error == (701 <= last <= 1300), last
