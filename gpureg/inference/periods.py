@@ -13,7 +13,7 @@ from gpureg.errors import DataError, listed
 from gpureg.inference.clusters import codes_of_way, score_sums, with_gaps_noted
 from gpureg.inference.coefficients import Covariance
 from gpureg.inference.residuals import FittedRows
-from gpureg.inference.times import is_alphabetical, steps_of, times_of
+from gpureg.inference.times import gap_at_new_year, is_alphabetical, steps_of, times_of
 
 _WINDOW_CELLS = 1 << 20
 
@@ -72,6 +72,13 @@ def newey_west_in_time(rows: FittedRows, lags: int | None) -> Covariance:
             f"Most neighbouring times are more than {reach:,} lag(s) apart, where a lag is the "
             "step that divides all their distances, so the errors allow for little "
             "autocorrelation. Round the times to periods, or pass their ranks.",
+        )
+    labels = [labels[at] for at in order]
+    if reach and (at := gap_at_new_year(labels, steps)) is not None:
+        notes += (
+            f"The times {labels[at]} and {labels[at + 1]} count as "
+            f"{steps[at + 1] - steps[at]:,} periods apart. If they are the end of one year and "
+            "the start of the next, pass dates or number the periods consecutively.",
         )
     middle = _bartlett(rows, np.array(order), steps, reach)
     return Covariance("HAC", description, middle, notes=notes, is_along_time=True)

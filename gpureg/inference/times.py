@@ -22,6 +22,9 @@ _OFF_GRID = 0.02
 _PART_OF_YEAR = re.compile(r"(\d{4})(?:-|[- ]?([mq]))(\d\d?)", re.ASCII | re.IGNORECASE)
 # 202403 or 20240331.
 _PACKED = re.compile(r"(1[6-9]\d\d|2[01]\d\d)(\d\d)(\d\d)?(?:\.0)?", re.ASCII)
+# A year and a number within it, whose unit is not written: 20244, 202452, 2024.4 or 2024-4.
+_NUMBERED = re.compile(r"(1[6-9]\d\d|2[01]\d\d)[-.]?(\d{1,3})(?:\.0)?", re.ASCII)
+_PARTS_IN_A_YEAR = (2, 3, 4, 12, 52, 53, 365, 366)
 
 
 def times_of(labels: Sequence[Any]) -> Sequence[Any] | None:
@@ -38,17 +41,22 @@ def times_of(labels: Sequence[Any]) -> Sequence[Any] | None:
     if not np.isfinite(np.array(labels, dtype=float)).all():
         raise DataError("time must be finite.")
     is_packed = len(str(labels[0])) == len(str(labels[-1]))
-    return (is_packed and _read_all(labels, _packed_date)) or labels
+    return (is_packed and _read_all(labels, _packed_date)) or _unpadded(labels) or labels
 
 
 def _read_all(labels: Sequence[Any], read: Callable[[str], Any]) -> list[Any] | None:
     """Return what `read` makes of the labels, if that is a different value for each."""
+    values = _each_read(labels, read)
+    return values if values and len(set(values)) == len(values) else None
+
+
+def _each_read(labels: Sequence[Any], read: Callable[[str], Any]) -> list[Any] | None:
     values = []
     for label in labels:
         if (value := read(str(label))) is None:
             return None
         values.append(value)
-    return values if len(set(values)) == len(values) else None
+    return values
 
 
 def _spelled_time(text: str) -> datetime | timedelta | None:
@@ -62,6 +70,37 @@ def _spelled_time(text: str) -> datetime | timedelta | None:
 def _packed_date(text: str) -> datetime | None:
     found = _PACKED.fullmatch(text)
     return _date(*found.groups("1")) if found else None
+
+
+def _unpadded(labels: Sequence[Any]) -> list[datetime] | None:
+    """Read 20241 to 20244 as quarters, and 20241 to 202412 as months."""
+    if not (codes := _read_all(labels, _year_and_part)) or any(label % 1 for label in labels):
+        return None
+    parts = [part for _, part in codes]
+    if min(parts) < 1 or max(parts) not in (4, 12):
+        return None
+    return [datetime(year, part * 12 // max(parts), 1) for year, part in codes]
+
+
+def _year_and_part(text: str) -> tuple[int, int] | None:
+    found = _NUMBERED.fullmatch(text)
+    return (int(found[1]), int(found[2])) if found else None
+
+
+def gap_at_new_year(labels: Sequence[Any], steps: Array) -> int | None:
+    """Find a label that seems to end its year, as 202452 does, yet has a gap after it.
+
+    The labels ascend, and `steps` counts them.
+    """
+    codes = _each_read(labels, _year_and_part)
+    if codes is None:
+        return None
+    most = max(part for _, part in codes)
+    for at, ((year, part), later) in enumerate(pairwise(codes)):
+        is_last = part in _PARTS_IN_A_YEAR and part in (most, 52, 365)
+        if is_last and later == (year + 1, 1) and steps[at + 1] - steps[at] > 1:
+            return at
+    return None
 
 
 def _date(*parts: str | int) -> datetime | None:

@@ -265,7 +265,10 @@ TIMES = {
     "2019-q3": pd.period_range("2019Q3", periods=40, freq="Q")[STEPS].strftime("%Y-q%q"),
     "201911": MONTHS.strftime("%Y%m").astype(int),
     "20191130": MONTHS.strftime("%Y%m%d").astype(float),
+    "20193": pd.period_range("2019Q3", periods=40, freq="Q")[STEPS].strftime("%Y%q").astype(int),
+    "20201-to-202012": [float(f"{month.year}{month.month}") for month in MONTHS],
     "a-counter-like-months": 200001 + STEPS,
+    "a-counter-like-quarters": 20191 + STEPS,
 }
 
 
@@ -289,6 +292,25 @@ def test_periods_in_the_order_of_the_alphabet_are_not_taken_quietly(rng):
     declared = [pd.Categorical.from_codes(period, order) for order in orders]
     for labels in *declared, [f"wave {i:02}" for i in period]:
         assert_close(fit.with_cov("DK", time=labels).se, expected, 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "kind", "in_a_year"),
+    [
+        ("{}{}", int, 2),
+        ("{}{:02}", int, 4),
+        ("{}{:02}", int, 52),
+        ("{}{:03}", int, 365),
+        ("{}.{}", float, 4),
+        ("{}.{:02}", float, 12),
+        ("{}-{}", str, 4),
+    ],
+)
+def test_a_gap_at_each_new_year_is_not_taken_quietly(rng, spelling, kind, in_a_year):
+    years, parts = np.divmod(np.arange(3 * in_a_year), in_a_year)
+    time = [kind(spelling.format(*each)) for each in zip(2018 + years, 1 + parts, strict=True)]
+    with pytest.warns(gr.FitWarning, match=f"{time[in_a_year - 1]} and {time[in_a_year]} count"):
+        gr.ols(*rng.normal(size=(2, len(time))), cov="HAC", time=time, lags=1)
 
 
 def test_other_lags_do_not_drop_the_time_quietly(rng):
