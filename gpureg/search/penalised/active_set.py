@@ -20,6 +20,7 @@ from gpureg.search.penalised.vectors import add_square, copy_to, dot, multiply, 
 TOLERANCE = 1e-13
 # Keeps a Newton step from following rounding errors along a direction that changes nothing.
 _DAMPING = 1e-12
+_SCOUTING_SWEEPS = 8
 
 
 @loop(inline="always")
@@ -147,15 +148,19 @@ def solve_path(
     """Fill a row of `path` for each row of penalties, from `v` on. Return how many settled."""
     size = len(v)
     lower, support, work = np.empty((size, size + 1)), np.empty(size, np.int64), np.empty((6, size))
-    count = -1
+    count, failed = -1, 0
     for number in range(len(path)):
         if not _keeps_factor(l2[number]):
             # Coordinate descent gets the time that factoring would take, and often needs less.
             count, sweeps = -1, np.count_nonzero(v) // 3
+            if sweeps < 2 * failed:
+                # It needs more sweeps as the penalty falls. A few still find most of the support.
+                sweeps = _SCOUTING_SWEEPS
             rounding = _gradient(gram, cross, v, work[0]) / 100
             if _attempt(gram, l1[number], l2[number], positive, v, work[0], sweeps, rounding):
                 copy_to(v, path[number])
                 continue
+            failed = max(failed, sweeps)
         if count < 0 or count != np.count_nonzero(v):
             count = factor_support(lower, support, gram, l2[number], v)
         count = _settle(
