@@ -72,14 +72,19 @@ def _packed_date(text: str) -> datetime | None:
     return _date(*found.groups("1")) if found else None
 
 
-def _unpadded(labels: Sequence[Any]) -> list[datetime] | None:
-    """Read 20241 to 20244 as quarters, and 20241 to 202412 as months."""
+def _unpadded(labels: Sequence[Any]) -> list[Any] | None:
+    """Read 20241 to 20244 as quarters, and 20241 to 202412 as months.
+
+    Other codes of several lengths are padded, or the week 202410 would come after 20251.
+    """
     if not (codes := _read_all(labels, _year_and_part)) or any(label % 1 for label in labels):
         return None
     parts = [part for _, part in codes]
-    if min(parts) < 1 or max(parts) not in (4, 12):
+    if (most := max(parts)) in (4, 12) and min(parts) > 0:
+        return [datetime(year, part * 12 // most, 1) for year, part in codes]
+    if len({len(str(int(label))) for label in labels}) == 1:
         return None
-    return [datetime(year, part * 12 // max(parts), 1) for year, part in codes]
+    return [year * 10 ** len(str(most)) + part for year, part in codes]
 
 
 def _year_and_part(text: str) -> tuple[int, int] | None:
@@ -98,7 +103,7 @@ def gap_at_new_year(labels: Sequence[Any], steps: Array) -> int | None:
     most = max(part for _, part in codes)
     for at, ((year, part), later) in enumerate(pairwise(codes)):
         is_last = part in _PARTS_IN_A_YEAR and part in (most, 52, 365)
-        if is_last and later == (year + 1, 1) and steps[at + 1] - steps[at] > 1:
+        if is_last and later in ((year + 1, 0), (year + 1, 1)) and steps[at + 1] - steps[at] > 1:
             return at
     return None
 

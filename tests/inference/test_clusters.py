@@ -298,6 +298,8 @@ def test_periods_in_the_order_of_the_alphabet_are_not_taken_quietly(rng):
     ("spelling", "kind", "in_a_year"),
     [
         ("{}{}", int, 2),
+        ("{}{}", int, 52),
+        ("{}{}", float, 365),
         ("{}{:02}", int, 4),
         ("{}{:02}", int, 52),
         ("{}{:03}", int, 365),
@@ -311,6 +313,16 @@ def test_a_gap_at_each_new_year_is_not_taken_quietly(rng, spelling, kind, in_a_y
     time = [kind(spelling.format(*each)) for each in zip(2018 + years, 1 + parts, strict=True)]
     with pytest.warns(gr.FitWarning, match=f"{time[in_a_year - 1]} and {time[in_a_year]} count"):
         gr.ols(*rng.normal(size=(2, len(time))), cov="HAC", time=time, lags=1)
+
+
+@pytest.mark.parametrize("parts", [range(1, 12), range(1, 53), range(53), range(1, 366)])
+def test_codes_without_padding_are_in_the_order_of_time(rng, parts):
+    time = [int(f"{year}{part}") for year in (2018, 2019, 2020) for part in parts]
+    x, y = rng.normal(size=(2, len(time)))
+    scores, steps = scores_of(x, y), np.arange(len(time))
+    weights = np.maximum(1 - np.abs(steps[:, None] - steps) / 4, 0)
+    fit = gr.ols(x, y, cov="DK", time=time, lags=3)
+    assert_close(fit.vcov, scores.T @ weights @ scores, 1e-10)
 
 
 def test_other_lags_do_not_drop_the_time_quietly(rng):
