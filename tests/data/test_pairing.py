@@ -289,3 +289,10 @@ def test_a_square_table_and_its_transpose(rng):
     expected = np.polyfit(x.stack(), y.stack(), 1)[::-1]
     for same in y.stack(), y.stack().swaplevel(), y.stack().rename_axis(["from", "to"]):
         assert_close(gr.ols(x.stack().to_frame("x"), same).coef, expected, 1e-10)
+
+
+def test_levels_that_share_a_name_are_compared_by_position(rng):
+    index = pd.MultiIndex.from_product([range(4), range(2), range(2)], names=["a", None, None])
+    x, y = (pd.Series(rng.normal(size=16), index) for _ in range(2))
+    fit = gr.ols(x.to_frame("x"), y.rename_axis([None, None, "a"]))
+    assert_close(fit.coef, np.polyfit(x, y, 1)[::-1], 1e-10)

@@ -61,8 +61,12 @@ def unwrapped(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def are_aligned(first: Any, second: Any) -> bool:
     """Compare two indexes. pandas takes (origin, target) for equal to (target, origin)."""
-    if first.nlevels > 1 and first.names != second.names and set(first.names) == set(second.names):
-        second = second.reorder_levels(first.names)
+    names = first.names
+    if (
+        names != second.names
+        and len(set(names) & set(second.names)) == len(names) == second.nlevels
+    ):
+        second = second.reorder_levels(names)
     return bool(first.equals(second))
 
 
