@@ -157,3 +157,14 @@ def test_times_that_differ_in_nanoseconds(rng, tmp_path, spelled):
     times = pd.Timestamp("2024-01-01 10:00") + pd.to_timedelta(frame.id, "ns")
     frame.assign(id=times)[600:].to_parquet(tmp_path / "b.parquet", index=False)
     assert_as_with_dummies(tmp_path, frame)
+
+
+def test_two_codes_alone_in_a_file_are_not_taken_for_one(rng, tmp_path):
+    frame, path = rows(rng), tmp_path / "new.csv"
+    frame["id"] = np.array(CODES["words"])[frame.id % 5]
+    (new := frame[frame.id.str.startswith("250")]).to_csv(path, index=False)
+    for formula in "y ~ C(id)", "y ~ x | id":
+        with pytest.raises(gr.DataError, match="two levels"):
+            gr.ols(formula, frame).predict(path)
+    fit = gr.ols("y ~ C(id)", frame[frame.id != "250.0"])
+    np.testing.assert_allclose(fit.predict(path), new.y[new.id == "250"].mean())

@@ -175,6 +175,10 @@ class CsvCells:
         levels = Respelled(column.levels)
         levels.written = tuple(dict(zip(short, written, strict=True)).values())
         levels.has_both = has_both
+        if len(levels) < len(short):
+            levels.merged = sorted(
+                {b for a, b in zip(full, short, strict=True) if a != b} & {*full}
+            )
         return column._replace(levels=levels)
 
     def _with_points(self, labels: Iterable[str]) -> list[str]:
