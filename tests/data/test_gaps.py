@@ -59,3 +59,32 @@ def test_a_partition_key(rows, tmp_path):
         (folder := tmp_path / f"g={g}").mkdir()
         own[["y", "x"]].to_parquet(folder / "0.parquet", index=False)
     assert_as_without(gr.csv(tmp_path, na=-999), rows[rows.g != -999])
+
+
+@pytest.mark.parametrize(
+    ("na", "values"),
+    [
+        ("1900-01-01", pd.to_datetime(["1900-01-01", "2020-01-01", "2020-03-01"]).date),
+        ("1900-01-01 00:00:00", pd.to_datetime(["1900-01-01", "2020-01-01", "2020-03-01"])),
+        (
+            "2099-12-31 23:59:59",
+            pd.to_datetime([4102444799, 4102444798, 0], unit="s").as_unit("ns"),
+        ),
+        ("99:00:00", pd.to_timedelta([99, 1, 2], "h")),
+        (-np.inf, [-np.inf, 1.0, 2.0]),
+    ],
+)
+def test_times_and_infinities_in_a_file_with_types(rows, tmp_path, na, values):
+    which = np.arange(len(rows)) % 3
+    rows = rows.assign(g=pd.Series(values).iloc[which].to_numpy())
+    rows.to_parquet(path := tmp_path / "a.parquet")
+    for formula in "y ~ g", "y ~ C(g)":
+        fit, expected = (gr.ols(formula, each) for each in (gr.csv(path, na=na), rows[which > 0]))
+        assert fit.nobs == 200
+        np.testing.assert_allclose(fit.coef, expected.coef, rtol=1e-10)
+
+
+@pytest.mark.parametrize("other", ["a1b2", "a b"])
+def test_an_identifier_with_an_e_is_no_number(rows, tmp_path, other):
+    rows.assign(g=np.resize(["0e12", other], len(rows))).to_csv(path := tmp_path / "a.csv")
+    assert gr.ols("y ~ x | g", gr.csv(path, na=0)).nobs == len(rows)
