@@ -152,7 +152,7 @@ def solve_path(
     for number in range(len(path)):
         if not _keeps_factor(l2[number]):
             # Coordinate descent gets the time that factoring would take, and often needs less.
-            count, sweeps = -1, np.count_nonzero(v) // 3
+            count, sweeps = -1, int(np.count_nonzero(v)) // 3
             if sweeps < 2 * failed:
                 # It needs more sweeps as the penalty falls. A few still find most of the support.
                 sweeps = _SCOUTING_SWEEPS
