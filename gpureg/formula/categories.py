@@ -96,9 +96,11 @@ def _coded(checker: Checker, factor: Expression, given: dict[str, ast.expr]) -> 
     references = [given["ref"]] if "ref" in given else []
     positions = [given["base"]] if "base" in given else []
     coding, is_last, n_levels = factor.coding or "treatment", False, None
+    is_reordered = factor.reference is not None and factor.coding == "treatment"
     if contrast := given.get("contrasts") or given.get("contr"):
         if isinstance(contrast, ast.Call):
-            n_levels, named, counted = _contrast_options(checker, contrast)
+            has_base = is_reordered or bool(references or positions)
+            n_levels, named, counted = _contrast_options(checker, contrast, has_base)
             references, positions = references + named, positions + counted
             contrast = contrast.func
         name = getattr(contrast, "value", None) if isinstance(contrast, ast.Constant) else None
@@ -113,6 +115,11 @@ def _coded(checker: Checker, factor: Expression, given: dict[str, ast.expr]) -> 
     allowed = coding == "treatment" or (coding == "sum" and not positions)
     if len(references) + len(positions) + is_last > allowed:
         raise checker.refuse("this coding cannot take so many reference levels.")
+    if is_reordered and not references and (positions or is_last or coding == "sum"):
+        raise checker.refuse(
+            "this coding depends on the order of all the levels. Give that as levels=, in place of "
+            "the inner reference."
+        )
     if references:
         reference = _level(checker, references[0])
         factor = replace(factor, reference=reference, position=None)
@@ -126,7 +133,7 @@ def _coded(checker: Checker, factor: Expression, given: dict[str, ast.expr]) -> 
 
 
 def _contrast_options(
-    checker: Checker, call: ast.Call
+    checker: Checker, call: ast.Call, has_base: bool
 ) -> tuple[int | None, list[ast.expr], list[ast.expr]]:
     """Return the number of levels, and the references that are given as levels and as positions.
 
@@ -140,7 +147,8 @@ def _contrast_options(
     count = checker.constant(arguments[0]) if arguments and name.startswith("contr.") else None
     if type(count) is not int:
         return None, [*arguments, *options.values()], []
-    if name == "contr.treatment" and len(call.args) == len(arguments) == 1 and not options:
+    is_alone = len(call.args) == len(arguments) == 1 and not (options or has_base)
+    if name == "contr.treatment" and is_alone:
         # Only the levels can tell which of the two this is.
         return count, arguments, []
     return count, [], [*arguments[1:], *options.values()]

@@ -33,6 +33,8 @@ COLUMNS = {
     "relevel(factor(k), ref=2)": dummies(k, [4, 8]),
     "relevel(factor(k), 8)": dummies(k, [4, 6]),
     "relevel(g, 'c')": dummies(g, "abd"),
+    "C(relevel(g, 'c'), contr.treatment(4))": dummies(g, "abd"),
+    "C(g, contr.treatment(4), ref='c')": dummies(g, "abd"),
     "C(g, base=2)": dummies(g, "acd"),
     "C(g, contr.treatment(4, base=3))": dummies(g, "abd"),
     "C(g, Treatment(reference='b'))": dummies(g, "acd"),
@@ -161,6 +163,10 @@ def test_nesting_and_other_spellings_keep_a_slope_for_every_level():
         ("factor(k, labels=c('a', 'b'))", "3 levels to label"),
         ("I(k %in% 1:100000)", "10,000"),
         ("C(g, contr.poly, ref='a')", "reference"),
+        ("C(relevel(g, 'c'), contr.treatment(3))", "have 4 levels"),
+        ("C(relevel(g, 'c'), contr.sum)", "order of all the levels"),
+        ("C(relevel(g, 'd'), contr.SAS)", "order of all the levels"),
+        ("C(relevel(g, 'c'), contr.treatment(4, base=2))", "order of all the levels"),
     ],
 )
 def test_what_is_unsupported_is_said_in_a_sentence(terms, message):
