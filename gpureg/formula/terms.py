@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from gpureg.errors import FormulaError
-from gpureg.formula.expression import Expression, Node
+from gpureg.formula.expression import Expression
 from gpureg.formula.operators import Parser
 from gpureg.formula.sides import (
     one_response,
@@ -77,23 +77,6 @@ class Formula:
     def stateful(self) -> list[Expression]:
         """The factors, and the response, that have something to learn from the rows."""
         return [factor for factor in self.with_response if factor.tree.states()]
-
-    @cached_property
-    def only_in_branches(self) -> dict[str, list[Node]]:
-        """The columns that only &, |, %in% and the values of ifelse() use, each with those."""
-        calls: dict[str, list[Node]] = {}
-        needed, waiting = set(), [factor.tree for factor in self.with_response]
-        while waiting:
-            node = waiting.pop()
-            if node.operation == "column":
-                needed.add(node.value)
-            elif node.may_skip_gaps:
-                waiting += node.operands[: node.operation == "ifelse"]
-                for name in node.variables:
-                    calls.setdefault(name, []).append(node)
-            else:
-                waiting += node.operands
-        return {name: own for name, own in calls.items() if name not in needed}
 
     def spelled(self) -> str | None:
         """Return the formula with its terms written out, or None if it stands for `(X, y)`."""

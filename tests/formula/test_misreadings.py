@@ -89,6 +89,7 @@ def test_rows_that_a_choice_would_keep_are_not_dropped_in_silence(rows, term, fr
         "I((hours > 1 & works) | x > 0)",
         "I(hours %in% c(1, 2))",
         "ifelse(works & hours > 1, x, 0)",
+        "x + offset(ifelse(works, log(hours), 0))",
     ],
 )
 def test_rows_that_r_s_logic_would_keep_are_not_dropped_in_silence(rows, term, xp):
@@ -132,3 +133,19 @@ def test_the_last_digits_of_a_long_integer_are_not_made_up(rows, rng):
     rows["id"] = rng.integers(2**60, 2**62, 60)
     with pytest.raises(gr.DataError, match="remainder"):
         gr.ols("y ~ C(id %% 10)", rows)
+
+
+@pytest.mark.parametrize(
+    "options", [{"offset": "log(hours)"}, {"weights": "hours"}, {"weights": "works"}]
+)
+def test_a_gap_in_a_row_that_is_unused_anyway(rows, options):
+    rows["hours"] = np.exp(rows.z).where(rows.works)
+    fit = gr.ols("y ~ I(works & hours > 1)", rows, **options)
+    assert_close(fit.coef, gr.ols("y ~ I(hours > 1)", rows[rows.works], **options).coef, 1e-10)
+
+
+def test_weights_that_a_choice_would_keep(rows):
+    rows["hours"] = np.exp(rows.z).where(rows.works)
+    assert gr.ols("y ~ x", rows, weights="ifelse(works, hours, 0)").nobs == 40
+    with pytest.raises(gr.DataError, match=r"missing in 20 row\(s\) where"):
+        gr.ols("y ~ x", rows, weights="ifelse(works, hours, 1)")

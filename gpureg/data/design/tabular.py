@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeGuard
 from gpureg.backend.devices import choose_kernels, choose_place
 from gpureg.backend.kernels.resident import Whole
 from gpureg.backend.place import HOST
-from gpureg.data.design.beside import beside_of
+from gpureg.data.design.beside import Beside, beside_of
 from gpureg.data.design.design import Design, Opened, Stated
 from gpureg.data.design.encoded import encoded
 from gpureg.data.design.options import RowOptions
@@ -35,7 +35,7 @@ from gpureg.errors import DataError, FormulaError, NoRowsError
 from gpureg.formula.expression import Expression
 from gpureg.formula.terms import Formula, unknown_name
 
-_NO_KEYS = Keys()
+_NOTHING_BESIDE = Beside(Keys(), {})
 
 
 def fitted_design(
@@ -79,8 +79,10 @@ def fitted_design(
     )
     if left and left in encoding.levels and left in formula.factors:
         raise FormulaError(f"{left.text} is the response, so it cannot be a factor on the right.")
-    if formula.only_in_branches and not (thorough or formula.from_frame):
-        refuse_unneeded_gaps(encoding.formula, rows.tables)
+    if not (thorough or formula.from_frame):
+        trees = [each.tree for each in (*encoding.formula.with_response, *rows.beside.offsets)]
+        weights = [each.tree for each in (rows.beside.weights, rows.beside.frequencies) if each]
+        refuse_unneeded_gaps(trees, weights, rows.keys.groups, rows.tables)
 
     stated = Stated.of(options, has_trials=formula.has_trials)
 
@@ -116,7 +118,11 @@ class _Tables(NamedTuple):
 
     tables: Source
     first: Table
-    keys: Keys
+    beside: Beside
+
+    @property
+    def keys(self) -> Keys:
+        return self.beside.keys
 
 
 def _read(
@@ -129,18 +135,19 @@ def _read(
     every_row: bool = False,
 ) -> _Tables:
     """`response` holds the values if they are not a column, and `left` is the left side."""
-    keys, extras, is_stored = _NO_KEYS, {RESPONSE: response}, True
+    beside, extras, is_stored = _NOTHING_BESIDE, {RESPONSE: response}, True
     finished: Callable[..., Table] = partial(screened, weights=None)
     if options.has_vectors or (left and left.tree.operation == "cbind"):
         beside = beside_of(data, options, left)
-        keys, extras, is_stored = beside.keys, beside.extras | extras, beside.is_stored
+        extras, is_stored = beside.extras | extras, beside.is_stored
         # This goes to every worker, which must not be sent whole vectors.
-        factors, finished = [*beside.expressions, *factors], beside._replace(extras={}).finished
-    request = request_for(factors, categorical, keys, extras, every_row)
+        beside = beside._replace(extras={})
+        factors, finished = [*beside.expressions, *factors], beside.finished
+    request = request_for(factors, categorical, beside.keys, extras, every_row)
     with data.place.active():
         tables = data.open(request)
     # Labels beside the rows are numbered in a pass of their own.
-    if keys.groups and not every_row:
+    if beside.keys.groups and not every_row:
         keep_parsed(tables)
     if data.outline and every_row:
         first = _probed(
@@ -153,12 +160,12 @@ def _read(
         # A NaN in a plain column shows in the first pass, which is soon enough to look for it.
         plain = is_stored and {factor.tree.operation for factor in factors} <= {"column"}
         if plain and not first.labels and Labels not in map(type, first.columns.values()):
-            return _Tables(tables, first, keys)
+            return _Tables(tables, first, beside)
     timed = {name: c.is_date for name, c in first.columns.items() if _is_timed(c)}
     if timed and not isinstance(tables, InMemory):
         tables = tables.map(partial(_with_same_origins, timed))
     missing = options.missing or "drop"
-    return _Tables(tables.map(partial(finished, missing=missing)), first, keys)
+    return _Tables(tables.map(partial(finished, missing=missing)), first, beside)
 
 
 def _is_timed(column: Column) -> TypeGuard[Numbers]:
@@ -235,7 +242,7 @@ def request_for(
 def _design(
     data: TableInput, encoding: Encoding, rows: _Tables, options: RowOptions, *, fitting: bool
 ) -> Design:
-    tables, first, keys = rows
+    tables, first, keys = rows.tables, rows.first, rows.keys
     columns = encoding.columns(first, fitting=fitting)
     n_rows = first.n_rows if isinstance(tables, InMemory) else data.n_rows
     about_rows = tables.about_rows if isinstance(tables, FileStream) else n_rows or 0
