@@ -142,14 +142,13 @@ def _contrast_options(
     name = checker.name(call.func) or ""
     options = {keyword.arg: keyword.value for keyword in call.keywords}
     arguments = [*filter(None, [options.pop("n", None)]), *call.args]
-    if options.keys() - {"base", "reference", "omit"}:
+    if options.keys() - {"base", "ref", "reference", "omit"}:
         raise checker.refuse("contrasts take only the number of levels and a reference.")
     count = checker.constant(arguments[0]) if arguments and name.startswith("contr.") else None
     if type(count) is not int:
         return None, [*arguments, *options.values()], []
-    is_alone = len(call.args) == len(arguments) == 1 and not (options or has_base)
-    if name == "contr.treatment" and is_alone:
-        # Only the levels can tell which of the two this is.
+    if name == "contr.treatment" and len(arguments) == 1 and not (options or has_base):
+        # Only the levels can tell which of the two this is. Saved models have a level even as n=.
         return count, arguments, []
     return count, [], [*arguments[1:], *options.values()]
 
