@@ -78,6 +78,11 @@ class Formula:
         """The factors, and the response, that have something to learn from the rows."""
         return [factor for factor in self.with_response if factor.tree.states()]
 
+    @cached_property
+    def may_skip_gaps(self) -> bool:
+        """Whether R could keep a row in which one of the columns is missing."""
+        return any(node.may_skip_gaps for each in self.with_response for node in each.tree.walk())
+
     def spelled(self) -> str | None:
         """Return the formula with its terms written out, or None if it stands for `(X, y)`."""
         if self.from_frame or self.response is None:

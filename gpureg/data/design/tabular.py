@@ -79,7 +79,7 @@ def fitted_design(
     )
     if left and left in encoding.levels and left in formula.factors:
         raise FormulaError(f"{left.text} is the response, so it cannot be a factor on the right.")
-    if not (thorough or formula.from_frame):
+    if (formula.may_skip_gaps or options.has_vectors) and not (thorough or formula.from_frame):
         trees = [each.tree for each in (*encoding.formula.with_response, *rows.beside.offsets)]
         weights = [each.tree for each in (rows.beside.weights, rows.beside.frequencies) if each]
         refuse_unneeded_gaps(trees, weights, rows.keys.groups, rows.tables)
