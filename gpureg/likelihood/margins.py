@@ -284,7 +284,7 @@ def _set(at: Mapping[str, Setting], offsets: list[Node], table: Table) -> Table:
             groups[name] = same
         if isinstance(old, Numbers) and setting.numbers is not None:
             values = place.full(table.n_rows, float(setting.numbers[0]))
-            columns[name] = Numbers(values, "days" if old.kind == "days" else "number")
+            columns[name] = old.with_array(values) if old.kind == "days" else Numbers(values)
         elif old is not None:
             columns[name] = same
     changed = table._replace(columns=columns, labels=groups)

@@ -313,6 +313,7 @@ def _seen_record(seen: Seen) -> Record:
         "levels": sorted(seen.levels, key=str),
         "orders": [{"order": list(order)} for order in seen.orders],
         "text": sorted(seen.text),
+        "worded": sorted(seen.worded),
         "integers": seen.has_integers,
     }
 
@@ -325,7 +326,8 @@ def _read_seen(record: Record) -> Seen:
         record = {"orders": [record] if record["order"] else [], "text": text, "integers": False}
     orders = [items(each, "order", *records.LEVEL_TYPES) for each in record["orders"]]
     text_labels, has_integers = set(items(record, "text", str)), field(record, "integers", bool)
-    return Seen(levels, orders, text_labels, has_integers=has_integers, n_parts=2)
+    worded = set(map(str, record.get("worded", ())))
+    return Seen(levels, orders, text_labels, worded=worded, has_integers=has_integers, n_parts=2)
 
 
 def _recoded(state: _State, encoding: Encoding) -> _State:

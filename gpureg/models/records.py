@@ -93,6 +93,7 @@ def _formula_record(encoding: Encoding) -> Record:
         "terms": [[numbers[factor] for factor in term] for term in formula.terms],
         "from_frame": formula.from_frame,
         "dated": sorted(encoding.dated),
+        "origins": dict(sorted(encoding.origins)),
         "pinned": sorted(sorted(term) for term in formula.pinned),
         "absorbed": formula.absorbed,
     }
@@ -129,7 +130,8 @@ def _read_formula(record: Record, intercept: bool) -> Encoding:
         absorbed=record.get("absorbed") is True,
         pinned=frozenset(frozenset(map(str, term)) for term in record.get("pinned", ())),
     )
-    return Encoding(formula, levels, frozenset(items(record, "dated", str)))
+    origins = frozenset(dict(record.get("origins", {})).items())
+    return Encoding(formula, levels, frozenset(items(record, "dated", str)), origins)
 
 
 def _check_state(node: Node) -> None:

@@ -1,5 +1,7 @@
 """Whole numbers as labels are handled in arrays. They must mean what they do one by one."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -168,3 +170,19 @@ def test_two_codes_alone_in_a_file_are_not_taken_for_one(rng, tmp_path):
             gr.ols(formula, frame).predict(path)
     fit = gr.ols("y ~ C(id)", frame[frame.id != "250.0"])
     np.testing.assert_allclose(fit.predict(path), new.y[new.id == "250"].mean())
+
+
+@pytest.mark.parametrize("order", [("250", "250.0"), ("250.0", "250")])
+def test_two_codes_beside_words_in_two_files(rng, tmp_path, order):
+    parts = [rows(rng), rows(rng)]
+    for number, (part, code) in enumerate(zip(parts, order, strict=True)):
+        part["id"] = np.array([code, "V10", "E12"])[part.id % 3]
+        part.to_csv(tmp_path / f"{number}.csv", index=False)
+    frame = pd.concat(parts, ignore_index=True)
+    assert_as_with_dummies(tmp_path, frame)
+    means = frame.groupby("id").y.transform("mean")
+    for fit in gr.ols("y ~ id", tmp_path), gr.ols("y ~ C(id)", tmp_path):
+        np.testing.assert_allclose(fit.predict(tmp_path), means)
+    total = pickle.loads(pickle.dumps(gr.Accumulator("y ~ C(id)").update(tmp_path / "0.csv")))
+    with pytest.raises(gr.DataError, match="other rows show that it is text"):
+        total.update(tmp_path / "1.csv")

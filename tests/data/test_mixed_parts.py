@@ -128,3 +128,19 @@ def test_a_name_that_ends_in_a_number(name, table):
     table.to_csv(name, index=False)
     with pytest.warns(gr.FitWarning, match=name):
         assert gr.ols("y ~ x", ".").nobs == 48
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_dates_in_the_fit_and_clock_times_in_new_rows(step, table):
+    clock = pd.to_timedelta(table.index, "min")
+    old, new = [table.assign(t=pd.Timestamp("2024-01-01") + clock), table.assign(t=clock)][::step]
+    fit = gr.ols("y ~ t", old)
+    fit.save("fit.gpureg")
+    renamed = gr.ols(old[["t"]], old.y, names=["when"])
+    total = gr.Accumulator("y ~ t").update(old)
+    calls = fit.predict, gr.load("fit.gpureg").predict, total.update
+    for call in *calls, lambda rows: renamed.predict(rows[["t"]].set_axis(["when"], axis=1)):
+        with pytest.raises(gr.DataError, match=r"held .*, but now holds"):
+            call(new)
+    assert_close(gr.load("fit.gpureg").predict(old), fit.fitted, 1e-9)
+    assert np.isnan(fit.predict(new.assign(t=new.t.where(table.k < 0)))).all()

@@ -49,6 +49,8 @@ def encoded(
             if is_dated != (name in encoding.dated) and not is_blank(column):
                 was, now = ("numbers", "dates") if is_dated else ("dates", "numbers")
                 raise DataError(f"Column {name!r} held {was}, but now holds {now}.")
+            if is_dated and (name, column.is_date) not in encoding.origins and not is_blank(column):
+                encoding.check_origin(name, column.is_date)
     response, factors = encoding.formula.response, {}
     with table.place.current():
         for factor, levels in encoding.levels.items():

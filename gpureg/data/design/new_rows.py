@@ -106,9 +106,14 @@ def _under_given_names(encoding: Encoding, available: tuple[str, ...]) -> Encodi
     new = {factor: column(factor.text) for factor in factors}
     formula = replace(encoding.formula, terms=tuple((new[factor],) for factor in factors))
     dated = frozenset(factor.text for factor in factors if factor.tree.value in encoding.dated)
-    return Encoding(
-        formula, {new[factor]: levels for factor, levels in encoding.levels.items()}, dated
+    origins = frozenset(
+        (f.text, is_date)
+        for f in factors
+        for name, is_date in encoding.origins
+        if name == f.tree.value
     )
+    levels = {new[factor]: own for factor, own in encoding.levels.items()}
+    return Encoding(formula, levels, dated, origins)
 
 
 def _positions(found: int, columns: Columns) -> Sequence[int]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 from gpureg.backend.devices import choose_kernels, choose_place
 from gpureg.backend.kernels.resident import Whole
@@ -22,13 +22,13 @@ from gpureg.data.tables.table import (
     InMemory,
     Keys,
     Labels,
-    Numbers,
     Request,
     Source,
     Table,
     TableInput,
     is_blank,
     is_by_dask,
+    is_timed,
     shown,
 )
 from gpureg.errors import DataError, FormulaError, NoRowsError
@@ -161,22 +161,18 @@ def _read(
         plain = is_stored and {factor.tree.operation for factor in factors} <= {"column"}
         if plain and not first.labels and Labels not in map(type, first.columns.values()):
             return _Tables(tables, first, beside)
-    timed = {name: c.is_date for name, c in first.columns.items() if _is_timed(c)}
+    timed = {name: c.is_date for name, c in first.columns.items() if is_timed(c)}
     if timed and not isinstance(tables, InMemory):
         tables = tables.map(partial(_with_same_origins, timed))
     missing = options.missing or "drop"
     return _Tables(tables.map(partial(finished, missing=missing)), first, beside)
 
 
-def _is_timed(column: Column) -> TypeGuard[Numbers]:
-    return isinstance(column, Numbers) and column.kind == "days"
-
-
 def _with_same_origins(are_dates: dict[str, bool], table: Table) -> Table:
     """Dates and durations are both days, but only dates count from 1970."""
     for name, is_date in are_dates.items():
         column = table.columns[name]
-        if _is_timed(column) and column.is_date != is_date and not is_blank(column):
+        if is_timed(column) and column.is_date != is_date and not is_blank(column):
             raise DataError(
                 f"{shown(name)} holds dates in some rows, and clock times or durations in others."
             )

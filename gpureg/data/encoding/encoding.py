@@ -21,7 +21,7 @@ from gpureg.data.encoding.scope import (
 from gpureg.data.tables.integers import IntegerRange
 from gpureg.data.tables.levels import Seen, positions_in, present_in, seen_in, some_of
 from gpureg.data.tables.suspect_text import check_is_factor, warn_of_doubtful_levels
-from gpureg.data.tables.table import MOST_COLUMNS, Labels, Numbers, Source, Table, shown
+from gpureg.data.tables.table import MOST_COLUMNS, Labels, Numbers, Source, Table, is_timed, shown
 from gpureg.errors import NO_USABLE_ROWS, DataError, FormulaError, NoRowsError, listed
 from gpureg.formula.coding import MOST_CONTRASTS, Piece, code_terms, piece_names, piece_width
 from gpureg.formula.evaluate import learn
@@ -32,6 +32,8 @@ from gpureg.formula.text import excerpt
 INTERCEPT = "Intercept"
 # Up to this many dummies are quicker written out than kept as codes.
 MOST_DENSE_DUMMIES = 8
+# Columns of days, each with whether it counts them from 1970, as dates do and durations do not.
+Origins = frozenset[tuple[str, bool]]
 
 
 @dataclass(frozen=True)
@@ -85,11 +87,28 @@ def check_width(n_columns: int, *, at_least: bool = False) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Encoding:
-    """`levels` has the categorical factors, and `dated` the columns that were counted in days."""
+    """`levels` has the categorical factors, and `dated` the columns that were counted in days.
+
+    `origins` says of each of those whether it held dates. The first version did not save that.
+    """
 
     formula: Formula
     levels: Mapping[Expression, tuple[Any, ...]] = field(default_factory=dict)
     dated: frozenset[str] = frozenset()
+    origins: Origins = frozenset()
+
+    @classmethod
+    def of(
+        cls, formula: Formula, levels: Mapping[Expression, tuple[Any, ...]], origins: Origins
+    ) -> "Encoding":
+        return cls(formula, levels, frozenset([name for name, _ in origins]), origins)
+
+    def check_origin(self, name: str, is_date: bool) -> None:
+        if (name, not is_date) in self.origins:
+            kinds = "clock times or durations", "dates"
+            raise DataError(
+                f"Column {name!r} held {kinds[not is_date]}, but now holds {kinds[is_date]}."
+            )
 
     @cached_property
     def baselines(self) -> dict[Expression, int]:
@@ -268,7 +287,7 @@ def learn_encoding(
 ) -> tuple[Encoding, int | None]:
     """Learn from the used rows of screened `tables`. Also return how many rows are complete."""
     if not learned_factors(formula, first):
-        return _shared_encoding(formula, dated_columns(first)), None
+        return _shared_encoding(formula, origins_in(first)), None
     check_large_integers(formula, first, tables, weights)
     if formula.stateful:
         formula = _with_states(formula, tables, weights)
@@ -280,24 +299,25 @@ def learn_encoding(
         if first_class != levels[left][0]:
             levels[left] = (first_class, *(each for each in levels[left] if each != first_class))
     if formula.stateful:
-        return Encoding(formula, levels, dated_columns(first)), n_complete
+        return Encoding.of(formula, levels, origins_in(first)), n_complete
     spelled = repr([(own, getattr(own, "is_order_unknown", False)) for own in levels.values()])
-    return _shared_encoding(formula, dated_columns(first), (*levels.items(),), spelled), n_complete
+    return _shared_encoding(formula, origins_in(first), (*levels.items(),), spelled), n_complete
 
 
 @lru_cache(maxsize=16)
 def _shared_encoding(
-    formula: Formula, dated: frozenset[str], levels: tuple[Any, ...] = (), _spelled: str = ""
+    formula: Formula, origins: Origins, levels: tuple[Any, ...] = (), _spelled: str = ""
 ) -> Encoding:
     """The cache serves loops of small fits, in which laying out the columns would take a third.
 
     The levels' spelling is in its key, because 1, 1.0 and True are equal but name other columns.
     """
-    return Encoding(formula, dict(levels), dated)
+    return Encoding.of(formula, dict(levels), origins)
 
 
-def dated_columns(table: Table) -> frozenset[str]:
-    return _columns_of_kind(table, "days")
+def origins_in(table: Table) -> Origins:
+    columns = table.columns.items()
+    return frozenset([(name, c.is_date) for name, c in columns if is_timed(c)])
 
 
 def _columns_of_kind(table: Table, kind: str) -> frozenset[str]:

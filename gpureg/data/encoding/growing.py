@@ -9,10 +9,11 @@ import numpy as np
 from gpureg.backend.place import Array
 from gpureg.data.encoding.encoding import (
     Encoding,
+    Origins,
     categorical_factors,
     check_large_integers,
     check_levels,
-    dated_columns,
+    origins_in,
     scan_levels,
 )
 from gpureg.data.tables.levels import Seen, positions_in
@@ -73,7 +74,7 @@ class GrowingEncoding:
                     )
                 levels = {declared[at] for at in positions}
                 found[factor] = Seen(levels, [declared], {x for x in levels if isinstance(x, str)})
-        encoding, seen_here = _encoding(formula, found, dated_columns(first)), tuple(found.values())
+        encoding, seen_here = _encoding(formula, found, origins_in(first)), tuple(found.values())
         if self._known:
             encoding, seen_here = joined(self._known, self.seen, encoding, seen_here)
         self.seen = seen_here
@@ -118,17 +119,15 @@ def _with_fixed_states(formula: Formula) -> Formula:
     return formula.replacing({factor: fixed(factor) for factor in formula.stateful})
 
 
-def _encoding(
-    formula: Formula, found: Mapping[Expression, Seen], dated: frozenset[str]
-) -> Encoding:
+def _encoding(formula: Formula, found: Mapping[Expression, Seen], origins: Origins) -> Encoding:
     def levels_of(factor: Expression, seen: Seen) -> tuple[Any, ...]:
         # A reference level has its place even before a row has it.
         levels = seen.ordered()
         absent = factor.reference is not None and positions_in(levels, [factor.reference])[0] < 0
         return factor.levels or ((*levels, factor.reference) if absent else tuple(levels))
 
-    return Encoding(
-        formula, {factor: levels_of(factor, seen) for factor, seen in found.items()}, dated
+    return Encoding.of(
+        formula, {factor: levels_of(factor, seen) for factor, seen in found.items()}, origins
     )
 
 
@@ -155,12 +154,15 @@ def joined(
             f"The model had {listed(outline(first))}, and these rows give "
             f"{listed(outline(second))}."
         )
+    for name, is_date in second.origins:
+        first.check_origin(name, is_date)
     others = {factor.text: seen for factor, seen in zip(second.levels, second_seen, strict=True)}
     found = {
         factor: seen.copy().merged(others[factor.text].copy())
         for factor, seen in zip(first.levels, first_seen, strict=True)
     }
-    encoding = _encoding(first.formula, found, first.dated)
+    encoding = _encoding(first.formula, found, first.origins | second.origins)
+    encoding = replace(encoding, dated=first.dated)
     new = {factor.text: levels for factor, levels in encoding.levels.items()}
     for old, old_seen in (first, first_seen), (second, second_seen):
         for (factor, levels), seen in zip(old.levels.items(), old_seen, strict=True):

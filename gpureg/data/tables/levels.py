@@ -247,6 +247,8 @@ class Seen:
     text: set[str] = field(default_factory=set)
     file: Any = None
     pending: set[str] = field(default_factory=set)
+    # The whole numbers that earlier CSV files had beside words. They have lost no ".0".
+    worded: set[str] = field(default_factory=set)
     has_integers: bool = False
     n_parts: int = 1
     # Some labels that only unused rows have.
@@ -266,10 +268,12 @@ class Seen:
     def merged(self, other: "Seen") -> "Seen":
         """Take in the labels of the next part."""
         if other.pending and other.file != self.file:
+            self.worded |= self._worded()
             self.text, self.pending, self.file = self._known_text(), set(), other.file
         self.levels |= other.levels
         self.text |= other.text
         self.pending |= other.pending
+        self.worded |= other.worded
         self.orders += [order for order in other.orders if order not in self.orders[-1:]]
         self.has_integers |= other.has_integers
         self.lost_order |= other.lost_order
@@ -286,7 +290,19 @@ class Seen:
     def copy(self) -> "Seen":
         """Return the labels so far, to be merged with those of another input."""
         levels, orders, text = set(self.levels), _compacted(self.orders), set(self._known_text())
-        return replace(self, levels=levels, orders=orders, text=text, pending=set())
+        return replace(
+            self,
+            levels=levels,
+            orders=orders,
+            text=text,
+            pending=set(),
+            worded=self.worded | self._worded(),
+        )
+
+    def _worded(self) -> set[str]:
+        """Return the whole numbers of the file that is being read, if it also has words."""
+        whole = {text for text in self.pending if text.removeprefix("-").isdecimal()}
+        return whole if whole and None in _as_values(self.pending - whole) else set()
 
     def _known_text(self) -> set[str]:
         return self.text | self.pending if are_text(self.pending) else self.text
@@ -337,7 +353,7 @@ class Seen:
             values = set(_as_values(texts)) if numbers or not known else {None}
             if None in values or are_codes(known):
                 cut = {text for text in texts - known if f"{text}.0" in known}
-                return unified_text((texts | known) - cut, numbers)
+                return unified_text((texts | known) - (cut - self.worded - self._worded()), numbers)
             numbers, mixed = numbers | values, mixed or _has_any(values, int)
         if self.n_parts > 1 and _has_any(numbers, float):
             numbers -= {

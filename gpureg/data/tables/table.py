@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeGuard, TypeVar
 
 import numpy as np
 
@@ -185,6 +185,10 @@ class TableInput(NamedTuple):
 def shown(key: str) -> str:
     """Say what a column's key refers to, for a message."""
     return key.strip("\0") if key.startswith("\0") else f"Column {key!r}"
+
+
+def is_timed(column: Column) -> TypeGuard[Numbers]:
+    return isinstance(column, Numbers) and column.kind == "days"
 
 
 def is_blank(column: Column) -> bool:
