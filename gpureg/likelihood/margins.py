@@ -18,7 +18,7 @@ from gpureg.data.design.reshaping import with_table
 from gpureg.data.design.slopes import moving_columns, split_slopes, with_slopes
 from gpureg.data.encoding.encoding import Columns
 from gpureg.data.encoding.scope import TableRows
-from gpureg.data.tables.table import OFFSET, Labels, Numbers, Table
+from gpureg.data.tables.table import OFFSET, Labels, Numbers, Table, is_blank
 from gpureg.formula.derivatives import is_differentiable
 from gpureg.formula.evaluate import evaluate
 from gpureg.formula.expression import Expression, Node
@@ -177,9 +177,8 @@ class Average:
         design = self.rows()
         if not self.at or design.encoding is None:
             return design
-        return with_table(
-            design, partial(_set, self.at, [*filter(None, self.inputs.offsets.values())])
-        )
+        offsets = [*filter(None, self.inputs.offsets.values())]
+        return with_table(design, partial(_set, self.at, offsets, design.encoding.dated))
 
     @cached_property
     def _fixed(self) -> dict[int, float]:
@@ -275,16 +274,21 @@ class Average:
         return float(mean / weight), gradient / weight
 
 
-def _set(at: Mapping[str, Setting], offsets: list[Node], table: Table) -> Table:
+def _set(
+    at: Mapping[str, Setting], offsets: list[Node], dated: frozenset[str], table: Table
+) -> Table:
     place, columns, groups = table.place, dict(table.columns), dict(table.labels)
     codes = place.xp.zeros(table.n_rows, dtype=place.xp.int32, device=place.device)
     for name, setting in at.items():
         same, old = Labels(codes, setting.labels), columns.get(name)
         if name in groups:
             groups[name] = same
+        # A part without any date may have another type, and has no row to change.
+        if name in dated and old is not None and is_blank(old):
+            continue
         if isinstance(old, Numbers) and setting.numbers is not None:
             values = place.full(table.n_rows, float(setting.numbers[0]))
-            columns[name] = old.with_array(values) if old.kind == "days" else Numbers(values)
+            columns[name] = old.with_array(values) if name in dated else Numbers(values)
         elif old is not None:
             columns[name] = same
     changed = table._replace(columns=columns, labels=groups)

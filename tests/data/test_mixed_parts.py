@@ -144,3 +144,14 @@ def test_dates_in_the_fit_and_clock_times_in_new_rows(step, table):
             call(new)
     assert_close(gr.load("fit.gpureg").predict(old), fit.fitted, 1e-9)
     assert np.isnan(fit.predict(new.assign(t=new.t.where(table.k < 0)))).all()
+
+
+def test_effects_at_a_date_when_one_part_has_none(table):
+    days = pd.Timestamp("2024-01-01") + pd.to_timedelta(table.index, "D")
+    table = table.assign(t=days.where(table.index >= 8), b=(table.y > 0) * 1)
+    write(table[:8], "a.csv")
+    write(table[8:], "b.csv")
+    fit, at = gr.logit("b ~ x + t", "."), pd.Timestamp("2024-02-01")
+    p = fit.predict(table[8:].assign(t=at))
+    effects = fit.marginal_effects(at={"t": at})
+    assert_close(effects.iloc[0, 0], fit.coef[1] * np.mean(p * (1 - p)), 1e-9)

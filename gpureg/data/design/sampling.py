@@ -56,7 +56,7 @@ def raw_sample(design: Design, count: int) -> RawSample:
 
 def _joined(parts: list) -> Column:
     if isinstance(parts[0], Numbers):
-        return Numbers(np.concatenate([part.values for part in parts]), parts[0].kind)
+        return parts[0].with_array(np.concatenate([part.values for part in parts]))
     levels = tuple(
         dict.fromkeys(part.levels[code] for part in parts for code in np.unique(part.codes))
     )
