@@ -126,7 +126,7 @@ def test_a_float32_at_a_threshold_is_on_it(rows, term, chosen, xp):
     data = pd.DataFrame({"y": rows.y, "dose": (rows.k / 10).astype(np.float32)})
     fit = gr.ols(f"y ~ {term}", on_backend(data, xp))
     inside = rows.k.isin(chosen)
-    assert_close(float(fit.coef[1]), rows.y[inside].mean() - rows.y[~inside].mean(), 1e-10)
+    assert_close(xp.host(fit.coef)[1], rows.y[inside].mean() - rows.y[~inside].mean(), 1e-10)
 
 
 def test_the_last_digits_of_a_long_integer_are_not_made_up(rows, rng):
