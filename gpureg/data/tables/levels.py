@@ -353,7 +353,9 @@ class Seen:
             values = set(_as_values(texts)) if numbers or not known else {None}
             if None in values or are_codes(known):
                 cut = {text for text in texts - known if f"{text}.0" in known}
-                return unified_text((texts | known) - (cut - self.worded - self._worded()), numbers)
+                if cut:
+                    cut -= self.worded | self._worded()
+                return unified_text((texts | known) - cut, numbers)
             numbers, mixed = numbers | values, mixed or _has_any(values, int)
         if self.n_parts > 1 and _has_any(numbers, float):
             numbers -= {
